@@ -1,0 +1,1 @@
+"""Stoker beside its peers, on seeded data. Run `python -m benchmarks --help`."""

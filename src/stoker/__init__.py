@@ -1,0 +1,1 @@
+"""Turn speech, sequence and image corpora into training batches."""

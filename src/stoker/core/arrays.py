@@ -1,0 +1,48 @@
+"""Names for the array types that pass between layers, and small whole-array idioms."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+Hashes = NDArray[np.uint64]
+
+
+def offsets_of(sizes: Array) -> Ints:
+    """Return where items of these sizes start when laid end to end, followed by their total.
+
+    >>> offsets_of(np.array([2, 0, 3]))
+    array([0, 2, 2, 5])
+    """
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def spread(starts: Ints, counts: Ints) -> Ints:
+    """Return the ranges `start .. start + count`, end to end.
+
+    >>> spread(np.array([10, 5]), np.array([2, 3]))
+    array([10, 11,  5,  6,  7])
+    """
+    offsets = offsets_of(counts)
+    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+
+
+def runs(values: Array) -> Ints:
+    """Return where each run of equal values starts, followed by the number of values.
+
+    >>> runs(np.array([7, 7, 2]))
+    array([0, 2, 3])
+    """
+    if not len(values):
+        return np.zeros(1, np.int64)
+    return np.concatenate(([0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]))
+
+
+def as_bytes(array: Array) -> Bytes:
+    """Return the memory of a contiguous array as a flat view of bytes."""
+    return array.reshape(-1).view(np.uint8)

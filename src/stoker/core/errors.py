@@ -1,0 +1,38 @@
+"""The errors that depend on data. Bad arguments raise `ValueError` or `TypeError` instead."""
+
+
+class StokerError(RuntimeError):
+    """Something is wrong with the data: a refused checkpoint, unequal lengths, a failed pipe."""
+
+
+class FormatError(StokerError):
+    """A file or record cannot be read.
+
+    `file`, `byte`, `line` (from 1) and `key` say where, or are `None`; `problem` says what is wrong.
+    """
+
+    def __init__(
+        self,
+        problem: str,
+        *,
+        file: str | None = None,
+        byte: int | None = None,
+        line: int | None = None,
+        key: str | None = None,
+    ) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.file = file
+        self.byte = None if byte is None else int(byte)
+        self.line = None if line is None else int(line)
+        self.key = key
+
+    def __str__(self) -> str:
+        places = (
+            self.file,
+            None if self.line is None else f"line {self.line}",
+            None if self.byte is None else f"byte {self.byte}",
+            None if self.key is None else f"key {self.key!r}",
+        )
+        where = ", ".join(place for place in places if place is not None)
+        return f"{where}: {self.problem}" if where else self.problem

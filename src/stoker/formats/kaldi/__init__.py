@@ -1,0 +1,1 @@
+"""Kaldi tables and egs. This file imports nothing, so commands that only move bytes start fast."""

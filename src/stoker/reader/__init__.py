@@ -1,0 +1,1 @@
+"""Threads, prefetch, checkpoints, and the hand-over to PyTorch and JAX."""

@@ -1,0 +1,1 @@
+"""Sources, and the ways to compose them."""
