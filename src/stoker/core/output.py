@@ -1,0 +1,111 @@
+"""Output files that appear whole or not at all."""
+
+import errno
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from stoker.core.errors import StokerError
+
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # Open already, whatever they lead to.
+
+
+def _failure(path: str, error: OSError) -> StokerError:
+    advice = "; free some space or write elsewhere" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return StokerError(f"cannot write {path}: {error.strerror}{advice}")
+
+
+class NamedOutput(io.FileIO):
+    """An unbuffered file whose failures are `StokerError`s that call it `label`."""
+
+    def __init__(self, file: str | int, mode: str, label: str) -> None:
+        self.label = label
+        super().__init__(file, mode, closefd=isinstance(file, str))
+
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            raise _failure(self.label, error) from None
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError as error:  # Network file systems report a full disk only now.
+            raise _failure(self.label, error) from None
+
+
+class Outputs:
+    """Files that are written beside their paths, and renamed together when the block ends without error.
+
+    Devices and FIFOs are written directly. A symbolic link stays, and a replaced file keeps its
+    permissions. A file may be closed early, to free its descriptor.
+    """
+
+    def __init__(self) -> None:
+        self._streams: list[io.BufferedWriter] = []
+        self._drafts: dict[str, str] = {}  # By final path.
+
+    def open(self, path: str | os.PathLike[str], *, buffer_bytes: int = 1 << 16) -> io.BufferedWriter:
+        """Return a binary stream for `path`, which can seek if that is a regular file."""
+        path = os.fspath(path)
+        try:
+            self._streams.append(io.BufferedWriter(self._create(path), buffer_bytes))
+        except OSError as error:
+            raise _failure(path, error) from None
+        return self._streams[-1]
+
+    def _create(self, path: str) -> NamedOutput:
+        try:
+            mode = os.stat(path).st_mode
+        except FileNotFoundError:
+            mode = None
+        if mode is not None and (not stat.S_ISREG(mode) or os.path.abspath(path).startswith(_DESCRIPTORS)):
+            return NamedOutput(path, "a", path)
+        if mode is not None and not os.access(path, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        final = os.path.realpath(path)
+        if final in self._drafts:
+            raise StokerError(f"{path} is named as an output twice")
+        folder, name = os.path.split(final)
+        self._drafts[final] = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
+        file = NamedOutput(self._drafts[final], "x", path)
+        if mode is not None:
+            with suppress(OSError):  # Some file systems have no permissions.
+                os.fchmod(file.fileno(), stat.S_IMODE(mode))
+        return file
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                self._publish()
+        finally:
+            for stream in self._streams:
+                with suppress(StokerError):
+                    stream.raw.close()  # Drops what is still buffered.
+            for draft in self._drafts.values():
+                with suppress(OSError):
+                    os.unlink(draft)
+
+    def _publish(self) -> None:
+        for stream in self._streams:
+            stream.close()
+        for final in list(self._drafts):
+            try:
+                os.replace(self._drafts[final], final)
+            except OSError as error:
+                raise _failure(final, error) from None
+            del self._drafts[final]
+
+
+@contextmanager
+def open_output(path: str | os.PathLike[str]) -> Iterator[io.BufferedWriter]:
+    """Give a binary stream for one file, which appears when the block ends without error."""
+    with Outputs() as outputs:
+        yield outputs.open(path)

@@ -1,0 +1,118 @@
+"""Kaldi's compressed matrices, bit for bit. Importing this module loads neither NumPy nor Numba.
+
+After its token, a matrix has a header (float32 min and range, int32 rows and columns) and then: for `CM`,
+four uint16 knots per column and a byte per value, by columns; for `CM2` and `CM3`, a uint16 or a byte per
+value, by rows.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import TYPE_CHECKING
+
+from stoker.core.errors import FormatError, StokerError
+
+if TYPE_CHECKING:
+    from stoker.core.arrays import Array, Bytes, Ints
+
+CM, CM2, CM3 = 1, 2, 3
+KINDS = {b"CM": CM, b"CM2": CM2, b"CM3": CM3}
+TOKENS = {kind: token for token, kind in KINDS.items()}
+HEADER = struct.Struct("<ffii")
+
+
+class BadMatrixError(FormatError):
+    """Matrix number `item` of a call cannot be decoded. The caller knows its file and key."""
+
+    item = 0
+
+
+def stored_size(kind: int, rows: int, columns: int) -> int:
+    """Return the number of bytes after the token, header included."""
+    return HEADER.size + columns * (rows + 8 if kind == CM else 2 * rows if kind == CM2 else rows)
+
+
+def decode(
+    data: Bytes,
+    headers: Ints,
+    kinds: Ints,
+    first_rows: Ints,
+    stop_rows: Ints,
+    first_columns: Ints,
+    out: Array,
+    destinations: Ints,
+) -> None:
+    """Decode parts of many matrices into `out`, which is C-contiguous float32 (frames, columns).
+
+    Item `i` has its header at `data[headers[i]]`. Its rows `first_rows[i]:stop_rows[i]`, from column
+    `first_columns[i]`, go to `out[destinations[i]:]`. Sizes that do not fit raise `BadMatrixError`.
+    """
+    import numpy as np
+
+    from stoker.formats.kaldi._compression import decode_matrices
+
+    if out.dtype != np.float32 or out.ndim != 2 or not out.flags.c_contiguous:
+        raise ValueError("out must be a C-contiguous float32 matrix")
+    items = np.array((headers, kinds, first_rows, stop_rows, first_columns, destinations), np.int64)
+    data = data.view()
+    data.flags.writeable = False
+    item = decode_matrices(data, items, out.reshape(-1), *out.shape)
+    if item < 0:
+        return
+    header, kind, first, stop, column, destination = items[:, item].tolist()
+    if not 0 <= header <= len(data) - HEADER.size:
+        problem = "the file ends inside the header of a compressed matrix; copy or write it again"
+    else:
+        rows, columns = HEADER.unpack_from(data.data, header)[2:]
+        needed, left = stored_size(kind, rows, columns), len(data) - header
+        problem = f"a {rows} x {columns} compressed matrix " + (
+            f"needs {needed} bytes, but only {left} remain. The file looks cut short; copy or write it again"
+            if needed > left
+            else f"cannot give rows {first}:{stop} and columns {column}:{column + out.shape[1]} "
+            f"for row {destination} of {len(out)}"
+        )
+    error = BadMatrixError(problem)
+    error.item = item
+    raise error
+
+
+def decode_matrix(stored: bytes | memoryview, kind: int) -> Array:
+    """Return as float32 the matrix whose header starts `stored`."""
+    import numpy as np
+
+    rows, columns = HEADER.unpack_from(stored)[2:] if len(stored) >= HEADER.size else (0, 0)
+    whole = min(rows, columns) >= 0 and stored_size(kind, rows, columns) <= len(stored)
+    out = np.empty((rows, columns) if whole else (0, 0), np.float32)
+    zero, kinds, stops = np.array([[0], [kind], [rows]])
+    decode(np.frombuffer(stored, np.uint8), zero, kinds, zero, stops, zero, out, zero)
+    return out
+
+
+def encode(matrix: Array, kind: int | None = None) -> tuple[int, Bytes]:
+    """Return the kind and the bytes after the token. Kaldi's choice is `CM` above 8 rows, else `CM2`.
+
+    The matrix must not be empty: Kaldi cannot read an empty compressed one back, so write that as `FM`.
+
+    >>> import numpy as np
+    >>> kind, stored = encode(np.array([[0.0, 1.0], [0.25, 0.5]]))
+    >>> TOKENS[kind], decode_matrix(stored.data, kind).round(3).tolist()
+    (b'CM2', [[0.0, 1.0], [0.25, 0.5]])
+    """
+    import numpy as np
+
+    from stoker.formats.kaldi._compression import encode_matrix
+
+    if matrix.ndim != 2 or not matrix.size or kind not in (None, *TOKENS):
+        raise ValueError(f"cannot compress an array of shape {matrix.shape} as kind {kind}")
+    rows, columns = matrix.shape
+    kind = kind or (CM if rows > 8 else CM2)
+    values = np.ascontiguousarray(matrix, np.float32).reshape(-1)
+    values.flags.writeable = False
+    low, high = float(values.min()), float(values.max())
+    span = (float(np.float32(low + (1 + abs(low)))) if high == low and abs(low) < 1e38 else high) - low
+    if not 0 < span <= 3.4028234e38:
+        raise StokerError(f"cannot compress a matrix whose values run from {low} to {high}")
+    stored = np.empty(stored_size(kind, rows, columns), np.uint8)
+    HEADER.pack_into(stored.data, 0, low, span, rows, columns)
+    encode_matrix(values, rows, columns, kind, stored)
+    return kind, stored
