@@ -1,1 +1,68 @@
-"""Turn speech, sequence and image corpora into training batches."""
+"""Turn speech, sequence and image corpora into training batches.
+
+Names load on first use, so importing the package costs nothing.
+"""
+
+TYPE_CHECKING = False  # Importing `typing` would slow the egs commands down.
+if TYPE_CHECKING:
+    from stoker import transforms as transforms
+    from stoker.core.batch import Batch as Batch
+    from stoker.core.errors import FormatError as FormatError
+    from stoker.core.errors import StokerError as StokerError
+    from stoker.plan.packers import Buckets as Buckets
+    from stoker.plan.packers import Frames as Frames
+    from stoker.plan.packers import Sequences as Sequences
+    from stoker.plan.packers import Truncated as Truncated
+    from stoker.reader.reader import Reader as Reader
+    from stoker.source.arrays import from_arrays as from_arrays
+    from stoker.source.base import Source as Source
+    from stoker.source.compose import concat as concat
+    from stoker.source.compose import join as join
+    from stoker.source.streaming import from_iterable as from_iterable
+
+__version__ = "0.1.0"
+
+_SUBMODULES = ("cntk", "egs", "speechbrain", "transforms")
+_HOMES = {
+    "Batch": "core.batch",
+    "Buckets": "plan.packers",
+    "FormatError": "core.errors",
+    "Frames": "plan.packers",
+    "Reader": "reader.reader",
+    "Sequences": "plan.packers",
+    "Source": "source.base",
+    "StokerError": "core.errors",
+    "Truncated": "plan.packers",
+    "concat": "source.compose",
+    "convert": "jobs.convert",
+    "from_arrays": "source.arrays",
+    "from_iterable": "source.streaming",
+    "join": "source.compose",
+    "mix": "source.mixing",
+    "read_audio": "formats.audio",
+    "read_cbf": "formats.cbf",
+    "read_ctf": "formats.ctf",
+    "read_egs": "formats.kaldi.egs.source",
+    "read_htk": "formats.htk",
+    "read_images": "formats.images",
+    "read_kaldi": "formats.kaldi.tables",
+    "read_kaldi_dir": "formats.kaldi.data_dir",
+    "read_mlf": "formats.htk",
+    "read_webdataset": "formats.webdataset",
+}
+__all__ = [*_HOMES, "transforms"]
+
+if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        if name in _SUBMODULES:
+            return import_module(f"stoker.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"stoker.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -1,0 +1,91 @@
+"""One training step's arrays."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class StreamData(NamedTuple):
+    """One stream of a batch: the padded data, and the number of real frames in each row."""
+
+    data: Any
+    lengths: Any
+
+
+class Batch(Mapping[str, StreamData]):
+    """Maps stream names to `(data, lengths)`. It belongs to the caller and is never overwritten.
+
+    `data` is (rows, frames, ...) for sequences, and (rows, ...) under `Frames` and for streams without
+    a time axis. Sparse data is one CSR matrix with a row per real frame. Text is a list of `str`.
+    `weights` (from a mix or multilingual egs) and `resets` (under `Truncated`) have one value per row,
+    or are `None`.
+    """
+
+    def __init__(
+        self,
+        streams: Mapping[str, StreamData],
+        ids: Sequence[str] = (),
+        corpus: Sequence[str] | None = None,
+        weights: Any = None,
+        resets: Any = None,
+    ) -> None:
+        self._streams, self._ids, self._corpus = streams, ids, corpus
+        self.weights, self.resets = weights, resets
+
+    @property
+    def ids(self) -> list[str]:
+        """The id of each row's record. An idle slot of `Truncated` has the empty string."""
+        if not isinstance(self._ids, list):
+            self._ids = list(self._ids)
+        return self._ids
+
+    @property
+    def corpus(self) -> list[str] | None:
+        """The name of each row's corpus in a mix, or of its output in multilingual egs."""
+        if not (self._corpus is None or isinstance(self._corpus, list)):
+            self._corpus = list(self._corpus)
+        return self._corpus
+
+    def map_arrays(self, function: Callable[[Any], Any]) -> "Batch":
+        """Return the batch with `function` applied to all data, lengths, weights and resets."""
+
+        def apply(value: Any) -> Any:
+            if hasattr(value, "_fields"):  # A named tuple of arrays, such as chain supervision.
+                return type(value)(*map(apply, value))
+            return None if value is None else function(value)
+
+        streams = {
+            name: StreamData(apply(data), function(lengths))
+            for name, (data, lengths) in self._streams.items()
+        }
+        return Batch(streams, self._ids, self._corpus, apply(self.weights), apply(self.resets))
+
+    def to(self, device: Any, non_blocking: bool = False) -> "Batch":
+        """Return the batch with its PyTorch tensors on `device`."""
+        return self.map_arrays(
+            lambda x: x.to(device, non_blocking=non_blocking) if hasattr(x, "is_cuda") else x
+        )
+
+    def pin_memory(self) -> "Batch":
+        """Return the batch with its dense PyTorch tensors in pinned memory."""
+        return self.map_arrays(
+            lambda x: x.pin_memory() if hasattr(x, "is_cuda") and not x.is_sparse_csr else x
+        )
+
+    def __getitem__(self, stream: str) -> StreamData:
+        try:
+            return self._streams[stream]
+        except KeyError:
+            raise KeyError(f"no stream {stream!r}; the batch has {list(self._streams)}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._streams)
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def __repr__(self) -> str:
+        shapes = (
+            f"{name}: {tuple(getattr(data, 'shape', [len(lengths)]))}"
+            for name, (data, lengths) in self.items()
+        )
+        return f"Batch({', '.join(shapes)})"

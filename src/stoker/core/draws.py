@@ -1,0 +1,43 @@
+"""Randomness as a pure function of seed, epoch and record."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.arrays import Hashes, Ints
+
+
+class Draw(NamedTuple):
+    """The seed and epoch that every random choice of one pass derives from."""
+
+    seed: int = 0
+    epoch: int = 0
+
+    def key(self, *labels: int | str) -> np.uint64:
+        """Return 64 bits that are unrelated to those of any other seed, epoch or labels."""
+        text = "\0".join(str(part) for part in (self.seed, self.epoch, *labels))
+        return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little"))
+
+    def branch(self, *labels: int | str) -> "Draw":
+        """Return the same epoch under an unrelated seed."""
+        return Draw(int(Draw(self.seed).key(*labels)), self.epoch)
+
+
+def hashed(key: np.uint64, counters: Ints) -> Hashes:
+    """Return a new key for each counter."""
+    from stoker.core._kernels import fill_hashes
+
+    keys = np.empty(len(counters), np.uint64)
+    fill_hashes(key, counters, keys)
+    return keys
+
+
+def uniform(keys: Hashes, count: int) -> NDArray[np.float64]:
+    """Return `count` numbers in [0, 1) for each key, as an array of shape (keys, count)."""
+    from stoker.core._kernels import fill_uniform
+
+    numbers = np.empty((len(keys), count))
+    fill_uniform(keys, numbers)
+    return numbers

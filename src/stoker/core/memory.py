@@ -1,0 +1,63 @@
+"""Large arrays in reused memory, and copies between places in memory.
+
+Fresh memory costs a page fault for every page, which is as slow as reading the data that goes there.
+"""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from stoker.core.arrays import Array, Bytes, Ints, as_bytes
+
+_SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
+_LARGEST = 1 << 28
+_ALIGNMENT = 64  # What JAX needs to take an array without a copy.
+
+# A deque's operations are atomic. A lock would deadlock when the collector runs a finalizer under it.
+_free: deque[Bytes] = deque(maxlen=12)
+
+
+def _free_block(size: int) -> Bytes | None:
+    for _ in range(len(_free)):
+        try:
+            block = _free.popleft()
+        except IndexError:
+            break
+        if size <= len(block) <= 2 * size:
+            return block
+        _free.append(block)
+    return None
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
+    """Return an uninitialized array. Its memory is reused only once nothing refers to it or a view of it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if not _SMALLEST <= size <= _LARGEST:
+        return np.empty(shape, dtype)
+    block = _free_block(size)
+    if block is None:
+        block = np.empty(size + size // 8, np.uint8)
+        block = block[-block.ctypes.data % _ALIGNMENT :]
+    # Views name the last array in their chain of bases as their own base, so the memoryview makes that `lease`.
+    lease = np.frombuffer(block.data, np.uint8, size)
+    weakref.finalize(lease, _free.append, block).atexit = False
+    return lease.view(dtype).reshape(shape)
+
+
+def release() -> None:
+    """Give the unused blocks back to the system."""
+    _free.clear()
+
+
+def copy_from(addresses: Ints, sizes: Ints, out: Array, at: Ints) -> None:
+    """Copy `sizes` bytes from each address to the byte positions `at` of `out`.
+
+    The caller keeps the memory at those addresses alive.
+    """
+    from stoker.core import _kernels
+
+    if not _kernels.copy_from(addresses, sizes, as_bytes(out), at):
+        raise IndexError("a copy would run past the end of its array")

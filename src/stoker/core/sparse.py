@@ -1,0 +1,57 @@
+"""Sparse rows as three bare arrays, which cost less to pass around than SciPy's matrices."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.arrays import Ints, offsets_of, spread
+
+
+class SparseRows(NamedTuple):
+    """The arrays of a CSR matrix with one row per frame."""
+
+    indptr: Ints
+    indices: NDArray[np.int32]
+    values: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, matrix: Any) -> "SparseRows":
+        """Return the rows of any SciPy sparse matrix."""
+        csr = matrix.tocsr()
+        return cls(csr.indptr.astype(np.int64), csr.indices.astype(np.int32), csr.data.astype(np.float32))
+
+    @classmethod
+    def concat(cls, parts: Sequence["SparseRows"]) -> "SparseRows":
+        if len(parts) == 1:
+            return parts[0]
+        parts = [cls(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32)), *parts]
+        return cls(
+            offsets_of(np.concatenate([np.diff(part.indptr) for part in parts])),
+            np.concatenate([part.indices for part in parts]),
+            np.concatenate([part.values for part in parts]),
+        )
+
+    def slice(self, start: int, stop: int) -> "SparseRows":
+        first, last = self.indptr[start], self.indptr[stop]
+        return SparseRows(
+            self.indptr[start : stop + 1] - first, self.indices[first:last], self.values[first:last]
+        )
+
+    def take(self, rows: Ints) -> "SparseRows":
+        counts = self.indptr[rows + 1] - self.indptr[rows]
+        entries = spread(self.indptr[rows], counts)
+        return SparseRows(offsets_of(counts), self.indices[entries], self.values[entries])
+
+    def matrix(self, columns: int) -> Any:
+        """Return a `scipy.sparse.csr_matrix` that shares the entries."""
+        from scipy.sparse import csr_matrix
+
+        return csr_matrix((self.values, self.indices, self.indptr), shape=(len(self.indptr) - 1, columns))
+
+
+def is_sparse(value: object) -> bool:
+    """Tell whether `value` is a SciPy sparse matrix, without paying for SciPy's import."""
+    return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))

@@ -1,0 +1,144 @@
+"""The loops of planning. Checkpoints rely on their results: a change needs a new checkpoint version."""
+
+import numpy as np
+
+from stoker.core._hash import mix, uniform
+from stoker.core.arrays import Hashes, Ints
+from stoker.core.jit import inline, kernel
+
+# `Buckets` shuffles records within pools of like length. Larger pools mix better; narrower ones pad less.
+_POOL_BATCHES = 16
+_POOL_SPREAD = 0.05
+
+
+@inline
+def _shuffle(items: Ints, start: int, stop: int, key: np.uint64) -> None:
+    for i in range(start + 1, stop):
+        j = start + int(uniform(key, i) * (i - start + 1))
+        items[i], items[j] = items[j], items[i]
+
+
+@kernel
+def shuffle(items: Ints, bounds: Ints, key: np.uint64) -> None:
+    """Shuffle each range between neighbouring `bounds`."""
+    for i in range(len(bounds) - 1):
+        _shuffle(items, bounds[i], bounds[i + 1], key)
+
+
+@kernel
+def cut_in_order(lengths: Ints, segments: Ints, max_records: int, max_frames: int, stops: Ints) -> int:
+    """Find where each batch stops, and return their number. No batch crosses a bound in `segments`."""
+    count = 0
+    for segment in range(len(segments) - 1):
+        start, longest = segments[segment], 0
+        for i in range(start, segments[segment + 1]):
+            longest = max(longest, lengths[i])
+            if i > start and (i - start == max_records or longest * (i + 1 - start) > max_frames):
+                count, start, longest = count + 1, i, lengths[i]
+            stops[count] = i + 1
+        count += 1
+    return count
+
+
+@kernel
+def cut_sorted(
+    lengths: Ints,
+    segments: Ints,
+    max_records: int,
+    max_frames: int,
+    quadratic: float,
+    stops: Ints,
+    pools: Ints,
+) -> tuple[int, int]:
+    """Cut lengths that fall within each segment into batches and pools, and return the numbers of both.
+
+    A pool's batches all have room for its longest record, so its records can trade places freely.
+    """
+    count = pool = 0
+    for segment in range(len(segments) - 1):
+        at, end = segments[segment], segments[segment + 1]
+        while at < end:
+            longest = lengths[at]
+            size = min(max(int(max_frames / (longest + longest * longest * quadratic)), 1), max_records)
+            for batch in range(_POOL_BATCHES):
+                stop = min(at + size, end)
+                if batch and (at == end or lengths[stop - 1] < longest * (1 - _POOL_SPREAD)):
+                    break
+                stops[count] = at = stop
+                count += 1
+            pool += 1
+            pools[pool] = at
+    return count, pool
+
+
+@inline
+def _permuted(position: int, size: int, key: np.uint64) -> int:
+    """Return where a keyed bijection of 0 .. size - 1 sends `position`: a Feistel network, walked into range."""
+    bits = 2
+    while 1 << bits < size:
+        bits += 1
+    low_bits = bits // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
+    while True:
+        high, low = position >> low_bits, position & low_mask
+        for turn in range(0, 6 if bits > 8 else 16, 2):  # Small sets need more rounds to look random.
+            high = (high + int(mix(key, np.uint64(low << 4 | turn)) >> np.uint64(1))) & high_mask
+            low = (low + int(mix(key, np.uint64(high << 4 | turn + 1)) >> np.uint64(1))) & low_mask
+        position = high << low_bits | low
+        if position < size:
+            return position
+
+
+@kernel
+def locate_frames(
+    positions: Ints,
+    windows: Ints,
+    keys: Hashes,
+    firsts: Ints,
+    guide: Ints,
+    shift: int,
+    items: Ints,
+    frames: Ints,
+) -> None:
+    """Find the item and the frame in it at each position, after a shuffle within each window that has a key.
+
+    `firsts` are the items' first positions, and `guide[p >> shift]` is an item at or before position `p`.
+    """
+    window = 0
+    for i in range(len(positions)):
+        position = positions[i]
+        if len(keys):
+            if not windows[window] <= position < windows[window + 1]:
+                window = _last_at_most(windows, 0, len(windows) - 1, position)
+            start = windows[window]
+            position = start + _permuted(position - start, windows[window + 1] - start, keys[window])
+        item = _last_at_most(firsts, guide[position >> shift], guide[(position >> shift) + 1] + 1, position)
+        items[i], frames[i] = item, position - firsts[item]
+
+
+@inline
+def _last_at_most(values: Ints, low: int, high: int, value: int) -> int:
+    while high - low > 1:
+        middle = (low + high) >> 1
+        if values[middle] <= value:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@kernel
+def queue_in_slots(steps: Ints, heap: Ints, slots: Ints, firsts: Ints) -> None:
+    """Give each record, of so many `steps`, to the slot that is free first. `heap` starts as 0, 1, 2, ..."""
+    count = len(heap)
+    for i in range(len(steps)):
+        firsts[i], slots[i] = heap[0] // count, heap[0] % count
+        entry, at = heap[0] + steps[i] * count, 0
+        while 2 * at + 1 < count:
+            child = 2 * at + 1
+            if child + 1 < count and heap[child + 1] < heap[child]:
+                child += 1
+            if heap[child] >= entry:
+                break
+            heap[at], at = heap[child], child
+        heap[at] = entry

@@ -1,0 +1,90 @@
+"""What planning hands to filling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.arrays import Array, Ints, offsets_of
+
+Remainder = Literal["split", "drop", "uneven"]
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The rows of one or more batches. Each row is one piece: frames of one record, from the row's start."""
+
+    records: Ints  # -1 leaves a row empty.
+    bounds: Ints  # Batch `k` is rows `bounds[k] .. bounds[k + 1]`.
+    starts: Ints | None = None  # With `counts`, the frames of each row. `None`: all that each stream has.
+    counts: Ints | None = None
+    width: int | None = None  # The frames in a row with its padding. `None`: as in the batch's longest.
+    multiple: int = 1  # That longest is rounded up to a multiple of this.
+    single_frames: bool = False  # Every row is one frame, and the batch has no time axis.
+    resets: NDArray[np.bool_] | None = None
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def rows(self, which: Array | slice, bounds: Ints) -> "Layout":
+        def taken(values: Array | None) -> Array | None:
+            return None if values is None else values[which]
+
+        parts = {"starts": taken(self.starts), "counts": taken(self.counts), "resets": taken(self.resets)}
+        return replace(self, records=self.records[which], bounds=bounds, **parts)  # type: ignore[arg-type]
+
+    def batch(self, k: int) -> "Layout":
+        start, stop = self.bounds[k : k + 2]
+        return self.rows(slice(start, stop), np.array([0, stop - start]))
+
+    def without(self, records: list[int]) -> "Layout":
+        """Return the layout without these records. Slots keep their rows, and are left empty."""
+        gone = np.isin(self.records, records)
+        if self.resets is not None:
+            return replace(self, records=np.where(gone, -1, self.records))
+        return self.rows(~gone, offsets_of(~gone)[self.bounds])
+
+
+class Turn(NamedTuple):
+    """So many steps taken by all ranks of one world size."""
+
+    world_size: int
+    steps: int
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule(ABC):
+    """One rank's steps through a plan."""
+
+    steps: int
+    all_steps: int  # Those of the rank with the most.
+    windows: Ints | None  # For each step, the window that it reads from.
+    dropped: Mapping[str, int] = field(
+        default_factory=dict, kw_only=True
+    )  # "records" or "frames", of all ranks.
+
+    @abstractmethod
+    def layout(self, start: int, stop: int) -> Layout:
+        """Return the batches of steps `start .. stop`."""
+
+
+class Plan(ABC):
+    """One epoch, or what remains of it, before it is dealt to ranks."""
+
+    cuts_records = False  # Whether a record's frames are spread over batches.
+    held_frames: int | None = None  # If so, about how many frames the records of one window have.
+
+    @abstractmethod
+    def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
+        """Return a rank's steps. Where equal steps need an empty batch, `strict` makes that an error."""
+
+    @abstractmethod
+    def after(self, turn: Turn, remainder: Remainder) -> "Plan":
+        """Return what remains after this turn, to be dealt to another number of ranks."""
+
+    def hold_back(self, world_size: int) -> tuple["Plan", Ints]:
+        """Return the plan without the records that are better left for a stream's next buffer, and those."""
+        return self, np.zeros(0, np.int64)

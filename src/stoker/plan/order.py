@@ -1,0 +1,87 @@
+"""The order of records in an epoch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.core.arrays import Ints, offsets_of, runs
+from stoker.core.draws import Draw
+
+_BLOCKS_PER_WINDOW = 16
+
+
+def shuffle_within(items: Ints, bounds: Ints, key: np.uint64) -> Ints:
+    """Shuffle each range of `items` between neighbouring `bounds`, in place, and return `items`."""
+    from stoker.plan._kernels import shuffle
+
+    shuffle(items, bounds, key)
+    return items
+
+
+def permutation(count: int, key: np.uint64) -> Ints:
+    return shuffle_within(np.arange(count), np.array([0, count]), key)
+
+
+def stable_order(keys: Ints) -> Ints:
+    """Return `np.argsort(keys, kind="stable")` for keys from 0, several times faster."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    packed = keys << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """All that a packer knows: the records, and how to order them."""
+
+    lengths: Ints
+    draw: Draw
+    shuffle: bool = True
+    groups: Ints | None = None  # Any numbers; a batch holds records of one group.
+    window_frames: int | None = None  # Shuffle only within windows of this size, each a few runs on disk.
+    on_disk: Ints | None = None  # The records in their order on disk, if that is not their own.
+    max_held_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def in_blocks(self, draw: Draw) -> Ints:
+        """Return the records in runs that are contiguous on disk, with the runs shuffled."""
+        assert self.window_frames is not None
+        order = np.arange(len(self)) if self.on_disk is None else self.on_disk
+        size = max(self.window_frames // _BLOCKS_PER_WINDOW, 1)
+        blocks = (offsets_of(self.lengths[order])[:-1] + int(draw.key("phase")) % size) // size
+        counts = np.diff(runs(blocks))
+        return order[stable_order(np.repeat(permutation(len(counts), draw.key("blocks")), counts))]
+
+    def ordered(self, *, fixed_windows: bool = False) -> tuple[Ints, Ints | None]:
+        """Return the records in this epoch's order, and the window of each, which never falls.
+
+        With `fixed_windows`, every epoch has the same records in each window, and only their order changes.
+        """
+        if self.window_frames is None:
+            return permutation(len(self), self.draw.key("order")) if self.shuffle else np.arange(
+                len(self)
+            ), None
+        draw = Draw(self.draw.seed) if fixed_windows else self.draw
+        order = self.in_blocks(draw) if self.shuffle else np.arange(len(self))
+        counts = np.diff(runs(offsets_of(self.lengths[order])[:-1] // self.window_frames))
+        if not self.shuffle:
+            return order, np.repeat(np.arange(len(counts)), counts)
+        turns = permutation(len(counts), self.draw.key("windows"))
+        windows = np.repeat(turns, counts)
+        moved = stable_order(windows)
+        order, windows = order[moved], windows[moved]
+        return shuffle_within(order, runs(windows), self.draw.key("order")), windows
+
+    def by_group(self, order: Ints) -> tuple[Ints | None, Ints]:
+        """Return the stable order that brings the groups of `order` together, if any, and their bounds."""
+        if self.groups is None:
+            return None, np.array([0, len(order)] if len(order) else [0])
+        groups = np.unique(self.groups, return_inverse=True)[1][order]
+        moved = stable_order(groups)
+        return moved, runs(groups[moved])

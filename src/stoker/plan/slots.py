@@ -1,0 +1,145 @@
+"""Plans for truncated back-propagation through time.
+
+Each rank has some slots, which are the rows of its batches. A record takes the slot that is free first, and
+keeps it for as many steps as it has pieces.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.core.arrays import Ints, offsets_of
+from stoker.core.errors import StokerError
+from stoker.plan.dealing import UNEVEN_ADVICE
+from stoker.plan.layout import Layout, Plan, Remainder, Schedule, Turn
+from stoker.plan.order import Records, stable_order
+
+
+@dataclass(frozen=True, eq=False)
+class _Queues:
+    """For each record: its length, its slot, its first step and its number of steps."""
+
+    records: Ints
+    lengths: Ints
+    slots: Ints
+    firsts: Ints
+    steps: Ints
+
+    def take(self, which: Ints) -> "_Queues":
+        return _Queues(*(array[which] for array in vars(self).values()))
+
+    def end(self) -> int:
+        return int((self.firsts + self.steps).max(initial=0))
+
+    def stretch_to(self, goal: int) -> None:
+        """Keep some slot busy until step `goal`, by starting last records later or cutting them finer."""
+        end = self.end()
+        queues = [np.flatnonzero(self.slots == slot) for slot in np.unique(self.slots)] if end < goal else []
+        queues.sort(key=lambda queue: int(self.steps[queue].sum()))
+        if queues and int(self.steps.sum()) >= goal:
+            queues.pop()  # Waiting is enough, and the longest queue has no steps to spare.
+        elif queues:
+            end = 0
+        for queue in reversed(queues):
+            if end == goal:
+                break
+            missing = max(goal - int(self.steps.sum()), 0)
+            room = (self.lengths - self.steps)[queue[::-1]]
+            self.steps[queue[::-1]] += np.diff(np.minimum(offsets_of(room), missing))
+            left = np.cumsum(self.steps[queue[::-1]])[::-1]  # The steps from each record to the queue's end.
+            firsts, stop = left[0] - left, min(goal, end + int(left[0]))
+            late = np.arange(len(queue)) >= np.count_nonzero(left >= stop - end) - 1
+            self.firsts[queue], end = np.where(late, stop - left, firsts), stop
+
+
+@dataclass(frozen=True, eq=False)
+class SlotPlan(Plan):
+    groups: list[Ints]  # The records of each group, in order. The groups follow each other.
+    lengths: Ints
+    slots: int
+    length: int
+    cuts_records = True
+
+    def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
+        parts, step, lost, all_steps = [], 0, 0, 0
+        for records in self.groups:
+            queues = self._queue(records, world_size)
+            ranks = queues.slots % world_size
+            ends = np.zeros(world_size, np.int64)
+            np.maximum.at(ends, ranks, queues.firsts + queues.steps)
+            goal = int(ends.min() if remainder == "drop" else ends.max())
+            own = queues.take(np.flatnonzero(ranks == rank))
+            own.slots[:] //= world_size
+            if remainder == "drop":
+                given = np.clip(goal - queues.firsts, 0, None) * self.length
+                lost += int(np.maximum(queues.lengths - given, 0).sum())
+                own = own.take(np.flatnonzero(own.firsts < goal))
+                np.minimum(own.steps, goal - own.firsts, out=own.steps)
+            elif remainder == "split":
+                if strict and np.bincount(ranks, queues.lengths, world_size).min() < goal:
+                    raise StokerError(
+                        f"{world_size} ranks cannot take equal steps: one needs {goal:,}, and another has fewer "
+                        f"frames than that. {UNEVEN_ADVICE}"
+                    )
+                own.stretch_to(goal)
+            own.firsts[:] += step
+            parts.append(own)
+            step, all_steps = step + (int(ends[rank]) if remainder == "uneven" else goal), all_steps + goal
+        own = _Queues(
+            *(np.concatenate(arrays) for arrays in zip(*(vars(p).values() for p in parts), strict=True))
+        )
+        own = own.take(stable_order(own.slots))
+        # A record that must be decoded whole then lies in at most two windows.
+        windows = np.arange(step) // max(int(own.steps.max(initial=1)), 16)
+        keys = own.slots * step + own.firsts
+        return _SlotSchedule(
+            step, all_steps, windows, self, own, keys, dropped={"frames": lost} if lost else {}
+        )
+
+    def _queue(self, records: Ints, world_size: int) -> _Queues:
+        from stoker.plan._kernels import queue_in_slots
+
+        lengths = self.lengths[records]
+        queues = _Queues(
+            records, lengths, np.empty_like(records), np.empty_like(records), -(-lengths // self.length)
+        )
+        queue_in_slots(queues.steps, np.arange(self.slots * world_size), queues.slots, queues.firsts)
+        return queues
+
+    def after(self, turn: Turn, remainder: Remainder) -> Plan:
+        raise StokerError(
+            f"this checkpoint was saved mid-epoch with world size {turn.world_size}. Truncated cannot resume on "
+            "another, because each slot is in the middle of a record whose state only its rank has. Use the "
+            "same world size, or a checkpoint from the end of an epoch."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _SlotSchedule(Schedule):
+    plan: SlotPlan
+    queues: _Queues
+    keys: Ints  # Rising: each record's slot, then its first step.
+
+    def layout(self, start: int, stop: int) -> Layout:
+        count, length, queues = self.plan.slots, self.plan.length, self.queues
+        steps, slots = np.divmod(np.arange(start * count, stop * count), count)
+        bounds = np.arange(stop - start + 1) * count
+        if not len(self.keys):
+            return Layout(np.full_like(steps, -1), bounds, steps * 0, steps * 0, length, resets=steps >= 0)
+        rows = queues.take(np.searchsorted(self.keys, slots * self.steps + steps, "right") - 1)
+        piece = steps - rows.firsts
+        busy = (rows.slots == slots) & (piece >= 0) & (piece < rows.steps)
+        # A record with steps to spare leaves a frame for each of them.
+        first, last = (np.minimum(i * length, rows.lengths - rows.steps + i) for i in (piece, piece + 1))
+        records = np.where(busy, rows.records, -1)
+        return Layout(
+            records, bounds, first * busy, (last - first) * busy, length, resets=~busy | (piece == 0)
+        )
+
+
+def plan_slots(records: Records, slots: int, length: int) -> SlotPlan:
+    order, _ = records.ordered()
+    order = order[records.lengths[order] > 0]
+    moved, segments = records.by_group(order)
+    groups = np.split(order if moved is None else order[moved], segments[1:-1])
+    return SlotPlan(groups, records.lengths, slots, length)

@@ -1,0 +1,78 @@
+"""Running tasks ahead of the training loop, on threads, with their results in order."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PREFIX = "stoker-fill"
+_PATIENCE_SECONDS = 2.0
+
+
+def prefetch(tasks: Generator[Callable[[], T], None, None], threads: int) -> Generator[T, None, None]:
+    """Yield the result of each task. Two tasks per thread run ahead; with 0 threads, none does.
+
+    An error arrives in its turn, after all earlier results. Closing the generator ends the threads.
+    """
+    with closing(tasks):
+        if not threads:
+            yield from (task() for task in tasks)
+            return
+        pool, pending = ThreadPoolExecutor(threads, _PREFIX), deque[Future[T]]()
+
+        def submit(count: int) -> None:
+            try:
+                pending.extend(pool.submit(task) for _, task in zip(range(count), tasks, strict=False))
+            except Exception as error:
+                pending.append(Future())
+                pending[-1].set_exception(error)
+
+        try:
+            submit(2 * threads)
+            while pending:
+                pending[0].exception()  # Waits.
+                submit(1)
+                yield pending.popleft().result()
+        finally:
+            # The garbage collector may close this generator on one of its own threads.
+            pool.shutdown(wait=not threading.current_thread().name.startswith(_PREFIX), cancel_futures=True)
+
+
+def read_ahead(items: Callable[[threading.Event], Iterator[T]]) -> Generator[T, None, None]:
+    """Yield from `items(stop)`, which runs one item ahead on a thread and should end soon after `stop` is set."""
+    stop, wanted, ready = threading.Event(), threading.Semaphore(0), queue.SimpleQueue[tuple[bool, Any]]()
+
+    def produce() -> None:
+        try:
+            for item in items(stop):
+                ready.put((True, item))
+                del item
+                wanted.acquire()
+                if stop.is_set():
+                    break
+        except BaseException as error:
+            ready.put((False, error))
+        else:
+            ready.put((False, None))
+
+    thread = threading.Thread(target=produce, name="stoker-stream", daemon=True)
+    thread.start()
+    try:
+        while True:
+            more, item = ready.get()
+            if not more:
+                if item is not None:
+                    raise item
+                return
+            wanted.release()
+            yield item
+    finally:
+        stop.set()
+        wanted.release()
+        if thread is not threading.current_thread():
+            thread.join(_PATIENCE_SECONDS)  # A silent pipe must not hang the program.

@@ -1,0 +1,185 @@
+"""A column is one stream of every record of a source: its lengths, and the code that reads it.
+
+A format subclasses the column that suits it and writes one method:
+
+| Subclass       | Method | For                                                            |
+|----------------|--------|----------------------------------------------------------------|
+| `DenseColumn`  | `fill` | arrays that go straight to their place, a whole batch per call |
+| `SparseColumn` | `rows` | sparse rows, a whole batch per call                            |
+| `RecordColumn` | `load` | whatever is decoded one record at a time                       |
+
+Columns are called from many threads at once, and are pickled for worker processes. A bad record raises
+`FormatError`; the caller finds out which record it was and adds the key.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.errors import StokerError
+from stoker.core.sparse import SparseRows
+from stoker.core.stream import Stream
+
+Memo = dict[Any, Any]
+"""Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
+
+View = Literal["place", "rate", "undecoded"]
+"""What else a column may offer for each record: its order on disk, its frame rate, its undecoded form.
+
+An undecoded value is a lazy object that a built-in transform can decode in part, or else the value itself,
+borrowed and not to be changed.
+"""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Pieces:
+    """Frames `starts[i] .. starts[i] + counts[i]` of `records[i]`. A record may occur many times."""
+
+    records: Ints
+    starts: Ints
+    counts: Ints
+    memo: Memo
+
+    def take(self, which: Array) -> "Pieces":
+        return Pieces(self.records[which], self.starts[which], self.counts[which], self.memo)
+
+    def of(self, records: Ints) -> "Pieces":
+        """Return the same frames of other records."""
+        return Pieces(records, self.starts, self.counts, self.memo)
+
+
+class Column(ABC):
+    """One stream of every record. A stream without a time axis has one frame per record."""
+
+    stream: Stream
+    lengths: Ints | None
+    """The frames in each record, or `None` if they are known only once it is read."""
+    exact = True
+    """False if a user's function may have changed the lengths. `fill` and `rows` then check them."""
+    sliceable = False
+    """Whether reading part of a record costs only that part."""
+
+    @abstractmethod
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        """Return the values of whole records. They belong to the caller."""
+
+    @abstractmethod
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        """Write piece `i` to `out[at[i]:]`. `out` is contiguous, of shape (frames, *stream.shape)."""
+
+    @abstractmethod
+    def rows(self, pieces: Pieces) -> SparseRows:
+        """Return the frames of a sparse stream, piece after piece."""
+
+    def warm(self, records: Ints, memo: Memo) -> None:  # noqa: B027 - most columns have nothing to do
+        """Bring records nearer that will soon be read in random order."""
+
+    def view(self, name: View) -> "Column | None":
+        """Return another column about the same records, if this one has it."""
+        return None
+
+    def held(self, everything: bool) -> "Column":
+        """Return a column that decodes each record once and keeps it, unless there is no need to."""
+        from stoker.source.held import held
+
+        return held(self) if everything or not self.sliceable else self
+
+    def held_bytes(self) -> int:
+        """Return about how much memory `held` takes for each frame."""
+        return self.stream.frame_bytes
+
+    def whole(self, records: Ints, memo: Memo) -> Pieces:
+        """Return the pieces that are these records."""
+        assert self.lengths is not None
+        return Pieces(records, np.zeros(len(records), np.int64), self.lengths[records], memo)
+
+    def gather(self, pieces: Pieces) -> tuple[Array, Ints]:
+        """Return the pieces of an array stream end to end, and where each starts, followed by their total."""
+        at = offsets_of(pieces.counts)
+        out = memory.empty((int(at[-1]), *self.stream.frame_shape), self.stream.dtype)
+        self.fill(pieces, out, at[:-1])
+        return out, at
+
+
+def ones(count: int) -> Ints:
+    """Return the lengths of a stream without a time axis. They take no memory."""
+    return np.broadcast_to(np.int64(1), (count,))
+
+
+class DenseColumn(Column):
+    """Arrays of known lengths. Subclasses write `fill`."""
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        out, at = self.gather(self.whole(records, memo))
+        if not self.stream.timed:
+            return [out[i, ...] for i in range(len(out))]
+        return [out[start:stop] for start, stop in zip(at[:-1].tolist(), at[1:].tolist(), strict=True)]
+
+    def rows(self, pieces: Pieces) -> SparseRows:
+        raise TypeError(f"a stream of {self.stream} has no sparse rows")
+
+
+class SparseColumn(Column):
+    """Sparse rows of known lengths, of dimension `stream.shape[0]`. Subclasses write `rows`."""
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        pieces = self.whole(records, memo)
+        rows, at = self.rows(pieces), offsets_of(pieces.counts).tolist()
+        return [rows.slice(at[i], at[i + 1]).matrix(self.stream.frame_shape[0]) for i in range(len(records))]
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        raise TypeError(f"a stream of {self.stream} cannot fill an array")
+
+
+class RecordColumn(Column):
+    """Values that are decoded whole. Subclasses write `load`."""
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        values = self._checked(pieces)
+        for value, start, count, first in zip(values, *_lists(pieces.starts, pieces.counts, at), strict=True):
+            out[first : first + count] = value[start : start + count] if self.stream.timed else value
+
+    def rows(self, pieces: Pieces) -> SparseRows:
+        spans = zip(self._checked(pieces), *_lists(pieces.starts, pieces.counts), strict=True)
+        return SparseRows.concat([SparseRows.of(value).slice(start, start + n) for value, start, n in spans])
+
+    def _checked(self, pieces: Pieces) -> list[Any]:
+        records, which = np.unique(pieces.records, return_inverse=True)
+        values = self.load(records, pieces.memo)
+        assert self.lengths is not None
+        for value, length in zip(values, self.lengths[records].tolist(), strict=True):
+            check_value(value, self.stream, length)
+        return [values[i] for i in which.tolist()]
+
+
+def _lists(*arrays: Ints) -> list[list[int]]:
+    return [array.tolist() for array in arrays]
+
+
+class RecordError(StokerError):
+    """A record does not fit its stream. The caller knows the record and the stream, and names them."""
+
+
+def check_value(value: Any, stream: Stream, length: int | None) -> None:
+    """Raise unless `value` has the stream's shape and type and, if given, this many frames."""
+    shape, axes = getattr(value, "shape", None), stream.timed or stream.kind == "sparse"
+    fits = shape is not None and len(shape) >= axes and (stream.shape is None or shape[axes:] == stream.shape)
+    if not fits or (
+        value.dtype != stream.dtype and stream.kind != "sparse" and not _holds(stream.dtype, value)
+    ):
+        found = type(value).__name__ if shape is None else f"{value.dtype} {shape}"
+        raise RecordError(f"expected {stream} like the other records, but found {found}.")
+    if axes and length is not None and value.shape[0] != length:
+        raise RecordError(
+            f"the plan counts {length} frames, but there are {value.shape[0]}. A function must keep the length "
+            "of a stream that is packed or cut, and an index must give the true length."
+        )
+
+
+def _holds(dtype: np.dtype[Any], value: Array) -> bool:
+    """Tell whether `value` can be stored as `dtype` with no loss but the rounding of floats."""
+    return not value.size or np.can_cast(value.dtype, dtype, "same_kind" if dtype.kind == "f" else "safe")

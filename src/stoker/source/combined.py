@@ -1,0 +1,147 @@
+"""Columns made of other columns: a selection of records, several in a row, a vector on every frame."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
+from stoker.core.sparse import SparseRows
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, View, ones
+
+
+class Taken(Column):
+    """Record `i` is record `records[i]` of `base`."""
+
+    def __init__(self, base: Column, records: Ints) -> None:
+        if isinstance(base, Taken):
+            base, records = base.base, base.records[records]
+        self.base: Column = base
+        self.records: Ints = records
+        self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
+        if base.lengths is None or base.stream.timed:
+            self.lengths = None if base.lengths is None else base.lengths[records]
+        else:
+            self.lengths = ones(len(records))
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        return self.base.load(self.records[records], memo)
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        self.base.fill(pieces.of(self.records[pieces.records]), out, at)
+
+    def rows(self, pieces: Pieces) -> SparseRows:
+        return self.base.rows(pieces.of(self.records[pieces.records]))
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(self.records[records], memo)
+
+    def view(self, name: View) -> Column | None:
+        view = self.base.view(name)
+        return view and Taken(view, self.records)
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.base = self.base.held(everything)
+        return twin
+
+    def held_bytes(self) -> int:
+        return self.base.held_bytes()
+
+
+class Chained(Column):
+    """The records of `parts`, of which there are `sizes`, one part after another."""
+
+    def __init__(self, parts: Sequence[Column], sizes: Sequence[int]) -> None:
+        self.parts, self.sizes, self.firsts = list(parts), sizes, offsets_of(np.array(sizes))
+        streams = [part.stream for part in parts]
+        classes = [stream.classes for stream in streams]
+        shapes = {stream.shape for stream in streams}
+        if streams[0].kind == "sparse":  # A sparse dimension is often just the largest index seen.
+            shapes = {max(stream.frame_shape for stream in streams)}
+        self.stream = replace(
+            streams[0],
+            shape=shapes.pop() if len(shapes) == 1 else None,
+            classes=None if None in classes else max(filter(None, classes), default=None),
+            rate=streams[0].rate if len({stream.rate for stream in streams}) == 1 else None,
+        )
+        lengths = [part.lengths for part in parts if part.lengths is not None]
+        self.lengths = np.concatenate(lengths) if len(lengths) == len(parts) else None
+        self.exact = all(part.exact for part in parts)
+        self.sliceable = all(part.sliceable for part in parts)
+
+    def _by_part(self, records: Ints) -> Iterator[tuple[Column, Ints, Ints]]:
+        """Yield each part that is needed, which of `records` it holds, and their numbers in it."""
+        parts = np.searchsorted(self.firsts, records, "right") - 1
+        order = np.argsort(parts, kind="stable")
+        bounds = runs(parts[order]).tolist()
+        for start, stop in zip(bounds, bounds[1:], strict=False):
+            which = order[start:stop]
+            part = parts[which[0]]
+            yield self.parts[part], which, records[which] - self.firsts[part]
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        values: list[Any] = [None] * len(records)
+        for part, which, local in self._by_part(records):
+            for i, value in zip(which.tolist(), part.load(local, memo), strict=True):
+                if self.stream.kind == "sparse":
+                    value.resize(value.shape[0], *self.stream.frame_shape)
+                values[i] = value
+        return values
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        for part, which, local in self._by_part(pieces.records):
+            part.fill(pieces.take(which).of(local), out, at[which])
+
+    def rows(self, pieces: Pieces) -> SparseRows:
+        needed = list(self._by_part(pieces.records))
+        rows = SparseRows.concat([part.rows(pieces.take(which).of(local)) for part, which, local in needed])
+        if len(needed) <= 1:
+            return rows
+        return in_order(rows, pieces.counts, np.concatenate([which for _, which, _ in needed]))
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        for part, _, local in self._by_part(records):
+            part.warm(local, memo)
+
+    def view(self, name: View) -> Column | None:
+        # Places in different parts cannot be compared.
+        views = [] if name == "place" else [view for part in self.parts if (view := part.view(name))]
+        return Chained(views, self.sizes) if len(views) == len(self.parts) else None
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.parts = [part.held(everything) for part in self.parts]
+        return twin
+
+    def held_bytes(self) -> int:
+        return max(part.held_bytes() for part in self.parts)
+
+
+def in_order(rows: SparseRows, counts: Ints, order: Ints) -> SparseRows:
+    """Return the rows of pieces 0, 1, ..., of `counts` frames, given those of pieces `order[0]`, `order[1]`, ..."""
+    firsts = np.empty_like(counts)
+    firsts[order] = offsets_of(counts[order])[:-1]
+    return rows.take(spread(firsts, counts))
+
+
+class Broadcast(DenseColumn):
+    """The one frame of each record of `base`, repeated `lengths` times."""
+
+    def __init__(self, base: Column, lengths: Ints, rate: float | None) -> None:
+        self.base, self.lengths, self.sliceable = base, lengths, base.sliceable
+        self.stream = replace(base.stream, timed=True, rate=rate)
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        frames, _ = self.base.gather(self.base.whole(pieces.records, pieces.memo))
+        out[spread(at, pieces.counts)] = np.repeat(frames, pieces.counts, axis=0)
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(records, memo)
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.base = self.base.held(everything)
+        return twin

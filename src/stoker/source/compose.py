@@ -1,0 +1,204 @@
+"""`join` and `concat`."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from stoker.core.arrays import Ints
+from stoker.core.draws import Draw
+from stoker.core.errors import StokerError
+from stoker.core.strings import Strings
+from stoker.source.base import Source, blocks_of, table_of
+from stoker.source.column import Column
+from stoker.source.combined import Broadcast
+from stoker.source.table import Table, chain
+
+log = logging.getLogger("stoker")
+
+_MOST_LOST = 0.1
+
+
+def join(
+    *sources: Source,
+    missing: Literal["raise", "drop"] = "raise",
+    broadcast: str | Iterable[str] = (),
+    **named: Source,
+) -> Source:
+    """Return the streams of several sources side by side, matched by id, in the order of the first.
+
+    A keyword names the stream of a source that has one. Records that lack a partner are left out, with a
+    warning; losing over 10% of the first source is an error unless `missing="drop"`. The streams in
+    `broadcast` hold one vector per record, which is repeated for each frame.
+
+    >>> from stoker import from_arrays
+    >>> words = from_arrays(data=["yes", "no"], ids=["a", "b"])
+    >>> join(label=from_arrays(data=[0, 1], ids=["b", "a"]), word=words)["a"]
+    {'label': array(1), 'word': 'yes'}
+    """
+    if missing not in ("raise", "drop"):
+        raise ValueError(f"{missing=} must be 'raise' or 'drop'")
+    parts = [*((None, source) for source in sources), *named.items()]
+    return Joined(parts, missing == "drop", [broadcast] if isinstance(broadcast, str) else list(broadcast))
+
+
+def concat(*sources: Source | Sequence[Source]) -> Source:
+    """Return the records of several sources with the same streams, one source after another."""
+    return _Concatenated(
+        [part for item in sources for part in (item if isinstance(item, Sequence) else [item])]
+    )
+
+
+class Composed(Source):
+    """A source made of several, each of which gets random numbers of its own."""
+
+    def __init__(self, parts: Sequence[Source]) -> None:
+        if not parts:
+            raise ValueError("expected at least one source")
+        for part in parts:
+            if not isinstance(part, Source):
+                raise TypeError(f"expected a source, such as read_kaldi() returns; got {part!r:.60}")
+        self._parts = list(parts)
+        *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
+
+    def _draws(self, draw: Draw) -> Iterator[tuple[Source, Draw]]:
+        for part, first in zip(self._parts, self._firsts, strict=True):
+            yield part, draw.branch("part", first) if first else draw
+
+
+class _Concatenated(Composed):
+    def __init__(self, parts: Sequence[Source]) -> None:
+        super().__init__(parts)
+        self._streaming = any(part._streaming for part in parts)
+        if not self._streaming:
+            table_of(self)
+
+    def _table(self, draw: Draw) -> Table:
+        return chain([table_of(*part) for part in self._draws(draw)])
+
+    def _blocks(self, draw: Draw) -> Iterator[Table]:
+        if not self._streaming:
+            yield table_of(self, draw)
+            return
+        for part in self._draws(draw):
+            yield from blocks_of(*part)
+
+    def _first_block(self) -> Table:
+        return self._parts[0]._first_block()
+
+
+class Joined(Composed):
+    """See `join`. With `first_wins`, an id that a partner has twice means its first record, as in CNTK."""
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[str | None, Source]],
+        drop: bool,
+        broadcast: Sequence[str],
+        *,
+        first_wins: bool = False,
+    ) -> None:
+        super().__init__([source for _, source in parts])
+        self._names = [name for name, _ in parts]
+        self._drop, self._broadcast, self._first_wins = drop, broadcast, first_wins
+        self._matched: tuple[list[Strings], list[Ints | None]] | None = None
+        table_of(self)
+
+    def _table(self, draw: Draw) -> Table:
+        tables = [
+            _renamed(table_of(*part), name) for part, name in zip(self._draws(draw), self._names, strict=True)
+        ]
+        counts = Counter(name for table in tables for name in table.columns)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ValueError(
+                f"several sources have a stream {repeated[0]!r}; name them, as in join(feats=a, labels=b)"
+            )
+        ids = [table.ids for table in tables]
+        if self._matched is None or any(a is not b for a, b in zip(ids, self._matched[0], strict=True)):
+            self._matched = ids, self._match(tables)
+        taken = [
+            table if records is None else table.take(records, None if i else "no partner")
+            for i, (table, records) in enumerate(zip(tables, self._matched[1], strict=True))
+        ]
+        joined = replace(
+            taken[0],
+            columns={name: column for table in taken for name, column in table.columns.items()},
+            groups=next((table.groups for table in taken if table.groups is not None), None),
+            corpus=next((table.corpus for table in taken if table.corpus is not None), None),
+            weights=next((table.weights for table in taken if table.weights is not None), None),
+            faults={record: error for table in reversed(taken) for record, error in table.faults.items()},
+            steps=max(table.steps for table in taken),
+        )
+        spread = {name: self._over_frames(joined, name) for name in self._broadcast}
+        return replace(joined, columns={**joined.columns, **spread})
+
+    def _match(self, tables: Sequence[Table]) -> list[Ints | None]:
+        """Return the records to take from each table, or `None` for all as they are."""
+        first, labels = tables[0], [", ".join(map(repr, table.columns)) for table in tables]
+        found = [table.ids.find(first.ids) for table in tables[1:]]
+        keep = np.ones(len(first), bool)
+        reports = []
+        for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
+            repeats = table.ids.take(table.ids.repeats())
+            if len(repeats) and not self._first_wins:
+                for i in np.flatnonzero(first.ids.find(repeats) >= 0)[:1]:
+                    raise StokerError(
+                        f"{label} has the id {repeats[i]!r} more than once, so it is unclear which record "
+                        "is the partner. Remove one of them."
+                    )
+            keep &= positions >= 0
+            if len(lost := np.flatnonzero(positions < 0)):
+                unused = np.ones(len(table), bool)
+                unused[positions[positions >= 0]] = False
+                others = table.ids.take(np.flatnonzero(unused)[:3]) or table.ids[:3]
+                reports.append(
+                    f"{label} lacks {len(lost):,}, such as {first.ids.take(lost[:3])}, and has {others}"
+                )
+        if reports:
+            count = len(first) - int(keep.sum())
+            message = f"{count:,} of the {len(first):,} records of {labels[0]} have no partner: {'; '.join(reports)}."
+            if not keep.any() or (count > _MOST_LOST * len(first) and not self._drop):
+                advice = " or pass missing='drop'" if keep.any() else ""
+                raise StokerError(f"{message} Check that the ids are spelt alike{advice}.")
+            if self._matched is None:
+                log.warning("%s They are left out.", message)
+        everything = np.arange(len(first))
+        picks = [positions[keep] for positions in (everything, *found)]
+        return [
+            None if len(table) == len(first) and np.array_equal(records, everything) else records
+            for table, records in zip(tables, picks, strict=True)
+        ]
+
+    def _over_frames(self, table: Table, name: str) -> Column:
+        column = table.column(name)
+        others = {key: value for key, value in table.columns.items() if key not in self._broadcast}
+        if (
+            not column.stream.is_array
+            or column.lengths is None
+            or not any(c.stream.timed for c in others.values())
+        ):
+            raise ValueError(
+                f"broadcast needs {name!r} to hold arrays, and another stream to have a time axis"
+            )
+        wrong = np.setdiff1d(np.flatnonzero(column.lengths != 1), list(table.faults))
+        if len(wrong):
+            raise StokerError(
+                f"record {table.ids[wrong[0]]!r} has {column.lengths[wrong[0]]} frames of {name!r}, "
+                "but broadcast needs exactly one vector per record."
+            )
+        by, lengths = replace(table, columns=others).counted()
+        return Broadcast(column, lengths, others[by].stream.rate)
+
+
+def _renamed(table: Table, name: str | None) -> Table:
+    if name is None:
+        return table
+    if len(table.columns) != 1:
+        raise ValueError(
+            f"{name}= names one stream, but this source has {list(table.columns)}; pass it without a name"
+        )
+    return replace(table, columns={name: next(iter(table.columns.values()))})

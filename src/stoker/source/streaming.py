@@ -1,0 +1,147 @@
+"""Sources that can be read only from front to back."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from stoker.core.draws import Draw
+from stoker.core.errors import StokerError
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.source.arrays import column_of
+from stoker.source.base import Source
+from stoker.source.table import Table
+from stoker.source.values import as_array, as_record
+
+BLOCK_BYTES = 1 << 23
+_BLOCK_RECORDS = 256
+
+
+class Streamed(Source):
+    """The tables that `blocks()` yields, each of about `BLOCK_BYTES` and the same on every rank.
+
+    `spool()` returns all records as one indexed table, for joins and look-ups. With `once`, `blocks` can be
+    called only one time, as for standard input. `name` is for errors.
+    """
+
+    _streaming = True
+
+    def __init__(
+        self,
+        name: str,
+        blocks: Callable[[], Iterator[Table]],
+        spool: Callable[[], Table] | None = None,
+        *,
+        once: bool = False,
+    ) -> None:
+        self._name, self._open, self._spool, self._once = name, blocks, spool, once
+        self._opened = False
+        self._first: Table | None = None
+        self._rest: Iterator[Table] | None = None  # What is left of a single pass after a look at its start.
+        self._spooled: Table | None = None
+
+    def _use(self) -> None:
+        if self._once and self._opened:
+            raise StokerError(
+                f"{self._name} can be read only once. For more epochs, give something that can be opened again."
+            )
+        self._opened = True
+
+    def _table(self, draw: Draw) -> Table:
+        if self._spool is None:
+            raise TypeError(
+                f"{self._name} can be read only in order: it has no length or ids, and cannot be joined, mixed or "
+                "cached. Store it first, for example with stoker.convert."
+            )
+        if self._spooled is None:
+            self._use()
+            self._spooled = self._spool()
+        return self._spooled
+
+    def _blocks(self, draw: Draw) -> Iterator[Table]:
+        if self._once and self._spooled is not None:
+            yield self._spooled
+        elif self._rest is not None and self._first is not None:
+            rest, self._rest = self._rest, None
+            yield self._first
+            yield from rest
+        else:
+            self._use()
+            yield from self._open()
+
+    def _first_block(self) -> Table:
+        if self._first is None:
+            blocks = self._blocks(Draw())
+            self._first = next(blocks, None)
+            self._rest = blocks if self._once else None
+        if self._first is None:
+            raise StokerError(f"{self._name} has no records")
+        return self._first
+
+
+Records = Iterable[Mapping[str, Any]]
+
+
+def from_iterable(records: Records | Callable[[], Records], *, id_key: str | None = None) -> Source:
+    """Return a source that streams dicts of streams, as `from_arrays` takes them in lists.
+
+    Give a list, any other iterable, or a function that returns one for each epoch. Every rank must get the same
+    records in the same order, and keeps its share. `id_key` names the field that holds the id: by default
+    "id" or "__key__" if there is one, and otherwise records are numbered.
+    """
+    if not (isinstance(records, Iterable) or callable(records)):
+        raise TypeError(f"expected an iterable of dicts, or a function that returns one; got {records!r:.60}")
+    return Streamed("the iterable", _IterableBlocks(records, id_key), once=isinstance(records, Iterator))
+
+
+class _IterableBlocks:
+    def __init__(self, records: Records | Callable[[], Records], id_key: str | None) -> None:
+        self.records, self.id_key = records, id_key
+
+    def __call__(self) -> Iterator[Table]:
+        records = self.records if isinstance(self.records, Iterable) else self.records()
+        return blocks_of_records(self._with_ids(records))
+
+    def _with_ids(self, records: Records) -> Iterator[tuple[str, Mapping[str, Any]]]:
+        for number, item in enumerate(records):
+            record = dict(as_record(item, "the iterable"))
+            key = self.id_key or ("id" if "id" in record else "__key__")
+            if self.id_key and key not in record:
+                raise StokerError(
+                    f"record {number} of the iterable has no field {key!r}, only {list(record)}"
+                )
+            yield str(record.pop(key, number)), {name: as_array(value) for name, value in record.items()}
+
+
+def blocks_of_records(records: Iterator[tuple[str, Mapping[str, Any]]]) -> Iterator[Table]:
+    """Yield tables that hold these (id, record) pairs in memory. The first table fixes the streams."""
+    streams: dict[str, Stream] = {}
+    while True:
+        block, size = [], 0
+        for key, record in itertools.islice(records, _BLOCK_RECORDS):
+            block.append((key, record))
+            size += sum(getattr(value, "nbytes", 0) for value in record.values())
+            if size >= BLOCK_BYTES:
+                break
+        if not block:
+            return
+        names = list(streams or block[0][1])
+        for key, record in block:
+            if record.keys() != set(names):
+                raise StokerError(
+                    f"record {key!r} has the streams {list(record)}, but those before it have {names}"
+                )
+        ids = Strings.of(key for key, _ in block)
+        columns = {
+            name: column_of(name, [record[name] for _, record in block], ids, streams.get(name))
+            for name in names
+        }
+        table = Table(ids, columns)
+        streams = {name: _open_to_sizes(stream) for name, stream in table.streams.items()}
+        yield table
+
+
+def _open_to_sizes(stream: Stream) -> Stream:
+    """Images that happen to have one size in the first block may differ later."""
+    is_image = stream.is_array and not stream.timed and len(stream.frame_shape) == 3
+    return Stream.of_arrays(None, stream.dtype, timed=False) if is_image else stream

@@ -1,0 +1,161 @@
+"""A table is a source as it stands in one epoch: ids and columns."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.arrays import Ints, offsets_of
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.source.column import Column, Memo, RecordError
+from stoker.source.combined import Chained, Taken
+
+T = TypeVar("T")
+
+_PROBES = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    ids: Strings
+    columns: Mapping[str, Column]
+    groups: Ints | None = None  # A batch holds records of one group only.
+    corpus: Strings | None = None
+    weights: NDArray[np.float32] | None = None
+    faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
+    left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
+    steps: int = 0  # The transforms applied so far. It keeps each one's random numbers apart.
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        return {name: column.stream for name, column in self.columns.items()}
+
+    def column(self, name: str) -> Column:
+        if name not in self.columns:
+            raise ValueError(f"there is no stream {name!r}; the streams are {list(self.columns)}")
+        return self.columns[name]
+
+    def counted(self, by: str | None = None) -> tuple[str, Ints]:
+        """Return the name and lengths of the stream whose frames count: by default the first with a time axis."""
+        if by is None:
+            known = [name for name, column in self.columns.items() if column.lengths is not None]
+            by = next(
+                (name for name in known if self.columns[name].stream.timed), known[0] if known else None
+            )
+        lengths = None if by is None else self.column(by).lengths
+        if by is None or lengths is None:
+            names = list(self.columns) if by is None else repr(by)
+            raise ValueError(
+                f"the lengths of {names} are not known before reading, so they cannot be counted"
+            )
+        return by, lengths
+
+    def take(self, records: Ints, reason: str | None = None) -> "Table":
+        """Return these records. With a `reason`, the others are counted as left out."""
+        faulty = np.flatnonzero(np.isin(records, list(self.faults))).tolist() if self.faults else []
+        lost = Counter({reason: len(self) - len(records)} if reason else {})
+        return replace(
+            self,
+            ids=self.ids.take(records),
+            columns={name: Taken(column, records) for name, column in self.columns.items()},
+            groups=None if self.groups is None else self.groups[records],
+            corpus=None if self.corpus is None else self.corpus.take(records),
+            weights=None if self.weights is None else self.weights[records],
+            faults={i: self.faults[int(records[i])] for i in faulty},
+            left_out=Counter(self.left_out) + lost,
+        )
+
+    def value(self, name: str, record: int, memo: Memo) -> Any:
+        """Return one stream of one record."""
+        return self.naming(name, record, lambda: self.columns[name].load(np.array([record]), memo)[0])
+
+    def record(self, record: int) -> dict[str, Any]:
+        memo: Memo = {}
+        return {name: self.value(name, record, memo) for name in self.columns}
+
+    def naming(self, name: str, record: int, read: Callable[[], T]) -> T:
+        """Return `read()`, which reads one stream of one record, and make any error name them."""
+        if record in self.faults:
+            raise FormatError(**{**vars(self.faults[record]), "key": self.ids[record]})
+        try:
+            return read()
+        except FormatError as error:
+            error.key = error.key or self.ids[record]
+            raise
+        except RecordError as error:
+            raise StokerError(f"record {self.ids[record]!r}, stream {name!r}: {error}") from None
+        except Exception as error:
+            error.add_note(f"while reading stream {name!r} of record {self.ids[record]!r}")
+            raise
+
+    def probe(self, read: Callable[[int], T]) -> T:
+        """Return `read` of the first record that is readable, to learn shapes and types from."""
+        if not len(self):
+            raise StokerError("the source has no records, so the shapes of its streams are unknown")
+        errors = []
+        for record in range(min(len(self), len(self.faults) + _PROBES)):
+            try:
+                return read(record)
+            except FormatError as error:
+                errors.append(error)
+        raise errors[0]
+
+
+def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
+    """Return the records of all tables in a row. Errors call the tables by their `names`."""
+    names = names or [f"source {i + 1}" for i in range(len(tables))]
+    left_out = sum((Counter(table.left_out) for table in tables), Counter[str]())
+    filled = [i for i, table in enumerate(tables) if len(table)] or [0]
+    tables, names = [tables[i] for i in filled], [names[i] for i in filled]
+    if len(tables) == 1:
+        return replace(tables[0], left_out=left_out)
+    for table, name in zip(tables[1:], names[1:], strict=True):
+        _check_alike(tables[0], table, names[0], name)
+    sizes = [len(table) for table in tables]
+    firsts = offsets_of(np.array(sizes)).tolist()
+    groups = corpus = weights = None
+    if any(table.groups is not None for table in tables):
+        groups = np.concatenate(
+            [np.zeros(len(t), np.int64) if t.groups is None else t.groups for t in tables]
+        )
+    if any(table.corpus is not None for table in tables):
+        blank = Strings.of([""])
+        corpus = Strings.concat([t.corpus or blank.take(np.zeros(len(t), np.int64)) for t in tables])
+    if any(table.weights is not None for table in tables):
+        weights = np.concatenate(
+            [np.ones(len(t), np.float32) if t.weights is None else t.weights for t in tables]
+        )
+    return Table(
+        Strings.concat([table.ids for table in tables]),
+        {name: Chained([table.columns[name] for table in tables], sizes) for name in tables[0].columns},
+        groups,
+        corpus,
+        weights,
+        {first + i: error for first, t in zip(firsts, tables, strict=False) for i, error in t.faults.items()},
+        left_out,
+        max(table.steps for table in tables),
+    )
+
+
+def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None:
+    if table.columns.keys() != other.columns.keys():
+        raise StokerError(
+            f"{name} has the streams {list(table.columns)}, but {other_name} has {list(other.columns)}. "
+            "Give them the same names."
+        )
+    for key, a in table.streams.items():
+        b = other.columns[key].stream
+        is_image = not a.timed and (
+            None in (a.shape, b.shape) or len(a.frame_shape) == len(b.frame_shape) == 3
+        )
+        shapes_fit = a.shape == b.shape or a.kind == "sparse" or is_image
+        if (a.kind, a.dtype, a.timed) != (b.kind, b.dtype, b.timed) or not shapes_fit:
+            raise StokerError(f"stream {key!r} is {a} in {name}, but {b} in {other_name}. They must agree.")

@@ -1,0 +1,166 @@
+"""Applying transforms and users' functions to a table."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Hashes, Ints
+from stoker.core.draws import Draw
+from stoker.core.stream import Stream
+from stoker.source.column import Column, Memo, RecordColumn, View, ones
+from stoker.source.table import Table
+from stoker.source.values import FieldColumn, as_array, as_record, conform, stream_of
+
+Function = Callable[[Any, np.random.Generator], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Where a transform is applied: to stream `name` of `table`, in the epoch of `draw`."""
+
+    table: Table
+    name: str
+    draw: Draw
+
+    def keys(self, records: Ints | None = None) -> Hashes:
+        """Return a random key for these records, or all. It depends on seed, epoch, id and this step."""
+        ids = self.table.ids if records is None else self.table.ids.take(records)
+        return ids.hashes(self.draw.key("transform", self.name, self.table.steps))
+
+
+class Transform(ABC):
+    """A built-in transform. It declares its output's shape, type and lengths, so that plans can count them."""
+
+    @abstractmethod
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        """Return the transformed column, or raise if `column` does not suit. This runs for every epoch."""
+
+
+class MappedColumn(RecordColumn):
+    """A function of each whole record of `base`. Subclasses write `apply`, and set what it changes."""
+
+    def __init__(self, base: Column, scope: Scope) -> None:
+        self.base, self.scope = base, scope
+        self.stream, self.lengths, self.exact = base.stream, base.lengths, base.exact
+
+    @abstractmethod
+    def apply(self, value: Any, record: int, key: int) -> Any:
+        """Return the new value. `value` may be changed in place; `key` is the record's random key."""
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        inputs = zip(
+            self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist(), strict=True
+        )
+        return [self.apply(*arguments) for arguments in inputs]
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(records, memo)
+
+    def view(self, name: View) -> Column | None:
+        return None if name == "undecoded" else self.base.view(name)
+
+
+class _FunctionColumn(MappedColumn):
+    def __init__(self, base: Column, scope: Scope, function: Function, stream: Stream) -> None:
+        super().__init__(base, scope)
+        self.function, self.stream, self.exact = function, stream, not stream.timed
+        if not (stream.timed and base.stream.timed):
+            self.lengths = None if stream.timed else ones(len(scope.table))
+
+    def apply(self, value: Any, record: int, key: int) -> Any:
+        return conform(self.function(value, np.random.default_rng(key)), self.stream)
+
+
+class PlainFunction(Transform):
+    """A user's function `(value, rng) -> value`. What it returns for one record tells the new stream."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self._stream: Stream | None = None
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        if self._stream is None:
+            table, name = scope.table, scope.name
+
+            def call(record: int) -> Any:
+                value = table.value(name, record, {})
+                return table.naming(name, record, lambda: self.function(value, np.random.default_rng(0)))
+
+            result = table.probe(call)
+            if result is None:
+                raise TypeError(f"{self.function!r} returned None; it must return the new value of {name!r}")
+            self._stream = _stream_after(column.stream, as_array(result))
+        return _FunctionColumn(column, scope, self.function, self._stream)
+
+
+def _stream_after(before: Stream, value: Any) -> Stream:
+    """Return the stream of what a function made of a value of `before`."""
+    stream = stream_of(value, timed=before.timed or before.kind in ("text", "object"))
+    if before.shape is None and stream.is_array and stream.shape and not stream.timed:
+        return replace(stream, shape=None)
+    if stream.kind == before.kind == "object" and not isinstance(value, dict):
+        return before
+    return replace(stream, rate=before.rate if stream.timed else None)
+
+
+def as_transforms(steps: Transform | Function | Sequence[Transform | Function]) -> list[Transform]:
+    steps = steps if isinstance(steps, Sequence) else [steps]
+    for step in steps:
+        if isinstance(step, type) or not (isinstance(step, Transform) or callable(step)):
+            raise TypeError(
+                f"expected a transform such as Context(5, 5), or a function (array, rng); got {step!r}"
+            )
+    return [step if isinstance(step, Transform) else PlainFunction(step) for step in steps]
+
+
+def transformed(steps: Mapping[str, Sequence[Transform]], table: Table, draw: Draw) -> Table:
+    for name, transforms in steps.items():
+        column = table.column(name)
+        for transform in transforms:
+            column = transform.wrap(column, Scope(table, name, draw))
+            table = replace(table, columns={**table.columns, name: column}, steps=table.steps + 1)
+    return table
+
+
+class RecordFunction:
+    """A user's function of a whole record. What it returns for one record tells the new streams."""
+
+    def __init__(self, function: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
+        self.function = function
+        self._streams: dict[
+            str, tuple[Stream, str | None]
+        ] = {}  # Also the input whose lengths it likely has.
+
+    def __call__(self, table: Table, draw: Draw) -> Table:
+        if not self._streams:
+            self._streams = table.probe(lambda record: self._learn(table, record))
+        read, inputs = _Mapped(self.function, table), tuple(table.columns.values())
+        columns = {}
+        for name, (stream, like) in self._streams.items():
+            lengths = None if like is None else table.columns[like].lengths
+            columns[name] = FieldColumn(read, name, stream, lengths, len(table), exact=False, inputs=inputs)
+        return replace(table, columns=columns)
+
+    def _learn(self, table: Table, record: int) -> dict[str, tuple[Stream, str | None]]:
+        before = table.record(record)
+        timed = {name: before[name].shape[0] for name, stream in table.streams.items() if stream.timed}
+        streams = {}
+        for name, value in as_record(self.function(before), "the function given to map").items():
+            value = as_array(value)
+            stream = _stream_after(table.streams[name], value) if name in table.columns else stream_of(value)
+            alike = (other for other, length in timed.items() if stream.timed and length == value.shape[0])
+            streams[name] = stream, name if name in timed else next(alike, None)
+        return streams
+
+
+@dataclass(frozen=True, eq=False)
+class _Mapped:
+    function: Callable[[dict[str, Any]], Mapping[str, Any]]
+    table: Table
+
+    def __call__(self, record: int, memo: Memo) -> Mapping[str, Any]:
+        before = {name: self.table.value(name, record, memo) for name in self.table.columns}
+        return as_record(self.function(before), "the function given to map")

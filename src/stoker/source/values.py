@@ -1,0 +1,86 @@
+"""Columns for what users' code returns: its streams are learnt from one record and checked on all."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Ints
+from stoker.core.sparse import is_sparse
+from stoker.core.stream import OBJECT, TEXT, Stream
+from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
+
+
+def as_array(value: Any) -> Any:
+    """Return numbers, lists of numbers and tensors as a new array, and anything else as it is."""
+    if is_sparse(value):
+        return value.tocsr(copy=True)
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        value = value.numpy(force=True)
+    if isinstance(value, list | tuple | int | float) or hasattr(value, "__array__"):
+        try:
+            array = np.array(value)
+        except ValueError:  # A ragged list.
+            return value
+        if isinstance(value, list | tuple) and not array.size:
+            return array.astype(np.int64)  # Most likely no tokens.
+        return array if array.dtype.kind in "biufc" else value
+    return value
+
+
+def stream_of(value: Any, *, timed: bool = True) -> Stream:
+    """Return the stream that holds values like this one. `timed` says whether a first axis is time."""
+    if isinstance(value, str):
+        return TEXT
+    if is_sparse(value):
+        return Stream("sparse", value.shape[1:], timed=timed or value.shape[0] != 1)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufc":
+        return OBJECT
+    timed = timed and value.ndim > 0
+    return Stream.of_arrays(value.shape[timed:], value.dtype.newbyteorder("="), timed=timed)
+
+
+def conform(value: Any, stream: Stream) -> Any:
+    """Return a user's value in the form that `stream` has."""
+    return value if stream.kind in ("text", "object") else as_array(value)
+
+
+def as_record(value: Any, origin: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping) or not value:
+        raise TypeError(f"{origin} must return a dict of streams, but returned {value!r:.60}")
+    return value
+
+
+class FieldColumn(RecordColumn):
+    """One stream of the dicts that `read(record, memo)` returns. Each dict is made once for all streams."""
+
+    def __init__(
+        self,
+        read: Callable[[int, Memo], Mapping[str, Any]],
+        name: str,
+        stream: Stream,
+        lengths: Ints | None,
+        size: int,
+        *,
+        exact: bool,
+        inputs: tuple[Column, ...] = (),
+    ) -> None:
+        self.read, self.name, self.stream, self.inputs = read, name, stream, inputs
+        self.lengths = lengths if stream.timed else ones(size)
+        self.exact = exact or not stream.timed
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        made, values = memo.setdefault(id(self.read), {}), []
+        for record in records.tolist():
+            if record not in made:
+                made[record] = self.read(record, memo)
+            if self.name not in made[record]:
+                raise RecordError(f"it is missing: this record has only {list(made[record])}.")
+            values.append(conform(made[record][self.name], self.stream))
+        return values
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        if memo.setdefault((id(self.read), "warm"), self) is self:
+            for column in self.inputs:
+                column.warm(records, memo)
