@@ -1,0 +1,193 @@
+"""`mix`: several corpora in one epoch.
+
+Each corpus has a fixed quota of records for an epoch. That is some whole copies of the corpus and a remainder.
+The remainder is picked by a comb, with evenly spaced teeth, laid over the records in order of length and moved
+by one record in each epoch. So every record takes its turn, and every epoch has nearly the same lengths.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.draws import Draw, hashed
+from stoker.core.errors import StokerError
+from stoker.core.strings import Strings
+from stoker.source.base import Source, table_of
+from stoker.source.compose import Composed
+from stoker.source.table import Table, chain
+
+
+def mix(
+    sources: Mapping[str, Source],
+    *,
+    weights: Mapping[str, float] | None = None,
+    temperature: float | None = None,
+    by: str | None = None,
+    epoch_records: int | None = None,
+    loss_weights: Mapping[str, float] | None = None,
+    batches: Literal["mixed", "separate"] = "mixed",
+) -> Source:
+    """Return several corpora as one source, whose batches have `.corpus` and `.weights`.
+
+    By default an epoch has every record once. Otherwise the share of each corpus follows `weights`, or its size
+    to the power `1 / temperature`. Shares and sizes count records, or the frames of stream `by`. An epoch is as
+    large as all corpora together, unless `epoch_records` is given. `loss_weights` (default 1) change no sampling:
+    they come back as `batch.weights`. With `batches="separate"`, each batch is from one corpus.
+
+    >>> from stoker import from_arrays
+    >>> large, small = from_arrays(x=np.arange(6)), from_arrays(x=np.array([70, 80]))
+    >>> [int(record["x"]) for record in mix({"en": large, "cy": small}, weights={"en": 1, "cy": 1})][4:]
+    [70, 80, 70, 80]
+    """
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+        raise TypeError("name the corpora, as in mix({'en': english, 'fr': french})")
+    if weights is not None and temperature is not None:
+        raise ValueError("give weights or a temperature, not both")
+    if temperature is not None and not temperature > 0:
+        raise ValueError(f"{temperature=} must be above 0; 1 mixes by size, and higher values more evenly")
+    if epoch_records is not None and epoch_records < len(sources):
+        raise ValueError(f"{epoch_records=} must be at least the number of corpora")
+    if batches not in ("mixed", "separate"):
+        raise ValueError(f"{batches=} must be 'mixed' or 'separate'")
+    names = list(sources)
+    shares = None if weights is None else _per_corpus("weights", weights, names)
+    if shares is not None and not shares.any():
+        raise ValueError("at least one of the weights must be above 0")
+    losses = _per_corpus("loss_weights", {**dict.fromkeys(names, 1.0), **(loss_weights or {})}, names)
+    return _Mixed(sources, shares, temperature or 1, by, epoch_records, losses, batches == "separate")
+
+
+def _per_corpus(option: str, values: Mapping[str, float], names: list[str]) -> Array:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{option} must be a dict with a number for each of {names}")
+    if set(values) != set(names):
+        raise ValueError(f"{option} names {list(values)}, but the corpora are {names}")
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise ValueError(f"{option}[{name!r}] is {value}; expected a finite number, 0 or more")
+    return np.array([values[name] for name in names], np.float64)
+
+
+class _Mixed(Composed):
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        shares: Array | None,
+        temperature: float,
+        by: str | None,
+        epoch_records: int | None,
+        losses: Array,
+        separate: bool,
+    ) -> None:
+        super().__init__(list(sources.values()))
+        self._names, self._losses, self._separate = list(sources), losses, separate
+        tables = [table_of(*part) for part in self._draws(Draw())]
+        _check_sparse_dimensions(self._names, tables)
+        self._quotas: list[int] | None = None
+        if shares is not None or temperature != 1 or epoch_records is not None:
+            self._quotas = _quotas(self._names, tables, shares, temperature, by, epoch_records)
+            # Kept from one epoch, so that lengths which vary cannot make a record miss its turn.
+            self._orders = [_by_length(table) for table in tables]
+        table_of(self)
+
+    def _table(self, draw: Draw) -> Table:
+        tables = []
+        for i, (part, own) in enumerate(self._draws(draw)):
+            table = table_of(part, own) if self._quotas is None else self._sample(i, own, self._quotas[i])
+            tables.append(self._labelled(table, i))
+        return chain(tables, [f"corpus {name!r}" for name in self._names])
+
+    def _sample(self, i: int, draw: Draw, quota: int) -> Table:
+        """Return `quota` records of corpus `i`. Each copy is another epoch of it, with its own augmentation."""
+        part, size = self._parts[i], len(self._orders[i])
+        if not quota:
+            return table_of(part, draw).take(np.zeros(0, np.int64))
+        copies = -(-quota // size)
+        takes: list[tuple[Table, list[Ints]]] = []
+        for copy in range(copies):
+            table = table_of(part, Draw(draw.seed, draw.epoch * copies + copy))
+            order = self._orders[i]
+            if len(order) + len(table.faults) != len(table):
+                order = _by_length(table)
+            count = min(quota - copy * size, size, len(order))
+            teeth = np.arange(count) * len(order) // max(count, 1)
+            shift = int(Draw(draw.seed).key("mix")) % size + draw.epoch
+            picked = order[(teeth + shift) % max(len(order), 1)]
+            # Bad records take no turns: each is there once, so that it is reported before training starts.
+            records = picked if copy else np.append(picked, np.array(list(table.faults), np.int64))
+            if not takes or takes[-1][0] is not table:
+                takes.append((table, []))
+            takes[-1][1].append(np.sort(records))
+        sample = chain([table.take(np.concatenate(records)) for table, records in takes])
+        return replace(sample, left_out=takes[0][0].left_out)
+
+    def _labelled(self, table: Table, i: int) -> Table:
+        name, zeros = self._names[i], np.zeros(len(table), np.int64)
+        corpus = Strings.of([name]).take(zeros)
+        if table.corpus is not None:
+            inner, which = table.corpus.unique()
+            corpus = Strings.of(f"{name}/{other}" if other else name for other in inner).take(which)
+        weights = np.full(len(table), self._losses[i], np.float32)
+        key, groups = Draw().key("corpus", name), table.groups
+        if self._separate:  # Hashes stay apart from any other group, here or in a source around this one.
+            groups = hashed(key, zeros if groups is None else groups.astype(np.int64)).view(np.int64)
+        return replace(
+            table,
+            corpus=corpus,
+            weights=weights if table.weights is None else weights * table.weights,
+            groups=groups,
+        )
+
+
+def _by_length(table: Table) -> Ints:
+    """Return the readable records, from short to long if their lengths are known."""
+    known = any(column.lengths is not None for column in table.columns.values())
+    order = np.argsort(table.counted()[1], kind="stable") if known else np.arange(len(table))
+    return order[~np.isin(order, list(table.faults))]
+
+
+def _quotas(
+    names: list[str],
+    tables: list[Table],
+    shares: Array | None,
+    temperature: float,
+    by: str | None,
+    epoch_records: int | None,
+) -> list[int]:
+    """Return how many records each corpus gives to an epoch."""
+    counts = np.array([len(table) - len(table.faults) for table in tables])
+    sizes = counts if by is None else np.array([table.counted(by)[1].sum() for table in tables])
+    if shares is None:
+        shares = (sizes / max(sizes.max(), 1)) ** (1 / temperature) * (sizes > 0)
+    for i in np.flatnonzero((shares > 0) & (sizes == 0))[:1]:
+        raise StokerError(f"corpus {names[i]!r} is empty, so it cannot fill its share. Give it the weight 0.")
+    if not shares.any():
+        return [0] * len(names)
+    ideal = shares / shares.sum() * sizes[shares > 0].sum() * counts / np.maximum(sizes, 1)
+    total = round(ideal.sum()) if epoch_records is None else int(epoch_records)
+    ideal *= total / ideal.sum()
+    quotas = np.maximum(np.floor(ideal), shares > 0).astype(np.int64)
+    while excess := int(quotas.sum()) - total:
+        if excess < 0:
+            quotas[np.argmax(ideal - quotas)] += 1
+        else:
+            quotas[np.argmax(np.where(quotas > 1, quotas - ideal, -np.inf))] -= 1
+    return list(quotas.tolist())
+
+
+def _check_sparse_dimensions(names: list[str], tables: list[Table]) -> None:
+    """`chain` widens sparse streams, but the columns of two corpora are then unlikely to mean the same."""
+    seen: dict[str, tuple[str, str]] = {}
+    for name, table in zip(names, tables, strict=True):
+        for key, stream in table.streams.items():
+            if stream.kind == "sparse" and len(table):
+                first, expected = seen.setdefault(key, (name, str(stream)))
+                if expected != str(stream):
+                    raise StokerError(
+                        f"stream {key!r} is {expected} in corpus {first!r}, but {stream} in corpus {name!r}. "
+                        "They must agree: read both with the same dimension."
+                    )
