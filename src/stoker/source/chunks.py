@@ -1,0 +1,273 @@
+"""`source.chunks`: records cut into chunks with context, on the index alone."""
+
+import copy
+import logging
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.draws import Draw
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.index import MOST_FAULTS
+from stoker.core.sparse import SparseRows
+from stoker.core.stream import Stream
+from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
+from stoker.source.base import Derived, Source, is_streaming
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, View, ones
+from stoker.source.combined import Taken
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+
+def chunks(
+    source: Source,
+    widths: int | Sequence[int],
+    *,
+    left: int = 0,
+    right: int = 0,
+    subsampling: int = 1,
+    overlap: int = 0,
+    inputs: str | Iterable[str] | None = None,
+    periods: Mapping[str, int] | None = None,
+    weights: str | None = None,
+    tolerance: int = 0,
+) -> Source:
+    """Return the records cut into chunks of these widths, as Kaldi cuts egs, and anew in each epoch.
+
+    The streams in `inputs` (by default the dense ones) get `left` and `right` frames of context, with the
+    record's edges repeated. Other streams with a time axis get one frame for every `subsampling` input frames,
+    and may come at either rate. A stream in `periods` has a row every so many frames, like online ivectors, and
+    gives each chunk the row at its middle. `weights` names a new stream that makes the frames which chunks
+    share count once. Lengths may disagree by `tolerance` frames. A batch holds chunks of one width.
+
+    >>> from stoker import from_arrays
+    >>> corpus = from_arrays(x=[np.arange(8.0)], y=[np.arange(8)], ids=["utt"])
+    >>> chunks(corpus, 4, left=1, right=1, subsampling=2)["utt-4"]
+    {'x': array([3., 4., 5., 6., 7., 7.]), 'y': array([4, 6])}
+    """
+    for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
+        if not 0 <= operator.index(value) <= MOST_FRAMES:
+            raise ValueError(f"{name}={value} must be from 0 to {MOST_FRAMES:,}")
+    if any(operator.index(period) < 1 for period in (periods or {}).values()):
+        raise ValueError(f"{periods=} must all be at least 1")
+    widths = list(widths) if isinstance(widths, Iterable) else [widths]
+    splitter = Splitter(widths, overlap=overlap, subsampling=subsampling)
+    named = [inputs] if isinstance(inputs, str) else list(inputs or ())
+    options = (left, right, named, dict(periods or {}), weights, tolerance)
+    return Derived(_Chunker(splitter, *options, in_blocks=is_streaming(source)), source)
+
+
+class _Chunker:
+    """Turns a table into its chunks. What role each stream has is settled on the first table."""
+
+    def __init__(
+        self,
+        splitter: Splitter,
+        left: int,
+        right: int,
+        inputs: list[str],
+        periods: dict[str, int],
+        weights: str | None,
+        tolerance: int,
+        *,
+        in_blocks: bool,
+    ) -> None:
+        self.splitter, self.left, self.right, self.inputs = splitter, left, right, inputs
+        self.periods, self.weights, self.tolerance, self.in_blocks = periods, weights, tolerance, in_blocks
+        self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
+        self.warned = False
+
+    def __call__(self, table: Table, draw: Draw) -> Table:
+        if not self.spans:
+            self._settle_roles(table)
+        lengths, faults = self._usable_lengths(table)
+        lengths[list(faults)] = min(self.splitter.widths)  # One chunk stands for each bad record.
+        choices = self.splitter.choices(lengths)
+        # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
+        picks = table.ids.hashes(Draw().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
+        keys = table.ids.hashes(draw.key("chunks"))
+        cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys)
+        short = np.flatnonzero(choices.counts == 0)
+        self._report_short(table, short, lengths)
+
+        records = cuts.utterances
+        carried = {name: column for name, column in table.columns.items() if not column.stream.timed}
+        taken = replace(table, columns=carried, faults={}).take(records)
+        columns = {
+            name: taken.columns[name] if name in carried else self._cut(name, column, cuts)
+            for name, column in table.columns.items()
+        }
+        if self.weights is not None:
+            columns[self.weights] = _Weights(cuts)
+        groups = cuts.widths
+        if table.groups is not None:
+            groups = groups + np.unique(table.groups, return_inverse=True)[1][records] * (2 * MOST_FRAMES)
+        return replace(
+            taken,
+            ids=taken.ids.numbered("-", cuts.starts),
+            columns=columns,
+            groups=groups,
+            faults=dict(zip(np.searchsorted(records, list(faults)).tolist(), faults.values(), strict=True)),
+            left_out=Counter(table.left_out) + Counter({"too short": len(short)}),
+        )
+
+    def _settle_roles(self, table: Table) -> None:
+        if self.weights in table.columns:
+            raise ValueError(
+                f"weights={self.weights!r} names a new stream, but the source has one of that name"
+            )
+        for name in (*self.inputs, *self.periods):
+            if not table.column(name).stream.timed:
+                raise ValueError(f"{name!r} has no time axis; every chunk gets it whole, without being asked")
+        streams = {name: stream for name, stream in table.streams.items() if stream.timed}
+        for name, stream in streams.items():
+            if table.columns[name].lengths is None or not (stream.is_array or stream.kind == "sparse"):
+                raise ValueError(f"{name!r} cannot be cut: its lengths or shape are not known before reading")
+        framed = [name for name in streams if name not in self.periods]
+        if not framed or not set(self.inputs) <= set(framed):
+            raise ValueError(
+                f"chunks need an input with a time axis and no period; the streams are {list(streams)}"
+            )
+        lengths = {name: table.counted(name)[1] for name in framed}
+        dense = [name for name in framed if streams[name].kind == "dense"] or framed[:1]
+        frames = lengths[self.inputs[0]] if self.inputs else max(map(lengths.__getitem__, dense), key=np.sum)
+        factor, spans = self.splitter.subsampling, {}
+        for name, counts in lengths.items():
+            is_subsampled = np.abs(counts * factor - frames).sum() < np.abs(counts - frames).sum()
+            spans[name] = factor if is_subsampled and name not in self.inputs else 1
+        self.inputs, self.spans = self.inputs or [name for name in dense if spans[name] == 1], spans
+
+    def _usable_lengths(self, table: Table) -> tuple[Ints, dict[int, FormatError]]:
+        """Return the input frames that all streams cover, and the records that cannot be cut."""
+        by, frames = table.counted(self.inputs[0])
+        usable, faults = frames.copy(), dict(table.faults)
+        for name, span in {**self.spans, **self.periods}.items():
+            counts = table.counted(name)[1]
+            slack = self.tolerance + (name in self.periods)
+            wrong = (counts < frames // span - slack) | (counts > -(-frames // span) + slack)
+            if name in self.periods:
+                wrong |= (counts == 0) & (frames > 0)
+            else:
+                np.minimum(usable, counts * span, out=usable)
+            wrong[list(faults)] = False
+            records = np.flatnonzero(wrong)
+            for record in records[:MOST_FAULTS].tolist():
+                expected = f"one for every {span}" if span > 1 else "as many"
+                faults[record] = FormatError(
+                    f"{table.ids[record]!r} has {frames[record]} frames of {by!r} and {counts[record]} of "
+                    f"{name!r}, where chunks need {expected}. {len(records):,} of {len(table):,} records differ. "
+                    "Check the streams and subsampling=, or allow small differences with tolerance=.",
+                    key=table.ids[record],
+                )
+            if len(records) > MOST_FAULTS or (len(records) == len(table) > 0 and not self.in_blocks):
+                raise faults[records[0]]
+        return usable, faults
+
+    def _report_short(self, table: Table, short: Ints, lengths: Ints) -> None:
+        if not len(short):
+            return
+        narrowest = min(self.splitter.widths)
+        if len(short) == len(table) and not self.in_blocks:
+            raise StokerError(
+                f"no record is as long as a chunk of {narrowest} frames; the longest has {lengths.max()}"
+            )
+        if not self.warned:
+            self.warned = True
+            log.warning(
+                f"{len(short):,} of {len(table):,} records are shorter than a chunk of {narrowest} frames, "
+                f"such as {table.ids.take(short[:3])}. They are left out; a smaller width would keep them."
+            )
+
+    def _cut(self, name: str, column: Column, cuts: Cuts) -> Column:
+        records, factor = cuts.utterances, cuts.subsampling
+        kind = _SparseCut if column.stream.kind == "sparse" else _DenseCut
+        if name in self.periods:
+            middles = (cuts.starts + cuts.widths // 2) // self.periods[name]
+            row = kind(column, records, middles, ones(len(cuts)))
+            row.stream = replace(row.stream, timed=False, rate=None)
+            return row
+        if name in self.inputs:
+            return kind(column, records, cuts.starts - self.left, cuts.widths + (self.left + self.right))
+        span = self.spans[name]
+        return kind(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
+
+
+class _Cut(Column):
+    """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
+
+    def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
+        self.base, self.records, self.starts, self.lengths, self.step = base, records, starts, lengths, step
+        self.stream = replace(base.stream, rate=base.stream.rate and base.stream.rate / step)
+        self.sliceable = base.sliceable
+
+    def _inside(self, pieces: Pieces) -> tuple[Pieces, Ints]:
+        """Return the frames of `base` that the pieces need, and where each piece starts, counted from those."""
+        assert self.base.lengths is not None
+        records = self.records[pieces.records]
+        firsts, last = self.starts[pieces.records] + pieces.starts * self.step, self.base.lengths[records] - 1
+        low = np.minimum(np.maximum(firsts, 0), last)
+        high = np.minimum(np.maximum(firsts + (pieces.counts - 1) * self.step, low), last)
+        return Pieces(records, low, (high + 1 - low) * (pieces.counts > 0), pieces.memo), firsts - low
+
+    def _positions(self, inside: Pieces, firsts: Ints, counts: Ints) -> Ints:
+        """Return where each frame of the pieces is among the frames `inside`, laid end to end."""
+        frames = np.repeat(firsts, counts) + spread(np.zeros_like(counts), counts) * self.step
+        nearest = frames.clip(0, np.repeat(inside.counts - 1, counts))
+        return nearest + np.repeat(offsets_of(inside.counts)[:-1], counts)
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(np.unique(self.records[records]), memo)
+
+    def view(self, name: View) -> Column | None:
+        view = self.base.view(name) if name == "place" or (name == "rate" and self.step == 1) else None
+        return view and Taken(view, self.records)
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.base = self.base.held(everything)
+        return twin
+
+    def held_bytes(self) -> int:
+        return self.base.held_bytes() * self.step
+
+
+class _DenseCut(_Cut, DenseColumn):
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        inside, firsts = self._inside(pieces)
+        if self.step > 1:
+            frames, _ = self.base.gather(inside)
+            out[spread(at, pieces.counts)] = frames[self._positions(inside, firsts, pieces.counts)]
+            return
+        missing = pieces.counts - inside.counts
+        before = np.minimum(np.maximum(-firsts, 0), missing)
+        begins = at + before
+        self.base.fill(inside, out, begins)
+        if missing.any():
+            ends, after = begins + inside.counts, missing - before
+            out[spread(at, before)] = out[np.repeat(begins, before)]
+            out[spread(ends, after)] = out[np.repeat(ends - 1, after)]
+
+
+class _SparseCut(_Cut, SparseColumn):
+    def rows(self, pieces: Pieces) -> SparseRows:
+        inside, firsts = self._inside(pieces)
+        return self.base.rows(inside).take(self._positions(inside, firsts, pieces.counts))
+
+
+class _Weights(DenseColumn):
+    """One over the number of chunks that hold each output frame."""
+
+    sliceable = True
+
+    def __init__(self, cuts: Cuts) -> None:
+        self.cuts, self.stream, self.lengths = cuts, Stream("dense"), cuts.widths // cuts.subsampling
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        firsts = offsets_of(self.whole(pieces.records, pieces.memo).counts)[:-1] + pieces.starts
+        weights = self.cuts.weights(np.array(pieces.records, np.int64))
+        out[spread(at, pieces.counts)] = weights[spread(firsts, pieces.counts)]
