@@ -130,6 +130,7 @@ class Joined(Composed):
             groups=next((table.groups for table in taken if table.groups is not None), None),
             corpus=next((table.corpus for table in taken if table.corpus is not None), None),
             weights=next((table.weights for table in taken if table.weights is not None), None),
+            salts=next((table.salts for table in taken if table.salts is not None), None),
             faults={record: error for table in reversed(taken) for record, error in table.faults.items()},
             steps=max(table.steps for table in taken),
         )

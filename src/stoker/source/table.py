@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Array, Hashes, Ints, offsets_of
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
@@ -27,6 +27,7 @@ class Table:
     groups: Ints | None = None  # A batch holds records of one group only.
     corpus: Strings | None = None
     weights: NDArray[np.float32] | None = None
+    salts: Hashes | None = None  # They give records with one id different random numbers.
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
     steps: int = 0  # The transforms applied so far. It keeps each one's random numbers apart.
@@ -69,6 +70,7 @@ class Table:
             groups=None if self.groups is None else self.groups[records],
             corpus=None if self.corpus is None else self.corpus.take(records),
             weights=None if self.weights is None else self.weights[records],
+            salts=None if self.salts is None else self.salts[records],
             faults={i: self.faults[int(records[i])] for i in faulty},
             left_out=Counter(self.left_out) + lost,
         )
@@ -121,27 +123,27 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
         _check_alike(tables[0], table, names[0], name)
     sizes = [len(table) for table in tables]
     firsts = offsets_of(np.array(sizes)).tolist()
-    groups = corpus = weights = None
-    if any(table.groups is not None for table in tables):
-        groups = np.concatenate(
-            [np.zeros(len(t), np.int64) if t.groups is None else t.groups for t in tables]
+
+    def joined(parts: list[Array | None], default: np.generic) -> Array | None:
+        if all(part is None for part in parts):
+            return None
+        return np.concatenate(
+            [np.full(n, default) if part is None else part for part, n in zip(parts, sizes, strict=True)]
         )
+
+    corpus, blank = None, Strings.of([""])
     if any(table.corpus is not None for table in tables):
-        blank = Strings.of([""])
         corpus = Strings.concat([t.corpus or blank.take(np.zeros(len(t), np.int64)) for t in tables])
-    if any(table.weights is not None for table in tables):
-        weights = np.concatenate(
-            [np.ones(len(t), np.float32) if t.weights is None else t.weights for t in tables]
-        )
     return Table(
         Strings.concat([table.ids for table in tables]),
         {name: Chained([table.columns[name] for table in tables], sizes) for name in tables[0].columns},
-        groups,
-        corpus,
-        weights,
-        {first + i: error for first, t in zip(firsts, tables, strict=False) for i, error in t.faults.items()},
-        left_out,
-        max(table.steps for table in tables),
+        groups=joined([table.groups for table in tables], np.int64(0)),
+        corpus=corpus,
+        weights=joined([table.weights for table in tables], np.float32(1)),
+        salts=joined([table.salts for table in tables], np.uint64(0)),
+        faults={first + i: e for first, t in zip(firsts, tables, strict=False) for i, e in t.faults.items()},
+        left_out=left_out,
+        steps=max(table.steps for table in tables),
     )
 
 

@@ -27,8 +27,11 @@ class Scope:
 
     def keys(self, records: Ints | None = None) -> Hashes:
         """Return a random key for these records, or all. It depends on seed, epoch, id and this step."""
-        ids = self.table.ids if records is None else self.table.ids.take(records)
-        return ids.hashes(self.draw.key("transform", self.name, self.table.steps))
+        ids, salts = self.table.ids, self.table.salts
+        if records is not None:
+            ids, salts = ids.take(records), None if salts is None else salts[records]
+        keys = ids.hashes(self.draw.key("transform", self.name, self.table.steps))
+        return keys if salts is None else keys ^ salts
 
 
 class Transform(ABC):

@@ -1,0 +1,249 @@
+"""Kernels that walk over Kaldi objects: to find and measure them, and to read those of no fixed layout.
+
+An object's reader returns (status, body, end, form, rows, columns); see `codes`. It sees `data[:end]`, and the
+file goes on to `limit`.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core._numbers import parse_float
+from stoker.core.arrays import Bytes, Ints
+from stoker.core.jit import inline, kernel
+from stoker.formats.kaldi.tables import codes as c
+
+Numbers = NDArray[np.float64]
+Found = tuple[int, int, int, int, int, int]
+
+_OPEN, _CLOSE, _NEWLINE = 91, 93, 10
+
+
+@inline
+def _int32(data: Bytes, at: int) -> int:
+    i = np.uint64(at)
+    low = int(data[i]) | int(data[i + np.uint64(1)]) << 8
+    return int(np.int32(low | int(data[i + np.uint64(2)]) << 16 | int(data[i + np.uint64(3)]) << 24))
+
+
+@inline
+def _float32(data: Bytes, at: int) -> np.float32:
+    return np.int32(_int32(data, at)).view(np.float32)
+
+
+@inline
+def _count(data: Bytes, at: int) -> int:
+    """Return the integer after a size byte, or a negative number if it is no count."""
+    return _int32(data, at + 1) if data[at] == 4 else -1
+
+
+@inline
+def _is_blank(byte: int) -> bool:
+    return byte == 32 or 9 <= byte <= 13
+
+
+@inline
+def _printed(
+    data: Bytes, at: int, end: int, limit: int, kind: int, numbers: Numbers, row_ends: Ints
+) -> Found:
+    """Read a text object. Its numbers, and where each row ends among them, are kept while there is room."""
+    body, count, rows, width, row_start, groups, inside, status = at, 0, 0, 0, 0, 0, False, c.GOOD
+    bracketed = kind in (c.MATRIX, c.VECTOR, c.POSTERIOR)
+    while status == c.GOOD:
+        if at >= end:
+            status = c.MORE if end < limit else c.CUT if inside else c.GOOD
+            break
+        byte = data[np.uint64(at)]
+        if byte == 32:
+            at += 1
+        elif byte == _NEWLINE and not inside:
+            break
+        elif kind == c.TEXT:
+            status, at = c.GOOD if byte else c.BAD_TYPE, at + 1
+        elif byte in (_NEWLINE, _CLOSE, 59) and inside:
+            size, inside = count - row_start, byte != _CLOSE
+            if kind == c.MATRIX and size:
+                status, width, rows = c.BAD_ROW if rows and size != width else c.GOOD, size, rows + 1
+            elif kind != c.MATRIX and (inside or (kind == c.POSTERIOR and size % 2)):
+                status = c.BAD_ROW
+            elif kind == c.POSTERIOR:
+                if rows < len(row_ends):
+                    row_ends[rows] = count // 2
+                rows += 1
+            row_start, at = count, at + (status == c.GOOD)
+        elif _is_blank(byte):
+            at += 1
+        elif byte == _OPEN:
+            opens = not inside and (kind == c.POSTERIOR or (kind <= c.ALIGNMENT and groups + count == 0))
+            status, inside, groups, at = c.GOOD if opens else c.BAD_TYPE, True, groups + 1, at + opens
+        else:
+            value, after = parse_float(data, at, end)
+            if end < limit and max(after, at + 9) >= end:  # The number, or "-infinity", may go on.
+                status = c.MORE
+            elif not inside and (bracketed or groups):
+                status = c.BAD_TYPE
+            elif after == at or not (after == end or _is_blank(data[after]) or data[after] in (_CLOSE, 59)):
+                status = c.BAD_NUMBER
+            else:
+                is_id = kind == c.POSTERIOR and count % 2 == 0
+                if is_id or kind in (c.ALIGNMENT, c.INTEGER):
+                    if not ((0 if is_id else -(2.0**31)) <= value < 2.0**31 and value == np.floor(value)):
+                        status, after = c.BAD_NUMBER, at
+                    elif is_id:
+                        width = max(width, int(value) + 1)
+                if count < len(numbers):
+                    numbers[count] = value
+                count, at = count + 1, after
+    if kind != c.MATRIX and kind != c.POSTERIOR:
+        rows, width = 1 if kind == c.TEXT else count, 1
+    if status == c.GOOD and ((kind >= c.FLOAT and rows != 1) or (kind <= c.VECTOR and not groups)):
+        status = c.BAD_TYPE
+    return status, body, at, c.PRINTED, rows, width
+
+
+@inline
+def _posterior(data: Bytes, at: int, end: int, limit: int, numbers: Numbers, row_ends: Ints) -> Found:
+    """Read a binary posterior, keeping what `_printed` keeps."""
+    body, rows, row, left, count, width, status = at, -1, 0, 0, 0, 0, c.GOOD
+    while status == c.GOOD and (rows < 0 or row < rows or left):
+        if at + (10 if left else 5) > end:
+            status = c.MORE if end < limit else c.CUT
+            break
+        number = _count(data, at)
+        if number < 0 or (left and data[at + 5] != 4):
+            status = c.BAD_SIZE
+        elif rows < 0:
+            rows, at = number, at + 5
+        elif left:
+            if count + 1 < len(numbers):
+                numbers[count], numbers[count + 1] = number, _float32(data, at + 6)
+            left, count, width, at = left - 1, count + 2, max(width, number + 1), at + 10
+        else:
+            if row < len(row_ends):
+                row_ends[row] = count // 2 + number
+            left, row, at = number, row + 1, at + 5
+    return status, body, at, c.TAGGED, rows, width
+
+
+@inline
+def _fixed(data: Bytes, at: int, end: int, limit: int, kind: int) -> Found:
+    """Measure a binary object whose header tells its size."""
+    form, header, first = c.TAGGED, 0 if kind == c.INTEGER else 5, int(data[at])
+    if kind == c.FLOAT and first in (4, 8):
+        form, header = c.FLOATS if first == 4 else c.DOUBLES, 1
+    elif kind <= c.VECTOR and at + 4 > end:
+        return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
+    elif kind <= c.VECTOR:
+        token = _int32(data, at)
+        if token & 0xFFFF00 == (0x204D00 if kind == c.MATRIX else 0x205600) and first in (
+            70,
+            68,
+        ):  # "FM ", "DV "
+            form, header = c.FLOATS if first == 70 else c.DOUBLES, 13 if kind == c.MATRIX else 8
+        elif kind == c.MATRIX and token & 0xFFFFFF == 0x204D43:  # "CM "
+            form, header = 1, 19
+        elif kind == c.MATRIX and token in (0x20324D43, 0x20334D43):  # "CM2 ", "CM3 "
+            form, header = int(data[at + 2]) - 48, 20
+        else:
+            return c.BAD_TYPE, at, at, 0, 0, 0
+    elif first != 4 or kind == c.TEXT:
+        return c.BAD_TYPE, at, at, 0, 0, 0
+    body, rows, columns = at + header, 1, 1
+    if body + 4 * (form == 1) > end and (end < limit or body > end):
+        return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
+    if form <= c.COMPRESSED:
+        body, rows, columns = body - 16, _int32(data, body - 8), _int32(data, body - 4)
+    elif kind == c.MATRIX:
+        rows, columns = _count(data, body - 10), _count(data, body - 5)
+    elif kind <= c.ALIGNMENT:
+        rows = _count(data, body - 5)
+    if min(rows, columns) < 0 or (rows and not columns) or rows * columns > c.MOST_RECORD_BYTES:
+        return c.BAD_SIZE, body, at, form, rows, columns
+    size = (
+        rows * columns * (8 if form == c.DOUBLES else 4 if form == c.FLOATS else 5 if form == c.TAGGED else 1)
+    )
+    if form <= c.COMPRESSED:
+        size += 16 + (8 * columns if form == 1 else size if form == 2 else 0)
+        if form == 1 and size == 16 and body + 20 <= end and _int32(data, body + 16) == 0:
+            size += 4  # Kaldi writes an empty one with four bytes too many.
+    return c.CUT if body + size > limit else c.GOOD, body, body + size, form, rows, columns
+
+
+@inline
+def _object(data: Bytes, at: int, end: int, limit: int, kind: int, numbers: Numbers, row_ends: Ints) -> Found:
+    if at >= end or data[at]:
+        return _printed(data, at, end, limit, kind, numbers, row_ends)
+    if at + 3 > end:
+        return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
+    if data[at + 1] != 66:
+        return c.BAD_TYPE, at, at, 0, 0, 0
+    if kind == c.POSTERIOR:
+        status, _, stop, form, rows, columns = _posterior(data, at + 2, end, limit, numbers, row_ends)
+        return status, at, stop, form, rows, columns
+    return _fixed(data, at + 2, end, limit, kind)
+
+
+@inline
+def _key(data: Bytes, at: int, end: int, limit: int) -> tuple[int, int, int]:
+    """Return the status, start and end of the next key. Start and end are equal at the end of the file."""
+    while at < end:
+        if data[at] == 0xEF and at + 2 < end and data[at + 1] == 0xBB and data[at + 2] == 0xBF:
+            at += 3
+        elif _is_blank(data[at]):
+            at += 1
+        else:
+            break
+    start = at
+    while at < end and data[at] > 32 and at - start <= c.MOST_KEY_BYTES:
+        at += 1
+    if at >= end:
+        return c.MORE if end < limit else c.CUT if at > start else c.GOOD, start, at
+    return c.GOOD if at > start and _is_blank(data[at]) else c.BAD_KEY, start, at
+
+
+@kernel
+def scan(
+    data: Bytes,
+    starts: Ints,
+    ends: Ints,
+    limits: Ints,
+    kind: int,
+    found: Ints,
+    numbers: Numbers,
+    row_ends: Ints,
+) -> int:
+    """Fill rows of `found` and return their number.
+
+    With more `starts` than `ends`, walk an archive from `starts[0]` up to its first record that is not good,
+    passing over bodies that lie beyond the data; `starts[1]` tells whether the first object has a key.
+    Otherwise read one object at each start, and put their numbers and rows one after another.
+    """
+    walking = len(starts) > len(ends)
+    at, count, used, rows_used = starts[0] if walking else 0, 0, 0, 0
+    while count < len(found):
+        end, limit = ends[0 if walking else count], limits[0 if walking else count]
+        at = at if walking else starts[count]
+        status, key, key_end = c.GOOD, at, at
+        if walking and (count or starts[1]):
+            status, key, key_end = _key(data, at, end, limit)
+            if status == c.GOOD and key == key_end:
+                break
+            if status == c.CUT and kind == c.TEXT:
+                status = c.GOOD  # A last line with no words and no newline.
+            at = key_end + (status == c.GOOD and key_end < end and data[key_end] != _NEWLINE)
+        body, form, rows, columns = at, 0, 0, 0
+        room, row_room = numbers[used:], row_ends[rows_used:]
+        if status == c.GOOD:
+            status, body, at, form, rows, columns = _object(data, at, end, limit, kind, room, row_room)
+        row = found[count]
+        row[c.STATUS], row[c.KEY], row[c.KEY_END], row[c.BODY] = status, key, key_end, body
+        row[c.END], row[c.FORM], row[c.ROWS], row[c.COLUMNS] = at, form, rows, columns
+        count += 1
+        if status != c.GOOD and walking:
+            break
+        if status == c.GOOD and kind == c.POSTERIOR and rows_used + rows <= len(row_ends):
+            for i in range(rows):
+                row_room[i] += used // 2
+            used, rows_used = 2 * row_room[rows - 1] if rows else used, rows_used + rows
+        elif status == c.GOOD and kind != c.POSTERIOR:
+            used += rows * columns
+    return count

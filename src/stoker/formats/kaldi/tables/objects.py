@@ -1,0 +1,128 @@
+"""Calling the object scanner, telling what a table holds, and wording what is wrong with a record."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.core.arrays import Bytes, Ints
+from stoker.core.errors import FormatError
+from stoker.core.strings import decode
+from stoker.formats.kaldi.tables import codes as c
+
+_NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
+_NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
+_SAMPLE_BYTES = 1 << 14
+_SAMPLE_RECORDS = 64
+UNKNOWN_SIZE = 1 << 62
+
+
+def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -> Ints:
+    """Return a row for each of the first records of an archive that goes on to byte `limit`.
+
+    The last row may have a bad status. Unless `keyed`, the first object has no key.
+    """
+    from stoker.formats.kaldi.tables._objects import scan
+
+    found, bounds = np.empty((most, c.FIELDS), np.int64), np.array([0, keyed, len(data), limit])
+    return found[: scan(data, bounds[:2], bounds[2:3], bounds[3:], kind, found, _NO_NUMBERS, _NO_ROWS)]
+
+
+def read_objects(
+    data: Bytes,
+    bounds: Ints,
+    limits: Ints,
+    kind: int,
+    numbers: NDArray[np.float64] = _NO_NUMBERS,
+    row_ends: Ints = _NO_ROWS,
+) -> Ints:
+    """Return a row for the object at the start of each range of `data`, and keep their numbers if there is room."""
+    from stoker.formats.kaldi.tables._objects import scan
+
+    found = np.empty((len(limits), c.FIELDS), np.int64)
+    scan(data, bounds[:-1], bounds[1:], limits, kind, found, numbers, row_ends)
+    return found
+
+
+def is_keyless(data: Bytes) -> bool:
+    """Tell whether a file starts with an object, as global CMVN statistics do, and not with a key."""
+    start = data[:64].tobytes()
+    return start.startswith(b"\0B") or start.split()[:1] == [b"["]
+
+
+def detect_kind(read: Callable[[int], tuple[Bytes, int]], *, keyed: bool) -> int:
+    """Return the kind that explains most of a table's first records.
+
+    `read(size)` returns that many of its first bytes or all, and how many there are in all.
+    """
+    size = _SAMPLE_BYTES
+    while True:
+        data, limit = read(size)
+        walks = [walk(data, limit, kind, _SAMPLE_RECORDS, keyed=keyed) for kind in range(c.TEXT + 1)]
+        if not len(walks[c.TEXT]):
+            return c.MATRIX
+        first = data[walks[c.TEXT][0, c.KEY_END] + keyed :][:64].tobytes()
+        token = first.removeprefix(b"\0B")[:3]
+        if first.startswith(b"\0B") and token[:1] not in (b"\4", b"\10"):
+            return c.VECTOR if token[1:] == b"V " else c.MATRIX
+        if all(_settled(found) for found in walks) or len(data) >= min(limit, c.MOST_RECORD_BYTES):
+            break
+        size *= 8
+    if first.startswith(b"\0B"):  # The bits of a small integer make no likely float.
+        small = abs(int.from_bytes(first[3:7], "little", signed=True)) in range(1, 1 << 23)
+        kinds = [c.ALIGNMENT, c.POSTERIOR, *([c.INTEGER] if small else []), c.FLOAT]
+    elif re.match(rb"[ \t]*\[[-\s\d.]", first):  # A transcript may start with "[noise]".
+        kinds = [c.VECTOR, c.MATRIX, c.POSTERIOR]
+    else:
+        kinds = [c.INTEGER, c.FLOAT, c.ALIGNMENT, c.POSTERIOR]
+        if not any(_score(walks[kind])[0] and walks[kind][:, c.ROWS].any() for kind in kinds):
+            return c.TEXT
+    return max(kinds, key=lambda kind: _score(walks[kind]))
+
+
+def _settled(found: Ints) -> bool:
+    """Tell whether a walk has failed, or has seen enough: two records, or the whole file."""
+    return len(found) > 2 or not len(found) or bool(found[-1, c.STATUS] != c.MORE)
+
+
+def _score(found: Ints) -> tuple[int, bool, int]:
+    """Return what tells a likelier kind: good records, then no fault, then how far it got."""
+    good = found[:, c.STATUS] == c.GOOD
+    if len(found) > 1 and found[-1, c.STATUS] == c.BAD_KEY:
+        good[-2] = False  # What is not followed by a key did not end there.
+    sound = bool(found[-1, c.STATUS] <= c.MORE)
+    return int(good.sum()), sound, 0 if sound else int(min(found[-1, c.END], found[-1, c.BODY] + 16))
+
+
+def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int) -> FormatError:
+    """Return the error for a bad row of a scan over `data`, which starts at byte `base` of its file."""
+    status, key, key_end, body, end, form, rows, columns = row.tolist()
+    name = decode(data[key:key_end]) if key < key_end and status != c.BAD_KEY else None
+    near, again = data[end : end + 24].tobytes(), "copy or write it again."
+    if base == 0 and data[:2].tobytes() in (b"\x1f\x8b", b"\xff\xfe", b"\xfe\xff"):
+        fix = "gzipped; give it a name that ends in .gz" if data[0] == 0x1F else "UTF-16; save it as UTF-8"
+        return FormatError(f"this is {fix}.", file=file)
+    if status == c.CUT and end > limit:
+        shape = f"{rows} x {columns} " if kind == c.MATRIX else ""
+        what = _NAMES[kind].replace(" ", f" {shape}", 1)
+        problem = f"{what} needs {end - body} bytes, but only {limit - body} remain. The file looks cut short; {again}"
+        end = body
+    elif status in (c.CUT, c.MORE):
+        problem = f"the file ends inside this record. It looks cut short; {again}"
+    elif status == c.BAD_KEY:
+        problem = f"expected a key and a space, but found {data[key : key + 24].tobytes()!r}. "
+        problem += "This is no Kaldi archive, or it is damaged."
+    elif status == c.BAD_SIZE:
+        problem = f"the sizes in {_NAMES[kind]} are impossible. The file is damaged; {again}"
+    elif status == c.BAD_ROW:
+        problem = f"row {rows} is of the wrong length for {_NAMES[kind]}." if kind == c.MATRIX else ""
+        problem = problem or f"this line or bracket cannot end here in {_NAMES[kind]}."
+    elif b"<Nnet3" in near:
+        problem = "this archive holds egs. Read it with read_egs."
+    else:
+        expected = _NAMES[kind] if status == c.BAD_TYPE else f"a number that fits {_NAMES[kind]}"
+        problem = (
+            f"expected {expected}, but found {near!r}. If the table holds something else, say so with kind=."
+        )
+    return FormatError(problem, file=file, byte=base + end, key=name)

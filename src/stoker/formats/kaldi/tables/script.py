@@ -1,0 +1,179 @@
+"""Indexing scp lists: their lines, and the header of each object that they point to."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.core.arrays import Bytes, Ints
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.files import Files
+from stoker.core.index import MOST_FAULTS, Index
+from stoker.core.lines import line_number, split_lines
+from stoker.core.progress import progress
+from stoker.core.strings import Strings
+from stoker.core.threads import map_threads
+from stoker.formats.kaldi.inputs import blocks_from
+from stoker.formats.kaldi.tables import codes as c
+from stoker.formats.kaldi.tables.archive import kind_in_file
+from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
+from stoker.formats.kaldi.tables.objects import describe, read_objects
+
+_TEXT_BYTES = 1 << 22
+_HEADER_BYTES = 32
+_READ_BYTES = 1 << 25
+_ROWS_PAST_END = 3  # Kaldi allows for the rounding of segment times.
+
+
+@dataclass(eq=False)
+class _Lines:
+    """A block of an scp."""
+
+    ids: Strings
+    paths: Strings  # The distinct ones.
+    file: Ints  # Numbers among `paths`, and later among all files.
+    offsets: Ints
+    ranges: Ints | None  # First and last row, first and last column; -1 where not given.
+
+
+def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_commands: bool) -> Index:
+    """Return the index of the objects that the lists point to. Those that cannot be read are its faults."""
+    blocks = [_parse(lists, *block) for block in _text_blocks(lists)]
+    paths, numbers = Strings.concat([block.paths for block in blocks]).unique()
+    for block in blocks:
+        block.file, numbers = numbers[block.file], numbers[len(block.paths) :]
+    files = _open(paths, lists, allow_commands)
+    if kind is None:
+        readable = ((b, i) for b in blocks for i in np.flatnonzero(b.offsets < files.sizes[b.file])[:1])
+        places = ((int(block.file[i]), int(block.offsets[i])) for block, i in readable)
+        kind = next((kind_in_file(files, *place, keyed=False) for place in places), c.MATRIX)
+    ranged = any(block.ranges is not None for block in blocks)
+    with progress("Indexing", sum(len(block.ids) for block in blocks)) as advance:
+        results = map_threads(lambda block: _measure(files, block, kind, ranged, advance), blocks)
+    faults, first = {}, 0
+    for block, (_, errors) in zip(blocks, results, strict=True):
+        faults.update({first + i: error for i, error in errors.items()})
+        first += len(block.ids)
+    ids = Strings.concat([block.ids for block in blocks])
+    if faults and not permissive and (len(faults) > MOST_FAULTS or len(faults) == len(ids)):
+        faults[min(faults)].key = ids[min(faults)]
+        raise faults[min(faults)]
+    return Index(ids, files, joined([entries for entries, _ in results]), {"kind": kind}, faults)
+
+
+def _text_blocks(lists: Files) -> Iterator[tuple[int, int, Bytes]]:
+    """Yield the file, the offset and the bytes of each block of whole lines."""
+    for file, total in enumerate(lists.sizes.tolist()):
+        offset = 0
+        while offset < total:
+            data = lists.read_range(file, offset, _TEXT_BYTES)
+            if offset + len(data) < total:
+                text = data.tobytes()
+                if not (size := max(text.rfind(b"\n"), text.rfind(b"\r")) + 1):
+                    raise FormatError(
+                        "expected lines of keys and places; this is no scp.", file=lists.paths[file]
+                    )
+                data = data[:size]
+            yield file, offset, data
+            offset += len(data)
+
+
+def _parse(lists: Files, file: int, offset: int, data: Bytes) -> _Lines:
+    from stoker.formats.kaldi.tables._kernels import parse_places
+
+    name = lists.paths[file]
+    if not offset and b" \0B" in data[:256].tobytes():
+        raise FormatError("this is an archive, not a list. Name it with 'ark:' instead of 'scp:'.", file=name)
+    lines = split_lines(data, name)
+    ids, places = lines.split()
+    fields = np.empty((c.LAST_COLUMN + 1, len(lines)), np.int64)
+    if (bad := parse_places(data, places.starts, places.ends, fields)) >= 0:
+        position = offset + int(lines.starts[bad])
+        raise FormatError(
+            f"expected 'key path', 'key path:offset' or a range such as 'key path:offset[0:9]', but found "
+            f"{lines[bad][:200]!r}.",
+            file=name,
+            line=line_number(lists.read_range(file, 0, position), position),
+        )
+    paths, numbers = Strings(data, places.starts, fields[c.PATH_END]).unique()
+    ranges = fields[c.FIRST_ROW :].copy() if fields[c.FIRST_ROW :].max(initial=-1) >= 0 else None
+    return _Lines(Strings.packed(*ids.pack()), paths, numbers, np.maximum(fields[c.OFFSET], 0), ranges)
+
+
+def _open(paths: Strings, lists: Files, allow_commands: bool) -> Files:
+    commands = np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()
+    if commands and not allow_commands:
+        raise StokerError(
+            f"{lists.paths[0]} holds commands, such as {paths[commands[0]]!r}. They run only with "
+            "allow_commands=True; pass that if you trust the file."
+        )
+    return Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
+
+
+def _measure(
+    files: Files, lines: _Lines, kind: int, ranged: bool, advance: Callable[[int], None]
+) -> tuple[Entries, dict[int, FormatError]]:
+    left = files.sizes[lines.file] - lines.offsets
+    found, faults = np.zeros((len(left), c.FIELDS), np.int64), {}
+    explained: dict[int, FormatError] = {}
+    for i in np.flatnonzero(left <= 0).tolist():
+        file, offset = int(lines.file[i]), int(lines.offsets[i])
+        if files.sizes[file] >= 0:
+            problem = f"the list points past the file's {files.sizes[file]} bytes. The file looks cut short."
+            faults[i] = FormatError(problem, file=files.paths[file], byte=offset)
+        else:
+            faults[i] = explained[file] = explained.get(file) or _as_format_error(files.fault(file, 0, 0))
+    pending, size = np.flatnonzero(left > 0), _HEADER_BYTES
+    while len(pending):  # Text and posteriors must be read to their end, which only reading can find.
+        again = []
+        for part in np.array_split(pending, min(-(-len(pending) * size // _READ_BYTES), len(pending))):
+            data, bounds = files.read(lines.file[part], lines.offsets[part], np.minimum(left[part], size))
+            rows = read_objects(data, bounds, bounds[:-1] + left[part], kind)
+            rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
+            more = (rows[:, c.STATUS] == c.MORE) & (size <= c.MOST_RECORD_BYTES)
+            good = rows[:, c.STATUS] == c.GOOD
+            for j in np.flatnonzero(~good & ~more).tolist():
+                i, own = int(part[j]), data[bounds[j] : bounds[j + 1]]
+                faults[i] = describe(
+                    rows[j], own, int(left[i]), kind, files.paths[lines.file[i]], int(lines.offsets[i])
+                )
+            found[part[good]] = rows[good]
+            again.append(part[more])
+            advance(len(part) - len(again[-1]))
+        pending, size = np.concatenate(again), max(size * 4, 1 << 14)
+    entries = entries_of(found, lines.file, lines.offsets)
+    if ranged:
+        faults = {**_apply_ranges(entries, lines, files, kind), **faults}
+    lines.file = lines.offsets = np.zeros(0, np.int64)
+    return entries, faults
+
+
+def _as_format_error(error: StokerError) -> FormatError:
+    if not isinstance(error, FormatError):
+        raise error
+    return error
+
+
+def _apply_ranges(entries: Entries, lines: _Lines, files: Files, kind: int) -> dict[int, FormatError]:
+    """Add the part of each stored matrix that its record is, and return the ranges that do not fit."""
+    rows, columns = entries["rows"], entries["columns"].astype(np.int64)
+    ranges = np.full((4, len(rows)), -1) if lines.ranges is None else lines.ranges
+    first_row, last_row, first_column, last_column = ranges
+    bad = (first_row >= rows) | (last_row >= rows + _ROWS_PAST_END) | (last_column >= columns)
+    bad |= (kind != c.MATRIX) & (ranges >= 0).any(axis=0)
+    faults = {
+        i: FormatError(
+            f"the range (rows {first_row[i]}:{last_row[i]}, columns {first_column[i]}:{last_column[i]}) does not "
+            f"fit a matrix of {rows[i]} x {columns[i]}. Both ends of a range are included.".replace(
+                "-1:-1", ":"
+            ),
+            file=files.paths[lines.file[i]],
+            byte=lines.offsets[i],
+        )
+        for i in np.flatnonzero(bad).tolist()
+    }
+    entries["first_rows"], entries["first_columns"] = np.maximum(first_row, 0), np.maximum(first_column, 0)
+    entries["stored_rows"], entries["stored_columns"] = rows, columns
+    entries["rows"] = np.where(last_row < 0, rows, np.minimum(last_row + 1, rows) - first_row) * ~bad
+    entries["columns"] = np.where(last_column < 0, columns, last_column + 1 - first_column) * ~bad
+    return faults

@@ -1,0 +1,119 @@
+"""`read_kaldi`."""
+
+import itertools
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from stoker.core.files import Files, PathLike, expand
+from stoker.core.index import Index, cached_index
+from stoker.core.stream import Stream
+from stoker.formats.kaldi.inputs import (
+    blocks_from,
+    is_command,
+    is_sequential,
+    is_single_use,
+    spooled,
+    stamped,
+)
+from stoker.formats.kaldi.model import read_transition_model
+from stoker.formats.kaldi.specifiers import ReadSpecifier, is_specifier, parse_rspecifier
+from stoker.formats.kaldi.tables import codes as c
+from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
+from stoker.formats.kaldi.tables.script import index_scripts
+from stoker.formats.kaldi.tables.streams import Reading
+from stoker.source.base import Indexed, Source
+from stoker.source.compose import concat
+from stoker.source.streaming import Streamed
+from stoker.source.table import Table
+
+
+def read_kaldi(
+    tables: PathLike | Iterable[PathLike],
+    *,
+    kind: c.Kind | None = None,
+    pdfs_from: PathLike | None = None,
+    classes: int | None = None,
+    allow_commands: bool = False,
+) -> Source:
+    """Return the records of Kaldi tables as the stream `data`.
+
+    A table is an rspecifier (`scp:feats.scp`, `ark:ali.*.gz`, `ark:command |`) or a path, with globs allowed.
+    What it holds is told from its first records, unless `kind` says. `pdfs_from` names a model, and turns its
+    transition ids into pdfs. `classes` is the number of classes of alignments or posteriors; without it, a
+    posterior's dimension is its largest id plus 1. Commands inside an scp run only with `allow_commands`.
+    """
+    if kind is not None and kind not in c.KINDS:
+        raise ValueError(f"{kind=} must be one of {list(c.KINDS)}")
+    if classes is not None and (pdfs_from is not None or operator.index(classes) < 1):
+        raise ValueError("classes must be positive, and cannot be given with pdfs_from")
+    specifiers = [
+        _specifier(table) for table in ([tables] if isinstance(tables, str | os.PathLike) else tables)
+    ]
+    model = None if pdfs_from is None else read_transition_model(pdfs_from)
+    sources = []
+    for (form, permissive), group in itertools.groupby(specifiers, lambda s: (s.kind, s.permissive)):
+        patterns = [specifier.name for specifier in group]
+        names = [
+            path for name in patterns for path in ([name] if is_command(name) or not name else expand(name))
+        ]
+        opened = _Tables(
+            form, names, stamped(names), Reading(kind, model, classes, permissive, allow_commands)
+        )
+        if form == "ark" and any(map(is_sequential, names)):
+            sources.append(
+                Streamed(patterns[0], opened.blocks, opened.whole, once=any(map(is_single_use, names)))
+            )
+        else:
+            sources.append(Indexed(opened.whole()))
+    return sources[0] if len(sources) == 1 else concat(sources)
+
+
+def _specifier(table: PathLike) -> ReadSpecifier:
+    name = os.fspath(table)
+    if isinstance(table, str) and is_specifier(name):
+        return parse_rspecifier(name)
+    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
+
+
+@dataclass(frozen=True, eq=False)
+class _Tables:
+    """Archives, or lists, that are read as one table."""
+
+    form: str
+    names: list[str]
+    inputs: Files
+    reading: Reading
+
+    def whole(self) -> Table:
+        reading = self.reading
+        options = ("kaldi", self.form, reading.code, reading.permissive, reading.allow_commands)
+        return reading.table(cached_index(options, self.inputs, self._index))
+
+    def _index(self) -> Index:
+        files, reading = spooled(self.inputs), self.reading
+        if self.form == "ark":
+            return index_archives(files, reading.code, reading.permissive)
+        return index_scripts(files, reading.code, reading.permissive, reading.allow_commands)
+
+    def blocks(self) -> Iterator[Table]:
+        reading, kind = self.reading, self.reading.code
+        stream: Stream | None = None
+        unsized: list[Index] = []
+        for name in self.names:
+            for index in stream_archive(name, blocks_from(name), kind, reading.permissive):
+                kind = index.facts["kind"]
+                if kind == c.POSTERIOR and not (reading.model or reading.classes):
+                    unsized.append(index)  # Their dimension is known only at the end.
+                    continue
+                table = reading.table(index, stream)
+                stream = table.streams["data"]
+                yield table
+        if unsized:
+            stream = replace(reading.table(unsized[0]).streams["data"], shape=(_dimension(unsized),))
+            yield from (reading.table(index, stream) for index in unsized)
+
+
+def _dimension(posteriors: list[Index]) -> int:
+    return max(int(index.arrays["columns"].max(initial=1)) for index in posteriors)
