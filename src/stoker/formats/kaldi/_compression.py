@@ -12,7 +12,8 @@ f32, f64, i32, u64 = np.float32, np.float64, np.int32, np.uint64
 
 _CM, _CM2, _CM3 = 1, 2, 3
 _HEADER = 16
-_TILE_ROWS = 64
+_TABLE_ROWS = 320
+_CODES = np.arange(256).astype(np.uint8)
 
 
 @inline
@@ -37,38 +38,48 @@ def _knot(data: Bytes, header: int, column: int, which: int) -> np.float32:
 
 
 @inline
-def _turn(data: Bytes, at: int, rows: int, count: int, width: int, tile: Array, stride: int) -> None:
-    """Copy `count` rows of `width` columns, stored by columns, into `tile` by rows, four bytes a word."""
-    for word in range((width + 3) // 4):
-        a = u64(at + 4 * word * rows)
-        b = u64(at + min(4 * word + 1, width - 1) * rows)
-        c = u64(at + min(4 * word + 2, width - 1) * rows)
-        d = u64(at + min(4 * word + 3, width - 1) * rows)
-        for row in range(u64(count)):
-            packed = data[a + row] | data[b + row] << 8 | data[c + row] << 16 | data[d + row] << 24
-            tile[row * u64(stride) + u64(word)] = packed
+def _expand(data: Bytes, header: int, column: int, codes: Bytes, out: Array) -> None:
+    """Decode `codes` of one column of a `CM` matrix."""
+    a, b = _knot(data, header, column, 0), _knot(data, header, column, 1)
+    c, d = _knot(data, header, column, 2), _knot(data, header, column, 3)
+    zero = f32(0)
+    for i in range(len(codes)):
+        code = f32(codes[i])
+        bottom, middle = code - f32(64), code - f32(192)
+        low = c if middle > zero else b if bottom > zero else a
+        part = (d - c) * middle if middle > zero else (c - b) * bottom if bottom > zero else (b - a) * code
+        out[i] = f64(low) + f64(part) * (1 / 63 if middle > zero else 1 / 128 if bottom > zero else 1 / 64)
 
 
 @inline
-def _expand(codes: Bytes, knots: Array, count: int, out: Array, to: int) -> None:
-    for i in range(u64(count)):
-        code = f32(codes[i])
-        a, b, c, d = knots[0, i], knots[1, i], knots[2, i], knots[3, i]
-        upper, top = code > f32(64), code > f32(192)
-        low = c if top else b if upper else a
-        high = d if top else c if upper else b
-        base = f32(192) if top else f32(64) if upper else f32(0)
-        step = 1 / 63 if top else 1 / 128 if upper else 1 / 64
-        out[u64(to) + i] = f64(low) + f64((high - low) * (code - base)) * step
+def _decode_band(
+    data: Bytes, header: int, column: int, at: int, rows: int, count: int, band: Array, out: Array, width: int
+) -> None:
+    """Decode `count` rows of four columns, which start at `data[at]`, into rows of `width` in `out`."""
+    a, b, c, d = data[at:], data[at + rows :], data[at + 2 * rows :], data[at + 3 * rows :]
+    to = u64(0)
+    if count > _TABLE_ROWS:  # Decoding each of the 256 codes once is then less work.
+        for i in range(4):
+            _expand(data, header, column + i, _CODES, band[i * _TABLE_ROWS :])
+        for row in range(u64(count)):
+            out[to], out[to + u64(1)] = band[a[row]], band[u64(_TABLE_ROWS) + b[row]]
+            out[to + u64(2)] = band[u64(2 * _TABLE_ROWS) + c[row]]
+            out[to + u64(3)] = band[u64(3 * _TABLE_ROWS) + d[row]]
+            to += u64(width)
+    else:
+        for i in range(4):
+            start = at + i * rows
+            _expand(data, header, column + i, data[start : start + count], band[i * _TABLE_ROWS :])
+        for row in range(u64(count)):
+            for i in range(4):
+                out[to + u64(i)] = band[u64(i * _TABLE_ROWS) + row]
+            to += u64(width)
 
 
 @kernel
 def decode_matrices(data: Bytes, items: Ints, out: Array, frames: int, width: int) -> int:
     """Decode the items (see `compression.decode`) into the flat `out`. Return the first bad one, or -1."""
-    stride = (width + 3) // 4
-    tile = np.empty(_TILE_ROWS * stride, np.uint32)
-    codes = tile.view(np.uint8)
-    knots = np.empty((4, width), f32)
+    band = np.empty(4 * _TABLE_ROWS, f32)
     for item in range(items.shape[1]):
         header, kind, first, stop = items[0, item], items[1, item], items[2, item], items[3, item]
         column, destination = items[4, item], items[5, item]
@@ -87,14 +98,20 @@ def decode_matrices(data: Bytes, items: Ints, out: Array, frames: int, width: in
         low, span, body = _float32(data, header), f64(_float32(data, header + 4)), header + _HEADER
         to = (destination - first) * width
         if kind == _CM:
-            for i in range(width):
-                for which in range(4):
-                    knots[which, i] = _knot(data, header, column + i, which)
-            for top in range(first, stop, _TILE_ROWS):
-                count = min(_TILE_ROWS, stop - top)
-                _turn(data, body + 8 * columns + column * rows + top, rows, count, width, tile, stride)
-                for row in range(count):
-                    _expand(codes[4 * stride * row :], knots, width, out, to + (top + row) * width)
+            at, count, rest = (
+                body + 8 * columns + column * rows + first,
+                stop - first,
+                out[destination * width :],
+            )
+            if width >= 4:
+                for left in range(0, width, 4):
+                    i = min(left, width - 4)  # The last band may overlap the one before it.
+                    _decode_band(data, header, column + i, at + i * rows, rows, count, band, rest[i:], width)
+            else:
+                for i in range(width):
+                    _expand(data, header, column + i, _CODES, band)
+                    for row in range(count):
+                        rest[row * width + i] = band[data[at + i * rows + row]]
         elif kind == _CM2:
             step = f32(span * (1 / 65535))
             for row in range(first, stop):
@@ -155,7 +172,7 @@ def _store_column(values: Array, stored: Bytes, column: int, to: int) -> None:
         high = b if bottom else c if middle else d
         steps = f32(64) if bottom else f32(128) if middle else f32(63)
         base = i32(0) if bottom else i32(64) if middle else i32(192)
-        place = (value - low) / (high - low) * steps
+        place = (value - low) / (high - low) * steps  # Not finite if the knots coincide.
         place = (
             min(place, steps) if (place > f32(0)) & (place < f32(2**31)) else f32(0)
         )  # Knots can coincide.

@@ -1,0 +1,131 @@
+"""The table of `stoker egs` commands: their options, and the names under which `link` offers them."""
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from stoker import egs
+from stoker.cli.egs_options import Option, Options, boolean, integer, integer_or_none, real
+
+if TYPE_CHECKING:
+    from stoker.egs.summary import Summary
+
+
+class Command(NamedTuple):
+    """One command. `run` gets the positional arguments, then `kind` and the options that are set by name.
+
+    `links` maps each of Kaldi's names to the kind of egs that it takes. `counts` are the numbers of
+    positional arguments allowed. A `script` has the option syntax and exit statuses of Kaldi's scripts.
+    """
+
+    about: str
+    arguments: str
+    counts: range
+    run: Callable[..., "Summary"]
+    options: Options
+    links: dict[str, str]
+    succeeded: Callable[["Summary"], bool] = lambda summary: summary.written > 0
+    script: bool = False
+
+
+def program(name: str) -> Callable[..., "Summary"]:
+    """Return the function of `stoker.egs`, loaded when called. Like Kaldi, it runs an scp's commands."""
+    return lambda *arguments, **options: getattr(egs, name)(*arguments, allow_commands=True, **options)
+
+
+def _pair(name: str) -> dict[str, str]:
+    return {f"nnet3-{name}-egs": "plain", f"nnet3-chain-{name}-egs": "chain"}
+
+
+def _frame(text: str) -> int | str | None:
+    return (text or None) if text in ("", "random") else integer(text)
+
+
+def _obsolete(name: str) -> dict[str, Option]:
+    def warn(_: str) -> None:
+        logging.getLogger("stoker").warning("the option --%s is obsolete and has no effect", name)
+
+    return {name: Option(warn, "obsolete; has no effect", passed=False)}
+
+
+def _combine(count: str, *folders: str, **options: Any) -> "Summary":
+    if not count.isdecimal() or int(count) != len(folders) - 1:
+        raise ValueError(f"expected {count} input directories and an output, but got {len(folders)} in all")
+    return egs.combine(folders[:-1], folders[-1], **options)
+
+
+_TWO, _MANY = range(2, 3), 1 << 30
+_SRAND = {"srand": Option(integer, "seed of the random numbers (0)")}
+
+COMMANDS = {
+    "copy": Command(
+        "Copy egs, deal them to several outputs, or change their times, context, weight or output name.",
+        "IN OUT [OUT ...]",
+        range(2, _MANY),
+        program("copy"),
+        {
+            "keep-proportion": Option(real, "how many times each eg is written, on average (1)"),
+            "random": Option(boolean, "pick each eg's output at random, not by turns (false)"),
+            **_SRAND,
+            "weights": Option(str, "table of a factor for each key's 'output'"),
+            "outputs": Option(str, "table of a new name for each key's 'output'"),
+            "frame-shift": Option(integer, "add this to t, except in 'ivector' (0)"),
+            "left-context": Option(integer_or_none, "input frames to keep before the first output (-1: all)"),
+            "right-context": Option(integer_or_none, "input frames to keep after the last output (-1: all)"),
+            "frame": Option(_frame, "keep one target of a plain eg: its t, or 'random'", only="plain"),
+        },
+        _pair("copy"),
+    ),
+    "shuffle": Command(
+        "Write egs in a random order.",
+        "IN OUT",
+        _TWO,
+        program("shuffle"),
+        {**_SRAND, "buffer-size": Option(integer, "egs to hold for a partial shuffle (0: a whole one)")},
+        _pair("shuffle"),
+    ),
+    "subset": Command(
+        "Write some of the egs, chosen at random.",
+        "IN OUT",
+        _TWO,
+        program("subset"),
+        {
+            "n": Option(integer, "how many egs to keep (1000)"),
+            **_SRAND,
+            "randomize-order": Option(boolean, "shuffle the chosen egs (true)"),
+        },
+        _pair("subset"),
+        succeeded=lambda summary: summary.read > 0,
+    ),
+    "merge": Command(
+        "Merge egs of one shape into minibatches.",
+        "IN OUT",
+        _TWO,
+        program("merge"),
+        {
+            "minibatch-size": Option(str, "as in 128,64 or 1:32,64 or 150=64/300=32 (chain 64, plain 256)"),
+            "compress": Option(boolean, "compress the merged matrices (false)"),
+            "multilingual-eg": Option(boolean, "name a chain output after the ?lang= of its key (false)"),
+            **_obsolete("measure-output-frames"),
+            **_obsolete("discard-partial-minibatches"),
+        },
+        _pair("merge"),
+    ),
+    "combine": Command(
+        "Mix the egs directories of N languages into one, by writing lists.",
+        "N DIR_1 ... DIR_N OUT",
+        range(3, _MANY),
+        _combine,
+        {
+            "block-size": Option(integer, "consecutive egs taken from one language (256)"),
+            "lang2weight": Option(lambda text: text.split(",") if text else None, "N weights, as in 0.3,0.7"),
+            "stage": Option(integer, "1 leaves the training lists as they are (0)"),
+            "cmd": Option(str, "a job launcher; not needed", passed=False),
+        },
+        {"combine_egs.sh": "plain", "chain_combine_egs.sh": "chain"},
+        succeeded=lambda _: True,
+        script=True,
+    ),
+}
+
+LINKS = {link: (command, kind) for command in COMMANDS.values() for link, kind in command.links.items()}

@@ -1,0 +1,42 @@
+"""Kaldi's egs: typed objects to read, change and write, and Kaldi's egs commands as functions.
+
+Names load on first use, so that the commands that only move bytes never import NumPy.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stoker.egs.combining import combine as combine
+    from stoker.egs.copying import copy as copy
+    from stoker.egs.examples import ChainOutput as ChainOutput
+    from stoker.egs.examples import Compressed as Compressed
+    from stoker.egs.examples import Example as Example
+    from stoker.egs.examples import Graph as Graph
+    from stoker.egs.examples import Io as Io
+    from stoker.egs.examples import read as read
+    from stoker.egs.examples import write as write
+    from stoker.egs.merging import merge as merge
+    from stoker.egs.shuffling import shuffle as shuffle
+    from stoker.egs.shuffling import subset as subset
+    from stoker.egs.summary import Summary as Summary
+
+_HOMES = {
+    "combine": "combining",
+    "copy": "copying",
+    "merge": "merging",
+    "shuffle": "shuffling",
+    "subset": "shuffling",
+    "Summary": "summary",
+    **dict.fromkeys(("ChainOutput", "Compressed", "Example", "Graph", "Io", "read", "write"), "examples"),
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,186 @@
+"""`combine_egs.sh`: one egs directory for several languages, made of lists that point into theirs."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.output import Outputs
+from stoker.egs.summary import Summary, logger
+from stoker.formats.kaldi.egs.outline import Kind, decode_name
+
+_PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
+_SUBSETS = ("combine", "train_diagnostic", "valid_diagnostic")
+_CONTEXTS = ("left_context", "right_context", "left_context_initial", "right_context_final")
+
+Block = tuple[int, int, int]  # A language, and the first and stop of its lines.
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise StokerError(f"cannot read {path}: {error.strerror}; is that a whole egs directory?") from None
+
+
+def _clean(text: bytes) -> bytes:
+    return text.removeprefix(b"\xef\xbb\xbf").strip()
+
+
+def _archive_count(folder: Path) -> int:
+    path = folder / "info/num_archives"
+    text = _clean(_read(path))
+    if not (text.isdigit() and len(text) < 8 and int(text)):
+        raise FormatError(f"expected a number of archives, but found {text[:20]!r}", file=str(path))
+    return int(text)
+
+
+def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
+    """Return the first language's settings by file name, once the other languages are seen to agree."""
+    names = ["cmvn_opts", *(f"info/{name}" for name in ("feat_dim", "ivector_dim", *_CONTEXTS))]
+    if _clean(_read(folders[0] / "info/ivector_dim")) != b"0":
+        names.append("info/final.ie.id")
+    settings = {name: _read(folders[0] / name) for name in names}
+    for folder in folders[1:]:
+        for name, wanted in settings.items():
+            if not (folder / name).is_file():
+                logger.warning(
+                    "%s is missing, so it cannot be compared with %s", folder / name, folders[0] / name
+                )
+            elif (found := _clean(_read(folder / name))) != _clean(wanted):
+                raise StokerError(
+                    f"{folder / name} has {decode_name(found)!r}, but {folders[0] / name} has "
+                    f"{decode_name(_clean(wanted))!r}; make all languages' egs with the same settings"
+                )
+    return settings | {"info/frames_per_eg": _read(folders[0] / "info/frames_per_eg")}
+
+
+def _read_lists(paths: list[Path]) -> list[list[bytes]]:
+    """Return each language's lines, once it is sure that no key is in two languages."""
+    lists, owners = [], dict[bytes, int]()
+    for language, path in enumerate(paths):
+        lines = [line for raw in _clean(_read(path)).splitlines() if (line := raw.strip())]
+        for line in lines:
+            key, *place = line.split(None, 1)
+            if not place:
+                raise FormatError("this key has no file name", file=str(path), key=decode_name(key))
+            if owners.setdefault(key, language) != language:
+                raise FormatError(
+                    f"{paths[owners[key]]} has this key too, so both egs would get one output and weight; "
+                    "give each language's utterances a prefix of their own",
+                    file=str(path),
+                    key=decode_name(key),
+                )
+        lists.append(lines)
+    return lists
+
+
+def _deal(totals: list[int], archives: int, block_size: int) -> list[list[Block]]:
+    """Return the blocks of each archive. The language with the largest share of its lines left goes next."""
+    taken, dealt = [0] * len(totals), []
+    for archives_left in range(archives, 0, -1):
+        count = round((sum(totals) - sum(taken)) / block_size / archives_left)
+        blocks = []
+        for _ in range(count + (len(totals) if archives_left == 1 else 0)):
+            shares = [(total - done) / (total or 1) for total, done in zip(totals, taken, strict=True)]
+            language = shares.index(max(shares))
+            first, taken[language] = taken[language], min(taken[language] + block_size, totals[language])
+            if first < taken[language]:
+                blocks.append((language, first, taken[language]))
+        dealt.append(blocks)
+    return dealt
+
+
+def _deal_to_all(totals: list[int], archives: int, block_size: int, name: str) -> list[list[Block]]:
+    """Deal with a block so small that no archive stays empty, for training fails on an empty one."""
+    if sum(totals) < archives:
+        raise StokerError(f"the {name}.scp files have {sum(totals)} egs, too few to fill {archives} list(s)")
+    size = block_size
+    while not all(dealt := _deal(totals, archives, size)):
+        size = min(size // 2, sum(totals) // archives)
+    if size < block_size:
+        logger.warning("blocks of %d egs would leave a list empty; using blocks of %d", block_size, size)
+    return dealt
+
+
+def _spell_weights(weights: Sequence[float | str] | None, count: int) -> list[bytes]:
+    spelled = ["1.0"] * count if weights is None else [str(weight).strip() for weight in weights]
+    try:
+        sound = all(0 <= float(text) < math.inf and text.isascii() and "_" not in text for text in spelled)
+    except ValueError:
+        sound = False
+    if not sound or len(spelled) != count:
+        raise ValueError(f"expected {count} weights, each a number from 0, but got {','.join(spelled)!r}")
+    return [text.encode() for text in spelled]
+
+
+def _list_files(
+    names: tuple[str, str, str], blocks: list[Block], lists: list[list[bytes]], weights: list[bytes]
+) -> dict[str, bytes]:
+    scp, outputs, weighted = [], [], []
+    for language, first, stop in blocks:
+        for line in lists[language][first:stop]:
+            key = line.split(None, 1)[0]
+            scp.append(line + b"\n")
+            outputs.append(b"%s output-%d\n" % (key, language))
+            weighted.append(b"%s %s\n" % (key, weights[language]))
+    return dict(zip(names, map(b"".join, (scp, outputs, weighted)), strict=True))
+
+
+def combine(
+    folders: Sequence[str | os.PathLike[str]],
+    destination: str | os.PathLike[str],
+    *,
+    block_size: int = 256,
+    lang2weight: Sequence[float | str] | None = None,
+    stage: int = 0,
+    kind: Kind | None = None,
+) -> Summary:
+    """Mix the egs directories of several languages into lists in `destination`. No eg is read.
+
+    `block_size` consecutive egs come from one language at a time. Language K trains `output-K`, with the
+    weight `lang2weight[K]`. A `stage` above 0 leaves the training lists as they are.
+    """
+    if isinstance(folders, str | os.PathLike) or not folders:
+        raise ValueError("combine needs a list of one or more egs directories")
+    if block_size < 1:
+        raise ValueError(f"the block size must be at least 1, not {block_size}")
+    sources, target, summary = [Path(folder) for folder in folders], Path(destination), Summary()
+    weights = _spell_weights(lang2weight, len(sources))
+    if any(source.resolve() == target.resolve() for source in sources):
+        raise ValueError(f"{target} is one of the inputs, whose lists would be lost; name a new directory")
+    prefix = _PREFIXES[kind or ("chain" if (sources[0] / "cegs.scp").exists() else "plain")]
+    archives, languages = sum(map(_archive_count, sources)), b"%d\n" % len(sources)
+    files = _shared_settings(sources) | {"info/num_archives": b"%d\n" % archives, "info/num_tasks": languages}
+    with Outputs() as outputs:
+
+        def write(contents: dict[str, bytes]) -> None:
+            try:
+                (target / "info").mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise StokerError(f"cannot make {target / 'info'}: {error.strerror}") from None
+            for name, content in contents.items():
+                with outputs.open(target / name) as stream:
+                    stream.write(content)
+
+        every = {
+            name: _read_lists([source / f"{name}.scp" for source in sources]) for name in (prefix, *_SUBSETS)
+        }
+        for name, lists in every.items():
+            totals = [len(lines) for lines in lists]
+            if name != prefix:
+                (blocks,) = _deal(totals, 1, block_size)
+                write(
+                    _list_files(
+                        (f"{name}.scp", f"{name}.output.ark", f"{name}.weight.ark"), blocks, lists, weights
+                    )
+                )
+                files |= {f"info/{name}.num_archives": b"1\n", f"info/{name}.num_tasks": languages}
+            elif stage <= 0:
+                for i, blocks in enumerate(_deal_to_all(totals, archives, block_size, name), 1):
+                    names = f"{name}.{i}.scp", f"{name}.output.{i}.ark", f"{name}.weight.{i}.ark"
+                    write(_list_files(names, blocks, lists, weights))
+                summary.read = summary.written = sum(totals)
+        write(files)
+    return summary

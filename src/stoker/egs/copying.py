@@ -1,0 +1,134 @@
+"""`nnet3-copy-egs` and `nnet3-chain-copy-egs`."""
+
+import math
+from contextlib import ExitStack
+from typing import Literal
+
+from stoker.core.errors import FormatError
+from stoker.egs import editing
+from stoker.egs.draws import Rand
+from stoker.egs.summary import Summary, logger, open_egs
+from stoker.formats.kaldi.egs.cursor import float32
+from stoker.formats.kaldi.egs.outline import Eg, Kind, decode_name
+from stoker.formats.kaldi.egs.relabel import renamed, shifted
+from stoker.formats.kaldi.egs.tables import Lookup, Table, read_float, read_token
+from stoker.formats.kaldi.egs.writer import open_writers
+
+_MOST_WARNINGS = 10
+
+
+class _Framing:
+    """Chooses an eg's frame, trims its context and shifts it, in the order that Kaldi has for its kind."""
+
+    def __init__(
+        self, frame: int | str | None, left: int | None, right: int | None, shift: int, rand: Rand
+    ) -> None:
+        self.frame, self.left, self.right, self.shift, self.rand = frame, left, right, shift, rand
+        self.trims = not (frame is None and left is None and right is None)
+        self.warned: set[str] = set()
+
+    def __call__(self, eg: Eg) -> Eg | None:
+        """Return the eg as it is to be written, or `None` if it lacks the frame."""
+        if eg[0].outputs:
+            if self.frame is not None:
+                raise FormatError("a frame can be chosen only from a plain eg, and this is a chain eg")
+            eg = shifted(eg[0], self.shift), eg[1]
+            return self._trim(eg) if self.trims else eg
+        trimmed = self._trim(eg)
+        return trimmed and (shifted(trimmed[0], self.shift), trimmed[1])
+
+    def _trim(self, eg: Eg) -> Eg | None:
+        first_input, last_input, first, last = editing.times_of(eg[0])
+        if not self.trims:
+            return eg
+        if self.frame == "random":
+            first = last = self.rand.integer(first, last)
+        elif isinstance(self.frame, int):
+            if not first <= self.frame <= last:
+                return None
+            first = last = self.frame
+        left = self._context("left", self.left, first - first_input)
+        right = self._context("right", self.right, last_input - last)
+        return editing.trim(eg, editing.Times(first - left, last + right, first, last))
+
+    def _context(self, side: str, wanted: int | None, present: int) -> int:
+        if wanted is not None and wanted > present and side not in self.warned:
+            self.warned.add(side)
+            logger.warning("asked for a %s context of %d, but an eg has only %d", side, wanted, present)
+        return present if wanted is None else min(wanted, present)
+
+
+def _skip(summary: Summary, key: bytes, reason: str) -> None:
+    summary.skipped[reason] += 1
+    if summary.skipped[reason] <= _MOST_WARNINGS:
+        logger.warning("skipping the eg %s, which is %s", decode_name(key), reason)
+
+
+def copy(
+    source: str,
+    *destinations: str,
+    keep_proportion: float = 1.0,
+    random: bool = False,
+    srand: int = 0,
+    weights: str | None = None,
+    outputs: str | None = None,
+    frame_shift: int = 0,
+    left_context: int | None = None,
+    right_context: int | None = None,
+    frame: int | Literal["random"] | None = None,
+    kind: Kind | None = None,
+    allow_commands: bool = False,
+) -> Summary:
+    """Copy egs from an rspecifier to wspecifiers, by turns or at `random`, changing them on the way.
+
+    Each eg is written `keep_proportion` times on average. `weights` and `outputs` name tables that give
+    each key a factor for its `output`, and a new name for it. `frame_shift` moves an eg in time.
+    `left_context` and `right_context` drop the input rows beyond them, and `frame` keeps one target of a
+    plain eg. `kind` refuses egs of the other kind; `allow_commands` lets lines of an scp run commands.
+    """
+    proportion = float32(keep_proportion)
+    if not destinations:
+        raise TypeError("copy needs at least one destination")
+    if not 0 <= proportion < 2**31:
+        raise ValueError(f"the proportion to keep must be a number from 0, not {keep_proportion}")
+    if not (frame in (None, "random") or isinstance(frame, int)):
+        raise ValueError(f"the frame must be an integer or 'random', not {frame!r}")
+    summary, rand = Summary(), Rand(srand)
+    copies = math.floor(proportion)
+    chance_of_more = proportion - copies
+    framing = _Framing(frame, left_context, right_context, frame_shift, rand)
+    reframes = framing.trims or frame_shift != 0
+    with ExitStack() as stack:
+        writers = stack.enter_context(open_writers(destinations, summary.skipped))
+        weight_of = name_of = None
+        if weights:
+            weight_of = stack.enter_context(Lookup(Table(weights, read_float, allow_commands=allow_commands)))
+        if outputs:
+            name_of = stack.enter_context(Lookup(Table(outputs, read_token, allow_commands=allow_commands)))
+        egs = stack.enter_context(open_egs(source, kind, allow_commands, summary))
+        for key, eg in egs:
+            summary.read += 1
+            count = copies + rand.chance(chance_of_more) if chance_of_more else copies
+            weight = weight_of.get(key) if weight_of else 1.0
+            if weight is None:
+                _skip(summary, key, "not in the table of weights")
+                continue
+            name = name_of.get(key) if name_of else ""
+            if name is None:
+                _skip(summary, key, "not in the table of outputs")
+                continue
+            for _ in range(count):
+                writer = writers[(rand() if random else summary.written) % len(writers)]
+                try:
+                    edited: Eg | None = editing.weigh(eg, weight) if weight_of else eg
+                    if edited and reframes:
+                        edited = framing(edited)
+                    if edited:
+                        writer.write(key, (renamed(edited[0], name), edited[1]) if name else edited)
+                except FormatError as error:
+                    raise egs.locate(error, key) from None
+                if edited:
+                    summary.written += 1
+                else:
+                    summary.skipped[f"without the frame {frame}"] += 1
+    return summary.finish()

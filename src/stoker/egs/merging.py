@@ -1,0 +1,198 @@
+"""`nnet3-merge-egs` and `nnet3-chain-merge-egs`: egs of one shape, joined into minibatches."""
+
+import re
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from stoker.core.errors import FormatError
+from stoker.egs.minibatches import MinibatchRules
+from stoker.egs.summary import Summary, open_egs
+from stoker.formats.kaldi.egs import matrices
+from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
+from stoker.formats.kaldi.egs.outline import (
+    DERIV_WEIGHTS,
+    GRAPHS,
+    PER_OUTPUT,
+    SPARSE,
+    WEIGHT,
+    Eg,
+    IoOutline,
+    Kind,
+    Outline,
+    OutputOutline,
+    Payload,
+    decode_name,
+    encode_name,
+    outline_of,
+)
+from stoker.formats.kaldi.egs.writer import open_writers
+
+_DEFAULT_SIZES = {"chain": "64", "plain": "256"}
+_LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
+
+
+@lru_cache(1024)
+def _shape(outline: Outline) -> tuple[Hashable, int, list[int]]:
+    """Return what egs must share to be merged, the size of this one, and the places of its weights."""
+    parts = (*outline.ios, *outline.outputs)
+    if outline.outputs and any(n for part in parts for n, _, _ in decode_indexes(part.indexes)):
+        raise FormatError("this chain eg is merged already, and cannot be merged again")
+    if len({io.name for io in outline.ios}) < len(outline.ios):
+        raise FormatError("this eg has two inputs of one name, so it cannot be merged")
+    ios = tuple((io.name, io.indexes, io.columns) for io in outline.ios)
+    outputs = tuple(output._replace(alignment_size=0, deriv_size=0) for output in outline.outputs)
+    weights = [outline.first_payload(i) + WEIGHT for i in range(len(outputs))]
+    return (ios, outputs), max(part.indexes.rows for part in parts), weights
+
+
+@lru_cache(1024)
+def _in_language(outline: Outline, language: bytes) -> Outline:
+    first, *rest = outline.outputs
+    return outline_of(outline.ios, (first._replace(name=f"output-{decode_name(language)}"), *rest))
+
+
+def _language(key: bytes) -> bytes:
+    if found := _LANGUAGE.fullmatch(key):
+        return found[1]
+    raise FormatError("a multilingual eg needs a key that ends like '?lang=en'")
+
+
+@lru_cache(256)
+def _stacked_indexes(indexes: Indexes, count: int, stride: int) -> Indexes:
+    triples = decode_indexes(indexes)
+    if triples and triples[0][0] == 0:
+        rest = indexes.data[len(encode_indexes(triples[:1]).data) :]
+        if len(rest) < len(triples):  # All but the first are steps in t, and so the same in every eg.
+            firsts = [encode_indexes([(k * stride, *triples[0][1:])]).data for k in range(count)]
+            return Indexes(count * indexes.rows, rest.join(firsts) + rest)
+    return encode_indexes((n + k * stride, t, x) for k in range(count) for n, t, x in triples)
+
+
+@lru_cache(256)
+def _interleaved_indexes(indexes: Indexes, count: int) -> Indexes:
+    times = sorted((t, x) for _, t, x in decode_indexes(indexes))
+    return encode_indexes((k, t, x) for t, x in times for k in range(count))
+
+
+def _merge_io(egs: Sequence[Eg], i: int, stride: int, compress: bool) -> tuple[IoOutline, Payload]:
+    io = egs[0][0].ios[i]
+    forms, payloads = [outline.ios[i].form for outline, _ in egs], [payloads[i] for _, payloads in egs]
+    if forms.count(SPARSE) == len(forms):
+        form, payload = SPARSE, b"".join(payloads)
+    else:
+        stack = np.empty((len(egs), io.indexes.rows, io.columns), np.float32)
+        matrices.decode_into(stack, forms, payloads)
+        matrix = stack.reshape(len(egs) * io.indexes.rows, io.columns)
+        form, payload = matrices.store_dense(matrix, compress=compress)
+    return io._replace(indexes=_stacked_indexes(io.indexes, len(egs), stride), form=form), payload
+
+
+def _merge_output(egs: Sequence[Eg], i: int) -> tuple[OutputOutline, Sequence[Payload]]:
+    outline, first_payloads = egs[0]
+    output, at, count = outline.outputs[i], outline.first_payload(i), len(egs)
+    if count == 1:
+        return output, first_payloads[at : at + PER_OUTPUT]
+    graphs = [payloads[at + GRAPHS] for _, payloads in egs]
+    if output.end_to_end:
+        graph = b"".join(graphs)
+    else:
+        from stoker.formats.kaldi.egs.graphs import join
+
+        graph = join(graphs)
+    given, derivs = [payloads[at + DERIV_WEIGHTS] for _, payloads in egs], b""
+    if any(given):
+        ones = np.ones(output.indexes.rows, np.float32).tobytes()
+        by_eg = np.frombuffer(b"".join([weights or ones for weights in given]), np.float32)
+        derivs = by_eg.reshape(count, -1).T.tobytes()
+    indexes = _interleaved_indexes(output.indexes, count)
+    merged = output._replace(
+        indexes=indexes, num_sequences=count, alignment_size=0, deriv_size=len(derivs) // 4
+    )
+    return merged, (first_payloads[at + WEIGHT], graph, b"", derivs)
+
+
+def merge_egs(egs: Sequence[Eg], *, compress: bool = False) -> Eg:
+    """Return one eg that holds all of these, which have one shape."""
+    outline = egs[0][0]
+    stride = 1 + max((n for n, _, _ in decode_indexes(outline.ios[0].indexes)), default=0)
+    by_name = sorted(range(len(outline.ios)), key=lambda i: encode_name(outline.ios[i].name))
+    ios, payloads = zip(*(_merge_io(egs, i, stride, compress) for i in by_name), strict=True)
+    outputs = [_merge_output(egs, i) for i in range(len(outline.outputs))]
+    merged = outline_of(ios, tuple(output for output, _ in outputs))
+    return merged, [*payloads, *(payload for _, own in outputs for payload in own)]
+
+
+class _Queue:
+    """Egs of one shape that wait for a minibatch, with the key, file and byte of each."""
+
+    def __init__(self, rules: MinibatchRules, eg_size: int, suffix: bytes) -> None:
+        self.rules, self.eg_size, self.suffix = rules, eg_size, suffix
+        self.full = rules.largest(eg_size)
+        self.egs: list[Eg] = []
+        self.places: list[tuple[bytes, str, int]] = []
+
+    def pop(self, count: int, compress: bool) -> Eg:
+        try:
+            merged = merge_egs(self.egs[:count], compress=compress)
+        except FormatError as error:
+            key, file, byte = self.places[getattr(error, "item", 0)]
+            raise FormatError(error.problem, file=file, byte=byte, key=key.decode(errors="replace")) from None
+        del self.egs[:count], self.places[:count]
+        return merged
+
+
+def merge(
+    source: str,
+    destination: str,
+    *,
+    minibatch_size: int | str | None = None,
+    compress: bool = False,
+    multilingual_eg: bool = False,
+    kind: Kind | None = None,
+    allow_commands: bool = False,
+) -> Summary:
+    """Merge the egs of an rspecifier into minibatches, and write those to a wspecifier.
+
+    `minibatch_size` is a number (by default 64 for chain egs and 256 for plain ones) or Kaldi's set of
+    sizes, such as `"1:32,64"`. Egs left over that fill no allowed size are skipped, and counted.
+    `multilingual_eg` names a chain eg's first output after the `?lang=` of its key.
+    """
+    sizes = _DEFAULT_SIZES if minibatch_size is None else dict.fromkeys(_DEFAULT_SIZES, str(minibatch_size))
+    rules = {name: MinibatchRules(text) for name, text in sizes.items()}
+    summary, queues = Summary(), dict[Hashable, _Queue]()
+    with (
+        open_writers([destination], summary.skipped) as (writer,),
+        open_egs(source, kind, allow_commands, summary) as egs,
+    ):
+
+        def write(queue: _Queue, count: int) -> None:
+            writer.write(
+                b"merged-%d-%d%s" % (summary.written, count, queue.suffix), queue.pop(count, compress)
+            )
+            summary.written += 1
+
+        for key, (outline, payloads) in egs:
+            summary.read += 1
+            try:
+                language = _language(key) if multilingual_eg and outline.outputs else b""
+                outline = _in_language(outline, language) if language else outline
+                shape, size, weights = _shape(outline)
+            except FormatError as error:
+                raise egs.locate(error, key) from None
+            group = shape, *[payloads[place] for place in weights]
+            if (queue := queues.get(group)) is None:
+                queue = queues[group] = _Queue(rules[outline.kind], size, language and b"?lang=" + language)
+            queue.egs.append((outline, payloads))
+            queue.places.append((key, egs.cursor.name if egs.cursor else egs.name, egs.offset))
+            if len(queue.egs) == queue.full:
+                write(queues.pop(group), queue.full)
+        for queue in queues.values():
+            while count := queue.rules.largest(queue.eg_size, most=len(queue.egs)):
+                write(queue, count)
+            if queue.egs:
+                summary.skipped["too few to fill a minibatch (a size such as 1:64 keeps all)"] += len(
+                    queue.egs
+                )
+    return summary.finish()

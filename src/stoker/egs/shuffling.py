@@ -1,0 +1,132 @@
+"""The shuffle and subset commands, plain and chain."""
+
+import os
+from array import array
+from collections.abc import Iterable, Iterator
+
+from stoker.core.errors import FormatError
+from stoker.egs.draws import Rand, shuffle_in_place
+from stoker.egs.summary import Summary, open_egs
+from stoker.formats.kaldi.egs.cursor import Cursor, float32
+from stoker.formats.kaldi.egs.outline import Eg, Kind
+from stoker.formats.kaldi.egs.tables import Table, read_script
+from stoker.formats.kaldi.egs.writer import EgsWriter, open_writers
+
+Record = tuple[bytes, Eg]
+
+
+def _through_slots(records: Iterable[Record], size: int, rand: Rand) -> Iterator[Record]:
+    slots: dict[int, Record] = {}
+    for record in records:
+        slot = rand.integer(0, size - 1)
+        if slot in slots:
+            yield slots[slot]
+        slots[slot] = record
+    for slot in sorted(slots):
+        yield slots.pop(slot)
+
+
+def _shuffled_script(egs: Table[Eg], seed: int) -> Iterator[Record]:
+    lines = list(read_script(egs.specifier.name))
+    if egs.specifier.permissive:  # The order depends on how many can be read.
+        lines = [line for line in lines if egs.read_entry(*line)]
+    shuffle_in_place(lines, seed)
+    return ((key, eg) for line, key, name in lines if (eg := egs.read_entry(line, key, name)))
+
+
+def _shuffled_archive(egs: Table[Eg], seed: int) -> Iterator[Record]:
+    """Hold the egs of a pipe, but only the keys and offsets of a file, which is then read again."""
+    held: list[Record] = []
+    keys, key_ends, offsets = bytearray(), array("q", [0]), array("q")
+    again = None
+    try:
+        for key, eg in egs:
+            if egs.cursor and egs.cursor.seekable:
+                again = again or Cursor(os.dup(egs.cursor.descriptor), egs.cursor.name)
+                keys += key
+                key_ends.append(len(keys))
+                offsets.append(egs.offset)
+            else:
+                held.append((key, eg))
+        order = array("q", range(len(held) or len(offsets)))
+        shuffle_in_place(order, seed)
+        for i in order:
+            if again:
+                key = bytes(keys[key_ends[i] : key_ends[i + 1]])
+                again.seek(offsets[i])
+                yield key, egs.read_from(again, key)
+            else:
+                yield held[i]
+    finally:
+        if again:
+            os.close(again.descriptor)
+
+
+def _write_all(records: Iterable[Record], egs: Table[Eg], writer: EgsWriter) -> int:
+    count = 0
+    for key, eg in records:
+        try:
+            writer.write(key, eg)
+        except FormatError as error:  # Printing an eg looks inside its graphs.
+            raise FormatError(error.problem, file=egs.name, key=key.decode(errors="replace")) from None
+        count += 1
+    return count
+
+
+def shuffle(
+    source: str,
+    destination: str,
+    *,
+    srand: int = 0,
+    buffer_size: int | None = None,
+    kind: Kind | None = None,
+    allow_commands: bool = False,
+) -> Summary:
+    """Copy egs from an rspecifier to a wspecifier in a random order, which `srand` decides.
+
+    With `buffer_size`, that many egs are held and the shuffle is partial. Without, it is whole: a pipe is
+    held in memory, but a file or an scp is not.
+    """
+    if buffer_size is not None and buffer_size < 0:
+        raise ValueError(f"the buffer size cannot be {buffer_size}")
+    summary = Summary()
+    with (
+        open_writers([destination], summary.skipped) as (writer,),
+        open_egs(source, kind, allow_commands, summary) as egs,
+    ):
+        if buffer_size:
+            records = _through_slots(egs, buffer_size, Rand(srand))
+        else:
+            records = (_shuffled_archive if egs.specifier.kind == "ark" else _shuffled_script)(egs, srand)
+        summary.read = summary.written = _write_all(records, egs, writer)
+    return summary.finish()
+
+
+def subset(
+    source: str,
+    destination: str,
+    *,
+    n: int = 1000,
+    srand: int = 0,
+    randomize_order: bool = True,
+    kind: Kind | None = None,
+    allow_commands: bool = False,
+) -> Summary:
+    """Copy `n` egs chosen at random, or all if there are fewer, from an rspecifier to a wspecifier."""
+    if n < 0:
+        raise ValueError(f"cannot keep {n} egs")
+    summary, rand, chosen = Summary(), Rand(srand), list[Record]()
+    with (
+        open_writers([destination], summary.skipped) as (writer,),
+        open_egs(source, kind, allow_commands, summary) as egs,
+    ):
+        for record in egs:
+            summary.read += 1
+            if summary.read <= n:
+                chosen.append(record)
+            elif rand.chance(float32(float32(n) / float32(summary.read))):
+                chosen[rand.integer(0, n - 1)] = record
+        if randomize_order:
+            shuffle_in_place(chosen, srand)
+        summary.written = _write_all(chosen, egs, writer)
+    return summary.finish()

@@ -1,0 +1,35 @@
+"""What a command did, and the one warning that accounts for all that it left out."""
+
+import logging
+from collections import Counter
+from typing import Self
+
+from stoker.formats.kaldi.egs.outline import Eg, Kind
+from stoker.formats.kaldi.egs.parse import EgParser
+from stoker.formats.kaldi.egs.tables import Table
+
+logger = logging.getLogger("stoker")
+
+
+class Summary:
+    """The numbers of records `read` and `written`, and of those `skipped` for each reason."""
+
+    def __init__(self) -> None:
+        self.read = self.written = 0
+        self.skipped: Counter[str] = Counter()
+
+    def __repr__(self) -> str:
+        return f"Summary(read={self.read}, written={self.written}, skipped={dict(self.skipped)})"
+
+    def finish(self) -> Self:
+        """Warn of what was skipped, and return the summary."""
+        if reasons := "; ".join(f"{count} {reason}" for reason, count in self.skipped.items() if count):
+            logger.warning("skipped %d (read %d): %s", self.skipped.total(), self.read, reasons)
+        return self
+
+
+def open_egs(rspecifier: str, kind: Kind | None, allow_commands: bool, summary: Summary) -> Table[Eg]:
+    """Return a table of egs of one kind, whose forgiven faults count in `summary`."""
+    if kind not in (None, "plain", "chain"):
+        raise ValueError(f"kind must be 'plain', 'chain' or None, not {kind!r}")
+    return Table(rspecifier, EgParser(kind), allow_commands=allow_commands, skipped=summary.skipped)

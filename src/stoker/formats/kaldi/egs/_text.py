@@ -1,0 +1,117 @@
+"""Kernels that print and parse the two bulky parts of a text eg: matrices and graphs."""
+
+import numpy as np
+
+from stoker.core._numbers import parse_float, parse_int
+from stoker.core._printing import print_float, print_int
+from stoker.core.arrays import Array, Bytes
+from stoker.core.jit import inline, kernel
+
+_TAB, _NEWLINE, _SPACE, _SEMICOLON = 9, 10, 32, 59
+
+
+@kernel
+def print_rows(values: Array, columns: int, out: Bytes) -> int:
+    """Print the flat `values`, each row on a new line. Return the number of bytes."""
+    at = 0
+    for first in range(0, len(values), columns):
+        out[at], out[at + 1], out[at + 2] = _NEWLINE, _SPACE, _SPACE
+        at += 3
+        for i in range(first, first + columns):
+            at = print_float(out, at, values[np.uint64(i)]) + 1
+            out[np.uint64(at - 1)] = _SPACE
+    return at
+
+
+@kernel
+def print_graph(start: int, offsets: Array, entries: Array, out: Bytes) -> int:
+    """Print a checked graph, its start state first. Return the number of bytes."""
+    at = 0
+    for turn in range(len(offsets) - 1):
+        state = start if turn == 0 else turn - (turn <= start)
+        first, count = offsets[state], offsets[state + 1] - offsets[state]
+        final = count > 0 and entries[3 * first] < 0
+        for i in range(count):
+            entry = 3 * (first + (i + final) % count)  # The final cost is stored first and printed last.
+            at = print_int(out, at, state)
+            for field in range(3 if entries[entry] >= 0 else 0):
+                out[at] = _TAB
+                at = print_int(out, at + 1, entries[entry if field else entry + 2])
+            cost = np.int32(entries[entry + 1]).view(np.float32)
+            if cost != 0:
+                out[at] = _TAB
+                at = print_float(out, at + 1, cost)
+            out[at] = _NEWLINE
+            at += 1
+    return at
+
+
+@inline
+def _is_space(byte: int) -> bool:
+    return byte == _SPACE or _TAB <= byte <= 13
+
+
+@kernel
+def parse_rows(text: Bytes, values: Array) -> tuple[int, int, int]:
+    """Parse the inside of a matrix. Return the rows and columns, and the place of a fault or -1."""
+    at = used = rows = columns = 0
+    end = len(text)
+    while at <= end:
+        byte = text[np.uint64(at)] if at < end else _NEWLINE
+        if byte == _SPACE:
+            at += 1
+        elif byte == _NEWLINE or byte == _SEMICOLON:  # noqa: SIM109
+            if used > rows * columns:
+                columns, rows = columns if rows else used, rows + 1
+                if used != rows * columns:
+                    return rows, columns, at
+            at += 1
+        elif _is_space(byte):
+            at += 1
+        else:
+            value, after = parse_float(text, at, end)
+            follower = text[np.uint64(after)] if after < end else _SPACE
+            if after == at or not (_is_space(follower) or follower == _SEMICOLON):
+                return rows, -1, at
+            values[np.uint64(used)] = value
+            at, used = after + (follower == _SPACE), used + 1
+    return rows, columns, -1
+
+
+@kernel
+def parse_lines(text: Bytes, fields: Array, costs: Array) -> tuple[int, int]:
+    """Parse a graph's lines into (source, target, label, label) and a cost; a final state's target is -1.
+
+    Return the number of lines, and the place of a fault or -1. Each line starts with its line break.
+    """
+    at = lines = 0
+    end = len(text)
+    while at < end:
+        at += 1
+        start, words = at, 0
+        for i in range(at, end):
+            if text[i] == _NEWLINE:
+                break
+            words += not _is_space(text[i]) and _is_space(text[i - 1])
+        if not 1 <= words <= 5 or words == 3:
+            return lines, start
+        fields[lines, :], costs[lines] = -1, 0
+        for word in range(words):
+            while _is_space(text[at]):
+                at += 1
+            if word < (4 if words > 3 else 1):
+                number, after = parse_int(text, at, end)
+                if not 0 <= number < 2**31:
+                    return lines, start
+                fields[lines, word] = number
+            else:
+                costs[lines], after = parse_float(text, at, end)
+            if after == at or (after < end and not _is_space(text[after])):
+                return lines, start
+            at = after
+        if fields[lines, 2] != fields[lines, 3]:
+            return lines, start
+        while at < end and text[at] != _NEWLINE:
+            at += 1
+        lines += 1
+    return lines, -1

@@ -1,0 +1,217 @@
+"""A place in a Kaldi file or pipe, and the tokens and numbers that can be read there."""
+
+import fcntl
+import os
+import re
+import stat
+import struct
+from array import array
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from stoker.core.errors import FormatError, StokerError
+from stoker.formats.kaldi.specifiers import Place
+
+MOST_BYTES = 2**31 - 1  # Of one matrix or graph.
+CUT_SHORT = "The file looks cut short; copy or write it again"
+
+_CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
+_WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:\r?(?=\n)|[ \t])" % _MOST_WORD_BYTES)
+_SPACE = re.compile(rb"\s*")
+_INTEGER = re.compile(rb"[-+]?\d{1,10}")
+
+
+def float32(value: float) -> float:
+    """Round to the nearest float32."""
+    return array("f", (value,))[0]
+
+
+def shown(found: bytes) -> str:
+    """Quote the start of some bytes in a message."""
+    return repr(found[:24])[1:]
+
+
+def widen_pipe(descriptor: int) -> None:
+    """Let a pipe hold more, where the system can: the processes at its ends then take fewer turns."""
+    if setting := getattr(fcntl, "F_SETPIPE_SZ", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, setting, _PIPE_BYTES)
+
+
+class Cursor:
+    """Reads forward through a window of bytes: `data[at]` is next, and is byte `base + at` of the file.
+
+    `text` says which form the object being read has. A regular file is `seekable`.
+    """
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        self.descriptor, self.name = descriptor, name
+        self.seekable = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        self.data, self.at = b"", 0
+        self.base = os.lseek(descriptor, 0, os.SEEK_CUR) if self.seekable else 0
+        self.text = self._ended = False
+        self._chunk_bytes = 0
+        if not self.seekable:
+            self._chunk_bytes = _CHUNK_BYTES
+            widen_pipe(descriptor)
+
+    def tell(self) -> int:
+        return self.base + self.at
+
+    def seek(self, offset: int) -> None:
+        if self.base <= offset <= self.base + len(self.data):
+            self.at = offset - self.base
+        elif self.seekable:  # After a jump, read no more than is asked for.
+            self.data, self.at, self.base, self._ended, self._chunk_bytes = b"", 0, offset, False, 0
+        else:
+            raise FormatError("only a regular file can be read from an offset", file=self.name, byte=offset)
+
+    def fill(self, count: int) -> bool:
+        """Bring the next `count` bytes into the window, or as many as there are; tell if all came."""
+        if len(self.data) - self.at < count and not self._ended:
+            self.base += self.at
+            pieces = [] if self.seekable else [self.data[self.at :]]
+            have = sum(map(len, pieces))
+            try:
+                while have < count and not self._ended:
+                    if self.seekable:
+                        size = min(max(count - have, self._chunk_bytes), 1 << 26)
+                        piece = os.pread(self.descriptor, size, self.base + have)
+                    else:
+                        piece = os.read(self.descriptor, _CHUNK_BYTES)
+                    self._ended = not piece
+                    pieces.append(piece)
+                    have += len(piece)
+            except OSError as error:
+                raise FormatError(error.strerror or str(error), file=self.name, byte=self.base) from None
+            self.data, self.at = b"".join(pieces), 0
+            self._chunk_bytes = min(2 * max(count, self._chunk_bytes), _CHUNK_BYTES)
+        return len(self.data) - self.at >= count
+
+    def peek(self, count: int) -> bytes:
+        self.fill(count)
+        return self.data[self.at : self.at + count]
+
+    def take(self, count: int, what: str) -> bytes:
+        """Return the next `count` bytes, which hold `what`."""
+        if not 0 <= count <= MOST_BYTES:
+            raise FormatError(f"{what} cannot have {count} bytes; the file is damaged")
+        left = None
+        if self.seekable and count > _CHUNK_BYTES:  # A false size must not make us read all the file.
+            left = os.fstat(self.descriptor).st_size - self.tell()
+        if (left is not None and left < count) or not self.fill(count):
+            left = len(self.data) - self.at if left is None else left
+            raise FormatError(f"{what} needs {count} bytes, but only {left} remain. {CUT_SHORT}")
+        self.at += count
+        return self.data[self.at - count : self.at]
+
+    def until(self, mark: bytes | re.Pattern[bytes], what: str) -> bytes:
+        """Return the text before the next `mark`, which ends `what`, and stop at the mark."""
+        while True:
+            if isinstance(mark, bytes):
+                end = self.data.find(mark, self.at)
+            else:
+                end = found.start() if (found := mark.search(self.data, self.at)) else -1
+            if end >= 0:
+                return self.take(end - self.at, what)
+            if self._ended:
+                raise FormatError(f"{what} has no end. {CUT_SHORT}")
+            if b"\0" in self.data[self.at :] or len(self.data) - self.at > MOST_BYTES // 2:
+                raise FormatError(f"{what} has no end; the file is damaged")
+            self.fill(2 * (len(self.data) - self.at) + 1)
+
+    def skip_space(self) -> bytes:
+        """Move to the next byte that is not white space and return it, or nothing at the end."""
+        while self.fill(1):
+            self.at = _SPACE.match(self.data, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.data):
+                break
+        return self.data[self.at : self.at + 1]
+
+    def word(self, what: str = "a token") -> bytes:
+        """Return a key, token or written number, and pass the space after it."""
+        found = _WORD.match(self.data, self.at)
+        if not found:
+            self.skip_space()
+            rest = self.peek(_MOST_WORD_BYTES + 2)
+            found = _WORD.match(self.data, self.at)
+            if not found:
+                if _WORD.fullmatch(rest + b" ") and self.text:  # An editor may drop the last white space.
+                    return self.take(len(rest), what)
+                if _WORD.fullmatch(rest + b" ") or not rest:
+                    raise FormatError(f"the data ends in {what}, at {shown(rest)}. {CUT_SHORT}")
+                advice = "; unzip it with 'ark:gunzip -c FILE |'" if rest.startswith(b"\x1f\x8b") else ""
+                raise FormatError(f"expected {what}, but found {shown(rest)}{advice}")
+        self.at = found.end()
+        return found[1]
+
+    def key(self) -> bytes | None:
+        """Return the next key of an archive, or `None` at its end."""
+        if found := _WORD.match(self.data, self.at):
+            self.at = found.end()
+            return found[1]
+        self.text = False
+        return self.word("a key") if self.skip_space() else None
+
+    def expect(self, token: str) -> None:
+        if (found := self.word(token)) != token.encode():
+            raise FormatError(f"expected {token}, but found {shown(found)}; the file is damaged or cut short")
+
+    def begin_object(self) -> None:
+        """Learn whether the next object is binary or text."""
+        self.text = self.peek(2) != b"\0B"
+        self.at += 0 if self.text else 2
+
+    def integer(self, what: str, least: int = 0) -> int:
+        if self.text:
+            found = self.word(what)
+            value = int(found) if _INTEGER.fullmatch(found) else None
+        else:
+            found = self.take(5, what)
+            value = int.from_bytes(found[1:], "little", signed=True) if found[0] == 4 else None
+        if value is None or not least <= value < 2**31:
+            raise FormatError(f"expected {what}, but found {shown(found) if value is None else value}")
+        return value
+
+    def real(self, what: str) -> float:
+        """Return a number, rounded to float32."""
+        found = self.word(what) if self.text else self.take(1, what)
+        if self.text:
+            with suppress(ValueError):
+                return float32(float(found))
+        elif found in (b"\4", b"\x08"):
+            return float32(struct.unpack("<f" if found == b"\4" else "<d", self.take(found[0], what))[0])
+        raise FormatError(f"expected {what}, but found {shown(found)}")
+
+    def boolean(self, what: str) -> bool:
+        if self.text:
+            self.skip_space()
+        if (found := self.take(1, what)) not in (b"T", b"F"):
+            raise FormatError(f"expected T or F for {what}, but found {shown(found)}")
+        return found == b"T"
+
+    def locate(self, error: FormatError, key: bytes | None) -> FormatError:
+        """Return `error` with this place in it."""
+        name = None if key is None else key.decode(errors="replace")
+        return FormatError(error.problem, file=self.name, byte=self.tell(), key=name)
+
+
+@contextmanager
+def open_cursor(place: Place) -> Iterator[Cursor]:
+    """Give a cursor at the start of a file, of standard input or of a command's output."""
+    with ExitStack() as stack:
+        if place.kind == "command":
+            from stoker.core.pipes import read_command
+
+            cursor = Cursor(stack.enter_context(read_command(place.target)).fileno(), f"{place.target} |")
+        elif place.kind == "standard":
+            cursor = Cursor(0, "standard input")
+        else:
+            try:
+                descriptor = os.open(place.target, os.O_RDONLY)
+            except OSError as error:
+                raise StokerError(f"cannot read {place.target}: {error.strerror}") from None
+            stack.callback(os.close, descriptor)
+            cursor = Cursor(descriptor, place.target)
+            cursor.seek(place.offset)
+        yield cursor

@@ -1,0 +1,108 @@
+"""Supervision graphs: from their stored form to arrays of arcs, and back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.errors import FormatError
+from stoker.formats.kaldi.egs import _graphs
+from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC, Payload
+
+ANY_LABEL = 2**31 - 1
+_MOST_GROWTH = 64  # By removing epsilons.
+
+
+class BadGraphError(FormatError):
+    """Graph number `item` of a call is damaged. The caller knows its file and key."""
+
+    item = 0
+
+
+class StoredGraphs(NamedTuple):
+    """Checked graphs: the words of all, and for each its first word and its numbers of states and arcs."""
+
+    words: Array
+    starts: Ints
+    states: Ints
+    arcs: Ints
+
+
+class FlatGraphs(NamedTuple):
+    """Graph `g` has the arcs `arc_offsets[g]:arc_offsets[g + 1]`, and likewise the states' final costs."""
+
+    arc_offsets: Ints
+    state_offsets: Ints
+    start_states: Array
+    sources: Array
+    targets: Array
+    labels: Array
+    costs: Array
+    final_costs: Array
+
+
+def check_graphs(payloads: Sequence[Payload], count: int, most_label: int = ANY_LABEL) -> StoredGraphs:
+    """Return the `count` graphs in `payloads`, once it is sure that kernels can follow their numbers."""
+    words = np.frombuffer(b"".join(payloads), np.int32)
+    starts, states, arcs = np.empty((3, count), np.int64)
+    if (bad := _graphs.find_graphs(words, most_label, starts, states, arcs)) >= 0:
+        error = BadGraphError("a graph has a state or a label that is out of range; the file is damaged")
+        error.item = bad
+        raise error
+    return StoredGraphs(words, starts, states, arcs)
+
+
+def flatten(graphs: StoredGraphs) -> FlatGraphs:
+    """Return the arcs and final costs of all the graphs, end to end."""
+    arc_offsets, state_offsets = offsets_of(graphs.arcs), offsets_of(graphs.states)
+    sources, targets, labels = np.empty((3, arc_offsets[-1]), np.int32)
+    costs, finals = np.empty(arc_offsets[-1], np.float32), np.empty(state_offsets[-1], np.float32)
+    _graphs.flatten_graphs(graphs.words, graphs.starts, sources, targets, labels, costs, finals)
+    start_states = graphs.words[graphs.starts + _graphs.START]
+    return FlatGraphs(arc_offsets, state_offsets, start_states, sources, targets, labels, costs, finals)
+
+
+def seal(offsets: Array, entries: Array, start: int) -> bytes:
+    """Return a graph with its header, from int32 offsets and flat entries that are known to be sound."""
+    answers = _graphs.graph_answers(offsets, entries, start)
+    properties = 1 + sum(1 << (17 + 2 * i - (answers >> i & 1)) for i in range(16))
+    arcs = int(np.count_nonzero(entries[::3] >= 0))
+    header = GRAPH_HEADER.pack(GRAPH_MAGIC, properties, start, len(offsets) - 1, arcs)
+    return b"".join((header, offsets.data, entries.data))
+
+
+def store_graph(
+    start: int, sources: Array, targets: Array, labels: Array, costs: Array, final_costs: Array
+) -> bytes:
+    """Return the stored form of a graph. Each state's arcs keep their order; `inf` means not final."""
+    states = len(final_costs)
+    if not len(sources) == len(targets) == len(labels) == len(costs):
+        raise ValueError("a graph needs as many sources, targets, labels and costs as it has arcs")
+    ends = np.concatenate((sources, targets, [start] if states else []))
+    if len(ends) and (ends.min() < 0 or ends.max() >= states or labels.min(initial=0) < 0):
+        raise ValueError(f"a graph needs states from 0 to {states - 1}, and labels from 0")
+    finals = np.flatnonzero(final_costs != np.inf)
+    entries = np.full((len(finals) + len(sources), 3), -1, np.int32)
+    entries[:, 1] = np.concatenate((final_costs[finals], costs)).astype(np.float32).view(np.int32)
+    entries[len(finals) :, 0], entries[len(finals) :, 2] = labels, targets
+    owners = np.concatenate((finals, sources.astype(np.int64)))
+    offsets = offsets_of(np.bincount(owners, minlength=states)).astype(np.int32)
+    return seal(offsets, entries[np.argsort(owners, kind="stable")].reshape(-1), start if states else -1)
+
+
+def join(payloads: Sequence[Payload]) -> bytes:
+    """Return the graph whose paths run through each of these in turn, as Kaldi's merge makes it."""
+    graphs = check_graphs(payloads, len(payloads))
+    if not graphs.states.all():
+        error = BadGraphError("an empty graph cannot be merged")
+        error.item = int(graphs.states.argmin())
+        raise error
+    bases = offsets_of(graphs.states)
+    offsets, size = np.empty(bases[-1] + 1, np.int32), len(graphs.words) // 3
+    for growth in (2, 8, _MOST_GROWTH):
+        entries = np.empty(3 * growth * size, np.int32)
+        states = _graphs.join_graphs(graphs.words, graphs.starts, bases, offsets, entries)
+        if states > 0:
+            return seal(offsets[: states + 1], entries[: 3 * offsets[states]], 0)
+    raise FormatError("the graphs have cycles of epsilons, or too many epsilons to remove")

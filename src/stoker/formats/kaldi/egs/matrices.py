@@ -1,0 +1,67 @@
+"""The matrices of egs: from their stored forms to arrays, and back."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
+from stoker.core.errors import FormatError
+from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.egs import sparse
+from stoker.formats.kaldi.egs.outline import DENSE, SPARSE, Payload
+
+
+def sparse_arrays(payloads: Sequence[Payload], rows: int, columns: int) -> tuple[Ints, Array, Array]:
+    """Return the CSR offsets, int32 columns and float32 values of the `rows` rows in all the payloads."""
+    from stoker.formats.kaldi.egs._matrices import read_sparse_rows
+
+    data = np.frombuffer(b"".join(payloads), np.uint8)
+    count = max(len(data) - sparse.ROW.size * rows, 0) // sparse.ENTRY.size
+    arrays = np.empty(rows + 1, np.int64), np.empty(count, np.int32), np.empty(count, np.float32)
+    if (bad := read_sparse_rows(data, columns, *arrays)) >= 0:
+        error = BadRowError(f"a sparse row of {columns} columns has an entry outside them")
+        error.row = bad
+        raise error
+    return arrays
+
+
+class BadRowError(FormatError):
+    """Row number `row` of a call is damaged. The caller knows its file and key."""
+
+    row = 0
+
+
+def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload]) -> None:
+    """Fill `out`, which is C-contiguous float32 (matrices, rows, columns), from matrices of any forms."""
+    count, rows, columns = out.shape
+    compressed = [i for i, form in enumerate(forms) if form in compression.KINDS]
+    if compressed:
+        stored = [payloads[i] for i in compressed]
+        data = np.frombuffer(b"".join(stored), np.uint8)
+        headers = offsets_of(np.fromiter(map(len, stored), np.int64))[:-1]
+        kinds = np.array([compression.KINDS[forms[i]] for i in compressed])
+        zeros, places = np.zeros_like(headers), np.array(compressed) * rows
+        compression.decode(data, headers, kinds, zeros, zeros + rows, zeros, out.reshape(-1, columns), places)
+    for i in range(count if len(compressed) < count else 0):
+        if forms[i] == DENSE:
+            out[i] = np.frombuffer(payloads[i], np.float32).reshape(rows, columns)
+        elif forms[i] == SPARSE:
+            offsets, places, values = sparse_arrays([payloads[i]], rows, columns)
+            out[i] = 0
+            np.add.at(out[i], (np.repeat(np.arange(rows), np.diff(offsets)), places), values)
+
+
+def dense(form: bytes, rows: int, columns: int, payload: Payload) -> Array:
+    """Return a matrix of any form as a new float32 array."""
+    out = np.empty((1, rows, columns), np.float32)
+    decode_into(out, [form], [payload])
+    matrix: Array = out[0]
+    return matrix
+
+
+def store_dense(matrix: Array, *, compress: bool = False) -> tuple[bytes, Payload]:
+    """Return the form and payload of a matrix. The payload may share the matrix's memory."""
+    if compress and matrix.size:
+        kind, stored = compression.encode(matrix)
+        return compression.TOKENS[kind], stored.data
+    return DENSE, as_bytes(np.ascontiguousarray(matrix, np.float32)).data

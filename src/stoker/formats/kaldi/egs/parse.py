@@ -1,0 +1,313 @@
+"""Reading an eg token by token, in any form that Kaldi accepts, into the one form that it writes."""
+
+import re
+import struct
+from array import array
+from functools import lru_cache
+
+from stoker.core.errors import FormatError
+from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.egs.cursor import Cursor, float32, shown
+from stoker.formats.kaldi.egs.indexes import ESCAPE, TRIPLE, Indexes, decode_indexes, encode_indexes
+from stoker.formats.kaldi.egs.outline import (
+    DENSE,
+    GRAPH_ENTRY_BYTES,
+    GRAPH_HEADER,
+    GRAPH_MAGIC,
+    OPENING,
+    SPARSE,
+    Eg,
+    IoOutline,
+    Kind,
+    Outline,
+    OutputOutline,
+    Payload,
+    decode_name,
+    graphs_end,
+    outline_of,
+)
+from stoker.formats.kaldi.egs.sparse import store_row
+
+Matrix = tuple[bytes, int, int, Payload]  # Form, rows, columns and payload.
+
+_AFTER_INDEXES = re.compile(rb"[\[rS]")  # The first such byte is in "[", "rows=" or "<Supervision>".
+_BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
+
+
+def _numbers(code: str, words: list[bytes], what: str) -> "array[int] | array[float]":
+    try:
+        return array("f", map(float, words)) if code == "f" else array("i", map(int, words))
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"{what} holds something other than its numbers: {error}") from None
+
+
+def _bracketed(cursor: Cursor, what: str) -> bytes:
+    if cursor.skip_space() != b"[":
+        raise FormatError(f"expected '[' to open {what}, but found {shown(cursor.peek(24))}")
+    cursor.at += 1
+    inside = cursor.until(b"]", what)
+    cursor.at += 1
+    return inside
+
+
+@lru_cache(256)
+def _shortest(indexes: Indexes) -> Indexes:
+    return encode_indexes(decode_indexes(indexes))
+
+
+@lru_cache(256)
+def _text_indexes(text: bytes, rows: int) -> Indexes:
+    words = text.split()
+    if len(words) != 4 * rows or words[::4].count(b"<I1>") != rows:
+        raise FormatError(f"expected {rows} indexes of the form '<I1> n t x'")
+    del words[::4]
+    numbers = [int(number) for number in _numbers("i", words, "the list of indexes")]
+    return encode_indexes(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
+
+
+def _indexes(cursor: Cursor) -> Indexes:
+    cursor.expect("<I1V>")
+    rows = left = cursor.integer("a number of indexes")
+    if cursor.text:
+        text = cursor.until(_AFTER_INDEXES, "the list of indexes")
+        cursor.at -= text.endswith(b"<")
+        return _text_indexes(text.removesuffix(b"<"), rows)
+    pieces = []
+    while left:
+        steps = min(left, 256)
+        escape = cursor.peek(steps).find(ESCAPE)
+        pieces.append(cursor.take(steps if escape < 0 else escape + TRIPLE.size, "the list of indexes"))
+        left -= steps if escape < 0 else escape + 1
+    return _shortest(Indexes(rows, b"".join(pieces)))
+
+
+def _floats(cursor: Cursor, count: int, double: bool, what: str) -> bytes:
+    data = cursor.take(count * (8 if double else 4), what)
+    return array("f", iter(array("d", data))).tobytes() if double else data
+
+
+def read_vector(cursor: Cursor) -> bytes:
+    """Return the values of a vector as float32 bytes."""
+    if cursor.text:
+        return _numbers("f", _bracketed(cursor, "a vector").split(), "a vector").tobytes()
+    if (token := cursor.word()) not in (b"FV", b"DV"):
+        raise FormatError(f"expected a vector, but found {shown(token)}")
+    return _floats(cursor, cursor.integer("the size of a vector"), token == b"DV", "a vector")
+
+
+def read_ints(cursor: Cursor, item_bytes: int = 4) -> bytes:
+    """Return a list of integers, of the kind found inside objects, as bytes."""
+    what = "a list of integers"
+    if cursor.text:
+        return _numbers("i", _bracketed(cursor, what).split(), what).tobytes()
+    size, count = struct.unpack("<Bi", cursor.take(5, what))
+    if size != item_bytes:
+        raise FormatError(f"expected integers of {item_bytes} bytes, but found the size {size}")
+    return cursor.take(count * size, what)
+
+
+def _assigned(cursor: Cursor, name: bytes) -> int:
+    found = cursor.word()
+    if not re.fullmatch(name + rb"=\d{1,9}", found):
+        raise FormatError(f"expected {name.decode()}=N in a sparse matrix, but found {shown(found)}")
+    return int(found[len(name) + 1 :])
+
+
+def _sparse_row(cursor: Cursor) -> tuple[int, bytes]:
+    what = "a sparse row"
+    if cursor.text:
+        columns, words = _assigned(cursor, b"dim"), _bracketed(cursor, what).split()
+        if len(words) % 2:
+            raise FormatError("a sparse row has a column without a value")
+        entries = list(zip(_numbers("i", words[::2], what), _numbers("f", words[1::2], what), strict=True))
+    else:
+        cursor.expect("SV")
+        columns, count = cursor.integer("the size of a sparse row"), cursor.integer("a number of values")
+        entries = [(cursor.integer("a column"), cursor.real("a value")) for _ in range(count)]
+    return columns, store_row(columns, entries)
+
+
+def _sparse(cursor: Cursor, count: int) -> Matrix:
+    rows = [_sparse_row(cursor) for _ in range(count)]
+    if len(widths := {columns for columns, _ in rows}) > 1:
+        raise FormatError(f"the rows of a sparse matrix differ in size: {sorted(widths)}")
+    return (SPARSE, count, widths.pop(), b"".join(row for _, row in rows)) if rows else (DENSE, 0, 0, b"")
+
+
+def read_matrix(cursor: Cursor) -> Matrix:
+    """Return a dense, compressed or sparse matrix. Doubles and text become float32."""
+    if cursor.text:
+        if cursor.skip_space() == b"r":
+            return _sparse(cursor, _assigned(cursor, b"rows"))
+        from stoker.formats.kaldi.egs.text import parse_matrix
+
+        return DENSE, *parse_matrix(_bracketed(cursor, "a matrix"))
+    form = cursor.word("a matrix")
+    if form == SPARSE:
+        return _sparse(cursor, cursor.integer("a number of rows"))
+    if form in (DENSE, b"DM"):
+        rows, columns = cursor.integer("a number of rows"), cursor.integer("a number of columns")
+        what = f"a {rows} x {columns} matrix"
+        return DENSE, rows, columns, _floats(cursor, rows * columns, form == b"DM", what)
+    if form not in compression.KINDS:
+        raise FormatError(f"expected a matrix, but found {shown(form)}")
+    header = cursor.take(compression.HEADER.size, "the header of a compressed matrix")
+    rows, columns = compression.HEADER.unpack(header)[2:]
+    if rows == columns == 0:  # Kaldi pads an empty one with four bytes.
+        cursor.at += 4 * (cursor.peek(4) == bytes(4))
+        return DENSE, 0, 0, b""
+    what = f"a {rows} x {columns} compressed matrix"
+    if min(rows, columns) < 1:
+        raise FormatError(f"there is no such thing as {what}; the file is damaged")
+    size = compression.stored_size(compression.KINDS[form], rows, columns)
+    return form, rows, columns, header + cursor.take(size - len(header), what)
+
+
+def _graph(cursor: Cursor) -> Payload:
+    if cursor.text:
+        from stoker.formats.kaldi.egs.text import parse_graph
+
+        if cursor.until(b"\n", "the line before a graph").strip():
+            raise FormatError("a graph must start on a new line")
+        graph = parse_graph(cursor.until(_BLANK_LINE, "a graph"))
+        cursor.at += 1  # The blank line's own break may be followed by another graph's.
+        cursor.until(b"\n", "a graph")
+        cursor.at += 1
+        return graph
+    header = cursor.take(GRAPH_HEADER.size, "the header of a graph")
+    magic, _, _, states, _ = GRAPH_HEADER.unpack(header)
+    if magic != GRAPH_MAGIC or states < 0:
+        raise FormatError("expected the header of a compact acceptor graph; the file is damaged")
+    offsets = cursor.take(4 * states + 4, f"a graph of {states} states")
+    entries = int.from_bytes(offsets[-4:], "little")
+    data = header + offsets + cursor.take(GRAPH_ENTRY_BYTES * entries, f"a graph of {entries} arcs")
+    if graphs_end(1, data, 0) < 0:
+        raise FormatError("a graph's header and its arcs disagree; the file is damaged")
+    return data
+
+
+def _io(cursor: Cursor, payloads: list[Payload]) -> IoOutline:
+    cursor.expect("<NnetIo>")
+    name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
+    form, rows, columns, payload = read_matrix(cursor)
+    if rows != indexes.rows:
+        raise FormatError(f"{name!r} has {indexes.rows} indexes for {rows} rows")
+    cursor.expect("</NnetIo>")
+    payloads.append(payload)
+    return IoOutline(name, indexes, form, columns)
+
+
+def _named_integer(cursor: Cursor, token: str, least: int = 1) -> int:
+    cursor.expect(token)
+    return cursor.integer(f"a number from {least} for {token}", least)
+
+
+def _is_next(cursor: Cursor, token: str) -> bool:
+    cursor.skip_space()
+    if found := cursor.peek(len(token)) == token.encode():
+        cursor.expect(token)
+    return found
+
+
+def _deriv_weights(cursor: Cursor) -> bytes:
+    if _is_next(cursor, "<DW2>"):
+        return read_vector(cursor)
+    if not _is_next(cursor, "<DW>"):
+        return b""
+    if cursor.text:
+        return read_vector(cursor)
+    step = float32(1 / 255)
+    return array("f", [step * byte for byte in read_ints(cursor, 1)]).tobytes()
+
+
+def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
+    cursor.expect("<NnetChainSup>")
+    name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
+    cursor.expect("<Supervision>")
+    cursor.expect("<Weight>")
+    weight = struct.pack("<f", cursor.real("a weight"))
+    sequences, frames = _named_integer(cursor, "<NumSequences>"), _named_integer(cursor, "<FramesPerSeq>")
+    label_dim = _named_integer(cursor, "<LabelDim>")
+    cursor.expect("<End2End>")
+    if end_to_end := cursor.boolean("<End2End>"):
+        cursor.expect("<Fsts>")
+    graphs = b"".join([_graph(cursor) for _ in range(sequences if end_to_end else 1)])
+    if end_to_end:
+        cursor.expect("</Fsts>")
+    alignment = read_ints(cursor) if _is_next(cursor, "<AlignmentPdfs>") else b""
+    cursor.expect("</Supervision>")
+    derivs = _deriv_weights(cursor)
+    cursor.expect("</NnetChainSup>")
+    payloads += weight, graphs, alignment, derivs
+    sizes = len(alignment) // 4, len(derivs) // 4
+    output = OutputOutline(name, indexes, sequences, frames, label_dim, end_to_end, *sizes)
+    if problem := output_problem(output):
+        raise FormatError(problem)
+    return output
+
+
+def output_problem(output: OutputOutline) -> str | None:
+    """Say what is wrong with the sizes of a chain output, if anything."""
+    name, rows = output.name, output.indexes.rows
+    if rows != output.num_sequences * output.frames_per_sequence:
+        return f"{name!r} has {rows} indexes for {output.num_sequences} x {output.frames_per_sequence} frames"
+    if output.deriv_size not in (0, rows):
+        return f"{name!r} has {output.deriv_size} derivative weights for {rows} indexes"
+    return None
+
+
+def parse_eg(cursor: Cursor, kind: Kind | None) -> Eg:
+    """Read the eg that follows a key. It must be of `kind`, if that is given."""
+    cursor.begin_object()
+    token = cursor.word("an eg")
+    found = next((name for name, opening in OPENING.items() if token == opening.encode()), None)
+    if found is None:
+        raise FormatError(f"expected an eg, but found {shown(token)}; is this a table of something else?")
+    if kind not in (None, found):
+        raise FormatError(f"expected a {kind} eg, but found a {found} one; keep the two kinds apart")
+    payloads: list[Payload] = []
+    count = _named_integer(cursor, "<NumInputs>" if found == "chain" else "<NumIo>")
+    ios = tuple(_io(cursor, payloads) for _ in range(count))
+    count = _named_integer(cursor, "<NumOutputs>") if found == "chain" else 0
+    outputs = tuple(_output(cursor, payloads) for _ in range(count))
+    cursor.expect(OPENING[found].replace("<", "</"))
+    return outline_of(ios, outputs), payloads
+
+
+class EgParser:
+    """Reads egs of one kind. An eg whose outline has been met before is matched whole, without parsing."""
+
+    # So many bytes of an eg are never payload, and mostly reach the row count of its first input.
+    _PREFIX_BYTES = (("plain", 51), ("chain", 60))
+    _MOST_PREFIXES, _MOST_PER_PREFIX = 4096, 64
+
+    def __init__(self, kind: Kind | None = None) -> None:
+        self.kind = kind
+        self._known: dict[bytes, list[Outline]] = {}
+        self._prefix_bytes = 0
+        self._expected_bytes = 0
+
+    def __call__(self, cursor: Cursor) -> Eg:
+        if len(cursor.data) - cursor.at < self._expected_bytes:
+            cursor.fill(self._expected_bytes)
+        data, at = cursor.data, cursor.at
+        prefix = data[at : at + self._prefix_bytes]
+        for outline in self._known.get(prefix, ()):
+            if found := outline.match(data, at):
+                payloads, cursor.at = found
+                return outline, payloads
+        start = cursor.tell()
+        outline, payloads = parse_eg(cursor, self.kind)
+        self.kind = outline.kind
+        self._expected_bytes = max(self._expected_bytes * 7 // 8, (cursor.tell() - start) * 9 // 8)
+        if not cursor.text:
+            self._remember(outline)
+        return outline, payloads
+
+    def _remember(self, outline: Outline) -> None:
+        self._prefix_bytes = dict(self._PREFIX_BYTES)[outline.kind]
+        if len(self._known) > self._MOST_PREFIXES:
+            self._known.clear()
+        prefix = bytes(outline.binary[0][: self._prefix_bytes])
+        others = [other for other in self._known.get(prefix, ()) if other is not outline]
+        self._known[prefix] = [outline, *others[: self._MOST_PER_PREFIX]]

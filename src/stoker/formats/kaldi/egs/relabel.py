@@ -1,0 +1,43 @@
+"""Changes to an eg's names and times. They leave its payloads alone, so each is worked out once."""
+
+from functools import lru_cache
+
+from stoker.core.errors import FormatError
+from stoker.formats.kaldi.egs.indexes import frame_step, shift_indexes
+from stoker.formats.kaldi.egs.outline import Outline, outline_of
+
+
+@lru_cache(1024)
+def output_places(outline: Outline) -> list[int]:
+    """Return the numbers of the chain outputs, or of a plain eg's Ios, that are called `output`."""
+    names = [part.name for part in outline.outputs or outline.ios]
+    if "output" not in names:
+        raise FormatError(f"this eg has nothing called 'output', only {', '.join(names)}")
+    return [i for i, name in enumerate(names) if name == "output"]
+
+
+@lru_cache(4096)
+def renamed(outline: Outline, name: str) -> Outline:
+    """Return the outline with `output` called `name`."""
+    ios, outputs = list(outline.ios), list(outline.outputs)
+    for i in output_places(outline):
+        if outputs:
+            outputs[i] = outputs[i]._replace(name=name)
+        else:
+            ios[i] = ios[i]._replace(name=name)
+    return outline_of(tuple(ios), tuple(outputs))
+
+
+@lru_cache(4096)
+def shifted(outline: Outline, shift: int) -> Outline:
+    """Return the outline `shift` frames later, except for `ivector`. Chain outputs move by whole steps."""
+    ios = tuple(
+        io if io.name == "ivector" else io._replace(indexes=shift_indexes(io.indexes, shift))
+        for io in outline.ios
+    )
+    outputs = []
+    for output in outline.outputs:
+        step = frame_step(output.indexes)
+        move = step * ((2 * shift + step) // (2 * step)) if step else 0
+        outputs.append(output._replace(indexes=shift_indexes(output.indexes, move)))
+    return outline_of(ios, tuple(outputs))

@@ -1,0 +1,232 @@
+"""Reading a table of any type in order or by key, from an archive or through an scp."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from typing import Generic, Self, TypeVar
+
+from stoker.core.errors import FormatError, StokerError
+from stoker.formats.kaldi.egs.cursor import Cursor, open_cursor, shown
+from stoker.formats.kaldi.egs.outline import decode_name
+from stoker.formats.kaldi.specifiers import Place, parse_rspecifier, parse_rxfilename
+
+T = TypeVar("T")
+logger = logging.getLogger("stoker")
+
+_BOM = b"\xef\xbb\xbf"
+_MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
+
+
+def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
+    """Yield the number, key and file name of each line of an scp that is not blank."""
+    with open_cursor(parse_rxfilename(name)) as cursor:
+        cursor.at += len(_BOM) * (cursor.peek(len(_BOM)) == _BOM)
+        number, more = 0, True
+        while more:
+            more = cursor.fill(_MOST_LINE_BYTES)
+            end = cursor.data.rfind(b"\n", cursor.at) + 1 if more else len(cursor.data)
+            lines = cursor.take(max(end - cursor.at, 0), "lines")
+            if b"\0" in lines or (more and not lines):
+                raise FormatError("this is not an scp; for an archive, say 'ark:'", file=cursor.name)
+            for line in lines.splitlines():
+                number += 1
+                fields = line.split(None, 1)
+                if len(fields) == 2:
+                    yield number, fields[0], decode_name(fields[1].rstrip())
+                elif fields:
+                    problem = f"expected a key and a file name, but found {shown(line)}"
+                    raise FormatError(problem, file=cursor.name, line=number)
+
+
+class Table(Generic[T]):
+    """The table that an rspecifier names. `parse` reads one object, which starts at its `\\0B` or text.
+
+    Iterating gives (key, object). With the flag `p`, what cannot be read is counted in `skipped`.
+    A command named inside an scp is run only with `allow_commands`.
+    """
+
+    def __init__(
+        self,
+        rspecifier: str,
+        parse: Callable[[Cursor], T],
+        *,
+        allow_commands: bool = False,
+        skipped: Counter[str] | None = None,
+    ) -> None:
+        self.specifier = parse_rspecifier(rspecifier)
+        self.name = self.specifier.name if self.specifier.name not in ("", "-") else "standard input"
+        self.parse, self.allow_commands = parse, allow_commands
+        self.skipped: Counter[str] = Counter() if skipped is None else skipped
+        self.cursor: Cursor | None = None  # That of the latest object, which started at `offset`.
+        self.offset = 0
+        self._files: dict[str, tuple[Cursor, ExitStack]] = {}
+        self._passes: list[Generator[tuple[bytes, T]]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._passes:
+            self._passes.pop().close()
+        while self._files:
+            self._files.popitem()[1][1].close()
+
+    def __iter__(self) -> Iterator[tuple[bytes, T]]:
+        self._passes.append(self._archive() if self.specifier.kind == "ark" else self._script())
+        return self._passes[-1]
+
+    def locate(self, error: StokerError, key: bytes) -> FormatError:
+        """Return `error` with the place of the latest object in it."""
+        problem = error.problem if isinstance(error, FormatError) else str(error)
+        file = self.cursor.name if self.cursor else self.name
+        return FormatError(problem, file=file, byte=self.offset, key=key.decode(errors="replace"))
+
+    def _forgive(self, error: StokerError, reason: str) -> None:
+        if not self.specifier.permissive:
+            raise error
+        logger.warning("%s (going on, as the flag 'p' asks)", error)
+        self.skipped[reason] += 1
+
+    def _archive(self) -> Generator[tuple[bytes, T]]:
+        opened, parse = False, self.parse
+        try:
+            with open_cursor(parse_rxfilename(self.specifier.name)) as cursor:
+                opened, self.cursor = True, cursor
+                cursor.at += len(_BOM) * (cursor.peek(len(_BOM)) == _BOM)
+                while True:
+                    key = None
+                    try:
+                        if (key := cursor.key()) is None:
+                            return
+                        self.offset = cursor.base + cursor.at
+                        value = parse(cursor)
+                    except FormatError as error:
+                        raise cursor.locate(error, key) from None
+                    yield key, value
+        except StokerError as error:
+            if not opened:
+                raise
+            self._forgive(error, "damaged, with all that followed in the archive")
+
+    def _script(self) -> Generator[tuple[bytes, T]]:
+        for line, key, name in read_script(self.specifier.name):
+            if (value := self.read_entry(line, key, name)) is not None:
+                yield key, value
+
+    def read_entry(self, line: int, key: bytes, name: str) -> T | None:
+        """Return the object that a line of the scp names, or `None` if the flag `p` forgives its absence."""
+        try:
+            path, _, digits = name.rpartition(":")
+            if path in self._files and digits.isascii() and digits.isdigit() and len(digits) < 19:
+                return self.read_at(path, int(digits), key)
+            place = parse_rxfilename(name)
+            if place.kind == "file" and place.offset:
+                return self.read_at(place.target, place.offset, key)
+            if place.kind != "command" or self.allow_commands:
+                with open_cursor(place) as cursor:
+                    return self.read_from(cursor, key)
+        except (StokerError, ValueError) as error:
+            named = None if isinstance(error, FormatError) else key.decode(errors="replace")
+            self._forgive(FormatError(str(error), file=self.name, line=line, key=named), "unreadable")
+            return None
+        problem = f"this runs the command {place.target!r}; if you trust it, pass allow_commands=True"
+        raise FormatError(problem, file=self.name, line=line, key=key.decode(errors="replace"))
+
+    def read_at(self, path: str, offset: int, key: bytes) -> T:
+        """Return the object at a byte of a file, which is kept open for the next call."""
+        if path not in self._files:
+            if len(self._files) == _MOST_OPEN_FILES:
+                self._files.pop(next(iter(self._files)))[1].close()
+            stack = ExitStack()
+            self._files[path] = stack.enter_context(open_cursor(Place("file", path))), stack
+        cursor = self._files[path][0]
+        cursor.seek(offset)
+        return self.read_from(cursor, key)
+
+    def read_from(self, cursor: Cursor, key: bytes) -> T:
+        """Return the object at which `cursor` stands."""
+        self.cursor, self.offset = cursor, cursor.base + cursor.at
+        try:
+            return self.parse(cursor)
+        except FormatError as error:
+            raise cursor.locate(error, key) from None
+
+
+class Lookup(Generic[T]):
+    """Looks up keys in a table, reading an archive only as far as needed and holding it to its flags."""
+
+    def __init__(self, table: Table[T]) -> None:
+        self._table, self._flags = table, table.specifier
+        self._lines: dict[bytes, tuple[int, str]] = {}
+        self._values: dict[bytes, T] = {}
+        self._last_read = self._last_asked = b""
+        self._missed = False
+        self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
+        if self._flags.kind == "ark":
+            self._read_one()  # A table that cannot be opened is an error even if nothing is asked of it.
+        else:
+            for line, key, name in read_script(self._flags.name):
+                self._admit(key, key in self._lines)
+                self._lines[key] = line, name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._table:
+            # The keys that seemed absent may stand further on, out of order.
+            while kind is None and self._missed and self._read_one():
+                self._values.clear()
+
+    def _admit(self, key: bytes, repeated: bool) -> None:
+        if repeated or key == self._last_read:
+            problem = "this key is in the table twice, so it cannot be looked up"
+        elif self._flags.sorted and key < self._last_read:
+            problem = (
+                f"the flag 's' promises sorted keys, but this one follows {decode_name(self._last_read)!r}; "
+                "drop the flag, or sort with LC_ALL=C"
+            )
+        else:
+            self._last_read = key
+            return
+        raise FormatError(problem, file=self._table.name, key=decode_name(key))
+
+    def _read_one(self) -> bool:
+        for key, value in self._rest:
+            self._admit(key, key in self._values)
+            if self._flags.sorted and self._flags.called_sorted:
+                self._values.clear()
+            self._values[key] = value
+            return True
+        return False
+
+    def get(self, key: bytes) -> T | None:
+        """Return the object of `key`, or `None` if there is none."""
+        if self._flags.kind == "scp":
+            line, name = self._lines.get(key, (0, ""))
+            return self._table.read_entry(line, key, name) if line else None
+        if self._flags.sorted and self._flags.called_sorted:
+            if key < self._last_asked:
+                problem = (
+                    "the flag 'cs' promises look-ups in sorted order, but this one is not; drop the flag"
+                )
+                raise FormatError(problem, file=self._table.name, key=decode_name(key))
+            self._last_asked = key
+        while key not in self._values:
+            if (self._flags.sorted and self._last_read > key) or not self._read_one():
+                self._missed = True
+                return None
+        return self._values[key]
+
+
+def read_float(cursor: Cursor) -> float:
+    """Read an entry of a table of floats."""
+    cursor.begin_object()
+    return cursor.real("a number")
+
+
+def read_token(cursor: Cursor) -> str:
+    """Read an entry of a table of tokens, which is always text."""
+    cursor.text = True
+    return decode_name(cursor.word("a name"))
