@@ -1,0 +1,68 @@
+"""A folder with a subfolder per class."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.core.errors import FormatError
+from stoker.core.files import Files
+from stoker.core.index import Index
+from stoker.core.pixels import IMAGE_EXTENSIONS, MOST_BYTES
+from stoker.core.strings import Strings
+from stoker.formats.images.lines import Labels
+
+log = logging.getLogger("stoker")
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    """Return what a folder holds, in order of name, without what editors and archivers hide there."""
+    try:
+        with os.scandir(folder) as entries:
+            shown = [entry for entry in entries if entry.name[0] != "." and entry.name != "__MACOSX"]
+    except OSError as error:
+        raise FormatError(f"cannot be listed: {error.strerror}.", file=folder) from None
+    return sorted(shown, key=lambda entry: entry.name)
+
+
+def images_under(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the paths of images at any depth. Links are followed, except back to a folder `above`."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for entry in _entries(folder):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from images_under(entry.path, (*above, real))
+        elif os.path.splitext(entry.name)[1][1:].lower() in IMAGE_EXTENSIONS:
+            yield entry.path
+
+
+def index_folder(folder: str, options: Labels) -> Index:
+    top = os.path.join(folder, "")
+    ids = [path[len(top) :] for path in images_under(top)]
+    if not ids:
+        raise FormatError(f"holds no image ({', '.join(sorted(IMAGE_EXTENSIONS))}).", file=folder)
+    names = [entry.name for entry in _entries(top) if os.path.isdir(entry)]
+    labels, loose = np.zeros(len(ids), np.int64), []
+    if options.wanted:
+        ids, loose = [key for key in ids if "/" in key], [key for key in ids if "/" not in key]
+        if not ids:
+            problem = (
+                "expected a subfolder of images for each class. To read these images, pass labels=False."
+            )
+            raise FormatError(problem, file=folder)
+        if options.classes and len(names) > options.classes:
+            raise FormatError(f"has {len(names)} subfolders, but classes={options.classes}.", file=folder)
+        if loose:
+            log.warning("%s: left out %d images in no class folder, such as %r", folder, len(loose), loose[0])
+        number = {name: i for i, name in enumerate(names)}
+        labels = np.array([number[key.partition("/")[0]] for key in ids], np.int64)
+    files = Files.open([top + key for key in ids])
+    sizes, faults = files.sizes.copy(), {}
+    for i in np.flatnonzero((sizes < 0) | (sizes > MOST_BYTES)).tolist():
+        large = FormatError(f"has more than the limit of {MOST_BYTES:,} bytes.", file=files.paths[i])
+        error = files.fault(i, 0, 0) if sizes[i] < 0 else large
+        faults[i], sizes[i] = error if isinstance(error, FormatError) else FormatError(str(error)), 0
+    arrays = {"labels": labels, "file": np.arange(len(ids)), "offsets": np.zeros_like(sizes), "sizes": sizes}
+    return Index(Strings.of(ids), files, arrays, {"classes": len(names), "loose": len(loose)}, faults)

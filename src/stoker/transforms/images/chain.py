@@ -1,0 +1,161 @@
+"""Running image transforms as one chain: each image goes through all of them while it is in the CPU's cache."""
+
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stoker.core import draws
+from stoker.core.arrays import Array, Ints
+from stoker.core.pixels import EncodedImage
+from stoker.core.stream import Stream
+from stoker.source.column import Column, Memo, Pieces, RecordColumn, RecordError, View, ones
+from stoker.source.transform import Scope, Transform
+from stoker.transforms.images.picture import Picture, write
+
+
+class Form(NamedTuple):
+    """What all images have in common at one point of a chain."""
+
+    size: tuple[int, int] | None  # Height and width.
+    channels: int
+    floats: bool
+    transposed: bool = False
+
+
+class ImageTransform(Transform):
+    """A step of a chain. It sees every image as (height, width, channels), even after `Transpose`."""
+
+    _draws = 0  # How many uniform random numbers it needs for an image.
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        if isinstance(column, _Chain):
+            base, steps, form = column.base, column.steps, column.form
+        else:
+            base, steps, form = column, (), _first_form(column, scope, type(self).__name__)
+        return _Chain(base, (*steps, (self, scope)), self._form_after(form, scope))
+
+    def _form_after(self, form: Form, scope: Scope) -> Form:
+        """Return the form of the results, or raise if images of this form do not suit."""
+        return form
+
+    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
+        """Return what `_apply` gets for each record: by default, a list of its random numbers."""
+        return (
+            draws.uniform(scope.keys(records), self._draws).tolist() if self._draws else [()] * len(records)
+        )
+
+    @abstractmethod
+    def _apply(self, picture: Picture, choice: Any) -> Picture:
+        """Return the transformed picture. `picture` is used up."""
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+class Transpose(ImageTransform):
+    """Put the channels first: (height, width, channels) becomes (channels, height, width)."""
+
+    def _form_after(self, form: Form, scope: Scope) -> Form:
+        if form.transposed:
+            raise ValueError(f"stream {scope.name!r} has been through Transpose already")
+        return form._replace(transposed=True)
+
+    def _apply(self, picture: Picture, choice: Any) -> Picture:
+        return picture  # The write to the batch does it.
+
+
+class _Chain(RecordColumn):
+    def __init__(self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: Form) -> None:
+        self.base, self.steps, self.form = base, steps, form
+        self.inputs = base.view("undecoded") or base
+        shape = None
+        if form.size:
+            shape = (form.channels, *form.size) if form.transposed else (*form.size, form.channels)
+        self.stream = Stream.of_arrays(shape, np.float32 if form.floats else np.uint8, timed=False)
+        self.lengths = ones(len(steps[0][1].table))
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        dtype, transposed = self.stream.dtype, self.form.transposed
+        return [picture.copy(dtype, transposed=transposed) for picture in self._pictures(records, memo)]
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        write(self._pictures(pieces.records, pieces.memo), out, at.tolist(), transposed=self.form.transposed)
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(records, memo)
+
+    def view(self, name: View) -> Column | None:
+        return None if name == "undecoded" else self.base.view(name)
+
+    def _pictures(self, records: Ints, memo: Memo) -> Iterator[Picture]:
+        steps = [(step._apply, step._choices(scope, records)) for step, scope in self.steps]
+        for i, picture in enumerate(self._opened(self.inputs.load(records, memo))):
+            if picture.channels != self.form.channels:
+                raise RecordError(
+                    f"expected {self.form.channels} channels like the other images, but found {picture.channels}."
+                )
+            for apply, choices in steps:
+                picture = apply(picture, choices[i])
+            yield picture
+
+    def _opened(self, values: list[Any]) -> Iterator[Picture]:
+        dtype = _pixel_type(self.base.stream)
+        for _, same in itertools.groupby(values, id):
+            value, *others = same
+            if not isinstance(value, EncodedImage):
+                source: Any = _as_pixels(value, dtype)
+            else:  # The views of one image share its decoding.
+                source = value.decode() if others else value.open()
+            for _ in range(1 + len(others)):
+                yield Picture(source)
+
+
+def _pixel_type(stream: Stream) -> type[np.generic]:
+    return np.uint8 if stream.dtype == np.uint8 else np.float32
+
+
+def _as_pixels(value: Any, dtype: type[np.generic]) -> Array:
+    """Return a contiguous array of shape (height, width, channels), without a copy if `value` is one."""
+    is_array = isinstance(value, np.ndarray)
+    if not (
+        is_array and value.ndim in (2, 3) and value.size and (dtype is np.float32 or value.dtype == dtype)
+    ):
+        found = f"{value.dtype} {value.shape}" if is_array else type(value).__name__
+        raise RecordError(
+            f"expected an image of {np.dtype(dtype)} (height, width, channels), but found {found}."
+        )
+    pixels = np.ascontiguousarray(value, dtype)
+    return pixels if pixels.ndim == 3 else pixels[:, :, None]
+
+
+def _first_form(column: Column, scope: Scope, transform: str) -> Form:
+    """Return the form of a stream that no image transform has just made. One record shows its channels."""
+    stream, table, name = column.stream, scope.table, scope.name
+    # A list of arrays is taken for sequences, so the first axis of an image may count as time.
+    axes = 3 if stream.shape is None else len(stream.shape) + stream.timed
+    is_sequence = stream.timed and axes == 2 and stream.dtype != np.uint8
+    if stream.kind not in ("dense", "integer") or axes not in (2, 3) or is_sequence:
+        raise ValueError(f"{transform} needs images of (height, width, channels), but {name!r} is {stream}")
+    floats = _pixel_type(stream) is np.float32
+
+    def first_shape(record: int) -> tuple[int, ...]:
+        [value] = (column.view("undecoded") or column).load(np.array([record]), {})
+        return (
+            (0, 0, value.channels) if isinstance(value, EncodedImage) else _as_pixels(value, np.float32).shape
+        )
+
+    fixed = stream.shape is not None and not stream.timed
+    if fixed:
+        height, width, channels = (*stream.frame_shape, 1)[:3]
+    else:
+        height, width, channels = table.probe(lambda i: table.naming(name, i, lambda: first_shape(i)))
+    if height in (1, 3) and channels > 4:
+        raise ValueError(
+            f"{transform} needs the channels last, but {name!r} has the shape {(height, width, channels)}. "
+            "Put Transpose at the end."
+        )
+    return Form((height, width) if fixed else None, channels, floats)

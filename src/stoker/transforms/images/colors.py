@@ -1,0 +1,141 @@
+"""Transforms that change pixels' values, and make them float32: `Color`, `Intensity` and `Normalize`."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from stoker.core.arrays import Array
+from stoker.core.errors import StokerError
+from stoker.core.files import PathLike
+from stoker.source.column import RecordError
+from stoker.source.transform import Scope
+from stoker.transforms.images.chain import Form, ImageTransform
+from stoker.transforms.images.opencv_xml import Storage
+from stoker.transforms.images.picture import Affine, Picture
+
+_FLOAT = np.dtype(np.float32)
+
+
+class Color(ImageTransform):
+    """Change brightness, contrast and saturation, each by a fraction drawn between minus and plus its option.
+
+    Pixels become `x * (1 + contrast) + brightness * mean(x)`, clipped to 0 to 255. Then the HSV saturation of
+    three channels is multiplied by `1 + saturation`.
+    """
+
+    _draws = 3
+
+    def __init__(self, *, brightness: float = 0.0, contrast: float = 0.0, saturation: float = 0.0) -> None:
+        self.brightness, self.contrast, self.saturation = brightness, contrast, saturation
+        for name, radius in vars(self).items():
+            if not 0 <= radius <= 1:
+                raise ValueError(f"{name}={radius} must be from 0 to 1")
+
+    def _form_after(self, form: Form, scope: Scope) -> Form:
+        return form._replace(floats=True)
+
+    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
+        from stoker.transforms.images._kernels import change_contrast, change_saturation
+
+        if not (self.brightness or self.contrast or self.saturation):
+            return picture
+        brightness, contrast, saturation = (2 * number - 1 for number in choice)
+        pixels = picture.copy(_FLOAT)
+        values = pixels.reshape(-1)
+        offset = brightness * self.brightness * float(values.sum()) / len(values) if self.brightness else 0
+        change_contrast(values, np.float32(1 + contrast * self.contrast), np.float32(offset))
+        if self.saturation and picture.channels == 3:
+            change_saturation(values, np.float32(1 + saturation * self.saturation))
+        return Picture(pixels)
+
+
+class Intensity(ImageTransform):
+    """Add one random colour to each image, along the principal components in `file`, and clip to 0 to 255.
+
+    The colour is `EigVec @ (EigVal * normal(0, stddev, 3))`, in the order R, G, B. `bgr` says that the images
+    have the opposite order. A grey image gets the colour's grey level.
+    """
+
+    _draws = 6
+
+    def __init__(self, file: PathLike, stddev: float, *, bgr: bool = False) -> None:
+        if not 0 <= stddev < math.inf:
+            raise ValueError(f"{stddev=} must be 0 or more")
+        self.file, self.stddev, self.bgr = file, stddev, bgr
+        storage = Storage(file)
+        self._axes = storage.numbers("EigVec/data", (3, 3)) * storage.numbers("EigVal/data", (3,)).astype(
+            float
+        )
+
+    def _form_after(self, form: Form, scope: Scope) -> Form:
+        if form.channels not in (1, 3):
+            raise ValueError(f"Intensity needs 1 or 3 channels, but {scope.name!r} has {form.channels}")
+        return form._replace(floats=True)
+
+    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
+        from stoker.transforms.images._kernels import shift_rows
+
+        pairs = zip(choice[:3], choice[3:], strict=True)
+        normal = [
+            math.sqrt(-2 * math.log1p(-u)) * math.cos(math.tau * v) for u, v in pairs
+        ]  # Box and Muller.
+        shift = (self._axes * normal).sum(axis=1) * self.stddev
+        if picture.channels == 1:
+            shift = (shift * (0.299, 0.587, 0.114)).sum(keepdims=True)
+        pixels = picture.copy(_FLOAT)
+        row = np.tile((shift[::-1] if self.bgr else shift).astype(_FLOAT), picture.width)
+        shift_rows(pixels.reshape(picture.height, -1), row)
+        return Picture(pixels)
+
+
+class Normalize(ImageTransform):
+    """Turn pixels into float32 `(x - mean) / std`. With no arguments it only converts them.
+
+    Each is a number, or a number for each channel. `mean` may also be an image: an array (height, width,
+    channels), or the path of an OpenCV mean file. Such a file is in the order B, G, R, and is reversed to suit
+    RGB images unless `bgr` is true.
+    """
+
+    def __init__(self, mean: ArrayLike | PathLike = 0.0, std: ArrayLike = 1.0, *, bgr: bool = False) -> None:
+        self.mean, self.std, self.bgr = mean, std, bgr
+        self._origin = "the mean"
+        if isinstance(mean, str | os.PathLike):
+            storage = Storage(mean)
+            image = storage.numbers("MeanImg/data", tuple(map(storage.size, ("Row", "Col", "Channel"))))
+            mean, self._origin = image if bgr else image[:, :, ::-1], f"the mean in {storage.file}"
+        means, stds = np.array(mean, _FLOAT, ndmin=1), np.array(std, _FLOAT, ndmin=1)
+        if means.ndim not in (1, 3) or not means.size or not np.isfinite(means).all():
+            raise ValueError("mean must be finite: a number, one for each channel, an image or a path")
+        if stds.ndim != 1 or not stds.size or not (np.isfinite(stds) & (stds >= np.finfo(_FLOAT).tiny)).all():
+            raise ValueError(f"{std=} must be above 0: a number, or one for each channel")
+        self._affine = Affine(means, 1 / stds)
+
+    def _form_after(self, form: Form, scope: Scope) -> Form:
+        mean = self._affine.mean
+        for name, values in (("mean", mean), ("std", self._affine.factor)):
+            if values.ndim == 1 and len(values) not in (1, form.channels):
+                raise ValueError(
+                    f"{name} has {len(values)} numbers, but {scope.name!r} has {form.channels} channels"
+                )
+        if mean.ndim == 1:
+            return form._replace(floats=True)
+        size = form.size or (mean.shape[0], mean.shape[1])
+        if (*size, form.channels) != mean.shape:
+            raise StokerError(self._misfit(mean, (*size, form.channels)))
+        return form._replace(size=size, floats=True)
+
+    def _apply(self, picture: Picture, choice: Any) -> Picture:
+        mean = self._affine.mean
+        if mean.ndim == 3 and (shape := (picture.height, picture.width, picture.channels)) != mean.shape:
+            raise RecordError(self._misfit(mean, shape))
+        return picture.through(self._affine)
+
+    def _misfit(self, mean: Array, shape: tuple[int, ...]) -> str:
+        ours, theirs = (" x ".join(map(str, sizes)) for sizes in (mean.shape, shape))
+        return (
+            f"{self._origin} is {ours} (height x width x channels), but the image is {theirs}. "
+            "Scale the images to the mean's size, or use another mean."
+        )

@@ -1,0 +1,134 @@
+"""An image on its way through a chain of transforms, with the work that can wait until it is written."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.core.arrays import Array
+from stoker.core.pixels import OpenJpeg
+from stoker.source.column import RecordError
+
+_GROUP_BYTES = 1 << 17  # Small images are written many at a call, so that threads seldom wait for the GIL.
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """`(pixels - mean) * factor`. `mean` is float32 (channels,) or a whole image; `factor` is (channels,)."""
+
+    mean: Array
+    factor: Array
+
+
+_UNCHANGED = Affine(np.zeros(1, np.float32), np.ones(1, np.float32))
+
+
+class Picture:
+    """A window of `source`, then mirrored if `mirrored`, then put through `affine`.
+
+    `source` is uint8 or float32 (height, width, channels). It may be borrowed, so it is never changed.
+    """
+
+    __slots__ = ("affine", "channels", "height", "left", "mirrored", "source", "top", "width")
+
+    def __init__(self, source: Array | OpenJpeg) -> None:
+        self.source = source
+        self.height, self.width, self.channels = source.shape
+        self.top = self.left = 0
+        self.mirrored = False
+        self.affine = _UNCHANGED
+
+    def crop(self, top: int, left: int, height: int, width: int) -> "Picture":
+        picture = self._movable()
+        picture.top += top
+        picture.left += picture.width - left - width if picture.mirrored else left
+        picture.height, picture.width = height, width
+        return picture
+
+    def mirror(self) -> "Picture":
+        picture = self._movable()
+        picture.mirrored = not picture.mirrored
+        return picture
+
+    def through(self, affine: Affine) -> "Picture":
+        picture = self if self.affine is _UNCHANGED else Picture(self.pixels())
+        picture.affine = affine
+        return picture
+
+    def _movable(self) -> "Picture":
+        """Return the picture with nothing left to do that depends on a pixel's place."""
+        return self if self.affine.mean.ndim == 1 else Picture(self.pixels())
+
+    def decoded(self) -> Array:
+        """Return `source` as an array, down to the bottom of the window at least."""
+        if isinstance(self.source, OpenJpeg):
+            self.source = self.source.top_rows(self.top + self.height)
+        return self.source
+
+    def pixels(self) -> Array:
+        """Return the result so far. It may be a view of `source`."""
+        if self.affine is not _UNCHANGED:
+            return self.copy(np.dtype(np.float32))
+        source = self.decoded()
+        if self.mirrored:
+            return self.copy(source.dtype)
+        return source[self.top : self.top + self.height, self.left : self.left + self.width]
+
+    def copy(self, dtype: np.dtype[np.generic], *, transposed: bool = False) -> Array:
+        """Return the result so far as a new array."""
+        sides = (self.height, self.width)
+        out = np.empty((self.channels, *sides) if transposed else (*sides, self.channels), dtype)
+        write([self], out[None], [0], transposed=transposed)
+        return out
+
+
+def write(pictures: Iterable[Picture], out: Array, at: list[int], *, transposed: bool) -> None:
+    """Finish each picture into `out[at[i]]`. All have been through the same transforms."""
+    shape = (*out.shape[2:], out.shape[1]) if transposed else out.shape[1:]
+    sources: list[Array] = []
+    places: list[int] = []
+    held, affine = 0, _UNCHANGED
+
+    def flush() -> None:
+        from stoker.transforms.images._kernels import write_images
+
+        first = sources[0]
+        alone = len(sources) == 1 and first.flags.writeable
+        pixels = first.reshape(-1) if alone else np.frombuffer(bytearray().join(sources), first.dtype)  # type: ignore[arg-type]
+        mean, factor = _tables(affine, shape[1], shape[2], transposed)
+        planes = out.reshape(len(out), len(mean), shape[0], -1)
+        write_images(pixels, np.array(places).reshape(-1, 4), shape[2], mean, factor, planes)
+        sources.clear()
+        places.clear()
+
+    for picture, number in zip(pictures, at, strict=True):
+        found = (picture.height, picture.width, picture.channels)
+        if found != shape:
+            raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
+        source = picture.decoded()
+        if sources and (
+            source.nbytes >= _GROUP_BYTES or picture.affine is not affine or source.dtype != sources[0].dtype
+        ):
+            flush()
+        held, affine, stride = held if sources else 0, picture.affine, source.shape[1] * shape[2]
+        places += (held + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
+        sources.append(source)
+        held += source.size
+        if held * source.itemsize >= _GROUP_BYTES:
+            flush()
+    if sources:
+        flush()
+
+
+@functools.lru_cache(maxsize=16)
+def _tables(affine: Affine, width: int, channels: int, transposed: bool) -> tuple[Array, Array]:
+    """Return the mean and the factor as `write_images` takes them."""
+
+    def laid_out(values: Array) -> Array:
+        image = np.broadcast_to(values, (len(values) if values.ndim == 3 else 1, width, channels))
+        return np.array(
+            image.transpose(2, 0, 1) if transposed else image.reshape(1, len(image), -1), order="C"
+        )
+
+    return laid_out(affine.mean), laid_out(affine.factor)[:, 0].copy()
