@@ -123,7 +123,11 @@ class _Mixed(Composed):
                 takes.append((table, []))
             takes[-1][1].append(np.sort(records))
         sample = chain([table.take(np.concatenate(records)) for table, records in takes])
-        return replace(sample, left_out=takes[0][0].left_out)
+        counts = [len(records) for _, picks in takes for records in picks]
+        return replace(
+            _salted(sample, Draw().key("copy"), np.repeat(np.arange(copies), counts)),
+            left_out=takes[0][0].left_out,
+        )
 
     def _labelled(self, table: Table, i: int) -> Table:
         name, zeros = self._names[i], np.zeros(len(table), np.int64)
@@ -136,11 +140,18 @@ class _Mixed(Composed):
         if self._separate:  # Hashes stay apart from any other group, here or in a source around this one.
             groups = hashed(key, zeros if groups is None else groups.astype(np.int64)).view(np.int64)
         return replace(
-            table,
+            _salted(table, key, zeros),
             corpus=corpus,
             weights=weights if table.weights is None else weights * table.weights,
             groups=groups,
         )
+
+
+def _salted(table: Table, key: np.uint64, numbers: Ints) -> Table:
+    """Return the table with records of one id but different `numbers` kept apart for later transforms."""
+    return replace(
+        table, salts=hashed(key, numbers if table.salts is None else numbers ^ table.salts.view(np.int64))
+    )
 
 
 def _by_length(table: Table) -> Ints:

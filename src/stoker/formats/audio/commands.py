@@ -1,0 +1,46 @@
+"""Recordings that are the output of a command. Their path is the command, followed by `|`."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from stoker.core.arrays import Ints
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.files import Files
+from stoker.core.pipes import read_command
+from stoker.formats.audio.headers import probe
+from stoker.formats.audio.ranges import Ranges
+
+_PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.flac) *\|")
+
+
+def refusal(path: str) -> str:
+    return (
+        f"the audio comes from the command {path!r}, and commands in data files run only with "
+        "allow_commands=True. Pass that if you trust this file."
+    )
+
+
+def simplified(path: str) -> tuple[str, bool]:
+    """Return the path to read for a command, and whether it still is a command."""
+    plain = _PLAIN_FLAC.fullmatch(path)  # Reading that file gives the same samples, with no process.
+    return (plain[1], False) if plain else (path, True)
+
+
+def output_of(path: str) -> Iterator[bytes]:
+    try:
+        with read_command(path[:-1].strip()) as output:
+            yield from iter(lambda: output.read(1 << 20), b"")
+    except StokerError as error:
+        raise FormatError(f"{error}.") from None
+
+
+def run(path: str) -> tuple[Ranges, Ints]:
+    """Return the output of a command as one range, and its header as one row."""
+    content = np.frombuffer(bytearray().join(output_of(path)), np.uint8)
+    ranges = Ranges.whole(Files.in_memory(path, content))
+    headers, faults = probe(*ranges, piped=True)
+    if faults:
+        raise faults[0]
+    return ranges, headers
