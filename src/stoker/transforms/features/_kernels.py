@@ -1,0 +1,172 @@
+"""Loops over the pieces of a batch. Piece `i` has `counts[i]` frames and starts at frame `at[i]`.
+
+Arrays of numbers are flat, with `dim` numbers a frame. Inner loops use unsigned indices, so that they need
+no test for negatives and can be vectorized. A frame's result never depends on how its record was cut.
+"""
+
+import numpy as np
+
+from stoker.core import _libc
+from stoker.core._hash import uniform
+from stoker.core.arrays import Array, Bytes, Hashes, Ints
+from stoker.core.jit import inline, kernel
+
+_TILE = 2048  # How many numbers are worked on at a time, so that they stay in the first cache.
+
+
+@kernel
+def repeat_edges(out: Bytes, size: int, at: Ints, counts: Ints, firsts: Ints, present: Ints) -> None:
+    """Complete each piece, of which `present` frames from `firsts` on are there. A frame has `size` bytes."""
+    origin = np.int64(out.ctypes.data)
+    for i in range(len(at)):
+        if 0 < present[i] < counts[i]:
+            last = firsts[i] + present[i] - 1
+            for frame in range(at[i], firsts[i]):
+                _libc.memmove(origin + frame * size, origin + firsts[i] * size, size)
+            for frame in range(last + 1, at[i] + counts[i]):
+                _libc.memmove(origin + frame * size, origin + last * size, size)
+
+
+@kernel
+def splice(frames: Bytes, firsts: Ints, counts: Ints, step: int, width: int, out: Bytes, at: Ints) -> None:
+    """Make frame `t` of a piece from the `width` bytes at `firsts + t * step`.
+
+    It goes backward, so that a piece may lie at the start of its own place if `step <= width`.
+    """
+    source, target = np.int64(frames.ctypes.data), np.int64(out.ctypes.data)
+    for i in range(len(at)):
+        for t in range(counts[i] - 1, -1, -1):
+            _libc.memmove(target + (at[i] + t) * width, source + firsts[i] + t * step, width)
+
+
+@inline
+def _add_pair(
+    sums: Array, size: int, values: Array, after: int, before: int, weight: float, odd: int
+) -> None:
+    ahead, behind = np.uint64(after), np.uint64(before)
+    if odd:
+        for k in range(np.uint64(size)):
+            sums[k] += weight * (values[ahead + k] - values[behind + k])
+    else:
+        for k in range(np.uint64(size)):
+            sums[k] += weight * (values[ahead + k] + values[behind + k])
+
+
+@kernel
+def add_deltas(
+    values: Array, firsts: Ints, counts: Ints, dim: int, weights: Array, out: Array, at: Ints
+) -> None:
+    """Write frames with their derivatives. `values` has each piece from frame `firsts` on, and its margins."""
+    orders, tile = len(weights), max(_TILE // max(dim, 1), 1)
+    sums, size = np.empty(tile * dim, values.dtype), dim * values.itemsize
+    stride = size * (orders + 1)
+    for i in range(len(at)):
+        for start in range(0, counts[i], tile):
+            frames, first = min(tile, counts[i] - start), (firsts[i] + start) * dim
+            source = np.int64(values.ctypes.data) + first * values.itemsize
+            target = np.int64(out.ctypes.data) + (at[i] + start) * stride
+            for order in range(orders + 1):
+                if order:
+                    source, middle = np.int64(sums.ctypes.data), weights[order - 1, 0]
+                    for k in range(np.uint64(frames * dim)):
+                        sums[k] = middle * values[np.uint64(first) + k]
+                    for j in range(1, weights.shape[1]):
+                        weight, gap = weights[order - 1, j], j * dim
+                        if weight != 0:
+                            _add_pair(sums, frames * dim, values, first + gap, first - gap, weight, order & 1)
+                for t in range(frames):
+                    _libc.memmove(target + t * stride + order * size, source + t * size, size)
+
+
+@inline
+def _shift_and_scale(
+    values: Array, dim: int, at: int, count: int, means: Array, scales: Array, row: int
+) -> None:
+    norm = np.uint64(row * dim)
+    for t in range(at, at + count):
+        frame = np.uint64(t * dim)
+        for k in range(np.uint64(dim)):
+            values[frame + k] = (values[frame + k] - means[norm + k]) * scales[norm + k]
+
+
+@kernel
+def normalize(
+    values: Array, dim: int, at: Ints, counts: Ints, rows: Ints, means: Array, scales: Array
+) -> None:
+    for i in range(len(at)):
+        _shift_and_scale(values, dim, at[i], counts[i], means, scales, rows[i])
+
+
+@inline
+def _moments(values: Array, dim: int, at: int, count: int, sums: Array, squares: Array) -> None:
+    for k in range(dim):
+        sums[k] = squares[k] = 0.0
+    for t in range(at, at + count):
+        frame = np.uint64(t * dim)
+        for k in range(np.uint64(dim)):
+            value = np.float64(values[frame + k])
+            sums[k] += value
+            squares[k] += value * value
+
+
+@kernel
+def normalize_each(values: Array, dim: int, at: Ints, counts: Ints, variance: bool, floor: float) -> None:
+    """Normalize each piece by its own frames."""
+    sums, squares = np.empty(dim), np.empty(dim)
+    means, scales = np.empty(dim, values.dtype), np.empty(dim, values.dtype)
+    for i in range(len(at)):
+        _moments(values, dim, at[i], counts[i], sums, squares)
+        for k in range(dim):
+            means[k] = mean = sums[k] / counts[i]
+            scales[k] = 1 / np.sqrt(max(squares[k] / counts[i] - mean * mean, floor)) if variance else 1.0
+        _shift_and_scale(values, dim, at[i], counts[i], means, scales, 0)
+
+
+@inline
+def _draw_span(key: np.uint64, number: int, longest: int, size: int) -> tuple[int, int]:
+    """Return the start and the end of mask `number`, which covers up to `longest` of `size` places."""
+    width = int(uniform(key, 2 * number) * (longest + 1))
+    start = int(uniform(key, 2 * number + 1) * (size - width + 1))
+    return start, start + width
+
+
+@inline
+def _set(values: Array, start: int, stop: int, value: float) -> None:
+    for k in range(start, stop):
+        values[np.uint64(k)] = value
+
+
+@kernel
+def mask(
+    values: Array,
+    dim: int,
+    at: Ints,
+    starts: Ints,
+    counts: Ints,
+    lengths: Ints,
+    keys: Hashes,
+    bands: int,
+    max_bins: int,
+    runs: int,
+    max_frames: int,
+    max_fraction: float,
+    value: float,
+    use_mean: bool,
+) -> None:
+    """Mask the pieces, which are the frames from `starts` on of records with these lengths and keys."""
+    sums, squares = np.empty(dim), np.empty(dim)
+    for i in range(len(at)):
+        if use_mean:
+            _moments(values, dim, at[i], counts[i], sums, squares)
+            value = 0.0
+            for total in sums:
+                value += total / (counts[i] * dim)
+        for band in range(bands):
+            low, high = _draw_span(keys[i], band, max_bins, dim)
+            for t in range(at[i], at[i] + counts[i]):
+                _set(values, t * dim + low, t * dim + high, value)
+        for run in range(runs):
+            longest = min(max_frames, int(max_fraction * lengths[i] / runs))
+            start, stop = _draw_span(keys[i], bands + run, longest, lengths[i])
+            start, stop = max(start - starts[i], 0), min(stop - starts[i], counts[i])
+            _set(values, (at[i] + start) * dim, (at[i] + stop) * dim, value)

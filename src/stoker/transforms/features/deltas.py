@@ -1,0 +1,68 @@
+"""`Deltas`."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.source.column import Column, DenseColumn, Pieces
+from stoker.source.transform import Scope, Transform
+from stoker.transforms.features.columns import (
+    FrameColumn,
+    as_floats,
+    check_count,
+    fill_extended,
+    frame_size,
+    widened,
+)
+
+
+@dataclass(frozen=True)
+class Deltas(Transform):
+    """Append time derivatives up to `order`, each a regression over `window` frames on either side.
+
+    The values are those of Kaldi's `add-deltas`. A frame grows to `order + 1` times its size.
+
+    >>> from stoker import from_arrays
+    >>> from_arrays(x=[[0.0, 2.0, 4.0]]).transform(x=Deltas(order=1, window=1))[0]["x"].tolist()
+    [[0.0, 1.0], [2.0, 2.0], [4.0, 1.0]]
+    """
+
+    order: int = 2
+    window: int = 2
+
+    def __post_init__(self) -> None:
+        check_count("order", self.order, 1)
+        check_count("window", self.window, 1)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        return _WithDeltas(as_floats(self, column, scope), scope, self._weights())
+
+    def _weights(self) -> Array:
+        """Return each derivative's weights for the frames `t`, `t + 1`, ... Those before `t` mirror them."""
+        slope = np.arange(-self.window, self.window + 1)
+        weights, taps = np.zeros((self.order, self.order * self.window + 1)), np.ones(1)
+        for row in weights:
+            taps = np.convolve(taps, slope / (slope @ slope))
+            row[: len(taps) // 2 + 1] = taps[len(taps) // 2 :]
+        return weights
+
+
+class _WithDeltas(FrameColumn, DenseColumn):
+    def __init__(self, base: Column, scope: Scope, weights: Array) -> None:
+        super().__init__(base, scope)
+        self.weights = weights.astype(base.stream.dtype)
+        self.stream = replace(base.stream, shape=widened(base.stream.frame_shape, len(weights) + 1))
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        from stoker.transforms.features._kernels import add_deltas
+
+        reach, stream = self.weights.shape[1] - 1, self.base.stream
+        counts = np.where(pieces.counts, pieces.counts + 2 * reach, 0)
+        firsts = offsets_of(counts)
+        frames = memory.empty((int(firsts[-1]), *stream.frame_shape), stream.dtype)
+        needed = Pieces(pieces.records, pieces.starts - reach, counts, pieces.memo)
+        fill_extended(self.base, needed, frames, firsts[:-1])
+        dim = frame_size(self.base)
+        add_deltas(frames.reshape(-1), firsts + reach, pieces.counts, dim, self.weights, out.reshape(-1), at)

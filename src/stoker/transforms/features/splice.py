@@ -1,0 +1,123 @@
+"""`Context` and `Subsample`. Both pick frames, so that one after the other is a single step."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
+from stoker.core.sparse import SparseRows
+from stoker.source.column import Column, DenseColumn, Pieces, SparseColumn, View
+from stoker.source.transform import Scope, Transform
+from stoker.transforms.features.columns import FrameColumn, check_count, check_stream, fill_extended, widened
+
+
+@dataclass(frozen=True)
+class Context(Transform):
+    """Join each frame with `left` frames before it and `right` after it. The edge frames of a record repeat.
+
+    >>> from stoker import from_arrays
+    >>> from_arrays(x=[[1, 2, 3]]).transform(x=Context(1, 1))[0]["x"].tolist()
+    [[1, 1, 2], [1, 2, 3], [2, 3, 3]]
+    """
+
+    left: int
+    right: int
+
+    def __post_init__(self) -> None:
+        check_count("left", self.left)
+        check_count("right", self.right)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        check_stream(self, column, scope)
+        if not (self.left or self.right):
+            return column
+        return _Spliced(column, scope, left=int(self.left), width=int(self.left + 1 + self.right))
+
+
+@dataclass(frozen=True)
+class Subsample(Transform):
+    """Keep the frames `offset`, `offset + factor`, ... of features, labels or sparse rows.
+
+    >>> from stoker import from_arrays
+    >>> from_arrays(x=[[0, 1, 2, 3, 4]]).transform(x=Subsample(3))[0]["x"].tolist()
+    [0, 3]
+    """
+
+    factor: int
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("factor", self.factor, 1)
+        check_count("offset", self.offset)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        check_stream(self, column, scope, sparse=True)
+        step, offset = int(self.factor), int(self.offset)
+        if isinstance(column, _Spliced):  # The frames that are dropped need never be spliced.
+            step, offset = step * column.step, offset * column.step + column.offset
+            return _Spliced(column.base, scope, step, offset, column.left, column.width)
+        return (_SparseSteps if column.stream.kind == "sparse" else _Spliced)(column, scope, step, offset)
+
+
+class _Picked(FrameColumn):
+    """Frame `t` is made of `width` frames of `base`, from `offset + t * step - left` on."""
+
+    def __init__(
+        self, base: Column, scope: Scope, step: int = 1, offset: int = 0, left: int = 0, width: int = 1
+    ) -> None:
+        self.step, self.offset, self.left, self.width = step, offset, left, width
+        super().__init__(base, scope)
+        stream = base.stream
+        shape = widened(stream.frame_shape, width) if width > 1 else stream.shape
+        self.stream = replace(stream, shape=shape, rate=stream.rate and stream.rate / step)
+
+    def lengths_after(self, lengths: Ints) -> Ints:
+        if (self.step, self.offset) == (1, 0):
+            return lengths
+        return np.maximum(lengths - self.offset + self.step - 1, 0) // self.step
+
+    def needed(self, pieces: Pieces) -> Pieces:
+        """Return the pieces of `base` that these are made of."""
+        some = pieces.counts > 0
+        starts = (pieces.starts * self.step + (self.offset - self.left)) * some
+        counts = (pieces.counts * self.step + (self.width - self.step)) * some
+        return Pieces(pieces.records, starts, counts, pieces.memo)
+
+    def view(self, name: View) -> Column | None:
+        return None if name == "rate" and self.step > 1 else super().view(name)
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.base = self.base.held(everything)
+        return twin
+
+    def held_bytes(self) -> int:
+        return self.base.held_bytes() * self.step
+
+
+class _Spliced(_Picked, DenseColumn):
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        from stoker.transforms.features._kernels import splice
+
+        needed, stream = self.needed(pieces), self.base.stream
+        one_each = pieces.counts.max(initial=0) <= 1
+        if one_each or self.step <= self.width:  # What a piece is made of fits into its own place.
+            frames, firsts = out.reshape(len(out) * self.width, *stream.frame_shape), at * self.width
+        else:
+            firsts = offsets_of(needed.counts)
+            frames = memory.empty((int(firsts[-1]), *stream.frame_shape), stream.dtype)
+        fill_extended(self.base, needed, frames, firsts[: len(at)])
+        if not one_each:
+            step, width = self.step * stream.frame_bytes, self.stream.frame_bytes
+            splice(
+                as_bytes(frames), firsts * stream.frame_bytes, pieces.counts, step, width, as_bytes(out), at
+            )
+
+
+class _SparseSteps(_Picked, SparseColumn):
+    def rows(self, pieces: Pieces) -> SparseRows:
+        needed = self.needed(pieces)
+        firsts = np.repeat(offsets_of(needed.counts)[:-1], pieces.counts)
+        return self.base.rows(needed).take(firsts + spread(0 * pieces.counts, pieces.counts) * self.step)
