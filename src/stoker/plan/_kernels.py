@@ -7,8 +7,8 @@ from stoker.core.arrays import Hashes, Ints
 from stoker.core.jit import inline, kernel
 
 # `Buckets` shuffles records within pools of like length. Larger pools mix better; narrower ones pad less.
-_POOL_BATCHES = 16
-_POOL_SPREAD = 0.05
+_POOL_BATCHES = 20
+_POOL_SPREAD = 0.02  # Of the sum of its longest length and the mean length: short records cost little.
 
 
 @inline
@@ -54,15 +54,18 @@ def cut_sorted(
 
     A pool's batches all have room for its longest record, so its records can trade places freely.
     """
-    count = pool = 0
+    count = pool = total = 0
+    for length in lengths:
+        total += length
     for segment in range(len(segments) - 1):
         at, end = segments[segment], segments[segment + 1]
         while at < end:
             longest = lengths[at]
             size = min(max(int(max_frames / (longest + longest * longest * quadratic)), 1), max_records)
+            shortest = longest - _POOL_SPREAD * (longest + total / len(lengths))
             for batch in range(_POOL_BATCHES):
                 stop = min(at + size, end)
-                if batch and (at == end or lengths[stop - 1] < longest * (1 - _POOL_SPREAD)):
+                if batch and (at == end or lengths[stop - 1] < shortest):
                     break
                 stops[count] = at = stop
                 count += 1

@@ -108,6 +108,38 @@ class Source:
         """Return the source with each record, a dict of streams, replaced by `function(record)`."""
         return Derived(RecordFunction(function), self)
 
+    def chunks(
+        self,
+        widths: int | Sequence[int],
+        *,
+        left: int = 0,
+        right: int = 0,
+        subsampling: int = 1,
+        overlap: int = 0,
+        inputs: str | Iterable[str] | None = None,
+        periods: Mapping[str, int] | None = None,
+        weights: str | None = None,
+        tolerance: int = 0,
+    ) -> "Source":
+        """Return the records cut into chunks of these widths, with context, anew in each epoch.
+
+        The cuts are those of Kaldi's egs; see `stoker.source.chunks.chunks` for the options.
+        """
+        from stoker.source.chunks import chunks
+
+        return chunks(
+            self,
+            widths,
+            left=left,
+            right=right,
+            subsampling=subsampling,
+            overlap=overlap,
+            inputs=inputs,
+            periods=periods,
+            weights=weights,
+            tolerance=tolerance,
+        )
+
     def cache(self, *, max_bytes: int | None = None) -> "Source":
         """Return the source with decoded records kept in memory, until `max_bytes` are used.
 

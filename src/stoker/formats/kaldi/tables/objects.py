@@ -18,6 +18,10 @@ _SAMPLE_RECORDS = 64
 UNKNOWN_SIZE = 1 << 62
 
 
+class HoldsEgsError(FormatError):
+    """The table is no plain one."""
+
+
 def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -> Ints:
     """Return a row for each of the first records of an archive that goes on to byte `limit`.
 
@@ -64,7 +68,7 @@ def detect_kind(read: Callable[[int], tuple[Bytes, int]], *, keyed: bool) -> int
             return c.MATRIX
         first = data[walks[c.TEXT][0, c.KEY_END] + keyed :][:64].tobytes()
         token = first.removeprefix(b"\0B")[:3]
-        if first.startswith(b"\0B") and token[:1] not in (b"\4", b"\10"):
+        if first.startswith(b"<Nnet3") or (first.startswith(b"\0B") and token[:1] not in (b"\4", b"\10")):
             return c.VECTOR if token[1:] == b"V " else c.MATRIX
         if all(_settled(found) for found in walks) or len(data) >= min(limit, c.MOST_RECORD_BYTES):
             break
@@ -97,7 +101,7 @@ def _score(found: Ints) -> tuple[int, bool, int]:
 
 def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int) -> FormatError:
     """Return the error for a bad row of a scan over `data`, which starts at byte `base` of its file."""
-    status, key, key_end, body, end, form, rows, columns = row.tolist()
+    status, key, key_end, body, end, _, rows, columns = row.tolist()
     name = decode(data[key:key_end]) if key < key_end and status != c.BAD_KEY else None
     near, again = data[end : end + 24].tobytes(), "copy or write it again."
     if base == 0 and data[:2].tobytes() in (b"\x1f\x8b", b"\xff\xfe", b"\xfe\xff"):
@@ -119,7 +123,7 @@ def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int
         problem = f"row {rows} is of the wrong length for {_NAMES[kind]}." if kind == c.MATRIX else ""
         problem = problem or f"this line or bracket cannot end here in {_NAMES[kind]}."
     elif b"<Nnet3" in near:
-        problem = "this archive holds egs. Read it with read_egs."
+        return HoldsEgsError("this archive holds egs. Read it with read_egs.", file=file, key=name)
     else:
         expected = _NAMES[kind] if status == c.BAD_TYPE else f"a number that fits {_NAMES[kind]}"
         problem = (

@@ -1,0 +1,112 @@
+"""The commands of `stoker`. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+from typer import Option
+
+import stoker
+from stoker.cli.options import AllowCommands, PdfsFrom, Section, Sources, States
+from stoker.core.errors import StokerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stoker {stoker.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _stoker(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Turn speech, sequence and image corpora into training batches."""
+
+
+@app.command()
+def demo() -> None:
+    """Make a small corpus and read it."""
+    from stoker.cli.demo import run_demo
+
+    for text in run_demo():
+        print(text, flush=True)
+
+
+@app.command()
+def inspect(
+    sources: Sources,
+    key: Annotated[str | None, Option(metavar="ID", help="Show this record.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
+    plot: Annotated[str | None, Option(metavar="FILE", help="Draw an eg, or a grid of images.")] = None,
+    pdfs_from: PdfsFrom = None,
+    states: States = None,
+    section: Section = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Show streams, shapes, counts and lengths, or explain egs."""
+    from stoker.cli.inspect import inspect_sources
+    from stoker.cli.sources import Opening, open_source
+
+    opened = [open_source(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
+    facts, words = inspect_sources(opened, key, plot)
+    print(json.dumps(facts, indent=2) if as_json else words)
+
+
+@app.command()
+def bench(
+    sources: Sources,
+    max_frames: Annotated[int | None, Option(min=1, help="Buckets of at most so many padded frames.")] = None,
+    size: Annotated[int | None, Option(min=1, help="Batches of so many records.")] = None,
+    frames: Annotated[int | None, Option(min=1, help="Batches of so many single frames.")] = None,
+    truncate: Annotated[
+        int | None, Option(min=1, help="Cut records to this length, in --size slots.")
+    ] = None,
+    shuffle: Annotated[bool, Option(help="Read in random order.")] = True,
+    window_frames: Annotated[int | None, Option(min=1, help="Shuffle within windows of this size.")] = None,
+    threads: Annotated[int | None, Option(min=0, help="Default: one for each core.")] = None,
+    pdfs_from: PdfsFrom = None,
+    states: States = None,
+    section: Section = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Read one epoch and print its statistics."""
+    from stoker.cli.bench import choose_packer, read_epoch
+    from stoker.cli.sources import Opening, joined, open_source
+
+    source = joined(
+        [open_source(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
+    )
+    packer = choose_packer(source, max_frames, size, frames, truncate)
+    reader = stoker.Reader(
+        source, packer, shuffle=shuffle, window_frames=window_frames, threads=threads, world_size=1
+    )
+    print(f"{packer}\n{read_epoch(reader, source)}")
+
+
+@app.command(
+    add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)
+def egs(context: typer.Context) -> None:
+    """Copy, shuffle, merge, combine and make Kaldi egs."""
+    from stoker.cli.egs import main
+
+    raise typer.Exit(main(context.args))
+
+
+def run() -> None:
+    """Run a command, and turn the mistakes that users make into one line."""
+    logging.basicConfig(format="warning: %(message)s")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Ids can be in any encoding.
+    try:
+        app(prog_name="stoker")
+    except (StokerError, ValueError, OSError, ModuleNotFoundError) as error:
+        if os.environ.get("STOKER_TRACEBACK"):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,114 @@
+"""What `stoker inspect` says about any source."""
+
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Ints
+from stoker.core.sparse import is_sparse
+from stoker.source.table import Table
+
+_BINS = 10
+_BAR = 40
+
+
+def facts(table: Table, key: str | None = None) -> dict[str, Any]:
+    """Return the facts about a table, or about one of its records, as values that survive JSON."""
+    if key is not None:
+        record = table.record(position_of(table, key))
+        return {"id": key, "streams": {name: _value_facts(value) for name, value in record.items()}}
+    good = np.setdiff1d(np.arange(len(table)), list(table.faults)) if table.faults else slice(None)
+    streams: dict[str, dict[str, Any]] = {}
+    for name, column in table.columns.items():
+        stream = column.stream
+        streams[name] = {
+            "type": str(stream),
+            "kind": stream.kind,
+            "shape": stream.shape,
+            "classes": stream.classes,
+        }
+        if stream.timed and column.lengths is not None and len(lengths := column.lengths[good]):
+            streams[name] |= _length_facts(lengths, stream.rate)
+    bad = [f"{table.ids[record]}: {error}" for record, error in table.faults.items()]
+    return {
+        "records": len(table),
+        "first_ids": list(table.ids[:3]),
+        "streams": streams,
+        "left_out": {**table.left_out},
+        "bad": bad,
+    }
+
+
+def position_of(table: Table, key: str) -> int:
+    if (record := table.ids.position(key)) < 0:
+        raise ValueError(f"no record has the id {key!r}; the ids are {table.ids}")
+    return record
+
+
+def _length_facts(lengths: Ints, rate: float | None) -> dict[str, Any]:
+    shortest, longest, frames = int(lengths.min()), int(lengths.max()), int(lengths.sum())
+    width = (longest - shortest) // _BINS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    return {
+        "frames": frames,
+        "seconds": frames / rate if rate else None,
+        "shortest": shortest,
+        "longest": longest,
+        "histogram": [
+            [shortest + i * width, shortest + (i + 1) * width - 1, n] for i, n in enumerate(counts)
+        ],
+    }
+
+
+def _value_facts(value: Any) -> dict[str, Any]:
+    if not (isinstance(value, np.ndarray) or is_sparse(value)):
+        return {"value": value if isinstance(value, str) else repr(value)}
+    numbers = value.data if is_sparse(value) else value
+    result = {"type": f"{'sparse ' * is_sparse(value)}{value.dtype}", "shape": list(value.shape)}
+    return result | ({"range": [numbers.min().item(), numbers.max().item()]} if numbers.size else {})
+
+
+def words(found: dict[str, Any]) -> str:
+    """Return the result of `facts` for people."""
+    streams = found["streams"]
+    width = max(map(len, streams), default=0)
+    if "id" in found:
+        shown = {
+            name: ", ".join(f"{key} {value}" for key, value in each.items()) for name, each in streams.items()
+        }
+        return "\n".join(
+            [f"record {found['id']}", *(f"  {name:{width}}  {text}" for name, text in shown.items())]
+        )
+    lines = [
+        f"{found['records']:,} records"
+        + (f", such as {', '.join(found['first_ids'])}" if found["records"] else "")
+    ]
+    lines += [f"  {name:{width}}  {_stream_words(stream)}" for name, stream in streams.items()]
+    lines += [f"  left out: {count:,} ({reason})" for reason, count in found["left_out"].items()]
+    if found["bad"]:
+        lines.append(f"  {len(found['bad']):,} bad records, the first being {found['bad'][0]}")
+    for name, stream in streams.items():
+        if histogram := stream.get("histogram"):
+            most, digits = max(count for *_, count in histogram), len(f"{histogram[-1][1]:,}")
+            lines.append(f"lengths of {name}")
+            for low, high, count in histogram:
+                lines.append(
+                    f"  {low:{digits},} - {high:{digits},}  {'#' * -(-_BAR * count // most):{_BAR}} {count:,}"
+                )
+            break
+    return "\n".join(lines)
+
+
+def _stream_words(stream: dict[str, Any]) -> str:
+    parts = [stream["type"]]
+    if stream["classes"]:
+        parts.append(f"{stream['classes']:,} classes")
+    if "frames" in stream:
+        seconds = stream["seconds"]
+        time = (
+            "" if not seconds else f" ({seconds / 3600:,.1f} h)" if seconds >= 3600 else f" ({seconds:.1f} s)"
+        )
+        parts.append(
+            f"{stream['frames']:,} frames{time}, {stream['shortest']:,} to {stream['longest']:,} a record"
+        )
+    return "; ".join(parts)

@@ -1,0 +1,204 @@
+import pickle
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import stoker as st
+from tests.reader.corpora import Counting, bits, corpus, everything, seen, stream
+
+
+def numbered(ids):
+    return st.from_arrays(data=[np.full(2, int(key[1:])) for key in ids], ids=ids)
+
+
+def keys(*span):
+    return [f"u{i}" for i in range(*span)]
+
+
+def noise(x, rng):
+    return x + rng.random(x.shape, np.float32)
+
+
+def test_join_matches_by_id_and_reports_once(caplog):
+    joined = st.join(a=numbered(keys(20)), b=numbered(keys(25, 1, -1)))
+    reader = st.Reader(joined.transform(a=lambda x, rng: x), st.Sequences(5))
+    for _ in range(2):
+        assert all(np.array_equal(batch["a"].data, batch["b"].data) for batch in reader)
+    assert list(joined.ids) == keys(2, 20) and reader.stats.left_out == {"no partner": 2}
+    [message] = caplog.messages
+    assert "2 of the 20 records" in message and "['u0', 'u1']" in message
+
+
+def test_losing_over_a_tenth_shows_a_key_from_each_side():
+    a, b = numbered(keys(10)), numbered([*keys(8), "v8"])
+    with pytest.raises(st.StokerError, match=r"\['u8', 'u9'\].*\['v8'\].*missing='drop'"):
+        st.join(a=a, b=b)
+    assert len(st.join(a=a, b=b, missing="drop")) == 8
+    with pytest.raises(st.StokerError, match="no partner"):
+        st.join(a=a, b=numbered(["v1"]), missing="drop")
+
+
+def test_an_ambiguous_partner_is_an_error():
+    with pytest.raises(st.StokerError, match="'u1' more than once"):
+        st.join(a=numbered(keys(3)), b=numbered([*keys(3), "u1"]))
+    assert len(st.join(a=numbered(["u1", "u1"]), b=numbered(["u1", "u5", "u5"]))) == 2
+
+
+def test_join_needs_distinct_stream_names():
+    with pytest.raises(ValueError, match="several sources have a stream 'data'"):
+        st.join(numbered(keys(2)), numbered(keys(2)))
+    with pytest.raises(ValueError, match="names one stream"):
+        st.join(a=corpus([1]))
+
+
+@pytest.mark.parametrize("vectors", [np.eye(3, dtype=np.float32), list(np.eye(3, dtype=np.float32)[:, None])])
+@pytest.mark.parametrize("packer", [st.Sequences(2), st.Frames(4), st.Truncated(2, 2)])
+def test_broadcast_repeats_a_vector_on_every_frame(vectors, packer):
+    source = st.join(corpus([3, 1, 4]), v=st.from_arrays(data=vectors, ids=keys(3)), broadcast="v")
+    assert source["u2"]["v"].tolist() == [[0, 0, 1]] * 4
+    for batch in st.Reader(source, packer):
+        real = batch["y"].data >= 0
+        assert np.array_equal(batch["v"].data[real], np.eye(3)[batch["y"].data[real] // 1000])
+        assert not batch["v"].data[~real].any()
+
+
+def test_broadcast_refuses_several_vectors():
+    with pytest.raises(st.StokerError, match="'u0' has 2 frames of 'v'"):
+        st.join(corpus([3]), v=numbered(keys(1)), broadcast="v")
+
+
+@pytest.mark.parametrize("packer", [st.Buckets(max_frames=20), st.Frames(5), st.Truncated(2, 3)])
+def test_concat_of_filters_is_the_whole(packer):
+    lengths = [3, 9, 4, 7, 1, 8]
+    parts = corpus(lengths).filter(max_frames=3), Counting(lengths).filter(min_frames=4, max_frames=7)
+    for rest in (corpus(lengths), stream(lengths)):
+        whole = st.concat(*parts, rest.filter(ids={"u5", "u1", "other"}))
+        assert seen(st.Reader(whole, packer)) == everything(lengths)
+
+
+def test_concat_refuses_streams_that_disagree():
+    with pytest.raises(
+        st.StokerError, match=r"'x' is float64 \(frames, 2\) in source 1, but float64 \(frames, 3\)"
+    ):
+        st.concat(st.from_arrays(x=[np.ones((1, 2))]), st.from_arrays(x=[np.ones((1, 3))]))
+
+
+def test_random_numbers_differ_by_record_epoch_seed_step_and_part():
+    zeros = st.from_arrays(data=np.zeros((3, 1), np.float32))
+    noisy = zeros.transform(data=noise)
+    twice = noisy.transform(data=lambda x, rng: noise(0 * x, rng))
+    draws = []
+    for seed in range(2):
+        reader = st.Reader(
+            st.join(a=st.concat(st.concat(noisy, noisy), twice), b=noisy), st.Sequences(9), seed=seed
+        )
+        for [batch] in (list(reader), list(reader)):
+            draws += [*batch["a"].data.ravel(), *set(batch["b"].data.ravel())]
+    assert len(set(draws)) == len(draws) == 48
+    assert noisy.filter(ids=["2"])["2"] == noisy["2"]
+
+
+def test_functions_cannot_change_the_source():
+    def in_place(x, rng):
+        x += 1
+        return x
+
+    for source in (corpus([2]), corpus([2]).cache(), Counting([2])):
+        assert [source.transform(y=in_place)[0]["y"].tolist() for _ in range(2)] == [[1, 2]] * 2
+
+
+def test_a_function_may_resize_only_streams_that_are_not_packed():
+    source = corpus([4, 6]).transform(y=lambda y, rng: y[::2], x=lambda x, rng: x[:, :1].astype(np.float16))
+    batch = st.Reader(source, st.Sequences(2), shuffle=False)[0]
+    assert batch["y"].data.tolist() == [[0, 2, -100], [1000, 1002, 1004]] and batch["y"].lengths.tolist() == [
+        2,
+        3,
+    ]
+    assert (batch["x"].data.shape, batch["x"].data.dtype) == ((2, 6, 1), np.float16)
+    for packer in (st.Sequences(2, by="y"), st.Frames(20)):
+        with pytest.raises(
+            st.StokerError, match=r"record 'u0', stream 'y': the plan counts 4 frames, but there are 2"
+        ):
+            list(st.Reader(source, packer, shuffle=False))
+
+
+def test_a_function_may_not_change_type_between_records():
+    source = corpus([1, 2]).transform(y=lambda y, rng: y if len(y) == 1 else y / 2)
+    with pytest.raises(st.StokerError, match=r"'u1'.*expected int64.*found float64"):
+        list(st.Reader(source, st.Sequences(2)))
+
+
+def test_text_becomes_tokens():
+    source = st.from_arrays(x=[np.ones(2)] * 3, text=["", "hi", "you"])
+    assert st.Reader(source, st.Sequences(3), shuffle=False)[0]["text"].data == ["", "hi", "you"]
+    batch = st.Reader(
+        source.transform(text=lambda text, rng: list(text.encode())), st.Sequences(3), shuffle=False
+    )[0]
+    assert batch["text"].data.tolist() == [[-100] * 3, [104, 105, -100], [121, 111, 117]]
+
+
+@pytest.mark.parametrize("packer", [st.Sequences(2), st.Frames(3)])
+def test_map_sees_each_whole_record_once(packer):
+    calls = []
+
+    def combine(record):
+        calls.append(1)
+        return {"sum": record["x"][:, 1] + record["y"], "size": len(record["y"]), "note": "n"}
+
+    reader = st.Reader(corpus([2, 4]).map(combine), packer, shuffle=False)
+    calls.clear()
+    batches = list(reader)
+    assert len(calls) == 2 and list(batches[0]) == ["sum", "size", "note"]
+    assert [v for batch in batches for v in batch["sum"].data.ravel() if v] == [2, 1000, 1002, 1004, 1006]
+    assert batches[-1]["size"].data[-1] == 4
+
+
+@pytest.mark.parametrize("packer", [st.Sequences(3), st.Frames(7)])
+@pytest.mark.parametrize("max_bytes", [None, 0, 400])
+def test_cache_changes_nothing_but_the_reads(packer, max_bytes):
+    plain, counted = Counting([5, 3, 8, 2, 6, 7]), Counting([5, 3, 8, 2, 6, 7])
+    a, b = (
+        st.Reader(s.transform(x=noise), packer, threads=0)
+        for s in (plain, counted.cache(max_bytes=max_bytes))
+    )
+    assert bits(a) == bits(b)
+    counted.reads.clear()
+    assert bits(a) == bits(b)
+    assert bool(counted.reads) == (max_bytes is not None)
+
+
+def test_a_cache_pickles_empty():
+    cached = Counting([5, 3]).cache()
+    first = bits(st.Reader(cached, st.Sequences(2)))
+    assert bits(st.Reader(pickle.loads(pickle.dumps(cached)), st.Sequences(2))) == first
+
+
+def test_from_arrays_takes_every_kind_of_value():
+    images = [np.zeros((2, n, 3), np.uint8) for n in (4, 4, 5)]
+    source = st.from_arrays(
+        row=np.ones((3, 2), ">f4"), label=[4, 5, 6], bag=scipy.sparse.eye(3), image=images
+    )
+    assert [str(s) for s in source.streams.values()] == [
+        "float32 (2)",
+        "int64 ()",
+        "sparse float32 (3)",
+        "uint8 (...)",
+    ]
+    batch = st.Reader(source, st.Sequences(2), shuffle=False)[0]
+    assert repr(batch) == "Batch(row: (2, 2), label: (2,), bag: (2, 3), image: (2, 2, 4, 3))"
+    assert batch["row"].data.tolist() == [[1, 1]] * 2 and batch["label"].lengths.tolist() == [1, 1]
+    with pytest.raises(st.StokerError, match="must have one shape"):
+        st.Reader(source, st.Sequences(3))[0]
+    with pytest.raises(st.StokerError, match=r"record '1', stream 'x'"):
+        st.from_arrays(x=[np.ones((2, 3)), np.ones((2, 4))])
+    with pytest.raises(KeyError, match="no record has the id"):
+        source["9"]
+
+
+def test_a_users_index_must_tell_the_truth():
+    source = Counting([2, 3])
+    len(source)
+    source.lengths = [2, 4]
+    with pytest.raises(st.StokerError, match="'u1', stream 'x': the plan counts 3 frames, but there are 4"):
+        list(st.Reader(source, st.Sequences(2)))
