@@ -1,0 +1,218 @@
+"""`read_htk`: feature files, on their own or through SCP lists."""
+
+import copy
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable
+
+import numpy as np
+
+from stoker.core.arrays import Array, Bytes, Ints
+from stoker.core.errors import FormatError
+from stoker.core.files import Files, PathLike, expand, open_lists
+from stoker.core.index import Index, cached_index
+from stoker.core.lines import split_lines
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, Headers, read_headers
+from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
+from stoker.formats.htk.script import WHOLE, Script, read_script
+from stoker.source.base import Indexed, Source
+from stoker.source.column import DenseColumn, Pieces
+from stoker.source.stored import InFiles
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+_SCRIPT_LINE = re.compile(r"[^\s|]+|[^|]+\[\s*\d+\s*,\s*\d+\s*\]")
+
+
+def read_htk(
+    paths: PathLike | Iterable[PathLike], *, prefix: PathLike | None = None, keys: Keys = "path"
+) -> Source:
+    """Return HTK features as the float32 stream `data`, of shape (frames, dim).
+
+    `paths` is a path, a glob or a list, of SCP files or else of feature files. `prefix` is a folder that goes
+    before each path in an SCP. A record's id is its logical name without the extension, and with
+    `keys="name"` also without folders. All records of an id that occurs twice are left out, with a warning.
+    """
+    check_keys(keys)
+    folder = None if prefix is None else os.path.expanduser(prefix)
+    inputs = open_lists(expand(paths))
+    index = cached_index(("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys))
+    left_out = {}
+    if repeated := index.facts["repeated"]:
+        left_out["duplicate key"] = repeated
+        message = "%s: %d records are left out because they share a key with another, such as %s."
+        log.warning(message, inputs.paths[0], repeated, index.facts["examples"])
+    return Indexed(Table(index.ids, {"data": FeatureColumn(index)}, faults=index.faults, left_out=left_out))
+
+
+def is_htk(path: str) -> bool:
+    """Tell whether a file starts as an HTK feature file does, or as HTK's kind of SCP."""
+    files = Files.open([path])
+    if files.sizes[0] <= 0:
+        return False
+    head = files.read_range(0, 0, 1 << 13)
+    if _is_binary(head):
+        headers, _ = read_headers(files)
+        return bool(headers.readable[0] and headers.spare_bytes()[0] == 0)
+    try:
+        lines = split_lines(head, path)
+    except FormatError:
+        return False
+    if not lines or lines[0].startswith("#"):
+        return False
+    return bool(_SCRIPT_LINE.fullmatch(lines[0])) or os.path.isfile(lines[0].rpartition("=")[2])
+
+
+def _is_binary(head: Bytes) -> bool:
+    """Tell a header from text. Its frame count or its period has a zero byte, but so has UTF-16."""
+    start = head[: HEADER.itemsize].tobytes()
+    is_wide = start[:2] in (b"\xff\xfe", b"\xfe\xff") and start[2:4] != b"\0\0"
+    return 0 in start and not is_wide
+
+
+def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
+    first = int(np.argmax(inputs.sizes >= HEADER.itemsize))
+    direct = _is_binary(inputs.read_range(first, 0, HEADER.itemsize))
+    if direct and prefix:
+        raise ValueError(
+            f"prefix applies to the paths in an SCP, but {inputs.paths[first]} is a feature file"
+        )
+    if direct:
+        script = Script.of_files(list(inputs.paths))
+    else:
+        script = Script.concat([read_script(inputs, file, prefix) for file in range(len(inputs))])
+    ids = Strings.packed(*keys_of(script.names, keys).pack())
+    if not len(ids):
+        raise FormatError("the list is empty. Check the step that wrote it.", file=inputs.paths[0])
+    repeats = ids.take(ids.repeats()).unique()[0]
+    facts = {"repeated": 0, "examples": list(repeats[:3])}
+    kept = np.flatnonzero(repeats.find(ids) < 0) if len(repeats) else np.arange(len(ids))
+    if not len(kept):
+        problem = f"every key occurs more than once, such as {repeats[:3]}. Give each record its own name."
+        raise FormatError(problem, file=inputs.paths[0])
+    if len(repeats):
+        facts["repeated"], ids, script = len(ids) - len(kept), ids.take(kept), script.take(kept)
+    if direct:
+        files, file = inputs, kept
+    else:
+        paths, file = script.paths.unique()
+        files = Files.open(paths)
+    index = _locate(ids, script, files, file)
+    index.facts.update(facts)
+    return index
+
+
+def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
+    """Return the index of records that lie in the files with the numbers `file`."""
+    headers, unopened = read_headers(files)
+    usual = _most_usual(headers, file)
+    whole = script.firsts == WHOLE
+    firsts = np.where(whole, 0, script.firsts)
+    stops = np.where(whole, headers.frames[file], script.lasts + 1)
+    stored = (files.sizes - headers.first_bytes) // np.maximum(headers.frame_bytes, 1)
+    fitting = headers.readable & (headers.contents == headers.contents[usual])
+    good = fitting[file] & (stops <= np.minimum(headers.frames, stored)[file]) & (whole | (firsts < stops))
+
+    def explain(record: int) -> FormatError:
+        i = int(file[record])
+        if i in unopened:
+            return copy.copy(unopened[i])
+        if files.sizes[i] < 0:
+            return FormatError(**vars(files.fault(i, 0, 0)))
+        if not headers.readable[i]:
+            problem = headers.problem(i)
+        elif not fitting[i]:
+            problem = (
+                f"this file has {headers.describe(i)}, but others, such as {files.paths[usual]}, have "
+                f"{headers.describe(usual)}. All files of a stream must agree."
+            )
+        elif not (whole[record] or firsts[record] < stops[record] <= headers.frames[i]):
+            problem = (
+                f"the range [{firsts[record]},{stops[record] - 1}] is not within the file's {headers.frames[i]} "
+                "frames. Ranges count from 0 and include both ends; check the SCP."
+            )
+        else:
+            problem = (
+                f"the header counts {headers.frames[i]} frames of {headers.frame_bytes[i]} bytes, but there are "
+                f"only {max(stored[i], 0)}. The file looks cut short; copy or write it again."
+            )
+        return FormatError(problem, file=files.paths[i])
+
+    faults = faults_of(np.flatnonzero(~good), ids, explain)
+    arrays = {
+        "file": file.astype(np.int32),
+        "offsets": (headers.first_bytes[file] + firsts * good * headers.frame_bytes[file]) * good,
+        "lengths": (stops - firsts) * good,
+        "swapped": headers.big_endian != (sys.byteorder == "big"),
+        "compressed": headers.compressed,
+    }
+    facts = {"dim": int(headers.dims[usual]), "period": int(headers.fields["period"][usual])}
+    return Index(ids, files, arrays, facts, faults)
+
+
+def _most_usual(headers: Headers, file: Ints) -> int:
+    """Return a file with the dimension, period and kind of most records, so that the odd ones get the blame."""
+    used = file[headers.readable[file]]
+    if not len(used):
+        return 0
+    _, firsts, counts = np.unique(headers.contents[used], return_index=True, return_counts=True)
+    return int(used[firsts[counts == counts.max()].min()])
+
+
+class FeatureColumn(InFiles, DenseColumn):
+    """Frames of feature files. Float frames are read straight to their place, and turned round there."""
+
+    sliceable = True
+
+    def __init__(self, index: Index) -> None:
+        arrays, period, self.dim = index.arrays, index.facts["period"], index.facts["dim"]
+        self.stream = Stream("dense", (self.dim,), rate=TICKS / period if period else None)
+        self.files, self.file, self.offsets = index.files, arrays["file"], arrays["offsets"]
+        self.swapped, self.compressed = arrays["swapped"], arrays["compressed"]  # For each file.
+        self.lengths = arrays["lengths"]
+        self.sizes = arrays["lengths"] * np.where(self.compressed, 2 * self.dim, 4 * self.dim)[self.file]
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        file = self.file[pieces.records].astype(np.int64)
+        compressed, some = self.compressed[file], pieces.counts > 0
+        for fill, which in (
+            (self._fill_floats, some & ~compressed),
+            (self._fill_compressed, some & compressed),
+        ):
+            if which.all():
+                fill(pieces, file, out, at)
+                return
+            if which.any():
+                fill(pieces.take(which), file[which], out, at[which])
+
+    def _fill_floats(self, pieces: Pieces, file: Ints, out: Array, at: Ints) -> None:
+        from stoker.formats.htk._kernels import swap_words
+
+        size = 4 * self.dim
+        offsets = self.offsets[pieces.records] + pieces.starts * size
+        self.files.read_into(file, offsets, pieces.counts * size, out, at * size)
+        swap_words(
+            out.reshape(-1).view(np.uint32), at * self.dim, pieces.counts * self.dim * self.swapped[file]
+        )
+
+    def _fill_compressed(self, pieces: Pieces, file: Ints, out: Array, at: Ints) -> None:
+        from stoker.formats.htk._kernels import expand_frames, swap_words
+
+        size, (distinct, vectors) = 2 * self.dim, np.unique(file, return_inverse=True)
+        n = len(distinct)  # The first ranges hold A and B of each file, and the others the pieces.
+        data, places = self.files.read(
+            np.concatenate([distinct, file]),
+            np.concatenate(
+                [np.full(n, HEADER.itemsize), self.offsets[pieces.records] + pieces.starts * size]
+            ),
+            np.concatenate([np.full(n, VECTOR_FRAMES), pieces.counts]) * size,
+        )
+        words = data[: places[n]].view(np.uint32)
+        swap_words(words, places[:n] // 4, 2 * self.dim * self.swapped[distinct])
+        frames = data.view(np.uint16), places[n:] // 2, pieces.counts, self.swapped[file]
+        expand_frames(*frames, words.view(np.float32), vectors, self.dim, out.reshape(-1), at)
