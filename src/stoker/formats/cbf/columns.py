@@ -1,0 +1,130 @@
+"""The streams of a CBF source."""
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.errors import FormatError
+from stoker.core.index import Index
+from stoker.core.sparse import SparseRows
+from stoker.core.stream import Stream
+from stoker.formats.cbf.header import StoredStream
+from stoker.formats.cntk_streams import canonical
+from stoker.source.column import DenseColumn, Pieces, SparseColumn, ones
+from stoker.source.stored import InFiles
+
+
+class _Stored(InFiles):
+    """Stream `number` of an index. `offsets` point at each sequence's values."""
+
+    lengths: Ints
+
+    def __init__(self, index: Index, number: int, stream: Stream) -> None:
+        self.stream, self.stored = stream, StoredStream(*index.facts["streams"][number])
+        self.files, self.file, self.offsets = (
+            index.files,
+            index.arrays["file"],
+            index.arrays[f"offsets {number}"],
+        )
+        self.lengths = index.arrays.get(f"lengths {number}", ones(len(index.ids)))
+        self.entries = index.arrays.get(f"entries {number}", self.lengths)
+        self.classes = index.arrays.get(f"classes {number}")
+        self.value_type = np.dtype(f"<f{self.stored.value_bytes}")
+        self.sliceable = stream.kind != "sparse" or not stream.timed
+
+    def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
+        lengths, stored = self.lengths[records], self.stored
+        if stored.sparse:
+            sizes = self.entries[records].astype(np.int64) * (stored.value_bytes + 4) + lengths * 4
+        else:
+            sizes = lengths * (stored.dim * stored.value_bytes)
+        return self._files(records), self.offsets[records], sizes
+
+    def _files(self, records: Ints) -> Ints:
+        return self.file[records].astype(np.int64) if len(self.files) > 1 else np.zeros_like(records)
+
+    def _fault(self, record: int, problem: str) -> FormatError:
+        return FormatError(
+            f"stream {self.stored.name!r} {problem}. The file looks damaged; copy or write it again.",
+            file=self.files.paths[self.file[record]],
+            byte=self.offsets[record],
+        )
+
+    def _check_indices(self, indices: Array, records: Ints, counts: Array) -> None:
+        """Raise unless the unsigned `indices`, of which each record has its count, are below the dimension."""
+        if indices.max(initial=0) >= self.stored.dim:
+            entry = indices.argmax()
+            problem = (
+                f"has the index {indices[entry].astype(np.int32)}, but its dimension is {self.stored.dim}"
+            )
+            raise self._fault(np.repeat(records, counts)[entry], problem)
+
+
+def _place(frames: Array, counts: Ints, out: Array, at: Ints) -> None:
+    """Convert pieces that lie end to end to the type of `out`, and copy them to their places in it."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        frames, size = frames.astype(out.dtype), out.strides[0]
+    memory.copy_from(offsets_of(counts)[:-1] * size + frames.ctypes.data, counts * size, out, at * size)
+
+
+class DenseStream(_Stored, DenseColumn):
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        size = self.stored.dim * self.stored.value_bytes
+        ranges = self._files(pieces.records), self.offsets[pieces.records] + pieces.starts * size
+        if self.value_type == out.dtype:
+            self.files.read_into(*ranges, pieces.counts * size, out, at * size)
+        else:
+            data, _ = self.files.read(*ranges, pieces.counts * size)
+            _place(data.view(self.value_type), pieces.counts, out, at)
+
+
+class ClassStream(_Stored, DenseColumn):
+    """A one-hot stream. Only its indices are read; where each record has one, the index holds them."""
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        records, counts = pieces.records, pieces.counts
+        if self.classes is None:
+            starts = (
+                self.offsets[records] + self.lengths[records] * self.stored.value_bytes + pieces.starts * 4
+            )
+            indices = self.files.read(self._files(records), starts, counts * 4)[0].view("<u4")
+        else:
+            indices = self.classes[records[counts > 0]]
+        self._check_indices(indices, records, counts)
+        _place(indices, counts, out, at)
+
+
+class SparseStream(_Stored, SparseColumn):
+    def rows(self, pieces: Pieces) -> SparseRows:
+        if np.array_equal(pieces.counts, self.lengths[pieces.records]):
+            return self._whole(pieces.records)
+        records, which = np.unique(pieces.records, return_inverse=True)
+        firsts = offsets_of(self.lengths[records])[which] + pieces.starts
+        return self._whole(records).take(spread(firsts, pieces.counts))
+
+    def _whole(self, records: Ints) -> SparseRows:
+        lengths, entries = self.lengths[records], self.entries[records].astype(np.int64)
+        if self.classes is None:
+            data, at = self.files.read(*self.ranges(records))
+            addresses, parts = at[:-1] + data.ctypes.data, []
+            for dtype, items in (
+                (self.value_type, entries),
+                (np.dtype("<u4"), entries),
+                (np.dtype("<u4"), lengths),
+            ):
+                sizes = items * dtype.itemsize
+                parts.append(np.empty(items.sum(), dtype))
+                memory.copy_from(addresses, sizes, parts[-1], offsets_of(sizes))
+                addresses += sizes
+            values, indices, counts = parts
+        else:
+            values, indices, counts = np.ones(len(records), np.float32), self.classes[records], lengths
+        indptr = offsets_of(counts)
+        for i in np.flatnonzero(np.diff(indptr[offsets_of(lengths)]) != entries)[:1]:
+            raise self._fault(
+                records[i], f"has {entries[i]} entries, but the counts of its samples give another sum"
+            )
+        self._check_indices(indices, records, entries)
+        with np.errstate(over="ignore", invalid="ignore"):
+            rows = SparseRows(indptr, indices.view(np.int32), values.astype(np.float32, copy=False))
+        return canonical(rows, self.stored.dim)

@@ -1,0 +1,84 @@
+"""`read_cbf`: options in, source out."""
+
+from collections.abc import Iterable, Mapping
+
+from stoker.core.arrays import Ints
+from stoker.core.errors import FormatError
+from stoker.core.files import PathLike, expand, open_lists
+from stoker.core.index import Index, cached_index
+from stoker.formats import cntk_streams
+from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
+from stoker.formats.cbf.header import StoredStream
+from stoker.formats.cbf.indexing import build_index
+from stoker.source.base import Indexed
+from stoker.source.column import Column, ones
+from stoker.source.table import Table
+
+_COLUMNS = {"dense": DenseStream, "integer": ClassStream, "sparse": SparseStream}
+
+
+class CbfSource(Indexed):
+    """The sequences of CBF files. `sizes` holds what each counts towards one of CNTK's minibatches."""
+
+    def __init__(self, table: Table, index: Index) -> None:
+        super().__init__(table)
+        self.sizes: Ints = index.arrays.get("sizes", ones(len(table)))
+        self._chunk_starts: Ints = index.arrays["chunk_starts"]
+
+    def chunk_starts(self) -> Ints:
+        """Return the first record of each chunk that has any, followed by the number of records."""
+        return self._chunk_starts.copy()
+
+
+def read_cbf(
+    paths: PathLike | Iterable[PathLike],
+    streams: Iterable[str] | Mapping[str, str] | None = None,
+    *,
+    dims: Mapping[str, int | tuple[int, ...]] | None = None,
+    csr: bool | Iterable[str] = False,
+    time_axis: bool = False,
+    keep_others: bool = False,
+) -> CbfSource:
+    """Return the sequences of files in CNTK's binary format: a path, a glob or a list of them.
+
+    `streams` lists the streams to read, or maps new names to them; with `keep_others`, the rest come too.
+    `dims` are checked against the files. A record's id is its position, from 0.
+
+    Dense streams are float32. A sparse stream with a single 1 in every sample comes as int64 class numbers,
+    unless `csr` is true or names it. A stream with one sample in every record has no time axis, unless
+    `time_axis` is true.
+    """
+    chosen, sizes = cntk_streams.chosen_fields(streams), cntk_streams.checked_dims(dims)
+    as_csr = cntk_streams.csr_names(csr)
+    files = open_lists(expand(paths))
+    index = cached_index("cbf", files, lambda: build_index(files))
+    stored = [StoredStream(*stream) for stream in index.facts["streams"]]
+    numbers = _numbers(chosen or {}, [stream.name for stream in stored], keep_others, files.paths[0])
+    cntk_streams.check_names(numbers, dims=sizes, csr=as_csr)
+    columns: dict[str, Column] = {}
+    for name, number in numbers.items():
+        if sizes.get(name, dim := stored[number].dim) != dim:
+            problem = f"stream {stored[number].name!r} has the dimension {dim}, not {sizes[name]}."
+            raise FormatError(problem, file=files.paths[0])
+        stream = cntk_streams.stream_type(
+            dim,
+            sparse=stored[number].sparse,
+            classes=f"entries {number}" not in index.arrays and csr is not True and name not in as_csr,
+            timed=time_axis or f"lengths {number}" in index.arrays,
+        )
+        columns[name] = _COLUMNS[stream.kind](index, number, stream)
+    return CbfSource(Table(index.ids, columns), index)
+
+
+def _numbers(chosen: Mapping[str, str], present: list[str], keep_others: bool, file: str) -> dict[str, int]:
+    """Return the number in the file of each stream to deliver."""
+    for field in chosen.values():
+        if field not in present:
+            raise cntk_streams.unknown_field(field, present, file)
+    if chosen and not keep_others:
+        return {name: present.index(field) for name, field in chosen.items()}
+    renamed = {field: name for name, field in chosen.items()}
+    names = [renamed.get(field, field) for field in present]
+    if len(set(names)) < len(names):
+        raise ValueError(f"after renaming, two streams have one name: {names}")
+    return {name: number for number, name in enumerate(names)}

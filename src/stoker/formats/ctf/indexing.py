@@ -1,0 +1,120 @@
+"""From a scan of CTF files to their index: what each field is, and which sequences are records."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.files import Files
+from stoker.core.index import MOST_FAULTS, Index
+from stoker.formats.cntk_streams import unknown_field
+from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
+from stoker.formats.ctf.scanning import Field, Scanner, Sequences
+from stoker.formats.ctf.text import Text
+from stoker.source.column import ones
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that an index depends on. Names are those in the file."""
+
+    fields: Mapping[str, Field]
+    discover: bool
+    one_hot: bool
+    skip_ids: bool
+    max_errors: int
+    defines_size: str | None
+
+
+def build_index(files: Files, options: Options) -> Index:
+    tolerant = options.max_errors > 0
+    scanner = Scanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
+    found = scanner.run()
+    _check_present(scanner, found)
+    fields = {name: _settled(options.fields.get(name, Field()), seen) for name, seen in found.surveys.items()}
+    if any(seen["dense"].any() and seen["sparse"].any() for seen in found.surveys.values()):
+        found = replace(scanner, fields=fields).run()  # Samples of the rarer kind are errors.
+    facts = {"fields": [_facts(name, field, found.surveys[name]) for name, field in fields.items()]}
+
+    errors, lacking, unwanted = found.errors, np.zeros(len(found.ids), bool), found.modes[found.file] != IDS
+    for name, counts in found.counts.items():
+        if options.defines_size in (None, name):
+            errors = errors + (counts > found.lines).astype(np.int64)
+        lacking |= counts == 0
+        unwanted &= counts == 0
+    # A damaged line that gives no sample is a faulty record, unless its errors are tolerated.
+    sound = errors == 0
+    empty = (found.lines == 0) & (tolerant | sound)
+    unwanted &= ~empty & (tolerant | sound)
+    left_out, dropped = {"without a good sample of any stream": unwanted}, empty | unwanted
+    if options.defines_size in found.counts:
+        unsized = (found.counts[options.defines_size] == 0) & ~dropped & (tolerant | sound)
+        left_out[f"without {options.defines_size!r}"] = unsized
+        dropped |= unsized
+    faulty = (lacking if tolerant else lacking | ~sound) & ~dropped
+
+    arrays = {name: getattr(found, name) for name in ("file", "offsets", "sizes", "first_lines")}
+    arrays["damaged"] = (~sound & tolerant).view(np.uint8)
+    for number, counts in enumerate(found.counts.values()):
+        if not ((counts == 1) | faulty | dropped).all():
+            arrays[f"lengths {number}"] = np.where(faulty, 0, counts).astype(np.int64)
+    index = Index(found.ids, files, arrays, {**facts, "modes": found.modes.tolist()})
+    text = text_of(index)
+    if tolerant and errors.sum() > options.max_errors:
+        error = text.fault(int(np.searchsorted(np.cumsum(errors), options.max_errors, "right")))
+        error.problem += f" There are {errors.sum():,} errors in all, above max_errors={options.max_errors}."
+        raise error
+    bad, kept = np.flatnonzero(faulty), np.flatnonzero(~dropped)
+    if len(bad) and (len(bad) > MOST_FAULTS or len(bad) == len(kept)):
+        raise text.fault(int(bad[0]))
+    if not len(kept) and errors.any():
+        raise text.fault(int(errors.argmax()))
+    index.facts["tolerated"] = int(errors.sum()) * tolerant
+    index.facts["left_out"] = {reason: int(which.sum()) for reason, which in left_out.items() if which.any()}
+    faults = dict(zip(np.searchsorted(kept, bad).tolist(), map(text.fault, bad.tolist()), strict=True))
+    if len(kept) < len(dropped):
+        index = replace(
+            index, ids=index.ids.take(kept), arrays={n: array[kept] for n, array in arrays.items()}
+        )
+    return replace(index, faults=faults)
+
+
+def text_of(index: Index) -> Text:
+    fields, arrays = index.facts["fields"], index.arrays
+    lengths: list[Ints] = [arrays.get(f"lengths {i}", ones(len(index.ids))) for i in range(len(fields))]
+    names, kinds, dims = ([field[fact] for field in fields] for fact in ("name", "kind", "dim"))
+    per_record = (arrays[name] for name in ("file", "offsets", "sizes", "first_lines", "damaged"))
+    file, offsets, sizes, first_lines, damaged = per_record
+    modes, packed = np.array(index.facts["modes"]), pack_fields(names, kinds, dims)
+    return Text(index.files, index.ids, file, offsets, sizes, first_lines, damaged, modes, *packed, lengths)
+
+
+def _check_present(scanner: Scanner, found: Sequences) -> None:
+    """Raise for a field that was asked for but is on no line, and name those that are."""
+    absent = [name for name, counts in found.counts.items() if not counts.any()]
+    if absent and not scanner.discover:
+        present = list(replace(scanner, discover=True, check=False, one_hot=False).run().counts)
+        for name in absent:
+            if name not in present:
+                raise unknown_field(name, present, scanner.files.paths[0])
+
+
+def _settled(given: Field, seen: Array) -> Field:
+    """Return the kind and dimension of a field: as given, or else as most of its samples have them."""
+    kind = given.kind
+    if kind == UNKNOWN:
+        sparse = seen["sparse"].sum()
+        kind = SPARSE if sparse and sparse >= seen["dense"].sum() else DENSE
+    dim = seen["top"].max() + 1 if kind == SPARSE else seen["widest"].max()
+    return Field(kind, int(dim) if given.dim == MOST_DIM and dim else given.dim)
+
+
+def _facts(name: str, field: Field, seen: Array) -> dict[str, object]:
+    return {
+        "name": name,
+        "kind": field.kind,
+        "dim": field.dim,
+        "one_hot": bool(seen["one_hot"].all()),
+        "narrowest": int(seen["narrowest"].min()),
+    }

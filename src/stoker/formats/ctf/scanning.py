@@ -1,0 +1,233 @@
+"""One pass over CTF files, in blocks and on all threads, that finds the sequences and surveys the fields."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core.arrays import Array, Bytes, Ints, offsets_of
+from stoker.core.errors import FormatError
+from stoker.core.files import Files
+from stoker.core.lines import refuse_wide_text
+from stoker.core.progress import progress
+from stoker.core.strings import Strings, decode
+from stoker.core.threads import map_threads
+from stoker.formats.cbf.layout import MAGIC
+from stoker.formats.ctf import grammar
+from stoker.formats.ctf.grammar import FAULT, IDS, MARGIN, MOST_DIM, NO_IDS, RUN, SKIPPED_IDS, UNKNOWN
+
+BLOCK_BYTES = 1 << 22
+MOST_LINE_BYTES = 1 << 28
+MOST_FIELDS = 1000
+
+_HEAD_BYTES = 1 << 12
+_OVERLAP_BYTES = 1 << 14  # Read beyond a block, in the hope that its last line ends there.
+_PART_RUNS = 1 << 16
+_PART_COUNTS = 1 << 20
+_NAMES = re.compile(r"\|([^ \t\r|#][^ \t\r|]*)")
+
+
+class Field(NamedTuple):
+    """What is known of a field before a scan."""
+
+    kind: int = UNKNOWN
+    dim: int = MOST_DIM
+
+
+class _Part(NamedTuple):
+    """The runs in some lines. The first two may belong to a sequence that began earlier."""
+
+    file: int
+    all_lines: int
+    starts: Ints
+    first_lines: Array
+    lines: Array
+    errors: Array
+    ids: Strings | None
+    counts: dict[str, Array]
+    surveys: dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """All that a scan has found. The arrays have an item for each sequence."""
+
+    ids: Strings
+    file: Array
+    offsets: Ints
+    sizes: Ints
+    first_lines: Ints  # From 1.
+    lines: Array  # Those with a field.
+    errors: Array
+    counts: dict[str, Array]  # The good samples of each field.
+    surveys: dict[str, Array]  # A `FIELD` from each part that has the field.
+    modes: Ints  # For each file.
+
+
+@dataclass(frozen=True)
+class Scanner:
+    files: Files
+    fields: Mapping[str, Field]
+    discover: bool  # Whether all fields are wanted, rather than only `fields`.
+    check: bool  # Whether every value is parsed.
+    skip_ids: bool
+    one_hot: bool  # Whether it matters which fields are one-hot.
+
+    def run(self) -> Sequences:
+        modes = map_threads(self._mode, range(len(self.files)))
+        sizes = self.files.sizes.tolist()
+        blocks = [(file, at) for file, size in enumerate(sizes) for at in range(0, size, BLOCK_BYTES)]
+        with progress("Indexing", sum(sizes)) as advance:
+
+            def scan(block: tuple[int, int]) -> list[_Part]:
+                file, start = block
+                parts = list(self._parts(file, start, start + BLOCK_BYTES, modes[file]))
+                advance(min(BLOCK_BYTES, sizes[file] - start))
+                return parts
+
+            parts = [part for parts in map_threads(scan, blocks) for part in parts]
+        return self._joined(parts, np.array(modes))
+
+    def _mode(self, file: int) -> int:
+        """Return what the file's first line with data says about ids."""
+        head, name = self.files.read_range(file, 0, 64), self.files.paths[file]
+        if head.tobytes().startswith(MAGIC):
+            raise FormatError("this is CNTK's binary format. Read it with read_cbf.", file=name)
+        refuse_wide_text(head, name)
+        start, size = 0, _HEAD_BYTES
+        while start < self.files.sizes[file]:
+            for part in self._parts(file, start, start + size, IDS):
+                for run in np.flatnonzero(part.lines)[:1]:
+                    has_id = part.ids is not None and part.ids[run] != ""
+                    return SKIPPED_IDS if self.skip_ids else IDS if has_id else NO_IDS
+            start, size = start + size, min(8 * size, BLOCK_BYTES)
+        found = "no line has a field" if len(head) else "the file is empty"
+        raise FormatError(f"expected CTF, with lines such as '|x 1 2 |y 0:1', but {found}.", file=name)
+
+    def _whole_lines(self, file: int, start: int, stop: int) -> tuple[Bytes, int, int, int]:
+        """Read the lines that begin in a range. Return a text, their bounds in it, and its offset in the file."""
+        from stoker.formats.ctf._kernels import line_end
+
+        size = int(self.files.sizes[file])
+        first, stop, overlap = max(start - 1, 0), min(stop, size), _OVERLAP_BYTES
+        while True:
+            last = min(stop + overlap, size)
+            text, _ = grammar.read_padded(self.files, *np.array([[file], [first], [last - first]]))
+            shift = first - MARGIN
+            at = line_end(text, MARGIN, stop - shift) + 1 if start else MARGIN
+            if at >= stop - shift:
+                return text, at, at, shift
+            end = line_end(text, stop - 1 - shift, last - shift) + 1
+            if end <= last - shift or last == size:
+                return text, at, min(end, last - shift), shift
+            if overlap >= MOST_LINE_BYTES:
+                problem = f"this line is longer than the limit of {MOST_LINE_BYTES >> 20} MiB."
+                raise FormatError(problem, file=self.files.paths[file], byte=stop)
+            overlap = min(8 * overlap, MOST_LINE_BYTES)
+
+    def _parts(self, file: int, start: int, stop: int, mode: int) -> Iterator[_Part]:
+        from stoker.formats.ctf._kernels import line_end, scan
+
+        text, at, end, shift = self._whole_lines(file, start, stop)
+        known = {} if self.discover else dict(self.fields)
+        while at < end:
+            names, fields = grammar.pack_fields(
+                list(known), [field.kind for field in known.values()], [field.dim for field in known.values()]
+            )
+            fields["one_hot"] = self.one_hot
+            room = min(end - at, _PART_RUNS, _PART_COUNTS // max(len(known), 1))
+            runs, counts = np.empty(room, RUN), np.empty((len(known), room), np.int32)
+            after, found, all_lines, new = scan(
+                text,
+                at,
+                end,
+                mode,
+                names,
+                fields,
+                self.discover,
+                self.check,
+                runs,
+                counts,
+                np.zeros(1, FAULT),
+            )
+            if new >= 0:
+                for name in _NAMES.findall(decode(text[new - 1 : line_end(text, new, end)])):
+                    known.setdefault(name, self.fields.get(name, Field()))
+                self._check_number(len(known), file)
+                continue
+            runs, at = runs[:found], after
+            ids = Strings(text, runs["id_start"].copy(), runs["id_end"].copy())
+            yield _Part(
+                file,
+                all_lines,
+                runs["start"] + shift,
+                *(_compact(runs[name]) for name in ("line", "lines", "errors")),
+                Strings.packed(*ids.pack()) if mode == IDS else None,
+                {name: _compact(row[:found]) for name, row in zip(known, counts, strict=True)},
+                {name: fields[i : i + 1] for i, name in enumerate(known)},
+            )
+
+    def _check_number(self, fields: int, file: int) -> None:
+        if fields > MOST_FIELDS:
+            raise FormatError(
+                f"there are more than {MOST_FIELDS} different fields. Name the ones to read with streams=[...].",
+                file=self.files.paths[file],
+            )
+
+    def _joined(self, parts: list[_Part], modes: Ints) -> Sequences:
+        """Join the runs of all parts into sequences."""
+        firsts = offsets_of(np.array([len(part.starts) for part in parts]))
+        continuing, first_lines, ids, surveys = [], [], [], dict[str, list[Array]]()
+        file, line, last_id, numbered = -1, 1, None, 0
+        for part, first in zip(parts, firsts.tolist(), strict=False):
+            if part.file != file:
+                file, line, last_id = part.file, 1, None
+            first_lines.append(part.first_lines.astype(np.int64) + line)
+            line += part.all_lines
+            for name, survey in part.surveys.items():
+                surveys.setdefault(name, []).append(survey)
+            self._check_number(len(surveys), file)
+            if part.ids is None:
+                ids.append(Strings.numbers(np.arange(numbered, numbered + len(part.starts))))
+                numbered += len(part.starts)
+                continue
+            ids.append(part.ids)
+            for run in range(min(len(part.ids), 2)):
+                if last_id is None or part.ids[run] not in ("", last_id):
+                    break
+                continuing.append(first + run)
+            last_id = part.ids[-1] or last_id or ""
+        heads = np.delete(np.arange(firsts[-1]), continuing) if continuing else None
+
+        def first_of(values: Array) -> Array:
+            return values if heads is None else values[heads]
+
+        def sum_of(values: list[Array]) -> Array:
+            joined = np.concatenate(values)
+            return joined if heads is None else np.add.reduceat(joined, heads, dtype=np.int64)
+
+        def counts_of(name: str) -> Array:
+            return sum_of([part.counts.get(name, np.zeros(len(part.starts), np.uint8)) for part in parts])
+
+        files = first_of(np.repeat(_compact(np.array([part.file for part in parts])), np.diff(firsts)))
+        offsets = first_of(np.concatenate([part.starts for part in parts]))
+        ends = np.append(offsets[1:], 0)
+        ends[np.searchsorted(files, np.arange(len(self.files)), "right") - 1] = self.files.sizes
+        return Sequences(
+            Strings.concat(ids) if heads is None else Strings.concat(ids).take(heads),
+            files,
+            offsets,
+            ends - offsets,
+            first_of(np.concatenate(first_lines)),
+            sum_of([part.lines for part in parts]),
+            sum_of([part.errors for part in parts]),
+            {name: counts_of(name) for name in surveys},
+            {name: np.concatenate(rows) for name, rows in surveys.items()},
+            modes,
+        )
+
+
+def _compact(counts: Array) -> Array:
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
