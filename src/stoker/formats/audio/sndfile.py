@@ -49,8 +49,8 @@ def describe(ranges: Ranges, i: int) -> tuple[int, int, int]:
         frames = decoder.frames
         guessed = decoder.format == "MP3" and not _states_length(stream)
         if guessed or frames == _UNKNOWN_FRAMES:
-            block, frames = np.empty((1 << 18) // decoder.channels * decoder.channels, np.float32), 0
-            while count := decoder.buffer_read_into(block, "float32"):
+            block, frames = np.empty(((1 << 18) // decoder.channels, decoder.channels), np.float32), 0
+            while count := decoder.buffer_read_into(block[: decoder.frames - frames], "float32"):
                 frames += count
         if guessed and frames == decoder.frames and stream.read(2) >= b"\xff\xe0":  # Another frame starts.
             raise ranges.error(

@@ -1,0 +1,40 @@
+"""What every transform of waveforms asks of its input."""
+
+import math
+
+import numpy as np
+
+from stoker.core.arrays import Array
+from stoker.core.errors import StokerError
+from stoker.source.column import Column
+from stoker.source.transform import Scope
+
+
+def check_rate(name: str, rate: float | None) -> None:
+    if rate is not None and not 1 <= rate < math.inf:
+        raise ValueError(f"{name}={rate} must be a number of samples a second, such as 16000")
+
+
+def require_waveform(transform: object, column: Column, scope: Scope) -> None:
+    stream = column.stream
+    if stream.kind != "dense" or not stream.timed or stream.dtype.kind != "f" or len(stream.shape or ()) > 1:
+        raise ValueError(
+            f"{type(transform).__name__} needs samples as floats from -1 to 1, but {scope.name!r} is {stream}"
+        )
+
+
+def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:
+    """Return the sample rate of each record. It is 0 for one that is known to be unreadable."""
+    count, rate = len(scope.table), column.stream.rate
+    if rate is None and (view := column.view("rate")):
+        rates = view.gather(view.whole(np.arange(count), {}))[0]
+    elif rate or given or not count:
+        rates = np.broadcast_to(rate or given or 0, count)
+    else:
+        raise ValueError(f"the sample rate of {scope.name!r} is not known; give it as {option}=")
+    for i in np.flatnonzero((rates != given) & (rates > 0))[:1] if given else ():
+        raise StokerError(
+            f"record {scope.table.ids[i]!r} has {rates[i]} samples a second, but {option}={given}. "
+            f"Leave that out, or put Resample({given}) first."
+        )
+    return rates

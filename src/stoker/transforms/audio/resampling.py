@@ -1,0 +1,125 @@
+"""`Resample` and `SpeedPerturb`, on libsoxr."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.draws import uniform
+from stoker.core.extras import needs_extra
+from stoker.source.column import Column, Memo, RecordColumn, View
+from stoker.source.stored import ArrayColumn
+from stoker.source.transform import Scope, Transform
+from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
+
+Quality = Literal["low", "medium", "high", "very high"]
+_RECIPES = {"low": "LQ", "medium": "MQ", "high": "HQ", "very high": "VHQ"}
+
+
+def _check_quality(quality: str) -> None:
+    if quality not in _RECIPES:
+        raise ValueError(f"{quality=} must be one of {list(_RECIPES)}")
+
+
+@dataclass(frozen=True)
+class Resample(Transform):
+    """Audio at `rate` samples a second, whatever each record had. `n` samples become `n * rate / old`, rounded.
+
+    `input_rate` is for audio that does not know its own, such as that of `from_arrays`.
+
+    >>> from stoker import from_arrays
+    >>> source = from_arrays(audio=[np.zeros(801, np.float32)])
+    >>> source.transform(audio=Resample(16000, input_rate=8000))[0]["audio"].shape
+    (1602,)
+    """
+
+    rate: int
+    _: KW_ONLY
+    input_rate: int | None = None
+    quality: Quality = "high"
+
+    def __post_init__(self) -> None:
+        check_rate("rate", self.rate or 0)
+        check_rate("input_rate", self.input_rate)
+        _check_quality(self.quality)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        require_waveform(self, column, scope)
+        rates = rates_of(column, scope, self.input_rate, "input_rate")
+        if column.stream.rate == self.rate:
+            return column
+        return _Stretched(column, np.where(rates > 0, rates, self.rate), self.rate, self.rate, self.quality)
+
+
+@dataclass(frozen=True)
+class SpeedPerturb(Transform):
+    """Audio played faster or slower, pitch included, by one of `factors`, drawn for each record and epoch.
+
+    `n` samples become `n / factor`, rounded. The sample rate stays.
+    """
+
+    factors: Sequence[float] = (0.9, 1.0, 1.1)
+    _: KW_ONLY
+    quality: Quality = "high"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "factors", tuple(np.ravel(self.factors).astype(float).tolist()))
+        if not self.factors or not all(0.1 <= factor <= 10 for factor in self.factors):
+            raise ValueError(
+                f"factors={self.factors} must be numbers from 0.1 to 10, such as (0.9, 1.0, 1.1)"
+            )
+        _check_quality(self.quality)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        require_waveform(self, column, scope)
+        choices = (uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(np.int64)
+        return _Stretched(column, np.array(self.factors)[choices], 1, None, self.quality)
+
+
+class _Stretched(RecordColumn):
+    """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
+
+    def __init__(self, base: Column, before: Array, after: int, rate: int | None, quality: Quality) -> None:
+        self.stream = replace(base.stream, dtype=np.dtype(np.float32), rate=rate or base.stream.rate)
+        self.lengths = None if base.lengths is None else _scaled(base.lengths, before, after)
+        self.exact, self.quality = base.exact, quality
+        self.steps: list[tuple[Array, int]] = [(before, after)]
+        self.base: Column = base
+        if isinstance(base, _Stretched) and base.quality == quality:
+            self.base, self.steps = base.base, base.steps + self.steps
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        values = self.base.load(records, memo)
+        lengths = np.array([len(value) for value in values], np.int64)
+        old, new = np.ones(len(records)), 1
+        for before, after in self.steps:
+            lengths, old, new = _scaled(lengths, before[records], after), old * before[records], new * after
+        jobs = zip(values, old.tolist(), lengths.tolist(), strict=True)
+        return [self._resampled(value, rate, new, length) for value, rate, length in jobs]
+
+    def _resampled(self, samples: Array, old: float, new: float, length: int) -> Array:
+        with needs_extra("audio"):
+            import soxr
+
+        samples = np.ascontiguousarray(samples, np.float32)
+        if old != new and len(samples):
+            samples = soxr.resample(samples, old, new, _RECIPES[self.quality])
+        if len(samples) < length:  # Rounding once, rather than at each step, can differ by a sample or two.
+            silence = np.zeros((length - len(samples), *samples.shape[1:]), np.float32)
+            return np.concatenate([samples, silence])
+        return samples[:length]
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(records, memo)
+
+    def view(self, name: View) -> Column | None:
+        if name == "rate" and self.stream.rate:
+            return ArrayColumn(np.full(len(self.steps[0][0]), self.stream.rate, np.int64))
+        return None if name == "undecoded" else self.base.view(name)
+
+
+def _scaled(lengths: Ints, before: Array, after: int) -> Ints:
+    scaled: Ints = (lengths * after / before + 0.5).astype(np.int64)
+    return scaled
