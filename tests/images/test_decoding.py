@@ -1,0 +1,154 @@
+import io
+import struct
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as s
+from numpy.testing import assert_array_equal
+from PIL import Image, ImageOps
+
+import stoker as st
+from stoker.core.image_headers import stored_size
+from stoker.core.pixels import EncodedImage
+from stoker.transforms import Crop
+from tests.images.making import KINDS, by_opencv, encoded, picture, with_exif, write_map
+
+PHOTO = picture(0, 70, 90)
+JPEG = encoded(PHOTO, "jpg")
+PROGRESSIVE = (cv2.IMWRITE_JPEG_PROGRESSIVE, 1)
+
+
+def image(data, color="rgb"):
+    return EncodedImage(np.frombuffer(data, np.uint8), color, "a.img")
+
+
+def by_pillow(picture, form, **options):
+    picture.save(file := io.BytesIO(), form, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("extension", ["png", "bmp", "tiff", "ppm", "webp"])
+def test_lossless_formats_in_each_color_mode(extension):
+    data = encoded(PHOTO, extension)
+    assert stored_size(bytearray(data)) == (90, 70)
+    assert_array_equal(image(data).decode(), PHOTO, strict=True)
+    assert_array_equal(image(data, "bgr").decode(), PHOTO[:, :, ::-1])
+    assert abs(image(data, "gray").decode() - PHOTO @ [[0.299], [0.587], [0.114]]).max() <= 1.01
+
+
+@pytest.mark.parametrize(
+    ("form", "mode"),
+    [("WEBP", "RGB"), ("WEBP", "RGBA"), ("GIF", "P"), ("PNG", "P"), ("PNG", "1"), ("JPEG", "CMYK")],
+)
+def test_other_encodings_agree_with_pillow(form, mode):
+    data = by_pillow(Image.fromarray(picture(1, 70, 90, 4 if mode == "RGBA" else 3)).convert(mode), form)
+    assert form == "JPEG" or stored_size(bytearray(data)) == (90, 70)
+    expected = Image.open(io.BytesIO(data)).convert("RGB")
+    assert abs(image(data).decode().astype(int) - expected).max() <= 2
+    assert abs(image(data, "bgr").decode()[:, :, ::-1].astype(int) - expected).max() <= 2
+    assert abs(image(data, "gray").decode()[:, :, 0].astype(int) - expected.convert("L")).mean() <= 1.5
+
+
+@pytest.mark.parametrize("extension", ["png", "jpg"])
+def test_grey_is_repeated_or_stays_one_channel(extension):
+    data = encoded(picture(0, 9, 12, 1), extension)
+    grey = np.asarray(Image.open(io.BytesIO(data)))[:, :, None]
+    assert_array_equal(image(data, "gray").decode(), grey, strict=True)
+    assert_array_equal(image(data).decode(), grey.repeat(3, 2), strict=True)
+
+
+def test_alpha_is_dropped_and_16_bits_keep_their_high_byte():
+    rgba = picture(0, 9, 12, 4)
+    assert_array_equal(image(encoded(rgba)).decode(), rgba[:, :, :3])
+    assert_array_equal(image(encoded(PHOTO.astype(np.uint16) * 256 + 255)).decode(), PHOTO)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_exif_rotation_applies_wherever_the_file_is_stored(tmp_path, kind):
+    files = [with_exif(JPEG, orientation, "<>"[orientation % 2]) for orientation in range(10)]
+    source = st.read_images(write_map(tmp_path, files, kind))
+    for data, whole, cropped in zip(files, source, source.transform(image=Crop(size=(20, 10))), strict=True):
+        upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+        assert_array_equal(whole["image"], upright)
+        top, left = (upright.shape[0] - 10) // 2, (upright.shape[1] - 20) // 2
+        assert_array_equal(cropped["image"], upright[top : top + 10, left : left + 20])
+
+
+def test_exif_rotation_of_a_png():
+    exif = Image.Exif()
+    exif[274] = 6
+    assert_array_equal(
+        image(by_pillow(Image.fromarray(PHOTO), "PNG", exif=exif)).decode(), np.rot90(PHOTO, -1)
+    )
+
+
+@given(
+    s.integers(1, 80),
+    s.integers(1, 40),
+    s.sampled_from(["411", "420", "422", "440", "444"]),
+    s.sampled_from([(), PROGRESSIVE, (cv2.IMWRITE_JPEG_RST_INTERVAL, 2)]),
+    s.sampled_from(["rgb", "gray"]),
+)
+def test_the_top_rows_have_the_bits_of_a_whole_decoding(height, width, sampling, options, color):
+    factor = getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{sampling}")
+    data = encoded(picture(0, height, width), "jpg", cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor, *options)
+    whole = by_opencv(data) if color == "rgb" else cv2.imdecode(np.frombuffer(data, np.uint8), 0)[:, :, None]
+    for rows in range(1, height + 1):
+        part = image(data, color).open().top_rows(rows)
+        assert_array_equal(part[:rows], whole[:rows])
+        assert options == PROGRESSIVE or len(part) <= rows + 4
+
+
+@pytest.mark.parametrize("whole", [JPEG, encoded(PHOTO, "jpg", *PROGRESSIVE), encoded(PHOTO)], ids=range(3))
+def test_a_file_cut_anywhere_is_an_error_even_above_the_cut(whole):
+    for size in [*range(0, len(whole), 41), len(whole) - 1]:
+        with pytest.raises(st.FormatError, match=r"a\.img: cannot decode"):
+            image(whole[:size]).open()
+
+
+@pytest.mark.parametrize("whole", [JPEG, encoded(PHOTO, "jpg", *PROGRESSIVE)], ids=range(2))
+def test_missing_data_before_the_end_marker_is_not_filled_with_grey(whole):
+    with pytest.raises(st.FormatError, match="damaged or cut short"):
+        image(whole[: len(whole) * 2 // 3] + b"\xff\xd9").decode()
+
+
+def test_harmless_quirks_are_read():
+    restarts = encoded(PHOTO, "jpg", cv2.IMWRITE_JPEG_RST_INTERVAL, 2)
+    padding = b"\1" * 20
+    quirky = [
+        JPEG + b"a video, as phones append it",
+        JPEG[:-2] + padding + JPEG[-2:],
+        JPEG.replace(b"\xff\xdb", padding + b"\xff\xff\xdb", 1),
+        JPEG.replace(b"JFIF\0\1", b"JFIF\0\7"),
+        JPEG.replace(b"\x11\x00\x3f\x00", b"\x11\x00\x00\x00", 1),  # Scan parameters that some phones zero.
+        restarts.replace(b"\xff\xd3", padding + b"\xff\xd3", 1),
+        encoded(PHOTO, "jpg", *PROGRESSIVE)[:-2] + padding + JPEG[-2:],
+        with_exif(JPEG, 6).replace(b"MM\0*\0\0\0\x08", b"MM\0*\xff\0\0\x08"),
+    ]
+    for data in quirky:
+        assert data != JPEG
+        assert_array_equal(image(data).decode(), by_opencv(JPEG))
+        assert_array_equal(image(data).open().top_rows(60)[:60], by_opencv(JPEG)[:60])
+
+
+def test_bombs_are_refused_from_their_headers():
+    png, size_at = encoded(PHOTO), JPEG.index(b"\xff\xc0") + 5
+
+    def jpeg(side):
+        return JPEG[:size_at] + struct.pack(">HH", side, side) + JPEG[size_at + 4 :]
+
+    for data in (png[:16] + struct.pack(">II", 20000, 20000) + png[24:], jpeg(20000) + bytes(1 << 20)):
+        with pytest.raises(st.FormatError, match="20000 x 20000 pixels"):
+            image(data).open()
+    with pytest.raises(st.FormatError, match="ends before its last pixel"):
+        image(jpeg(10000)).open()
+    progressive = encoded(PHOTO, "jpg", *PROGRESSIVE)
+    with pytest.raises(st.FormatError, match="more than 500 scans"):
+        image(progressive[:-2] + progressive[progressive.rindex(b"\xff\xda") : -2] * 500 + b"\xff\xd9").open()
+
+
+def test_another_kind_of_file_is_named():
+    with pytest.raises(st.FormatError, match="starts with b'<html>"):
+        image(b"<html>Not found</html>").decode()
