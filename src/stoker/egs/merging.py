@@ -37,14 +37,12 @@ _LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
 def _shape(outline: Outline) -> tuple[Hashable, int, list[int]]:
     """Return what egs must share to be merged, the size of this one, and the places of its weights."""
     parts = (*outline.ios, *outline.outputs)
-    if outline.outputs and any(n for part in parts for n, _, _ in decode_indexes(part.indexes)):
+    if outline.outputs and outline.merged:
         raise FormatError("this chain eg is merged already, and cannot be merged again")
     if len({io.name for io in outline.ios}) < len(outline.ios):
         raise FormatError("this eg has two inputs of one name, so it cannot be merged")
-    ios = tuple((io.name, io.indexes, io.columns) for io in outline.ios)
-    outputs = tuple(output._replace(alignment_size=0, deriv_size=0) for output in outline.outputs)
-    weights = [outline.first_payload(i) + WEIGHT for i in range(len(outputs))]
-    return (ios, outputs), max(part.indexes.rows for part in parts), weights
+    weights = [outline.first_payload(i) + WEIGHT for i in range(len(outline.outputs))]
+    return outline.shape, max(part.indexes.rows for part in parts), weights
 
 
 @lru_cache(1024)

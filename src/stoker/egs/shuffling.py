@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from stoker.core.errors import FormatError
 from stoker.egs.draws import Rand, shuffle_in_place
 from stoker.egs.summary import Summary, open_egs
-from stoker.formats.kaldi.egs.cursor import Cursor, float32
+from stoker.formats.kaldi.egs.cursor import DescriptorCursor, float32
 from stoker.formats.kaldi.egs.outline import Eg, Kind
-from stoker.formats.kaldi.egs.tables import Table, read_script
+from stoker.formats.kaldi.egs.tables import Table, read_object, read_script
 from stoker.formats.kaldi.egs.writer import EgsWriter, open_writers
 
 Record = tuple[bytes, Eg]
@@ -41,8 +41,8 @@ def _shuffled_archive(egs: Table[Eg], seed: int) -> Iterator[Record]:
     again = None
     try:
         for key, eg in egs:
-            if egs.cursor and egs.cursor.seekable:
-                again = again or Cursor(os.dup(egs.cursor.descriptor), egs.cursor.name)
+            if isinstance(egs.cursor, DescriptorCursor) and egs.cursor.seekable:
+                again = again or DescriptorCursor(os.dup(egs.cursor.descriptor), egs.cursor.name)
                 keys += key
                 key_ends.append(len(keys))
                 offsets.append(egs.offset)
@@ -54,7 +54,7 @@ def _shuffled_archive(egs: Table[Eg], seed: int) -> Iterator[Record]:
             if again:
                 key = bytes(keys[key_ends[i] : key_ends[i + 1]])
                 again.seek(offsets[i])
-                yield key, egs.read_from(again, key)
+                yield key, read_object(again, egs.parse, key)
             else:
                 yield held[i]
     finally:

@@ -13,6 +13,7 @@ f32, f64, i32, u64 = np.float32, np.float64, np.int32, np.uint64
 _CM, _CM2, _CM3 = 1, 2, 3
 _HEADER = 16
 _TABLE_ROWS = 320
+_BAND_COLUMNS = 16  # One cache line of each row.
 _CODES = np.arange(256).astype(np.uint8)
 
 
@@ -146,8 +147,14 @@ def _select(levels: Array, rank: int, least: int, most: int) -> int:
 
 
 @inline
-def _store_knots(levels: Array, stored: Bytes, at: int) -> None:
-    rows, least, most = len(levels), i32(65535), i32(0)
+def _padded(rows: int) -> int:
+    """Return the length at which a vectorized loop leaves no items over for a slow one."""
+    return (rows + 31) // 32 * 32
+
+
+@inline
+def _store_knots(levels: Array, rows: int, stored: Bytes, at: int) -> None:
+    least, most = i32(65535), i32(0)
     for i in range(rows):
         least, most = min(least, levels[i]), max(most, levels[i])
     knot = -1
@@ -179,26 +186,71 @@ def _store_column(values: Array, stored: Bytes, column: int, to: int) -> None:
         stored[u64(to) + u64(i)] = base + i32(f64(place) + 0.5)
 
 
-@kernel
-def encode_matrix(values: Array, rows: int, columns: int, kind: int, stored: Bytes) -> None:
-    """Fill in what follows the header of `stored`, from the flat `values`."""
+@inline
+def _extremes(values: Array) -> tuple[np.float32, np.float32]:
+    """Return the least and the greatest value, or a NaN. As integers in the floats' order, it vectorizes."""
+    least, most = i32(2**31 - 1), i32(-(2**31))
+    for i in range(len(values)):
+        bits = f32(values[i]).view(i32)
+        ordered = i32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+        least, most = min(least, ordered), max(most, ordered)
+    low = i32(least ^ (least >> 31 & 0x7FFFFFFF)).view(f32)
+    for i in range(len(values) if low == 0 else 0):  # Kaldi keeps the first of 0 and -0.
+        if values[i] == 0:
+            low = values[i]
+            break
+    return low, i32(most ^ (most >> 31 & 0x7FFFFFFF)).view(f32)
+
+
+@inline
+def _store_int32(stored: Bytes, at: int, value: int) -> None:
+    for i in range(4):
+        stored[at + i] = value >> 8 * i & 255
+
+
+@inline
+def _store_columns(values: Array, rows: int, columns: int, band: Array, levels: Array, stored: Bytes) -> None:
     low, span = _float32(stored, 0), _float32(stored, 4)
-    if kind == _CM2:
-        for i in range(len(values)):
-            level = _quantize(values[i], low, span, 65535)
-            stored[u64(_HEADER + 2 * i)], stored[u64(_HEADER + 2 * i + 1)] = level & 255, level >> 8
-    elif kind == _CM3:
-        for i in range(len(values)):
-            stored[u64(_HEADER + i)] = _quantize(values[i], low, span, 255)
-    else:
-        band, levels = np.empty((16, rows), f32), np.empty(rows, i32)  # 16 columns are one cache line.
-        for column in range(columns):
-            if column % 16 == 0:
-                for row in range(rows):
-                    for j in range(min(16, columns - column)):
-                        band[j, row] = values[u64(row * columns + column + j)]
-            picked = band[column % 16]
-            for row in range(rows):
-                levels[row] = _quantize(picked[row], low, span, 65535)
-            _store_knots(levels, stored, _HEADER + 8 * column)
-            _store_column(picked, stored, column, _HEADER + 8 * columns + column * rows)
+    padded = levels[: _padded(rows)]
+    for row in range(rows, len(padded)):
+        padded[row] = 1 << 16
+    for column in range(columns):
+        for row in range(rows if column % _BAND_COLUMNS == 0 else 0):
+            for j in range(min(_BAND_COLUMNS, columns - column)):
+                band[u64(j * rows + row)] = values[u64(row * columns + column + j)]
+        picked = band[column % _BAND_COLUMNS * rows :][:rows]
+        for row in range(rows):
+            padded[row] = _quantize(picked[row], low, span, 65535)
+        _store_knots(padded, rows, stored, _HEADER + 8 * column)
+        _store_column(picked, stored, column, _HEADER + 8 * columns + column * rows)
+
+
+@kernel
+def encode_matrices(frames: Array, columns: int, kinds: Ints, counts: Ints, offsets: Ints, out: Bytes) -> int:
+    """Encode the matrices in the flat `frames`. Return the first that cannot be, or -1."""
+    longest = first = 0
+    for item in range(len(counts)):
+        longest = max(longest, counts[item] if kinds[item] == _CM else 0)
+    band, levels = np.empty(min(_BAND_COLUMNS, columns) * longest, f32), np.empty(_padded(longest), i32)
+    for item in range(len(counts)):
+        rows, stored = counts[item], out[offsets[item] : offsets[item + 1]]
+        values = frames[first : first + rows * columns]
+        first += rows * columns
+        low, high = _extremes(values)
+        span = f32(f32(f64(low) + (1 + abs(f64(low)))) if high == low else high) - low
+        if not 0 < span < np.inf:
+            return item
+        _store_int32(stored, 0, int(f32(low).view(i32)))
+        _store_int32(stored, 4, int(f32(span).view(i32)))
+        _store_int32(stored, 8, rows)
+        _store_int32(stored, 12, columns)
+        if kinds[item] == _CM2:
+            for i in range(len(values)):
+                level = _quantize(values[i], low, span, 65535)
+                stored[u64(_HEADER + 2 * i)], stored[u64(_HEADER + 2 * i + 1)] = level & 255, level >> 8
+        elif kinds[item] == _CM3:
+            for i in range(len(values)):
+                stored[u64(_HEADER + i)] = _quantize(values[i], low, span, 255)
+        else:
+            _store_columns(values, rows, columns, band, levels, stored)
+    return -1

@@ -7,10 +7,11 @@ value, by rows.
 
 from __future__ import annotations
 
+import itertools
 import struct
 from typing import TYPE_CHECKING
 
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError
 
 if TYPE_CHECKING:
     from stoker.core.arrays import Array, Bytes, Ints
@@ -22,7 +23,7 @@ HEADER = struct.Struct("<ffii")
 
 
 class BadMatrixError(FormatError):
-    """Matrix number `item` of a call cannot be decoded. The caller knows its file and key."""
+    """Matrix number `item` of a call cannot be decoded or encoded. The caller knows its file and key."""
 
     item = 0
 
@@ -100,19 +101,33 @@ def encode(matrix: Array, kind: int | None = None) -> tuple[int, Bytes]:
     """
     import numpy as np
 
-    from stoker.formats.kaldi._compression import encode_matrix
+    kinds, stored, _ = encode_all(matrix, np.array([len(matrix)]), kind)
+    return int(kinds[0]), stored
 
-    if matrix.ndim != 2 or not matrix.size or kind not in (None, *TOKENS):
-        raise ValueError(f"cannot compress an array of shape {matrix.shape} as kind {kind}")
-    rows, columns = matrix.shape
-    kind = kind or (CM if rows > 8 else CM2)
-    values = np.ascontiguousarray(matrix, np.float32).reshape(-1)
+
+def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[Ints, Bytes, Ints]:
+    """Encode matrices of `counts` rows that lie end to end in `frames`, each as `encode` does.
+
+    Return their kinds, their bytes, and where each starts in those, followed by the total. A matrix with a
+    value that is not finite raises `BadMatrixError`.
+    """
+    import numpy as np
+
+    from stoker.formats.kaldi._compression import encode_matrices
+
+    if frames.ndim != 2 or kind not in (None, *TOKENS):
+        raise ValueError(f"cannot compress an array of shape {frames.shape} as kind {kind}")
+    sizes, columns = counts.tolist(), frames.shape[1]
+    if sum(sizes) != len(frames) or not min([columns, *sizes]) > 0:
+        raise ValueError(f"cannot compress an empty matrix, or cut {frames.shape} into {sum(sizes)} rows")
+    kinds = [kind or (CM if rows > 8 else CM2) for rows in sizes]
+    ends = itertools.accumulate(map(stored_size, kinds, sizes, itertools.repeat(columns)))
+    items = np.array([[0, *kinds], [0, *sizes], [0, *ends]], np.int64)
+    values = np.ascontiguousarray(frames, np.float32).reshape(-1)
     values.flags.writeable = False
-    low, high = float(values.min()), float(values.max())
-    span = (float(np.float32(low + (1 + abs(low)))) if high == low and abs(low) < 1e38 else high) - low
-    if not 0 < span <= 3.4028234e38:
-        raise StokerError(f"cannot compress a matrix whose values run from {low} to {high}")
-    stored = np.empty(stored_size(kind, rows, columns), np.uint8)
-    HEADER.pack_into(stored.data, 0, low, span, rows, columns)
-    encode_matrix(values, rows, columns, kind, stored)
-    return kind, stored
+    stored = np.empty(items[2, -1], np.uint8)
+    if (item := encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)) >= 0:
+        error = BadMatrixError("cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38")
+        error.item = item
+        raise error
+    return items[0, 1:], stored, items[2]

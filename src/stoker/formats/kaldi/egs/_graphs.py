@@ -141,7 +141,7 @@ def _repeats_a_label(entries: Array, first: int, stop: int, table: Array) -> boo
 
 
 @kernel
-def graph_answers(offsets: Array, entries: Array, start: int) -> int:
+def _answers(offsets: Array, entries: Array, start: int) -> int:
     """Return a bit for each of the 16 questions from which OpenFst derives a graph's properties."""
     count = len(offsets) - 1
     component, all_reached, all_end = _components(offsets, entries, start)
@@ -174,6 +174,17 @@ def graph_answers(offsets: Array, entries: Array, start: int) -> int:
     answers = 1 | (not repeated) * 0b110 | epsilon * 0b111000 | (not unsorted) * 0b11000000
     answers |= weighted << 8 | cyclic << 9 | start_cyclic << 10 | (not backward) << 11
     return int(answers | all_reached << 12 | all_end << 13 | string << 14 | weighted_cycle << 15)
+
+
+@kernel
+def set_properties(words: Array, starts: Ints) -> None:
+    """Fill in the properties of sound graphs: a bit for each answer, and another for its opposite."""
+    for at in starts:
+        entries = _entries(words, at)
+        answers, properties = _answers(words[at + OFFSETS : entries], words[entries:], words[at + START]), 1
+        for question in range(16):
+            properties |= 1 << (17 + 2 * question - (answers >> question & 1))
+        words[at + PROPERTIES], words[at + PROPERTIES + 1] = i32(properties), i32(properties >> 32)
 
 
 @kernel
@@ -214,11 +225,8 @@ def join_graphs(words: Array, starts: Ints, bases: Ints, offsets: Array, entries
                 return NO_ROOM
             own = _entries(words, at)
             for place in range(own + 3 * first, own + 3 * stop, 3):
-                label, cost, target = (
-                    words[place],
-                    distance + _cost(words[place + 1]),
-                    base + words[place + 2],
-                )
+                label, target = words[place], base + words[place + 2]
+                cost = distance + _cost(words[place + 1])
                 if label < 0 and graph == len(starts) - 1:
                     final = min(final, cost)
                 elif label <= 0:

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import struct
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +18,7 @@ CUT_SHORT = "The file looks cut short; copy or write it again"
 
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:\r?(?=\n)|[ \t])" % _MOST_WORD_BYTES)
+_BOM = b"\xef\xbb\xbf"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
 
@@ -38,22 +40,25 @@ def widen_pipe(descriptor: int) -> None:
             fcntl.fcntl(descriptor, setting, _PIPE_BYTES)
 
 
-class Cursor:
+class Cursor(ABC):
     """Reads forward through a window of bytes: `data[at]` is next, and is byte `base + at` of the file.
 
-    `text` says which form the object being read has. A regular file is `seekable`.
+    `text` says which form the object being read has, and `mark` is the byte at which it started.
     """
 
-    def __init__(self, descriptor: int, name: str) -> None:
-        self.descriptor, self.name = descriptor, name
-        self.seekable = stat.S_ISREG(os.fstat(descriptor).st_mode)
-        self.data, self.at = b"", 0
-        self.base = os.lseek(descriptor, 0, os.SEEK_CUR) if self.seekable else 0
+    def __init__(self, name: str, *, seekable: bool) -> None:
+        self.name, self.seekable = name, seekable
+        self.data, self.at, self.base, self.mark = b"", 0, 0, 0
         self.text = self._ended = False
         self._chunk_bytes = 0
-        if not self.seekable:
-            self._chunk_bytes = _CHUNK_BYTES
-            widen_pipe(descriptor)
+
+    @abstractmethod
+    def _read(self, offset: int, size: int) -> bytes:
+        """Return some bytes, or none at the end. If `seekable`, at most `size` of those from `offset`."""
+
+    @abstractmethod
+    def _size(self) -> int:
+        """Return the size of the file, if `seekable`."""
 
     def tell(self) -> int:
         return self.base + self.at
@@ -74,11 +79,7 @@ class Cursor:
             have = sum(map(len, pieces))
             try:
                 while have < count and not self._ended:
-                    if self.seekable:
-                        size = min(max(count - have, self._chunk_bytes), 1 << 26)
-                        piece = os.pread(self.descriptor, size, self.base + have)
-                    else:
-                        piece = os.read(self.descriptor, _CHUNK_BYTES)
+                    piece = self._read(self.base + have, min(max(count - have, self._chunk_bytes), 1 << 26))
                     self._ended = not piece
                     pieces.append(piece)
                     have += len(piece)
@@ -98,20 +99,20 @@ class Cursor:
             raise FormatError(f"{what} cannot have {count} bytes; the file is damaged")
         left = None
         if self.seekable and count > _CHUNK_BYTES:  # A false size must not make us read all the file.
-            left = os.fstat(self.descriptor).st_size - self.tell()
+            left = self._size() - self.tell()
         if (left is not None and left < count) or not self.fill(count):
             left = len(self.data) - self.at if left is None else left
             raise FormatError(f"{what} needs {count} bytes, but only {left} remain. {CUT_SHORT}")
         self.at += count
         return self.data[self.at - count : self.at]
 
-    def until(self, mark: bytes | re.Pattern[bytes], what: str) -> bytes:
-        """Return the text before the next `mark`, which ends `what`, and stop at the mark."""
+    def until(self, stop: bytes | re.Pattern[bytes], what: str) -> bytes:
+        """Return the text before the next `stop`, which ends `what`, and halt there."""
         while True:
-            if isinstance(mark, bytes):
-                end = self.data.find(mark, self.at)
+            if isinstance(stop, bytes):
+                end = self.data.find(stop, self.at)
             else:
-                end = found.start() if (found := mark.search(self.data, self.at)) else -1
+                end = found.start() if (found := stop.search(self.data, self.at)) else -1
             if end >= 0:
                 return self.take(end - self.at, what)
             if self._ended:
@@ -119,6 +120,9 @@ class Cursor:
             if b"\0" in self.data[self.at :] or len(self.data) - self.at > MOST_BYTES // 2:
                 raise FormatError(f"{what} has no end; the file is damaged")
             self.fill(2 * (len(self.data) - self.at) + 1)
+
+    def skip_byte_order_mark(self) -> None:
+        self.at += len(_BOM) * (self.peek(len(_BOM)) == _BOM)
 
     def skip_space(self) -> bytes:
         """Move to the next byte that is not white space and return it, or nothing at the end."""
@@ -196,6 +200,26 @@ class Cursor:
         return FormatError(error.problem, file=self.name, byte=self.tell(), key=name)
 
 
+class DescriptorCursor(Cursor):
+    """A cursor in an open file or pipe, from where that stands."""
+
+    def __init__(self, descriptor: int, name: str) -> None:
+        super().__init__(name, seekable=stat.S_ISREG(os.fstat(descriptor).st_mode))
+        self.descriptor = descriptor
+        if self.seekable:
+            self.base = os.lseek(descriptor, 0, os.SEEK_CUR)
+        else:
+            widen_pipe(descriptor)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        if self.seekable:
+            return os.pread(self.descriptor, size, offset)
+        return os.read(self.descriptor, _CHUNK_BYTES)
+
+    def _size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+
 @contextmanager
 def open_cursor(place: Place) -> Iterator[Cursor]:
     """Give a cursor at the start of a file, of standard input or of a command's output."""
@@ -203,15 +227,17 @@ def open_cursor(place: Place) -> Iterator[Cursor]:
         if place.kind == "command":
             from stoker.core.pipes import read_command
 
-            cursor = Cursor(stack.enter_context(read_command(place.target)).fileno(), f"{place.target} |")
+            cursor = DescriptorCursor(
+                stack.enter_context(read_command(place.target)).fileno(), f"{place.target} |"
+            )
         elif place.kind == "standard":
-            cursor = Cursor(0, "standard input")
+            cursor = DescriptorCursor(0, "standard input")
         else:
             try:
                 descriptor = os.open(place.target, os.O_RDONLY)
             except OSError as error:
                 raise StokerError(f"cannot read {place.target}: {error.strerror}") from None
             stack.callback(os.close, descriptor)
-            cursor = Cursor(descriptor, place.target)
+            cursor = DescriptorCursor(descriptor, place.target)
             cursor.seek(place.offset)
         yield cursor

@@ -63,13 +63,18 @@ def flatten(graphs: StoredGraphs) -> FlatGraphs:
     return FlatGraphs(arc_offsets, state_offsets, start_states, sources, targets, labels, costs, finals)
 
 
+def seal_all(words: Array, starts: Ints) -> None:
+    """Fill in the properties of sound graphs in the int32 `words`, whose headers are otherwise complete."""
+    _graphs.set_properties(words, starts)
+
+
 def seal(offsets: Array, entries: Array, start: int) -> bytes:
     """Return a graph with its header, from int32 offsets and flat entries that are known to be sound."""
-    answers = _graphs.graph_answers(offsets, entries, start)
-    properties = 1 + sum(1 << (17 + 2 * i - (answers >> i & 1)) for i in range(16))
     arcs = int(np.count_nonzero(entries[::3] >= 0))
-    header = GRAPH_HEADER.pack(GRAPH_MAGIC, properties, start, len(offsets) - 1, arcs)
-    return b"".join((header, offsets.data, entries.data))
+    header = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, start, len(offsets) - 1, arcs), np.int32)
+    words = np.concatenate((header, offsets, entries))
+    seal_all(words, np.zeros(1, np.int64))
+    return words.tobytes()
 
 
 def store_graph(

@@ -15,7 +15,7 @@ from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
 from stoker.formats.kaldi import compression
-from stoker.formats.kaldi.egs.indexes import Indexes
+from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
 
 Kind = Literal["plain", "chain"]
 Payload = bytes | memoryview
@@ -143,6 +143,16 @@ class Outline:
     def __reduce__(self) -> tuple[object, ...]:
         return outline_of, (self.ios, self.outputs)
 
+    @cached_property
+    def shape(self) -> tuple[object, ...]:
+        """What the egs of one minibatch must share: all but the forms in which they are stored."""
+        ios = [(io.name, io.indexes, io.columns) for io in self.ios]
+        return *ios, *(output._replace(alignment_size=0, deriv_size=0) for output in self.outputs)
+
+    @cached_property
+    def merged(self) -> bool:
+        return any(n for part in (*self.ios, *self.outputs) for n, _, _ in decode_indexes(part.indexes))
+
     def first_payload(self, output: int) -> int:
         """Return the number of the first payload of a chain output."""
         return len(self.ios) + PER_OUTPUT * output
@@ -188,6 +198,12 @@ class Outline:
         """The template of the binary form, from its `\\0B` on."""
         first, *rest = self.template(_spell_binary)
         return [b"\0B" + first, *rest]
+
+    def fill(self, payloads: Sequence[Payload]) -> list[Payload]:
+        """Return the binary form of an eg, in pieces."""
+        parts = self.binary.copy()
+        parts[1::2] = payloads
+        return parts
 
     @cached_property
     def _runs(self) -> list[_Run]:

@@ -4,6 +4,7 @@ import re
 import struct
 from array import array
 from functools import lru_cache
+from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi import compression
@@ -220,9 +221,19 @@ def _deriv_weights(cursor: Cursor) -> bytes:
     return array("f", [step * byte for byte in read_ints(cursor, 1)]).tobytes()
 
 
-def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
-    cursor.expect("<NnetChainSup>")
-    name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
+class Supervision(NamedTuple):
+    """What stands between `<Supervision>` and `</Supervision>`. The bytes are payloads."""
+
+    weight: bytes
+    num_sequences: int
+    frames_per_sequence: int
+    label_dim: int
+    end_to_end: bool
+    graphs: bytes
+    alignment: bytes
+
+
+def read_supervision(cursor: Cursor) -> Supervision:
     cursor.expect("<Supervision>")
     cursor.expect("<Weight>")
     weight = struct.pack("<f", cursor.real("a weight"))
@@ -236,11 +247,18 @@ def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
         cursor.expect("</Fsts>")
     alignment = read_ints(cursor) if _is_next(cursor, "<AlignmentPdfs>") else b""
     cursor.expect("</Supervision>")
-    derivs = _deriv_weights(cursor)
+    return Supervision(weight, sequences, frames, label_dim, end_to_end, graphs, alignment)
+
+
+def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
+    cursor.expect("<NnetChainSup>")
+    name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
+    supervision, derivs = read_supervision(cursor), _deriv_weights(cursor)
     cursor.expect("</NnetChainSup>")
-    payloads += weight, graphs, alignment, derivs
-    sizes = len(alignment) // 4, len(derivs) // 4
-    output = OutputOutline(name, indexes, sequences, frames, label_dim, end_to_end, *sizes)
+    payloads += supervision.weight, supervision.graphs, supervision.alignment, derivs
+    output = OutputOutline(
+        name, indexes, *supervision[1:5], len(supervision.alignment) // 4, len(derivs) // 4
+    )
     if problem := output_problem(output):
         raise FormatError(problem)
     return output
@@ -283,6 +301,7 @@ class EgParser:
 
     def __init__(self, kind: Kind | None = None) -> None:
         self.kind = kind
+        self.parsed = 0  # How many egs were not matched.
         self._known: dict[bytes, list[Outline]] = {}
         self._prefix_bytes = 0
         self._expected_bytes = 0
@@ -298,7 +317,7 @@ class EgParser:
                 return outline, payloads
         start = cursor.tell()
         outline, payloads = parse_eg(cursor, self.kind)
-        self.kind = outline.kind
+        self.kind, self.parsed = outline.kind, self.parsed + 1
         self._expected_bytes = max(self._expected_bytes * 7 // 8, (cursor.tell() - start) * 9 // 8)
         if not cursor.text:
             self._remember(outline)

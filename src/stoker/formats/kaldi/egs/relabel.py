@@ -28,6 +28,11 @@ def renamed(outline: Outline, name: str) -> Outline:
     return outline_of(tuple(ios), tuple(outputs))
 
 
+def output_shift(shift: int, step: int | None) -> int:
+    """Return how far a chain output moves with a shift of the inputs: the nearest multiple of its step."""
+    return step * ((2 * shift + step) // (2 * step)) if step else 0
+
+
 @lru_cache(4096)
 def shifted(outline: Outline, shift: int) -> Outline:
     """Return the outline `shift` frames later, except for `ivector`. Chain outputs move by whole steps."""
@@ -37,7 +42,6 @@ def shifted(outline: Outline, shift: int) -> Outline:
     )
     outputs = []
     for output in outline.outputs:
-        step = frame_step(output.indexes)
-        move = step * ((2 * shift + step) // (2 * step)) if step else 0
+        move = output_shift(shift, frame_step(output.indexes))
         outputs.append(output._replace(indexes=shift_indexes(output.indexes, move)))
     return outline_of(ios, tuple(outputs))

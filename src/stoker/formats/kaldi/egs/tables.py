@@ -14,29 +14,61 @@ from stoker.formats.kaldi.specifiers import Place, parse_rspecifier, parse_rxfil
 T = TypeVar("T")
 logger = logging.getLogger("stoker")
 
-_BOM = b"\xef\xbb\xbf"
 _MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
 
 
-def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
+def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, str]]:
     """Yield the number, key and file name of each line of an scp that is not blank."""
+    cursor.skip_byte_order_mark()
+    number, more = 0, True
+    while more:
+        more = cursor.fill(_MOST_LINE_BYTES)
+        end = cursor.data.rfind(b"\n", cursor.at) + 1 if more else len(cursor.data)
+        lines = cursor.take(max(end - cursor.at, 0), "lines")
+        if b"\0" in lines or (more and not lines):
+            raise FormatError("this is not an scp; for an archive, say 'ark:'", file=cursor.name)
+        for line in lines.splitlines():
+            number += 1
+            fields = line.split(None, 1)
+            if len(fields) == 2:
+                yield number, fields[0], decode_name(fields[1].rstrip())
+            elif fields:
+                problem = f"expected a key and a file name, but found {shown(line)}"
+                raise FormatError(problem, file=cursor.name, line=number)
+
+
+def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
+    """Yield the `script_lines` of the scp that an rxfilename names."""
     with open_cursor(parse_rxfilename(name)) as cursor:
-        cursor.at += len(_BOM) * (cursor.peek(len(_BOM)) == _BOM)
-        number, more = 0, True
-        while more:
-            more = cursor.fill(_MOST_LINE_BYTES)
-            end = cursor.data.rfind(b"\n", cursor.at) + 1 if more else len(cursor.data)
-            lines = cursor.take(max(end - cursor.at, 0), "lines")
-            if b"\0" in lines or (more and not lines):
-                raise FormatError("this is not an scp; for an archive, say 'ark:'", file=cursor.name)
-            for line in lines.splitlines():
-                number += 1
-                fields = line.split(None, 1)
-                if len(fields) == 2:
-                    yield number, fields[0], decode_name(fields[1].rstrip())
-                elif fields:
-                    problem = f"expected a key and a file name, but found {shown(line)}"
-                    raise FormatError(problem, file=cursor.name, line=number)
+        yield from script_lines(cursor)
+
+
+def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple[bytes, T]]:
+    """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
+    cursor.skip_byte_order_mark()
+    while True:
+        key = None
+        try:
+            if (key := cursor.key()) is None:
+                return
+            cursor.mark = cursor.base + cursor.at
+            value = parse(cursor)
+        except FormatError as error:
+            raise cursor.locate(error, key) from None
+        yield key, value
+
+
+def read_object(cursor: Cursor, parse: Callable[[Cursor], T], key: bytes) -> T:
+    """Return the object at which `cursor` stands."""
+    cursor.mark = cursor.base + cursor.at
+    try:
+        return parse(cursor)
+    except FormatError as error:
+        raise cursor.locate(error, key) from None
+
+
+def command_refusal(command: str) -> str:
+    return f"this runs the command {command!r}; if you trust it, pass allow_commands=True"
 
 
 class Table(Generic[T]):
@@ -58,8 +90,7 @@ class Table(Generic[T]):
         self.name = self.specifier.name if self.specifier.name not in ("", "-") else "standard input"
         self.parse, self.allow_commands = parse, allow_commands
         self.skipped: Counter[str] = Counter() if skipped is None else skipped
-        self.cursor: Cursor | None = None  # That of the latest object, which started at `offset`.
-        self.offset = 0
+        self.cursor: Cursor | None = None  # That of the latest object.
         self._files: dict[str, tuple[Cursor, ExitStack]] = {}
         self._passes: list[Generator[tuple[bytes, T]]] = []
 
@@ -76,6 +107,11 @@ class Table(Generic[T]):
         self._passes.append(self._archive() if self.specifier.kind == "ark" else self._script())
         return self._passes[-1]
 
+    @property
+    def offset(self) -> int:
+        """The byte at which the latest object started."""
+        return self.cursor.mark if self.cursor else 0
+
     def locate(self, error: StokerError, key: bytes) -> FormatError:
         """Return `error` with the place of the latest object in it."""
         problem = error.problem if isinstance(error, FormatError) else str(error)
@@ -89,21 +125,11 @@ class Table(Generic[T]):
         self.skipped[reason] += 1
 
     def _archive(self) -> Generator[tuple[bytes, T]]:
-        opened, parse = False, self.parse
+        opened = False
         try:
             with open_cursor(parse_rxfilename(self.specifier.name)) as cursor:
                 opened, self.cursor = True, cursor
-                cursor.at += len(_BOM) * (cursor.peek(len(_BOM)) == _BOM)
-                while True:
-                    key = None
-                    try:
-                        if (key := cursor.key()) is None:
-                            return
-                        self.offset = cursor.base + cursor.at
-                        value = parse(cursor)
-                    except FormatError as error:
-                        raise cursor.locate(error, key) from None
-                    yield key, value
+                yield from walk_archive(cursor, self.parse)
         except StokerError as error:
             if not opened:
                 raise
@@ -125,12 +151,12 @@ class Table(Generic[T]):
                 return self.read_at(place.target, place.offset, key)
             if place.kind != "command" or self.allow_commands:
                 with open_cursor(place) as cursor:
-                    return self.read_from(cursor, key)
+                    return self._read(cursor, key)
         except (StokerError, ValueError) as error:
             named = None if isinstance(error, FormatError) else key.decode(errors="replace")
             self._forgive(FormatError(str(error), file=self.name, line=line, key=named), "unreadable")
             return None
-        problem = f"this runs the command {place.target!r}; if you trust it, pass allow_commands=True"
+        problem = command_refusal(place.target)
         raise FormatError(problem, file=self.name, line=line, key=key.decode(errors="replace"))
 
     def read_at(self, path: str, offset: int, key: bytes) -> T:
@@ -142,15 +168,11 @@ class Table(Generic[T]):
             self._files[path] = stack.enter_context(open_cursor(Place("file", path))), stack
         cursor = self._files[path][0]
         cursor.seek(offset)
-        return self.read_from(cursor, key)
+        return self._read(cursor, key)
 
-    def read_from(self, cursor: Cursor, key: bytes) -> T:
-        """Return the object at which `cursor` stands."""
-        self.cursor, self.offset = cursor, cursor.base + cursor.at
-        try:
-            return self.parse(cursor)
-        except FormatError as error:
-            raise cursor.locate(error, key) from None
+    def _read(self, cursor: Cursor, key: bytes) -> T:
+        self.cursor = cursor
+        return read_object(cursor, self.parse, key)
 
 
 class Lookup(Generic[T]):
@@ -208,9 +230,7 @@ class Lookup(Generic[T]):
             return self._table.read_entry(line, key, name) if line else None
         if self._flags.sorted and self._flags.called_sorted:
             if key < self._last_asked:
-                problem = (
-                    "the flag 'cs' promises look-ups in sorted order, but this one is not; drop the flag"
-                )
+                problem = "the flag 'cs' promises look-ups in sorted order, but this is not; drop the flag"
                 raise FormatError(problem, file=self._table.name, key=decode_name(key))
             self._last_asked = key
         while key not in self._values:

@@ -64,13 +64,14 @@ class EgsWriter:
 
             self._print = print_eg
 
+    @property
+    def verbatim(self) -> io.BufferedWriter | None:
+        """The archive, if finished binary records may be written straight to it."""
+        return None if self._script or self._specifier.text or self._specifier.flush else self._archive
+
     def write(self, key: bytes, eg: Eg) -> None:
         outline, payloads = eg
-        if self._specifier.text:
-            parts = self._print(outline, payloads)
-        else:
-            parts = outline.binary.copy()
-            parts[1::2] = payloads
+        parts = self._print(outline, payloads) if self._specifier.text else outline.fill(payloads)
         if self._archive is None:
             self._write_apart(key, parts)
             return

@@ -1,0 +1,189 @@
+"""What `stoker inspect` says about egs: facts for scripts, and the same in words."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from stoker.core.errors import FormatError, StokerError
+from stoker.egs.examples import ChainOutput, Compressed, Example, Io, unpack
+from stoker.egs.summary import Summary, open_egs
+from stoker.formats.kaldi.egs.folders import find_tables
+from stoker.formats.kaldi.egs.outline import Eg, Outline, decode_name, encode_name
+from stoker.formats.kaldi.egs.parse import EgParser
+from stoker.formats.kaldi.egs.scan import walk
+from stoker.formats.kaldi.egs.tables import read_script
+from stoker.formats.kaldi.inputs import stamped
+
+Facts = dict[str, Any]
+
+_MOST_COUNTED, _MOST_LISTED = 200_000, 8
+
+
+def _stored_egs(path: str, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
+    """Yield the egs, or those with the `wanted` key."""
+    tables, parser = find_tables(path), EgParser()
+    for name in tables.names:
+        if tables.form == "ark":
+            found = walk(stamped([name]), 0, parser, (lambda _: None) if tables.permissive else None)
+            yield from ((key, eg) for key, eg, _ in found if wanted in (None, key))
+        else:
+            with open_egs(f"scp{',p' * tables.permissive}:{name}", None, allow_commands, Summary()) as egs:
+                for line, key, place in read_script(name):
+                    if wanted in (None, key) and (eg := egs.read_entry(line, key, place)):
+                        yield key, eg
+
+
+def _sizes(outline: Outline) -> tuple[tuple[str, int], ...]:
+    return tuple((part.name, part.indexes.rows) for part in (*outline.ios, *outline.outputs))
+
+
+def survey(path: str, key: str | None = None, *, allow_commands: bool = False) -> tuple[Facts, Example]:
+    """Return the facts about egs, and the one that they explain: that of `key`, or else the first."""
+    with closing(_stored_egs(path, None if key is None else encode_name(key), allow_commands)) as egs:
+        if (first := next(egs, None)) is None:
+            raise StokerError(
+                f"{path} has no egs" if key is None else f"{path} has no eg with the key {key!r}"
+            )
+        try:
+            example = unpack(*first)
+        except FormatError as error:
+            raise FormatError(error.problem, file=path, key=decode_name(first[0])) from None
+        facts: Facts = {"kind": first[1][0].kind}
+        if key is None:
+            counted = itertools.chain([first], itertools.islice(egs, _MOST_COUNTED - 1))
+            shapes = Counter(_sizes(outline) for _, (outline, _) in counted)
+            facts["egs"], facts["all_counted"] = shapes.total(), next(egs, None) is None
+            facts["shapes"] = [{"egs": count, "rows": dict(sizes)} for sizes, count in shapes.most_common()]
+    return facts | {"example": _example_facts(example)}, example
+
+
+def is_target(io: Io) -> bool:
+    return io.name.startswith("output")
+
+
+def main_parts(example: Example) -> tuple[Io, Io | ChainOutput | None]:
+    """Return the features of an eg and its first output."""
+    features = next((io for io in example.ios if io.name == "input"), example.ios[0])
+    outputs: list[Io | ChainOutput] = [*example.outputs, *filter(is_target, example.ios)]
+    return features, outputs[0] if outputs else None
+
+
+def _time_facts(part: Io | ChainOutput) -> Facts:
+    times = np.unique(part.indexes[:, 1]).tolist()
+    step = times[1] - times[0] if len(times) > 1 else 1
+    first, last = (times[0], times[-1]) if times else (None, None)
+    return {"name": part.name, "frames": len(times), "first_t": first, "last_t": last, "step": step}
+
+
+def _io_facts(io: Io) -> Facts:
+    if isinstance(io.matrix, Compressed):
+        stored = f"compressed ({io.matrix.form})"
+    else:
+        stored = "float32" if isinstance(io.matrix, np.ndarray) else "sparse"
+    rows, columns = io.matrix.shape
+    return _time_facts(io) | {
+        "rows": rows,
+        "label_dim" if is_target(io) else "columns": columns,
+        "stored": stored,
+    }
+
+
+def _number(value: float) -> float | None:
+    """Return a float32 without the noise of its widening, or `None` for what JSON cannot hold."""
+    return float(f"{value:.7g}") if math.isfinite(value) else None
+
+
+def _output_facts(output: ChainOutput) -> Facts:
+    unconstrained = "end-to-end" if output.alignment_pdfs is None else "unconstrained"
+    weights = np.ones(1) if output.deriv_weights is None else output.deriv_weights
+    return _time_facts(output) | {
+        "label_dim": output.label_dim,
+        "supervision": unconstrained if output.end_to_end else "constrained",
+        "graphs": len(output.graphs),
+        "states": sum(len(graph.final_costs) for graph in output.graphs),
+        "arcs": sum(len(graph.labels) for graph in output.graphs),
+        "epsilon_arcs": sum(int(np.count_nonzero(graph.labels == 0)) for graph in output.graphs),
+        "weight": _number(output.weight),
+        "least_deriv_weight": _number(weights.min()),
+        "greatest_deriv_weight": _number(weights.max()),
+    }
+
+
+def _example_facts(example: Example) -> Facts:
+    features, output = main_parts(example)
+    facts = {
+        "key": example.key,
+        "sequences": len(np.unique(features.indexes[:, 0])),
+        "inputs": [_io_facts(io) for io in example.ios if not is_target(io)],
+        "outputs": [*map(_output_facts, example.outputs), *map(_io_facts, filter(is_target, example.ios))],
+    }
+    if output is None or not (len(output.indexes) and len(features.indexes)):
+        return facts
+    given, wanted = _time_facts(features), _time_facts(output)
+    return facts | {
+        "input_frames": given["last_t"] - given["first_t"] + 1,
+        "output_frames": wanted["frames"],
+        "subsampling": wanted["step"],
+        "left_context": wanted["first_t"] - given["first_t"],
+        "right_context": given["last_t"] - wanted["last_t"] - (wanted["step"] - 1),
+    }
+
+
+def _times(part: Facts) -> str:
+    if part["frames"] < 2:
+        return f"t = {part['first_t']}" if part["frames"] else "no frames"
+    return f"t = {part['first_t']}..{part['last_t']}" + f" in steps of {part['step']}" * (part["step"] != 1)
+
+
+def _output_words(output: Facts) -> list[str]:
+    lines = [f"{output['frames']:,} frames, {_times(output)}; label dimension {output['label_dim']:,}"]
+    if "supervision" not in output:
+        return [f"{lines[0]}, {output['stored']}"]
+    graphs = "graph of" if output["graphs"] == 1 else f"graphs ({output['graphs']}), in all"
+    epsilons = f", {output['epsilon_arcs']} of them epsilons: not normalized" * bool(output["epsilon_arcs"])
+    least, greatest = output["least_deriv_weight"], output["greatest_deriv_weight"]
+    derivs = f"all {least}" if least == greatest else f"from {least} to {greatest}"
+    return [
+        *lines,
+        f"{output['supervision']} {graphs} {output['states']:,} states and {output['arcs']:,} arcs{epsilons}",
+        f"weight {output['weight']}; derivative weights {derivs}",
+    ]
+
+
+def _archive_words(facts: Facts) -> list[str]:
+    shapes = facts["shapes"]
+    count = f"{'' if facts['all_counted'] else 'The first '}{facts['egs']:,} {facts['kind']} egs"
+    lines = [f"{count}, of {len(shapes):,} size{'s' * (len(shapes) > 1)}:"]
+    for shape in shapes[:_MOST_LISTED]:
+        rows = ", ".join(f"{rows:,} {name}" for name, rows in shape["rows"].items())
+        lines.append(f"  {shape['egs']:>7,} with rows: {rows}")
+    return lines + [f"  and {len(shapes) - _MOST_LISTED:,} rarer sizes"] * (len(shapes) > _MOST_LISTED) + [""]
+
+
+def words(facts: Facts) -> str:
+    """Return what `survey` found, for people."""
+    eg, lines = facts["example"], _archive_words(facts) if "shapes" in facts else []
+    merged = f", a minibatch of {eg['sequences']} sequences" * (eg["sequences"] > 1)
+    lines.append(f"The {facts['kind']} eg {eg['key']}{merged}:")
+    described = [
+        (io["name"], [f"{io['rows']:,} x {io['columns']:,}, {_times(io)}, {io['stored']}"])
+        for io in eg["inputs"]
+    ]
+    described += [(output["name"], _output_words(output)) for output in eg["outputs"]]
+    width = max(len(name) for name, _ in described)
+    for name, texts in described:
+        lines += [f"  {name * (not i):<{width}}  {text}" for i, text in enumerate(texts)]
+    if "subsampling" in eg:
+        left, right, factor = eg["left_context"], eg["right_context"], eg["subsampling"]
+        lines += [
+            "",
+            f"Left context {left}, right context {right}, subsampling factor {factor}.",
+            f"{eg['input_frames']} input rows{' a sequence' * bool(merged)} = {eg['output_frames']} x {factor} "
+            f"+ {left} + {right} (output frames x factor + left + right).",
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,75 @@
+"""Which tables an argument of `read_egs` stands for: an rspecifier, a path, a glob or an egs directory."""
+
+import os
+import re
+from typing import NamedTuple
+
+from stoker.core.errors import StokerError
+from stoker.core.files import PathLike, expand
+from stoker.formats.kaldi.inputs import is_command
+from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier
+
+
+class EgsTables(NamedTuple):
+    """Archives or lists of egs. Those combined from languages each have tables of names and weights."""
+
+    form: str
+    names: list[str]
+    permissive: bool = False
+    outputs: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()
+
+
+def _numbered(folder: str, entries: set[str], pattern: str) -> list[str]:
+    """Return the paths that `pattern` gives for 1, 2 and so on, if there are any."""
+    head, _, tail = pattern.partition("{}")
+    found = (re.fullmatch(rf"{re.escape(head)}([1-9]\d{{0,6}}){re.escape(tail)}", entry) for entry in entries)
+    count = max((int(match[1]) for match in found if match), default=0)
+    # The count matters both ways: an archive may be missing, and an earlier run may have left more.
+    if count and os.path.isfile(info := os.path.join(folder, "info/num_archives")):
+        with open(info, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(100).strip()
+        if not re.fullmatch(r"[1-9][0-9]{0,6}", text):
+            raise StokerError(f"{info} should hold the number of archives, but has {text!r}")
+        count = int(text)
+    return [os.path.join(folder, pattern.format(i + 1)) for i in range(count)]
+
+
+def _in_folder(folder: str, subset: str | None) -> EgsTables:
+    entries = set(os.listdir(folder))
+    for prefix in ("cegs", "egs"):
+        name = subset or prefix
+        if subset is None and f"{prefix}.output.1.ark" in entries:
+            patterns = f"{prefix}.{{}}.scp", f"{prefix}.output.{{}}.ark", f"{prefix}.weight.{{}}.ark"
+            lists, outputs, weights = (_numbered(folder, entries, pattern) for pattern in patterns)
+            if not len(lists) == len(outputs) == len(weights):
+                raise StokerError(f"{folder} lacks some of its lists of egs or weights; combine them again")
+            return EgsTables("scp", lists, False, tuple(outputs), tuple(weights))
+        if f"{name}.output.ark" in entries:
+            script, output, weight = (
+                os.path.join(folder, name + end) for end in (".scp", ".output.ark", ".weight.ark")
+            )
+            return EgsTables("scp", [script], False, (output,), (weight,))
+        if subset is None and (archives := _numbered(folder, entries, f"{prefix}.{{}}.ark")):
+            return EgsTables("ark", archives)
+        if subset and f"{subset}.{prefix}" in entries:
+            return EgsTables("ark", [os.path.join(folder, f"{subset}.{prefix}")])
+    for name in [subset] if subset else ["cegs", "egs"]:
+        if f"{name}.scp" in entries:
+            return EgsTables("scp", [os.path.join(folder, f"{name}.scp")])
+    wanted = (
+        f"{subset}.cegs, {subset}.egs or {subset}.scp" if subset else "cegs.1.ark, egs.1.ark or their scp"
+    )
+    raise StokerError(f"{folder} is not an egs directory: it has no {wanted}")
+
+
+def find_tables(egs: PathLike, subset: str | None = None) -> EgsTables:
+    name = os.fspath(egs)
+    if os.path.isdir(os.path.expanduser(name)):
+        return _in_folder(os.path.expanduser(name), subset)
+    if subset is not None:
+        raise ValueError(f"{subset=} needs an egs directory, and {name!r} is none")
+    form, permissive = "scp" if name.removesuffix(".gz").endswith(".scp") else "ark", False
+    if isinstance(egs, str) and is_specifier(name):
+        form, name, permissive, *_ = parse_rspecifier(name)
+    return EgsTables(form, [name] if is_command(name) or not name else expand(name), permissive)

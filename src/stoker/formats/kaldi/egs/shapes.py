@@ -1,0 +1,97 @@
+"""What a source needs to know of each outline, in a form that survives JSON, and the streams it implies."""
+
+import hashlib
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from stoker.core.errors import FormatError
+from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.egs.indexes import decode_indexes, frame_step
+from stoker.formats.kaldi.egs.outline import DENSE, Outline
+
+IN_FLOATS, IN_SPARSE_ROWS, IN_GRAPHS = 0, -1, -2  # The other forms are the kinds of compression.
+
+
+class Part(NamedTuple):
+    """One stream of the egs of one outline. `payload` is the number of its first payload."""
+
+    payload: int
+    form: int
+    rows: int
+    columns: int  # For a chain output, its label dimension.
+    first_t: int
+    step: int  # In t, or 0 for a single frame.
+
+
+class Shape(NamedTuple):
+    """`fixed_ends[p]` counts the bytes before payload `p` that are not payloads."""
+
+    parts: dict[str, Part]
+    fixed_ends: list[int]
+    group: int
+    language: str  # The stored name of `output`, if that is another.
+
+
+def _shape_of(outline: Outline) -> Shape:
+    if outline.merged:
+        raise FormatError(
+            "this eg is a merged minibatch. Read the egs before merging: the reader batches them"
+        )
+    stored = (*outline.ios, *outline.outputs)
+    outputs = [part.name for part in stored if part.name == "output" or part.name.startswith("output-")]
+    language = outputs[0] if len(outputs) == 1 and outputs != ["output"] else ""
+    forms = [
+        compression.KINDS.get(io.form, IN_FLOATS if io.form == DENSE else IN_SPARSE_ROWS)
+        for io in outline.ios
+    ]
+    places = [(i, forms[i], io.columns) for i, io in enumerate(outline.ios)]
+    places += [
+        (outline.first_payload(i), IN_GRAPHS, output.label_dim) for i, output in enumerate(outline.outputs)
+    ]
+    parts = {}
+    for (name, indexes, *_), (payload, form, columns) in zip(stored, places, strict=True):
+        first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
+        part = Part(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
+        parts["output" if name == language else name] = part
+    if len(parts) < len(stored) or any(output.num_sequences > 1 for output in outline.outputs):
+        raise FormatError("this eg has two parts of one name, or several sequences under one index")
+    digest = hashlib.blake2b(repr(outline.shape).encode(), digest_size=7).digest()
+    return Shape(parts, list(accumulate(map(len, outline.binary[:-1:2]))), int.from_bytes(digest), language)
+
+
+def _streams(shape: Shape) -> dict[str, str]:
+    kinds = {IN_SPARSE_ROWS: "sparse", IN_GRAPHS: "supervision"}
+    return {name: kinds.get(part.form, f"{part.columns} columns") for name, part in shape.parts.items()}
+
+
+class Shapes:
+    """Numbers the outlines of one source, all of which must have the same streams."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Outline, int] = {}
+        self._shapes: list[Shape] = []
+        self._by_value: dict[str, int] = {}
+
+    def number(self, outline: Outline) -> int:
+        if (number := self._numbers.get(outline)) is None:
+            shape = _shape_of(outline)
+            if self._shapes and _streams(shape) != _streams(self._shapes[0]):
+                raise FormatError(
+                    f"this eg has the streams {_streams(shape)}, but an earlier one has "
+                    f"{_streams(self._shapes[0])}. Read them as separate sources"
+                )
+            number = self._by_value.setdefault(repr(shape), len(self._shapes))
+            if number == len(self._shapes):
+                self._shapes.append(shape)
+            if len(self._numbers) > 4096:
+                self._numbers.clear()
+            self._numbers[outline] = number
+        return number
+
+    def facts(self) -> list[Any]:
+        return list(self._shapes)
+
+
+def shapes_from(facts: list[Any]) -> list[Shape]:
+    """Return what `Shapes.facts` gave, after its way through JSON."""
+    return [Shape({name: Part(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts]
