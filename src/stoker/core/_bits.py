@@ -44,18 +44,37 @@ def _word_at(typing: Any, text: Any, at: Any) -> Any:
     return (types.int64(text, types.int64), generate) if _is_text(text) else None
 
 
+def _repeated(builder: Any, byte: Any) -> Any:
+    one = builder.insert_element(_VECTOR(None), builder.trunc(byte, _BYTE), _WORD(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), WIDTH)(None))
+
+
 def _matches(typing: Any, text: Any, at: Any, wanted: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         block = _load(context, builder, text, arguments[0], arguments[1], _VECTOR, WIDTH)
         found = ir.VectorType(ir.IntType(1), WIDTH)(None)
         for byte in cgutils.unpack_tuple(builder, arguments[2]):
-            one = builder.insert_element(_VECTOR(None), builder.trunc(byte, _BYTE), _WORD(0))
-            repeated = builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), WIDTH)(None))
-            found = builder.or_(found, builder.icmp_unsigned("==", block, repeated))
+            found = builder.or_(found, builder.icmp_unsigned("==", block, _repeated(builder, byte)))
         return builder.bitcast(found, _WORD)
 
     signature = types.int64(text, types.int64, types.UniTuple(types.int64, len(wanted)))
     return (signature, generate) if _is_text(text) else None
+
+
+def _digit_bits(typing: Any, text: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        block = _load(context, builder, text, arguments[0], arguments[1], _VECTOR, WIDTH)
+        values = builder.sub(block, _repeated(builder, _WORD(48)))
+        return builder.bitcast(builder.icmp_unsigned("<", values, _repeated(builder, _WORD(10))), _WORD)
+
+    return (types.int64(text, types.int64), generate) if _is_text(text) else None
+
+
+def _highest_bit(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(_WORD(63), builder.ctlz(arguments[0], cgutils.false_bit))
+
+    return types.int64(types.int64), generate
 
 
 def _lowest_bit(typing: Any, bits: Any) -> Any:
@@ -76,7 +95,13 @@ word_at = cast(Callable[[Bytes, int], int], intrinsic(_word_at))
 """Return the eight bytes at a position as one integer, the first byte lowest."""
 
 matches = cast(Callable[[Bytes, int, tuple[int, ...]], int], intrinsic(_matches))
-"""Return a bit for each of the 64 bytes at a position, the first lowest: whether it is one of those given."""
+"""Return a bit for each of the 64 bytes at a position, the first lowest: whether it is one of some bytes."""
+
+digit_bits = cast(Callable[[Bytes, int], int], intrinsic(_digit_bits))
+"""Return a bit for each of the 64 bytes at a position: whether it is a digit."""
+
+highest_bit = cast(Callable[[int], int], intrinsic(_highest_bit))
+"""Return the place of the highest bit that is set, or -1."""
 
 lowest_bit = cast(Callable[[int], int], intrinsic(_lowest_bit))
 """Return the place of the lowest bit that is set, or 64."""

@@ -3,8 +3,10 @@
 import difflib
 import operator
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
@@ -37,6 +39,12 @@ def checked_dims(dims: Mapping[str, int | tuple[int, ...]] | None) -> dict[str, 
     return checked
 
 
+def checked_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"{dtype=} must be float32 or float64")
+    return np.dtype(dtype)
+
+
 def csr_names(csr: bool | Iterable[str]) -> list[str]:
     return [] if isinstance(csr, bool) else [csr] if isinstance(csr, str) else list(csr)
 
@@ -55,10 +63,10 @@ def unknown_field(name: str, present: list[str], file: str) -> FormatError:
     return FormatError(f"there is no field {name!r}; the file has {present}.{hint}", file=file)
 
 
-def stream_type(dim: int, *, sparse: bool, classes: bool, timed: bool) -> Stream:
+def stream_type(dim: int, *, sparse: bool, classes: bool, timed: bool, dtype: np.dtype[Any]) -> Stream:
     if sparse and classes:
         return Stream("integer", (), np.dtype(np.int64), timed, classes=dim)
-    return Stream("sparse" if sparse else "dense", (dim,), timed=timed)
+    return Stream("sparse", (dim,), timed=timed) if sparse else Stream("dense", (dim,), dtype, timed)
 
 
 def canonical(rows: SparseRows, dim: int) -> SparseRows:

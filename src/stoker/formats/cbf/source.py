@@ -1,11 +1,15 @@
 """`read_cbf`: options in, source out."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from numpy.typing import DTypeLike
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.core.files import PathLike, expand, open_lists
 from stoker.core.index import Index, cached_index
+from stoker.core.mapped import MappedFiles
 from stoker.formats import cntk_streams
 from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
 from stoker.formats.cbf.header import StoredStream
@@ -37,6 +41,7 @@ def read_cbf(
     dims: Mapping[str, int | tuple[int, ...]] | None = None,
     csr: bool | Iterable[str] = False,
     time_axis: bool = False,
+    dtype: DTypeLike = "float32",
     keep_others: bool = False,
 ) -> CbfSource:
     """Return the sequences of files in CNTK's binary format: a path, a glob or a list of them.
@@ -44,14 +49,15 @@ def read_cbf(
     `streams` lists the streams to read, or maps new names to them; with `keep_others`, the rest come too.
     `dims` are checked against the files. A record's id is its position, from 0.
 
-    Dense streams are float32. A sparse stream with a single 1 in every sample comes as int64 class numbers,
+    Dense streams have `dtype`. A sparse stream with a single 1 in every sample comes as int64 class numbers,
     unless `csr` is true or names it. A stream with one sample in every record has no time axis, unless
     `time_axis` is true.
     """
     chosen, sizes = cntk_streams.chosen_fields(streams), cntk_streams.checked_dims(dims)
-    as_csr = cntk_streams.csr_names(csr)
+    as_csr, dtype = cntk_streams.csr_names(csr), cntk_streams.checked_dtype(dtype)
     files = open_lists(expand(paths))
     index = cached_index("cbf", files, lambda: build_index(files))
+    index = replace(index, files=MappedFiles.of(index.files))
     stored = [StoredStream(*stream) for stream in index.facts["streams"]]
     numbers = _numbers(chosen or {}, [stream.name for stream in stored], keep_others, files.paths[0])
     cntk_streams.check_names(numbers, dims=sizes, csr=as_csr)
@@ -65,6 +71,7 @@ def read_cbf(
             sparse=stored[number].sparse,
             classes=f"entries {number}" not in index.arrays and csr is not True and name not in as_csr,
             timed=time_axis or f"lengths {number}" in index.arrays,
+            dtype=dtype,
         )
         columns[name] = _COLUMNS[stream.kind](index, number, stream)
     return CbfSource(Table(index.ids, columns), index)

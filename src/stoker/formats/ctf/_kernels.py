@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core._bits import WIDTH, count_bits, lowest_bit, matches, word_at
+from stoker.core._bits import WIDTH, lowest_bit, matches, word_at
 from stoker.core._numbers import parse_float, parse_int
+from stoker.core._rows import SCRATCH_WORDS, count_tokens, is_blank, parse_floats, short_int
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
 from stoker.formats.ctf.grammar import (
@@ -23,72 +24,12 @@ from stoker.formats.ctf.grammar import (
     UNKNOWN,
 )
 
-Floats = NDArray[np.float32]
-
 _NEWLINE, _HASH, _COLON, _BAR = b"\n#:|"
-_BLANKS = (32, 9, 13)
-_EACH_BYTE = 0x0101010101010101
 
 
 @inline
 def _byte(text: Bytes, at: int) -> int:
     return int(text[np.uint64(at)])  # The unsigned index spares a test for negatives.
-
-
-@inline
-def is_blank(byte: int) -> bool:
-    return (byte == 32) | (byte == 9) | (byte == 13)
-
-
-@inline
-def _leading_digits(word: int) -> int:
-    """Return how many of a word's bytes are digits, before the first that is not."""
-    word ^= 48 * _EACH_BYTE
-    above_nine = (word + 118 * _EACH_BYTE) | word  # In the top bit of each byte.
-    return lowest_bit(above_nine & ~(127 * _EACH_BYTE)) >> 3
-
-
-@inline
-def _value_of(word: int, digits: int) -> int:
-    """Return the number that a word's first 1 to 8 bytes spell, by joining neighbours three times."""
-    word = (word & 15 * _EACH_BYTE) << (64 - 8 * digits)
-    word = (word * (10 << 8 | 1) >> 8) & 0x00FF00FF00FF00FF
-    word = (word * (100 << 16 | 1) >> 16) & 0x0000FFFF0000FFFF
-    return word * (10_000 << 32 | 1) >> 32
-
-
-@inline
-def _token_starts(text: Bytes, at: int, end: int, after_blank: int) -> tuple[int, int]:
-    blanks = matches(text, at, _BLANKS)
-    if end - at < WIDTH:
-        blanks |= -1 << (end - at)
-    return ~blanks & (blanks << 1 | after_blank), int(blanks < 0)
-
-
-@inline
-def count_tokens(text: Bytes, at: int, end: int) -> int:
-    count, after_blank = 0, 1
-    for block in range(at, end, WIDTH):
-        starts, after_blank = _token_starts(text, block, end, after_blank)
-        count += count_bits(starts)
-    return count
-
-
-@inline
-def parse_floats(text: Bytes, at: int, end: int, out: Floats, first: int, most: int) -> tuple[int, int]:
-    count, after_blank = 0, 1
-    for block in range(at, end, WIDTH):
-        starts, after_blank = _token_starts(text, block, end, after_blank)
-        while starts:
-            start = block + lowest_bit(starts)
-            starts &= starts - 1
-            number, after = parse_float(text, start, end)
-            if after < end and not is_blank(_byte(text, after)):
-                return count, start
-            if count < most:
-                out[np.uint64(first + count)] = number
-            count += 1
-    return count, end
 
 
 @inline
@@ -136,11 +77,8 @@ def _which_field(text: Bytes, at: int, end: int, names: Bytes, fields: Array, la
 @inline
 def _pair(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, float, int]:
     """Read `index:value`. Return the problem, the index, the value and the position of the next token."""
-    word = word_at(text, at)
-    digits = _leading_digits(word)
-    if 0 < digits < 8:
-        index, colon = _value_of(word, digits), at + digits
-    else:
+    index, colon = short_int(text, at)
+    if colon == at:
         index, colon = parse_int(text, at, end)
     if colon == at or colon >= end or _byte(text, colon) != _COLON:
         return BAD_PAIR, 0, 0.0, at
@@ -165,14 +103,14 @@ def _check_sparse(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, i
 
 
 @kernel
-def _parse_dense(text: Bytes, at: int, end: int, out: Floats, first: int, most: int) -> tuple[int, int]:
-    """`parse_floats`, compiled once for all its callers."""
-    return parse_floats(text, at, end, out, first, most)
+def _check_dense(text: Bytes, at: int, end: int, nowhere: Ints) -> tuple[int, int]:
+    """Return the number of values, and `end` or the position of a bad one. This is compiled only once."""
+    return parse_floats(text, at, end, nowhere, 0, 0, nowhere)
 
 
 @inline
 def _survey(
-    text: Bytes, at: int, end: int, fields: Array, which: int, check: bool, none: Floats
+    text: Bytes, at: int, end: int, fields: Array, which: int, check: bool, nowhere: Ints
 ) -> tuple[int, int]:
     """Note what a sample tells about its field, and return its problem and where that is.
 
@@ -197,7 +135,7 @@ def _survey(
             field["top"], field["one_hot"] = max(field["top"], top), field["one_hot"] & one_hot
     elif check or dim == MOST_DIM:
         count, position = (
-            _parse_dense(text, at, end, none, 0, 0) if check else (count_tokens(text, at, end), end)
+            _check_dense(text, at, end, nowhere) if check else (count_tokens(text, at, end), end)
         )
         if position < end:
             return BAD_NUMBER, position
@@ -252,7 +190,7 @@ def scan(
     Return the position reached, and the numbers of runs and of lines. Last comes -1, or with `discover` the
     position of a name that is not among `fields`, at which the scan gave up.
     """
-    none = np.empty(0, np.float32)
+    nowhere = np.empty(0, np.int64)
     run, line, last, known_start, known_size = -1, 0, -1, 0, 0
     while at < end:
         bar = _find(text, at, end, (_BAR, _NEWLINE))
@@ -286,7 +224,7 @@ def scan(
                 which, values = _which_field(text, name, bar, names, fields, last)
                 if which >= 0:
                     last = which
-                    problem, position = _survey(text, values, bar, fields, which, check, none)
+                    problem, position = _survey(text, values, bar, fields, which, check, nowhere)
                     if problem:
                         errors += 1
                         _note(fault, problem, position, line, which)
@@ -312,7 +250,7 @@ def locate(
     Those of field `f` go to `spans[firsts[f, i]:firsts[f, i + 1]]`; where `check[i]`, only the good ones.
     Return the first record that has other numbers of samples than that, or -1.
     """
-    none, cursors, last = np.empty(0, np.float32), np.empty(len(fields), np.int64), -1
+    nowhere, cursors, last = np.empty(0, np.int64), np.empty(len(fields), np.int64), -1
     for which in range(len(fields)):
         cursors[which] = firsts[which, 0]
     for record in range(len(bounds) - 1):
@@ -322,7 +260,7 @@ def locate(
             name, bar = bar + 1, _find(text, bar + 1, end, (_BAR, _NEWLINE))
             which, values = _which_field(text, name, bar, names, fields, last)
             if which >= 0 and not (
-                check[record] and _survey(text, values, bar, fields, which, True, none)[0]
+                check[record] and _survey(text, values, bar, fields, which, True, nowhere)[0]
             ):
                 last, cursor = which, cursors[np.uint64(which)]
                 if cursor == firsts[np.uint64(which), record + 1]:
@@ -342,15 +280,14 @@ def locate(
 
 
 @kernel
-def fill_dense(text: Bytes, spans: Ints, firsts: Ints, counts: Ints, dim: int, out: Floats, at: Ints) -> int:
+def fill_dense(text: Bytes, spans: Ints, firsts: Ints, counts: Ints, dim: int, out: Array, at: Ints) -> int:
+    scratch = np.empty(SCRATCH_WORDS, np.int64)
     for piece in range(len(firsts)):
         for i in range(counts[piece]):
             start, end, row = spans[firsts[piece] + i, 0], spans[firsts[piece] + i, 1], (at[piece] + i) * dim
-            count, position = _parse_dense(text, start, end, out, row, dim)
+            count, position = parse_floats(text, start, end, out, row, dim, scratch)
             if position < end or count > dim:
                 return piece
-            for column in range(count, dim):
-                out[np.uint64(row + column)] = 0
     return -1
 
 
@@ -375,7 +312,7 @@ def fill_sparse(
     dim: int,
     indptr: Ints,
     indices: NDArray[np.int32],
-    values: Floats,
+    values: NDArray[np.float32],
 ) -> int:
     row = entry = indptr[0] = 0
     for piece in range(len(firsts)):

@@ -7,7 +7,7 @@ from stoker.core.arrays import Array, Bytes, Ints, offsets_of
 from stoker.core.files import Files
 from stoker.formats.cntk_streams import MOST_DIM as MOST_DIM
 
-MARGIN = 64  # The spare bytes that kernels may look at, on either side of the text.
+MARGIN = 128  # The spare bytes that kernels may look at, on either side of the text.
 
 # What the text before a line's first bar is: an id; any id, to be ignored; at most a number, to be ignored.
 IDS, SKIPPED_IDS, NO_IDS = range(3)

@@ -8,6 +8,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
+from stoker.core.mapped import MappedFiles
 from stoker.formats.cntk_streams import unknown_field
 from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
 from stoker.formats.ctf.scanning import Field, Scanner, Sequences
@@ -87,7 +88,18 @@ def text_of(index: Index) -> Text:
     per_record = (arrays[name] for name in ("file", "offsets", "sizes", "first_lines", "damaged"))
     file, offsets, sizes, first_lines, damaged = per_record
     modes, packed = np.array(index.facts["modes"]), pack_fields(names, kinds, dims)
-    return Text(index.files, index.ids, file, offsets, sizes, first_lines, damaged, modes, *packed, lengths)
+    return Text(
+        MappedFiles.of(index.files),
+        index.ids,
+        file,
+        offsets,
+        sizes,
+        first_lines,
+        damaged,
+        modes,
+        *packed,
+        lengths,
+    )
 
 
 def _check_present(scanner: Scanner, found: Sequences) -> None:

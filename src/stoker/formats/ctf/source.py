@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import FormatError
@@ -47,6 +48,7 @@ def read_ctf(
     sparse: Mapping[str, bool] | None = None,
     csr: bool | Iterable[str] = False,
     time_axis: bool = False,
+    dtype: DTypeLike = "float32",
     skip_ids: bool = False,
     max_errors: int = 0,
     defines_size: str | None = None,
@@ -56,7 +58,7 @@ def read_ctf(
     `streams` lists the fields to read, or maps new names to them; by default all are read. Dimensions and
     kinds are worked out from the files, unless `dims` and `sparse` state them.
 
-    Dense streams are float32. A sparse stream with a single 1 in every sample comes as int64 class numbers,
+    Dense streams have `dtype`. A sparse stream with a single 1 in every sample comes as int64 class numbers,
     unless `csr` is true or names it. A stream with one sample in every record has no time axis, unless
     `time_axis` is true.
 
@@ -74,6 +76,7 @@ def read_ctf(
         dict(sparse or {}),
     )
     as_csr, sizing = cntk_streams.csr_names(csr), [] if defines_size is None else [defines_size]
+    dtype = cntk_streams.checked_dtype(dtype)
     if operator.index(max_errors) < 0:
         raise ValueError(f"{max_errors=} cannot be negative")
     if chosen is not None:
@@ -108,6 +111,7 @@ def read_ctf(
             sparse=fact["kind"] == SPARSE,
             classes=fact["one_hot"] and name not in as_csr,
             timed=time_axis or varying[number],
+            dtype=dtype,
         )
         column = SparseField if stream.kind == "sparse" else ArrayField
         columns[name] = column(text, number, stream, sliceable=not any(varying))

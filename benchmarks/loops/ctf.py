@@ -1,0 +1,31 @@
+"""One shuffled sweep over a CTF or CBF file. `streams` maps each field to its dimension and whether it is sparse.
+
+`minibatches` serves both `cntk.io` and `stoker.cntk`, so this file also runs on Python 3.6.
+"""
+
+import importlib
+
+
+def minibatches(module, path, streams, size, threads=None):
+    io = importlib.import_module(module)
+    definitions = io.StreamDefs(
+        **{name: io.StreamDef(name, dim, sparse) for name, (dim, sparse) in streams.items()}
+    )
+    kind = io.CBFDeserializer if path.endswith(".cbf") else io.CTFDeserializer
+    source = io.MinibatchSource(kind(path, definitions), max_sweeps=1, multithreaded_deserializer=threads)
+    counted, samples = source[next(iter(streams))], 0
+    while True:
+        minibatch = source.next_minibatch(size)
+        if not minibatch:
+            return {"work": samples}
+        samples += minibatch[counted].num_samples
+
+
+def native(path, streams, records):
+    """Read as many `records` a batch as the minibatches hold on average, with no stream list."""
+    import stoker
+
+    source = (stoker.read_cbf if path.endswith(".cbf") else stoker.read_ctf)(path)
+    counted = next(iter(streams))
+    reader = stoker.Reader(source, stoker.Sequences(records))
+    return {"work": sum(int(batch[counted].lengths.sum()) for batch in reader)}
