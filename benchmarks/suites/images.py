@@ -12,14 +12,14 @@ CLASSES = 100
 # A name, and then the count, height, width and extension of its images.
 CORPORA = {
     "photos": (2000, 375, 500, "jpg"),
-    "large": (48, 1500, 2000, "jpg"),
-    "png": (400, 256, 256, "png"),
+    "large": (64, 1500, 2000, "jpg"),
+    "png": (512, 256, 256, "png"),
     "small": (10_000, 32, 32, "png"),
 }
 
 
 def scene(rng, height, width):
-    """Return pixels with a photograph's statistics: detail at every scale, less of it in colour, and edges."""
+    """Return pixels with a photograph's statistics: detail at every scale, mostly grey, and edges."""
     pixels = np.full((height, width, 3), 120, np.float32)
     for cell in (96, 32, 12, 4, 2):
         shape = (height // cell + 2, width // cell + 2)
@@ -79,8 +79,8 @@ def jobs(work):
     yield recipe("recipe", photos, "photos", 1.7)
     yield recipe("cached", "the same, in the second epoch with `cache`", "photos", 6, cache=True)
     yield recipe("tiny", "the same for 8 JPEGs", "photos", listing="tiny.txt")
-    yield recipe("large", "the same for 48 JPEGs of 2,000 x 1,500", "large")
-    yield recipe("png", "the same for 400 PNGs of 256 x 256", "png")
+    yield recipe("large", "the same for 64 JPEGs of 2,000 x 1,500", "large")
+    yield recipe("png", "the same for 512 PNGs of 256 x 256", "png")
     yield recipe("small", "10,000 PNGs of 32 x 32, cropped and scaled back to 32", "small", side=32)
     yield recipe("small-cached", "the same, in the second epoch with `cache`", "small", side=32, cache=True)
 

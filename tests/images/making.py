@@ -37,7 +37,7 @@ def with_exif(jpeg, orientation, order=">"):
 
 
 def write_map(folder, files, kind="plain"):
-    """Store the files as "plain", "stored", "deflated" or "base64", and return their map. File i has label i."""
+    """Store the files in one of `KINDS`, and return their map. File i has label i."""
     folder.mkdir(exist_ok=True)
     if kind == "base64":
         lines = [f"{i}\t{base64.b64encode(data).decode()}\n" for i, data in enumerate(files)]

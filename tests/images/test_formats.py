@@ -104,6 +104,7 @@ def test_a_bad_label_names_its_line_and_can_be_skipped(tmp_path, label):
         (lambda text: text.replace(b"\t", b" "), "line 1.*found no tab.*5 of the 5 lines"),
         (lambda text: text.replace(b"\t", b"\t1\t2\t"), "found 4 columns"),
         (lambda text: text.decode().encode("utf-16"), "UTF-16"),
+        (lambda text: text.replace(b"...", b"k" * 8190 + b"\t..."), "longer than the limit"),
         (lambda text: b"", "lists no images"),
         (lambda text: text.replace(b"...", b"elsewhere"), "elsewhere/0.img.*Relative paths start from"),
     ],

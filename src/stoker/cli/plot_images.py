@@ -20,7 +20,7 @@ _LONGEST_TITLE = 22
 
 
 def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = False) -> None:
-    """Draw a grid of images from all over `source`, after its transforms. `bgr` says that blue comes first."""
+    """Draw a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 

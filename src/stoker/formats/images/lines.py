@@ -25,6 +25,7 @@ class Lines(NamedTuple):
     """The lines with data that start in one block of a file."""
 
     data: Bytes
+    starts: Ints
     counts: Ints  # The columns in each.
     spans: Ints  # (3, 2, lines): where the first three columns start and end in `data`.
     numbers: Ints  # The line feeds in the block before each.
@@ -56,7 +57,7 @@ def read_lines(file: Files, offset: int, head: int) -> Lines:
     find_columns(data, starts, ends, counts, spans)
     feeds, filled = own[data[own] == 10], counts > 0
     numbers = np.searchsorted(feeds, starts[filled])
-    return Lines(data, counts[filled], spans[:, :, filled], numbers, own, len(feeds))
+    return Lines(data, starts[filled], counts[filled], spans[:, :, filled], numbers, own, len(feeds))
 
 
 class Faults:

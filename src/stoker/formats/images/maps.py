@@ -29,7 +29,8 @@ class _Scan(NamedTuple):
     counts: Ints  # The columns in each.
     numbers: Ints
     columns: list[Strings]  # What `keep` chose.
-    last_starts: Ints  # Where the last column starts in the file, and where the line ends.
+    starts: Ints  # In the file: where the line starts, where its last column does, and where it ends.
+    last_starts: Ints
     ends: Ints
 
 
@@ -39,20 +40,22 @@ def _scan(file: Files, head: int, keep: Callable[[Lines], list[Strings]]) -> _Sc
         columns = [Strings.concat([column]) for column in keep(lines)]  # Copies, so that the block can go.
         last = lines.column(np.minimum(lines.counts, 3) - 1).starts
         advance(1)
-        return _Scan(lines.counts, lines.numbers, columns, last + offset, lines.breaks + offset), lines.feeds
+        places = (lines.starts + offset, last + offset, lines.breaks + offset)
+        return _Scan(lines.counts, lines.numbers, columns, *places), lines.feeds
 
     refuse_wide_text(file.read_range(0, 0, 64), file.paths[0])
     offsets = block_starts(file) or range(1)
     with progress(f"Indexing {file.paths[0]}", len(offsets)) as advance:
         scans, feeds = zip(*map_threads(block, offsets), strict=True)
-    counts, numbers, columns, last_starts, breaks = zip(*scans, strict=True)
+    counts, numbers, columns, line_starts, last_starts, breaks = zip(*scans, strict=True)
     firsts = offsets_of(np.array(feeds))[:-1] + 1
-    starts, ends = np.concatenate(last_starts), np.concatenate([*breaks, file.sizes[:1]])
+    starts, ends = np.concatenate(line_starts), np.concatenate([*breaks, file.sizes[:1]])
     return _Scan(
         np.concatenate(counts),
         np.concatenate([part + first for part, first in zip(numbers, firsts, strict=True)]),
         [Strings.concat(parts) for parts in zip(*columns, strict=True)],
         starts,
+        np.concatenate(last_starts),
         ends[np.searchsorted(ends, starts)],
     )
 
@@ -75,8 +78,7 @@ def holds_base64(file: Files) -> bool:
 
 def index_base64(file: Files, options: Labels) -> Index:
     def keep(lines: Lines) -> list[Strings]:
-        keys = lines.column(0)
-        return [keys, lines.column(np.clip(lines.counts, 2, 3) - 2)]
+        return [lines.column(0), lines.column(np.clip(lines.counts, 2, 3) - 2)]
 
     scan = _scan(file, _LONGEST_KEY_AND_LABEL, keep)
     counts, faults = scan.counts, Faults(file.paths[0], scan.numbers)
@@ -86,7 +88,7 @@ def index_base64(file: Files, options: Labels) -> Index:
     faults.add(counts != columns, lambda i: _wrong_columns(expected, counts[i]))
     keys, texts = scan.columns
     sizes = scan.ends - scan.last_starts
-    arrays = {
+    arrays: dict[str, Array] = {
         "labels": faults.labels(texts, options),
         "file": np.zeros(len(counts), np.int32),
         "offsets": scan.last_starts,
@@ -109,6 +111,8 @@ def index_paths(file: Files, options: Labels) -> Index:
     scan = _scan(file, _LONGEST_PATH_LINE, keep)
     counts, faults = scan.counts, Faults(file.paths[0], scan.numbers)
     keys, paths, texts = scan.columns
+    too_long = scan.ends - scan.starts > _LONGEST_PATH_LINE
+    faults.add(too_long, lambda i: f"the line is longer than the limit of {_LONGEST_PATH_LINE:,} bytes.")
     wrong = (counts > 3) | (counts < 1 + options.wanted)
     faults.add(wrong, lambda i: _wrong_columns("[a key,] a path and a label", counts[i]))
     labels = faults.labels(texts, options)
@@ -120,7 +124,7 @@ def index_paths(file: Files, options: Labels) -> Index:
     files = Files.open(distinct)
     sizes = files.sizes[number]
     faults.add(sizes < 0, lambda i: str(files.fault(int(number[i]), 0, 0)))
-    arrays = {
+    arrays: dict[str, Array] = {
         "labels": labels,
         "file": number.astype(np.int32),
         "offsets": np.zeros_like(sizes),

@@ -99,7 +99,8 @@ def locate(files: Files, file: Ints, members: dict[int, str], faults: Faults) ->
     """Return the byte range of every record, and in "packing" the other arguments of `unpack`."""
     offsets, sizes = np.zeros_like(file), files.sizes[file]
     packing = np.full((len(file), 4), PLAIN, np.int64)
-    wanted, problems = defaultdict(list), {}
+    wanted = defaultdict(list)
+    problems: dict[int, str] = {}
     for record in members:
         if not faults.bad[record]:
             wanted[int(file[record])].append(record)

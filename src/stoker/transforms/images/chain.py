@@ -1,4 +1,4 @@
-"""Running image transforms as one chain: each image goes through all of them while it is in the CPU's cache."""
+"""Running image transforms as one chain: an image goes through all of them while the CPU caches it."""
 
 import itertools
 from abc import abstractmethod
@@ -96,7 +96,7 @@ class _Chain(RecordColumn):
         for i, picture in enumerate(self._opened(self.inputs.load(records, memo))):
             if picture.channels != self.form.channels:
                 raise RecordError(
-                    f"expected {self.form.channels} channels like the other images, but found {picture.channels}."
+                    f"expected {self.form.channels} channels like the others, but found {picture.channels}."
                 )
             for apply, choices in steps:
                 picture = apply(picture, choices[i])

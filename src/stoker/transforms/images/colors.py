@@ -95,7 +95,7 @@ class Normalize(ImageTransform):
     """Turn pixels into float32 `(x - mean) / std`. With no arguments it only converts them.
 
     Each is a number, or a number for each channel. `mean` may also be an image: an array (height, width,
-    channels), or the path of an OpenCV mean file. Such a file is in the order B, G, R, and is reversed to suit
+    channels), or the path of an OpenCV mean file. Such a file is in the order B, G, R, and is reversed for
     RGB images unless `bgr` is true.
     """
 

@@ -56,8 +56,8 @@ class Crop(ImageTransform):
 
     Its size is `size`, a side or (width, height), cut down to the image's. Or it starts as a square, with
     `side_ratio` of the shorter side or `area_ratio` of the area, and is stretched by `aspect_ratio` along a
-    random axis. A ratio is a number, or a range (low, high) to draw from. If ten draws do not fit, the crop is
-    the whole image.
+    random axis. A ratio is a number, or a range (low, high) to draw from. If ten draws do not fit, the crop
+    is the whole image.
     """
 
     def __init__(
