@@ -20,12 +20,13 @@ def copy_from(addresses: Ints, sizes: Ints, out: Bytes, at: Ints) -> bool:
 
 
 @kernel
-def fill_ranges(out: Bytes, starts: Ints, stops: Ints, pattern: Bytes) -> None:
-    """Repeat `pattern` over each range of `out`."""
+def pad_rows(out: Bytes, firsts: Ints, counts: Ints, frame_bytes: int, pattern: Bytes) -> None:
+    """Repeat `pattern` from the end of each row's `counts` frames to the first frame of the next row."""
     target, source = np.int64(out.ctypes.data), np.int64(pattern.ctypes.data)
-    for i in range(len(starts)):
-        for at in range(starts[i], stops[i], len(pattern)):
-            _libc.memmove(target + at, source, min(len(pattern), stops[i] - at))
+    for i in range(len(counts)):
+        stop = firsts[i + 1] * frame_bytes
+        for at in range((firsts[i] + counts[i]) * frame_bytes, stop, len(pattern)):
+            _libc.memmove(target + at, source, min(len(pattern), stop - at))
 
 
 @kernel

@@ -29,7 +29,7 @@ def spread(starts: Ints, counts: Ints) -> Ints:
     array([10, 11,  5,  6,  7])
     """
     offsets = offsets_of(counts)
-    return np.repeat(starts - offsets[:-1], counts) + np.arange(offsets[-1])
+    return (starts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
 
 
 def runs(values: Array) -> Ints:

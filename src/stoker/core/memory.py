@@ -23,12 +23,12 @@ _free: deque[Bytes] = deque(maxlen=12)
 def _free_block(size: int) -> Bytes | None:
     for _ in range(len(_free)):
         try:
-            block = _free.popleft()
+            block = _free.pop()  # The one freed last is the likeliest to be in the processor's cache.
         except IndexError:
             break
         if size <= len(block) <= 2 * size:
             return block
-        _free.append(block)
+        _free.appendleft(block)
     return None
 
 

@@ -1,5 +1,7 @@
 """Sparse rows as three bare arrays, which cost less to pass around than SciPy's matrices."""
 
+import copy
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.arrays import Ints, offsets_of, spread
+
+_SMALL = 1024
 
 
 class SparseRows(NamedTuple):
@@ -47,9 +51,21 @@ class SparseRows(NamedTuple):
 
     def matrix(self, columns: int) -> Any:
         """Return a `scipy.sparse.csr_matrix` that shares the entries."""
-        from scipy.sparse import csr_matrix
+        rows = len(self.indptr) - 1
+        if rows > _SMALL or max(columns, len(self.values)) >= 2**31:
+            from scipy.sparse import csr_matrix
 
-        return csr_matrix((self.values, self.indices, self.indptr), shape=(len(self.indptr) - 1, columns))
+            return csr_matrix((self.values, self.indices, self.indptr), shape=(rows, columns))
+        matrix = copy.copy(_empty(rows, columns))  # The constructor's checks take longer than a small batch.
+        matrix.data, matrix.indices, matrix.indptr = self.values, self.indices, self.indptr.astype(np.int32)
+        return matrix
+
+
+@functools.lru_cache(maxsize=_SMALL)
+def _empty(rows: int, columns: int) -> Any:
+    from scipy.sparse import csr_matrix
+
+    return csr_matrix((rows, columns), dtype=np.float32)
 
 
 def is_sparse(value: object) -> bool:

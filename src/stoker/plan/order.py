@@ -43,6 +43,7 @@ class Records:
     shuffle: bool = True
     groups: Ints | None = None  # Any numbers; a batch holds records of one group.
     window_frames: int | None = None  # Shuffle only within windows of this size, each a few runs on disk.
+    block_frames: int | None = None  # The size of those runs, if not a sixteenth of a window.
     on_disk: Ints | None = None  # The records in their order on disk, if that is not their own.
     max_held_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
 
@@ -53,7 +54,7 @@ class Records:
         """Return the records in runs that are contiguous on disk, with the runs shuffled."""
         assert self.window_frames is not None
         order = np.arange(len(self)) if self.on_disk is None else self.on_disk
-        size = max(self.window_frames // _BLOCKS_PER_WINDOW, 1)
+        size = self.block_frames or max(self.window_frames // _BLOCKS_PER_WINDOW, 1)
         blocks = (offsets_of(self.lengths[order])[:-1] + int(draw.key("phase")) % size) // size
         counts = np.diff(runs(blocks))
         return order[stable_order(np.repeat(permutation(len(counts), draw.key("blocks")), counts))]

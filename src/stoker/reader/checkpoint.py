@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,7 @@ class Position:
 
     def advanced(self, world_size: int, steps: int, seen: str) -> "Position":
         *earlier, current = self.turns_for(world_size)
-        return (
-            replace(self, turns=(*earlier, Turn(world_size, current.steps + steps)), seen=seen)
-            if steps
-            else self
-        )
+        return Position(self.epoch, (*earlier, Turn(world_size, current.steps + steps)), seen)
 
 
 def digest(*parts: str | Strings | Ints | None) -> str:

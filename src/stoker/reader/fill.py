@@ -5,6 +5,7 @@ Several small batches are filled at once, as parts of one array, so that they sh
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.plan.layout import Layout
-from stoker.plan.sequences import padded
 from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
 from stoker.source.table import Table
 
@@ -57,7 +57,7 @@ def fill_batches(
     corpus = nothing if table.corpus is None else rows.split_strings(table.corpus)
     weights = nothing if table.weights is None else rows.split(rows.spread(table.weights[rows.records]))
     resets = nothing if layout.resets is None else rows.split(layout.resets | (layout.records < 0))
-    counts = np.diff(rows.busy_bounds).tolist()
+    counts = _steps(rows.busy_bounds.tolist())
     return [
         Filled(Batch(dict(zip(streams, data, strict=True)), *extras), count, frames, with_padding, {})
         for data, extras, count, frames, with_padding in zip(
@@ -92,6 +92,7 @@ class _Rows:
     def __init__(self, layout: Layout) -> None:
         self.layout, self.memo = layout, Memo()
         self.spans = list(itertools.pairwise(layout.bounds.tolist()))
+        self.sizes = [stop - start for start, stop in self.spans]
         self.busy = None if layout.records.min(initial=0) >= 0 else np.flatnonzero(layout.records >= 0)
         self.busy_bounds = layout.bounds if self.busy is None else np.searchsorted(self.busy, layout.bounds)
         self.records = self.pick(layout.records)
@@ -123,7 +124,7 @@ class _Filling:
 
     def __init__(self, rows: _Rows, column: Column, pad: float, *, packed: bool) -> None:
         self.rows, self.column, self.stream, self.pad, self.packed = rows, column, column.stream, pad, packed
-        self.widths: Ints | None = None
+        self.widths: list[int] | None = None
 
     def data(self) -> list[Any]:
         rows, layout, column = self.rows, self.rows.layout, self.column
@@ -141,13 +142,12 @@ class _Filling:
 
     def frames(self) -> tuple[list[int], list[int]]:
         """Return the frames in each batch, without and with padding."""
-        bounds = self.rows.layout.bounds
-        real = np.diff(offsets_of(self.counts)[bounds])
-        return real.tolist(), (real if self.widths is None else np.diff(bounds) * self.widths).tolist()
+        real = _steps(offsets_of(self.counts)[self.rows.layout.bounds].tolist())
+        return real, real if self.widths is None else list(map(operator.mul, self.rows.sizes, self.widths))
 
     def _sized_now(self) -> list[Any]:
         """Read a stream whose lengths are known only once it is read."""
-        values = self.column.load(self.rows.records, self.rows.memo)
+        values = self.column.lend(self.rows.records, self.rows.memo)
         for value in values:
             check_value(value, self.stream, None)
         counts = np.array([value.shape[0] for value in values], np.int64)
@@ -164,29 +164,27 @@ class _Filling:
     def _dense(self, counts: Ints, fill: Callable[[Array, Ints], None]) -> list[Any]:
         rows, layout, shape = self.rows, self.rows.layout, self.stream.frame_shape
         self.counts = rows.spread(counts)
-        sizes = np.diff(layout.bounds)
         if width := layout.width if self.stream.timed else 1:
-            self.widths = np.full(len(sizes), width)
+            self.widths = [width] * len(layout)
+            at = np.arange(0, (len(self.counts) + 1) * width, width)
         else:
-            longest = np.maximum.reduceat(np.append(self.counts, 0), layout.bounds[:-1])
-            self.widths = padded(longest * (sizes > 0), layout.multiple)
-        at = offsets_of(np.repeat(self.widths, sizes))
+            longest = (int(self.counts[start:stop].max(initial=0)) for start, stop in rows.spans)
+            self.widths = [-(-frames // layout.multiple) * layout.multiple for frames in longest]
+            at = offsets_of(np.array(self.widths).repeat(rows.sizes))
         out = memory.empty((int(at[-1]), *shape), self.stream.dtype)
         if len(counts):
             fill(out, rows.pick(at[:-1]))
-        if counts.sum() < len(out) and out.size:
-            from stoker.core._kernels import fill_ranges
+        if out.size and (rows.busy is not None or (self.stream.timed and not layout.single_frames)):
+            from stoker.core._kernels import pad_rows
 
-            size = self.stream.frame_bytes
-            fill_ranges(
-                as_bytes(out), (at[:-1] + self.counts) * size, at[1:] * size, _pattern(self.pad, out.dtype)
-            )
+            pad_rows(as_bytes(out), at, self.counts, out[0].nbytes, _pattern(self.pad, out.dtype))
         if layout.single_frames or not self.stream.timed:
             return rows.split(out)
-        spans = zip(
-            itertools.pairwise(at[layout.bounds].tolist()), sizes.tolist(), self.widths.tolist(), strict=True
-        )
-        return [out[start:stop].reshape(size, width, *shape) for (start, stop), size, width in spans]
+        batches, start = [], 0
+        for size, width in zip(rows.sizes, self.widths, strict=True):
+            batches.append(out[start : start + size * width].reshape(size, width, *shape))
+            start += size * width
+        return batches
 
     def _sparse(self, frames: SparseRows, counts: Ints) -> list[Any]:
         self.counts = self.rows.spread(counts)
@@ -212,6 +210,10 @@ class _Filling:
                 "Give them one size, for images with stoker.transforms.Scale."
             )
         return np.array(values, self.stream.dtype)
+
+
+def _steps(totals: list[int]) -> list[int]:
+    return [after - before for before, after in itertools.pairwise(totals)]
 
 
 @functools.lru_cache(maxsize=64)

@@ -56,6 +56,23 @@ class Filler:
         return filled._replace(batch=self.hand_over(filled.batch), skipped=faults)
 
 
+class Pace:
+    """How many batches a task should fill. Their bits do not depend on that, so it can follow the clock."""
+
+    span = 1
+
+    def fill(
+        self, filler: Filler, table: Table, layout: Layout, by: str
+    ) -> tuple[list[Filled], Exception | None]:
+        began = time.thread_time()
+        batches, error = filler.fill(table, layout, by)
+        if batches:
+            size = sum(getattr(data, "nbytes", 0) for data, _ in batches[0].batch.values())
+            by_time = _TASK_SECONDS * len(batches) / max(time.thread_time() - began, 1e-6)
+            self.span = max(int(min(by_time, _TASK_BYTES / max(size, 1), 4 * len(batches), _TASK_BATCHES)), 1)
+        return batches, error
+
+
 class Done(NamedTuple):
     """The result of one task."""
 
@@ -72,7 +89,7 @@ class Stretch:
     first: int = 0  # The first step that is still to be taken.
     last: bool = True  # Whether the epoch ends with it.
     seen: str = ""  # For a stream, a digest of the records read so far.
-    _span: int = field(default=1, init=False)
+    _pace: Pace = field(default_factory=Pace, init=False)
     _windows: dict[int, Window] = field(default_factory=dict, init=False)
 
     def from_step(self, first: int) -> "Stretch":
@@ -85,7 +102,7 @@ class Stretch:
             yield partial(Done, self, step, [], None)
         while step < steps:
             run_end = int(self._runs[np.searchsorted(self._runs, step, "right")])
-            stop = min(step + self._span, run_end)
+            stop = min(step + self._pace.span, run_end)
             yield partial(self._run, filler, self._window(step, read_ahead=True), step, stop)
             step = stop
 
@@ -138,13 +155,5 @@ class Stretch:
         layout = self.schedule.layout(start, stop)
         if window:
             window.prepare(layout.records)
-        began, table = time.thread_time(), self.packed.table
-        batches, error = filler.fill(window.table if window else table, layout, self.packed.by)
-        if batches:
-            # The bits of a batch do not depend on its task, so the size of tasks can follow the clock.
-            size = sum(getattr(data, "nbytes", 0) for data, _ in batches[0].batch.values())
-            by_time = _TASK_SECONDS * len(batches) / max(time.thread_time() - began, 1e-6)
-            self._span = max(
-                int(min(by_time, _TASK_BYTES / max(size, 1), 4 * len(batches), _TASK_BATCHES)), 1
-            )
-        return Done(self, start, batches, error)
+        table = window.table if window else self.packed.table
+        return Done(self, start, *self._pace.fill(filler, table, layout, self.packed.by))

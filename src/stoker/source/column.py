@@ -67,6 +67,10 @@ class Column(ABC):
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         """Return the values of whole records. They belong to the caller."""
 
+    def lend(self, records: Ints, memo: Memo) -> list[Any]:
+        """Return the same for a caller that will not change them, which may spare a copy."""
+        return self.load(records, memo)
+
     @abstractmethod
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         """Write piece `i` to `out[at[i]:]`. `out` is contiguous, of shape (frames, *stream.shape)."""
@@ -149,7 +153,7 @@ class RecordColumn(Column):
 
     def _checked(self, pieces: Pieces) -> list[Any]:
         records, which = np.unique(pieces.records, return_inverse=True)
-        values = self.load(records, pieces.memo)
+        values = self.lend(records, pieces.memo)
         assert self.lengths is not None
         for value, length in zip(values, self.lengths[records].tolist(), strict=True):
             check_value(value, self.stream, length)

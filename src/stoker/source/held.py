@@ -147,6 +147,9 @@ class _HeldValues(_Held, RecordColumn):
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         return [copy.deepcopy(value) for value in self._values(records, memo)]
 
+    def lend(self, records: Ints, memo: Memo) -> list[Any]:
+        return self._values(records, memo)
+
     def view(self, name: View) -> Column | None:
         return _Borrowed(self) if name == "undecoded" else super().view(name)
 

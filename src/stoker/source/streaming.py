@@ -11,7 +11,7 @@ from stoker.core.strings import Strings
 from stoker.source.arrays import column_of
 from stoker.source.base import Source
 from stoker.source.table import Table
-from stoker.source.values import as_array, as_record
+from stoker.source.values import as_array, as_record, owned
 
 BLOCK_BYTES = 1 << 23
 _BLOCK_RECORDS = 256
@@ -110,7 +110,10 @@ class _IterableBlocks:
                 raise StokerError(
                     f"record {number} of the iterable has no field {key!r}, only {list(record)}"
                 )
-            yield str(record.pop(key, number)), {name: as_array(value) for name, value in record.items()}
+            yield (
+                str(record.pop(key, number)),
+                dict(zip(record, owned([*map(as_array, record.values())]), strict=True)),
+            )
 
 
 def blocks_of_records(records: Iterator[tuple[str, Mapping[str, Any]]]) -> Iterator[Table]:

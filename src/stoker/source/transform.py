@@ -12,7 +12,7 @@ from stoker.core.draws import Draw
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Memo, RecordColumn, View, ones
 from stoker.source.table import Table
-from stoker.source.values import FieldColumn, as_array, as_record, conform, stream_of
+from stoker.source.values import FieldColumn, as_array, as_record, conform, owned, stream_of
 
 Function = Callable[[Any, np.random.Generator], Any]
 
@@ -75,6 +75,12 @@ class _FunctionColumn(MappedColumn):
 
     def apply(self, value: Any, record: int, key: int) -> Any:
         return conform(self.function(value, np.random.default_rng(key)), self.stream)
+
+    def lend(self, records: Ints, memo: Memo) -> list[Any]:
+        return super().load(records, memo)
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        return owned(self.lend(records, memo))
 
 
 class PlainFunction(Transform):

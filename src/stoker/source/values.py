@@ -13,9 +13,11 @@ from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
 
 
 def as_array(value: Any) -> Any:
-    """Return numbers, lists of numbers and tensors as a new array, and anything else as it is."""
+    """Return numbers, lists of numbers and tensors as an array, and anything else as it is."""
+    if type(value) is np.ndarray:
+        return value
     if is_sparse(value):
-        return value.tocsr(copy=True)
+        return value.tocsr()
     if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
         value = value.numpy(force=True)
     if isinstance(value, list | tuple | int | float) or hasattr(value, "__array__"):
@@ -46,6 +48,11 @@ def conform(value: Any, stream: Stream) -> Any:
     return value if stream.kind in ("text", "object") else as_array(value)
 
 
+def owned(values: list[Any]) -> list[Any]:
+    """Return copies of the arrays among users' values, which their code may still refer to."""
+    return [value.copy() if isinstance(value, np.ndarray) or is_sparse(value) else value for value in values]
+
+
 def as_record(value: Any, origin: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not value:
         raise TypeError(f"{origin} must return a dict of streams, but returned {value!r:.60}")
@@ -71,6 +78,9 @@ class FieldColumn(RecordColumn):
         self.exact = exact or not stream.timed
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
+        return owned(self.lend(records, memo))
+
+    def lend(self, records: Ints, memo: Memo) -> list[Any]:
         made, values = memo.setdefault(id(self.read), {}), []
         for record in records.tolist():
             if record not in made:

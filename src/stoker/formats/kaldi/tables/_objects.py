@@ -7,6 +7,7 @@ file goes on to `limit`.
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.core import _libc
 from stoker.core._numbers import parse_float
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
@@ -200,6 +201,14 @@ def _key(data: Bytes, at: int, end: int, limit: int) -> tuple[int, int, int]:
     return c.GOOD if at > start and _is_blank(data[at]) else c.BAD_KEY, start, at
 
 
+@inline
+def _note(
+    row: Ints, status: int, key: int, key_end: int, body: int, end: int, form: int, rows: int, columns: int
+) -> None:
+    row[c.STATUS], row[c.KEY], row[c.KEY_END], row[c.BODY] = status, key, key_end, body
+    row[c.END], row[c.FORM], row[c.ROWS], row[c.COLUMNS] = end, form, rows, columns
+
+
 @kernel
 def scan(
     data: Bytes,
@@ -234,9 +243,7 @@ def scan(
         room, row_room = numbers[used:], row_ends[rows_used:]
         if status == c.GOOD:
             status, body, at, form, rows, columns = _object(data, at, end, limit, kind, room, row_room)
-        row = found[count]
-        row[c.STATUS], row[c.KEY], row[c.KEY_END], row[c.BODY] = status, key, key_end, body
-        row[c.END], row[c.FORM], row[c.ROWS], row[c.COLUMNS] = at, form, rows, columns
+        _note(found[count], status, key, key_end, body, at, form, rows, columns)
         count += 1
         if status != c.GOOD and walking:
             break
@@ -247,3 +254,27 @@ def scan(
         elif status == c.GOOD and kind != c.POSTERIOR:
             used += rows * columns
     return count
+
+
+@kernel
+def hop(
+    descriptor: int, base: int, total: int, kind: int, least: int, heads: Bytes, found: Ints, bases: Ints
+) -> int:
+    """Walk binary records of at least `least` bytes in an open file, reading only their heads into `heads`.
+
+    Row `i` of `found` counts from byte `bases[i]`. Return the number of rows; `scan` takes over from there.
+    """
+    for count in range(len(found)):
+        data, limit = heads[count], total - base
+        end = min(len(data), limit)
+        if not _libc.read_fully(descriptor, np.int64(data.ctypes.data), end, base):
+            return count
+        status, key, key_end = _key(data, np.int64(0), end, limit)
+        if status != c.GOOD or key_end + 4 > end or data[key_end + 1] != 0 or data[key_end + 2] != 66:
+            return count
+        status, body, at, form, rows, columns = _fixed(data, key_end + 3, end, limit, kind)
+        if status != c.GOOD or at < least:
+            return count
+        _note(found[count], status, key, key_end, body, at, form, rows, columns)
+        bases[count], base = base, base + at
+    return len(found)

@@ -1,7 +1,9 @@
 """Finding the records of archives: in files, or in a stream of bytes."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import PurePath
 
 import numpy as np
@@ -11,8 +13,9 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.index import Index
 from stoker.core.progress import progress
-from stoker.core.strings import Strings
+from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_threads
+from stoker.core.urls import is_url
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, detect_kind, is_keyless, walk
@@ -20,9 +23,11 @@ from stoker.source.streaming import BLOCK_BYTES
 
 log = logging.getLogger("stoker")
 
-_HEADER_BYTES = 512  # Read after a large record, where reading on would mostly fetch bodies.
-_LARGE_RECORD = 1 << 16
+_FIRST_BYTES = 1 << 14
 _SCAN_BYTES = 1 << 20
+_LARGE_RECORD = 1 << 13  # From here on it is quicker to read each header than to read through.
+_HEAD_BYTES = 256
+_HOPS = 2048
 
 
 def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
@@ -48,53 +53,52 @@ def _index_file(
     files: Files, file: int, kind: int, permissive: bool, advance: Callable[[int], None]
 ) -> tuple[list[tuple[Strings, Entries]], str | None]:
     name, total = files.paths[file], int(files.sizes[file])
-    parts, gathered = [], _Gathered(file)
-    base, size, damage = 0, _HEADER_BYTES, None
+    parts, base, size = [], 0, _FIRST_BYTES
     while base < total:
         data = files.read_range(file, base, size)
         keyed = bool(base) or not is_keyless(data)
-        found = walk(data, total - base, kind, len(data) // 8 + 2, keyed=keyed)
-        status = found[-1, c.STATUS] if len(found) else c.GOOD
-        good = found if status == c.GOOD else found[:-1]
-        if not keyed and len(good):
-            parts.append((Strings.of([PurePath(name).stem]), entries_of(good[:1], file, 0)))
-        gathered.add(data, good[not keyed :], base)
-        if status > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):
+        found = walk(data, total - base, kind, len(data) // 32 + 2, keyed=keyed)
+        if not len(found):
+            break
+        good = found[found[:, c.STATUS] == c.GOOD]
+        parts.append((_keys(data, good, None if keyed else name), entries_of(good, file, base)))
+        if found[-1, c.STATUS] > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):
             error = describe(found[-1], data, total - base, kind, name, base)
             if not permissive:
                 raise error
-            damage = str(error)
-            break
-        if not len(found):
-            break
+            return parts, str(error)
         step = int(good[-1, c.END]) if len(good) else 0
-        skipped = step - len(data) > 0 and step > _LARGE_RECORD * len(good)
-        base, size = base + step, _HEADER_BYTES if skipped else max(_SCAN_BYTES, size * (1 if step else 4))
+        size = _SCAN_BYTES if step else size * 4
+        if kind <= c.ALIGNMENT and step > _LARGE_RECORD * len(good):
+            step += _hop(files, file, base + step, kind, parts)
+        base += step
         advance(step)
-        if gathered.size > _SCAN_BYTES:
-            parts.append(gathered.flush())
-    return [*parts, gathered.flush()], damage
+    return parts, None
 
 
-class _Gathered:
-    """Scans that wait to be turned into arrays together, which spares work where each holds one record."""
+def _hop(files: Files, file: int, start: int, kind: int, parts: list[tuple[Strings, Entries]]) -> int:
+    """Add a run of large records from byte `start` of a local file to `parts`, and return its size."""
+    from stoker.formats.kaldi.tables._objects import hop
 
-    def __init__(self, file: int) -> None:
-        self.file, self.size = file, 0
-        self._scans: list[tuple[Bytes, Ints, int]] = []
+    if files.spooled_at[file] >= 0 or is_url(files.paths[file]):
+        return 0
+    heads, found = np.empty((_HOPS, _HEAD_BYTES), np.uint8), np.empty((_HOPS, c.FIELDS), np.int64)
+    bases, total, count = np.empty(_HOPS, np.int64), int(files.sizes[file]), 0
+    # If the file cannot be opened, the next ordinary read says why.
+    with suppress(OSError), open(os.path.join(decode(files.folder), files.paths[file]), "rb", 0) as stream:
+        count = hop(stream.fileno(), start, total, kind, _LARGE_RECORD // 8, heads, found, bases)
+    if not count:
+        return 0
+    found, entries = found[:count], entries_of(found[:count], file, bases[:count])
+    found[:, c.KEY : c.KEY_END + 1] += np.arange(count)[:, None] * _HEAD_BYTES
+    parts.append((_keys(heads.reshape(-1), found, None), entries))
+    return int(bases[count - 1] + found[-1, c.END]) - start
 
-    def add(self, data: Bytes, found: Ints, base: int) -> None:
-        self._scans.append((data, found, base))
-        self.size += len(data)
 
-    def flush(self) -> tuple[Strings, Entries]:
-        scans = self._scans or [(np.zeros(0, np.uint8), np.zeros((0, c.FIELDS), np.int64), 0)]
-        blocks, rows, bases = zip(*scans, strict=True)
-        self._scans, self.size = [], 0
-        found, counts = np.concatenate(rows), [len(part) for part in rows]
-        shift = np.repeat(np.cumsum([0, *map(len, blocks[:-1])]), counts)
-        keys = Strings(np.concatenate(blocks), found[:, c.KEY] + shift, found[:, c.KEY_END] + shift)
-        return Strings.packed(*keys.pack()), entries_of(found, self.file, np.repeat(bases, counts))
+def _keys(data: Bytes, found: Ints, keyless_file: str | None) -> Strings:
+    """Return the keys of scanned records. The first object of a keyless file is named after the file."""
+    keys = Strings.packed(*Strings(data, found[:, c.KEY].copy(), found[:, c.KEY_END].copy()).pack())
+    return Strings.of([PurePath(keyless_file).stem, *keys[1:]]) if keyless_file and len(keys) else keys
 
 
 def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permissive: bool) -> Iterator[Index]:
@@ -116,8 +120,7 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
         found = walk(data, limit, kind, len(data) // 64 + 2, keyed=keyed)
         good = found[(found[:, c.STATUS] == c.GOOD) & (found[:, c.END] <= len(data))]
         if len(good):
-            ids = Strings(data, good[:, c.KEY].copy(), good[:, c.KEY_END].copy())
-            ids = ids if keyed else Strings.of([PurePath(name).stem, *ids[1:]])
+            ids = _keys(data, good, None if keyed else name or "-")
             yield Index(ids, Files.in_memory(name, data), entries_of(good, 0, 0), {"kind": kind})
         if not len(found):
             return

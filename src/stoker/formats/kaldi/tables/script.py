@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.arrays import Bytes, Ints
+from stoker.core.arrays import Bytes, Ints, runs
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
@@ -21,7 +21,9 @@ from stoker.formats.kaldi.tables.objects import describe, read_objects
 
 _TEXT_BYTES = 1 << 22
 _HEADER_BYTES = 32
-_READ_BYTES = 1 << 25
+_READ_BYTES = 1 << 23
+_BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
+_PARTS_AT_ONCE = 8
 _ROWS_PAST_END = 3  # Kaldi allows for the rounding of segment times.
 
 
@@ -49,7 +51,7 @@ def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_comman
         kind = next((kind_in_file(files, *place, keyed=False) for place in places), c.MATRIX)
     ranged = any(block.ranges is not None for block in blocks)
     with progress("Indexing", sum(len(block.ids) for block in blocks)) as advance:
-        results = map_threads(lambda block: _measure(files, block, kind, ranged, advance), blocks)
+        results = [_measure(files, block, kind, ranged, advance) for block in blocks]
     faults, first = {}, 0
     for block, (_, errors) in zip(blocks, results, strict=True):
         faults.update({first + i: error for i, error in errors.items()})
@@ -123,29 +125,45 @@ def _measure(
             faults[i] = FormatError(problem, file=files.paths[file], byte=offset)
         else:
             faults[i] = explained[file] = explained.get(file) or _as_format_error(files.fault(file, 0, 0))
-    pending, size = np.flatnonzero(left > 0), _HEADER_BYTES
-    while len(pending):  # Text and posteriors must be read to their end, which only reading can find.
-        again = []
-        for part in np.array_split(pending, min(-(-len(pending) * size // _READ_BYTES), len(pending))):
-            data, bounds = files.read(lines.file[part], lines.offsets[part], np.minimum(left[part], size))
-            rows = read_objects(data, bounds, bounds[:-1] + left[part], kind)
-            rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
-            more = (rows[:, c.STATUS] == c.MORE) & (size <= c.MOST_RECORD_BYTES)
-            good = rows[:, c.STATUS] == c.GOOD
-            for j in np.flatnonzero(~good & ~more).tolist():
-                i, own = int(part[j]), data[bounds[j] : bounds[j + 1]]
-                faults[i] = describe(
-                    rows[j], own, int(left[i]), kind, files.paths[lines.file[i]], int(lines.offsets[i])
-                )
-            found[part[good]] = rows[good]
-            again.append(part[more])
-            advance(len(part) - len(again[-1]))
-        pending, size = np.concatenate(again), max(size * 4, 1 << 14)
+    for part, data, bounds, rows in _read_objects(files, lines, left, kind):
+        rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
+        good = rows[:, c.STATUS] == c.GOOD
+        for j in np.flatnonzero(rows[:, c.STATUS] > c.MORE).tolist():
+            i, own = int(part[j]), data[bounds[j] : bounds[j + 1]]
+            name, offset = files.paths[lines.file[i]], int(lines.offsets[i])
+            faults[i] = describe(rows[j], own, int(left[i]), kind, name, offset)
+        found[part[good]] = rows[good]
+        advance(int(good.sum()))
     entries = entries_of(found, lines.file, lines.offsets)
     if ranged:
         faults = {**_apply_ranges(entries, lines, files, kind), **faults}
     lines.file = lines.offsets = np.zeros(0, np.int64)
     return entries, faults
+
+
+def _read_objects(
+    files: Files, lines: _Lines, left: Ints, kind: int
+) -> Iterator[tuple[Ints, Bytes, Ints, Ints]]:
+    """Yield groups of entries with their bytes, the bounds in those, and their rows, until none needs more."""
+
+    def read(part: Ints) -> tuple[Ints, Bytes, Ints, Ints]:
+        data, bounds = files.read(lines.file[part], lines.offsets[part], np.minimum(left[part], sizes[part]))
+        rows = read_objects(data, bounds, bounds[:-1] + left[part], kind)
+        rows[(rows[:, c.STATUS] == c.MORE) & (sizes[part] > c.MOST_RECORD_BYTES), c.STATUS] = c.BAD_SIZE
+        return part, data, bounds, rows
+
+    pending, sizes = np.flatnonzero(left > 0), np.full(len(left), _HEADER_BYTES)
+    while len(pending):
+        costs = np.cumsum(np.minimum(left, sizes)[pending] + _BYTES_PER_READ) // _READ_BYTES
+        parts, again = np.split(pending, runs(costs)[1:-1]), []
+        for first in range(0, len(parts), _PARTS_AT_ONCE):
+            for result in map_threads(read, parts[first : first + _PARTS_AT_ONCE]):
+                again.append(result[0][result[3][:, c.STATUS] == c.MORE])
+                yield result
+        pending = np.concatenate(again)
+        # Text and posteriors must be read to their end, which is most likely where the next entry starts.
+        likely = np.append(np.diff(lines.offsets) * (np.diff(lines.file) == 0), 0) + _HEADER_BYTES
+        sizes = np.where((sizes < likely) & (likely <= _READ_BYTES), likely, np.maximum(sizes * 4, 1 << 14))
 
 
 def _as_format_error(error: StokerError) -> FormatError:
