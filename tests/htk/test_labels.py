@@ -101,7 +101,7 @@ def test_a_class_outside_the_dimension_raises_at_once(tmp_path):
 @pytest.mark.parametrize(
     ("body", "line", "words"),
     [
-        ('"w"\n1 2 b\n.', 11, "first at 0"),
+        ('"w"\n1 2 b\n.', 11, "the first at 0"),
         ('"w"\n0 2 b\n3 4 b\n4 5 b\n.', 12, "no gap"),
         ('"w"\n0 2 b\n1 4 b\n.', 12, "or overlap"),
         ('"w"\n0 2 b\n2 1 b\n.', 12, "not before it"),

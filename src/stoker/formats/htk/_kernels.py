@@ -15,11 +15,11 @@ MOST_FRAMES = 1 << 24
 BAD_NAME, ELSEWHERE, EMPTY, BAD_LINE, NO_CLASS, NOT_IN_TURN, TOO_LONG, UNKNOWN_STATE, TOO_HIGH = range(1, 10)
 PROBLEMS = {
     BAD_NAME: "expected the name of an utterance, with a quote at both ends or at neither.",
-    ELSEWHERE: "labels in other files (-> or =>) cannot be read. Gather them in one MLF, for example with HLEd.",
+    ELSEWHERE: "labels in other files (-> or =>) cannot be read. Gather them in one MLF, as HLEd can.",
     EMPTY: "the utterance has no labelled frames.",
-    BAD_LINE: "expected a start, an end that is not before it, and a state. Labels need times from an alignment.",
-    NO_CLASS: "without a state list, a line needs exactly 4 columns, the last a class number. Pass the state list.",
-    NOT_IN_TURN: "a segment must start where the one before it ends, and the first at 0, with no gap or overlap.",
+    BAD_LINE: "expected a start, an end not before it, and a state. Labels need times from an alignment.",
+    NO_CLASS: "without a state list, a line needs exactly 4 columns, the last a class. Pass the state list.",
+    NOT_IN_TURN: "segments must follow on with no gap or overlap, the first at 0. Align the utterance again.",
     TOO_LONG: f"an utterance can have at most {MOST_FRAMES:,} frames.",
     UNKNOWN_STATE: "this state is not in {states}. Check that the list belongs to these labels.",
     TOO_HIGH: "this state's class is outside the dimension of {classes}. Raise the number of classes.",
@@ -152,7 +152,7 @@ def _name(text: Bytes, at: int, end: int) -> tuple[int, int, int]:
 def _time(text: Bytes, at: int, end: int) -> tuple[float, int]:
     """Return a column's number, or -1 if it is none, and where the next column starts."""
     value, after = parse_float(text, at, end)
-    if after == at or after == end or not _is_blank(text, after) or not value < 1e18:
+    if not at < after < end or not _is_blank(text, after) or not value < 1e18:
         return -1.0, end
     return value, _skip_blanks(text, after, end)
 
@@ -175,8 +175,8 @@ def parse_labels(
 ) -> tuple[int, int, bool]:
     """Parse lines. Return how many utterances and segments there are, and whether times were in 100 ns.
 
-    The rows of `utterances` are the name's start and end, frames, segments, the problem and its line. Those of
-    `segments` are the end frame, the state's start (if `numbered`, its class) and end, and the line.
+    The rows of `utterances` are the name's start and end, frames, segments, the problem and its line. Those
+    of `segments` are the end frame, the state's start (if `numbered`, its class) and end, and the line.
     """
     u, total, inside, any_ticks = -1, 0, False, False
     for line in range(len(starts)):

@@ -133,13 +133,13 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
             )
         elif not (whole[record] or firsts[record] < stops[record] <= headers.frames[i]):
             problem = (
-                f"the range [{firsts[record]},{stops[record] - 1}] is not within the file's {headers.frames[i]} "
-                "frames. Ranges count from 0 and include both ends; check the SCP."
+                f"the range [{firsts[record]},{stops[record] - 1}] is not within the file's "
+                f"{headers.frames[i]} frames. Ranges count from 0 and include both ends; check the SCP."
             )
         else:
             problem = (
-                f"the header counts {headers.frames[i]} frames of {headers.frame_bytes[i]} bytes, but there are "
-                f"only {max(stored[i], 0)}. The file looks cut short; copy or write it again."
+                f"the header counts {headers.frames[i]} frames of {headers.frame_bytes[i]} bytes, but "
+                f"there are only {max(stored[i], 0)}. The file looks cut short; copy or write it again."
             )
         return FormatError(problem, file=files.paths[i])
 
@@ -156,7 +156,7 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
 
 
 def _most_usual(headers: Headers, file: Ints) -> int:
-    """Return a file with the dimension, period and kind of most records, so that the odd ones get the blame."""
+    """Return a file with the dimension, period and kind of most records, so that odd ones get the blame."""
     used = file[headers.readable[file]]
     if not len(used):
         return 0

@@ -36,7 +36,7 @@ class Headers:
 
     @classmethod
     def parse(cls, raw: Bytes, sizes: Ints) -> "Headers":
-        """Read each header in the byte order that suits the file's size or, if both do, has the shorter period."""
+        """Read each in the byte order that suits its file's size or, if both do, has the shorter period."""
         big = cls(raw.view(HEADER), np.ones(len(sizes), bool), sizes)
         little = cls(raw.view(HEADER.newbyteorder()), ~big.big_endian, sizes)
         lead = big._credibility() - little._credibility()
@@ -103,13 +103,13 @@ class Headers:
         if fits and kind & BASE_KIND in _INTEGER_KINDS:
             return f"expected float features, but the kind {_INTEGER_KINDS[kind & BASE_KIND]} holds integers."
         return (
-            f"this is not an HTK feature file: its header would mean {frames} frames of {frame_bytes} bytes and "
-            f"kind {kind:#o}. Check the path."
+            f"this is not an HTK feature file: its header would mean {frames} frames of {frame_bytes} "
+            f"bytes and kind {kind:#o}. Check the path."
         )
 
 
 def read_headers(files: Files) -> tuple[Headers, dict[int, FormatError]]:
-    """Return the headers, of which those that are absent are zero, and the errors of files that would not open."""
+    """Return the headers, with zeros for absent ones, and the errors of files that would not open."""
     size, errors = HEADER.itemsize, {}
     raw = np.zeros(len(files) * size, np.uint8)
 

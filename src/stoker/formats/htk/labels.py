@@ -40,8 +40,8 @@ def read_mlf(
 ) -> Source:
     """Return frame labels as the int64 stream `data`, of shape (frames,).
 
-    `paths` is a path, a glob or a list. A label's class is its position in the state list `states` or, without
-    one, the fourth column. `classes` is the size of the model's output: a class that does not fit is an error.
+    `paths` is a path, a glob or a list. A label's class is its position in the state list `states` or,
+    without one, the fourth column. `classes` is the size of the model's output: a higher class is an error.
     A record's id is its name without `*/` and the extension, and with `keys="name"` also without folders.
     """
     table = mlf_table(paths, states, classes=classes, keys=keys)
@@ -55,7 +55,7 @@ def mlf_table(
     classes: int | None = None,
     keys: Keys = "path",
 ) -> Table:
-    """Return the classes as `data`, and as the uint8 stream `boundaries` a 1 at the first frame of each line."""
+    """Return the classes as `data`, and as `boundaries` a uint8 1 at the first frame of each line."""
     check_keys(keys)
     if classes is not None and classes < 1:
         raise ValueError(f"{classes=} must be at least 1")
@@ -98,7 +98,7 @@ class BoundaryColumn(LabelColumn):
 
 @dataclass(frozen=True, eq=False)
 class _Block:
-    """The utterances in a run of lines. Those with a problem have the number of its line, from 0, and its text."""
+    """The utterances in a run of lines. A problem comes with its line's number, from 0, and text."""
 
     file: int
     newlines: int

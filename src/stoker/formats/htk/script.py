@@ -27,7 +27,8 @@ class Script:
     @classmethod
     def of_files(cls, paths: list[str]) -> "Script":
         """Return whole files, named by their paths from the folder that holds them all."""
-        folder = len(encode("".join(os.path.commonprefix(paths).rpartition("/")[:2])))
+        start = os.path.commonprefix(paths)  # noqa: RUF071 - cut back to a folder, but not normalized
+        folder = len(encode(start[: start.rfind("/") + 1]))
         strings, whole = Strings.of(paths), np.full(len(paths), WHOLE)
         return cls(Strings(strings.data, strings.starts + folder, strings.ends), strings, whole, whole)
 
@@ -49,7 +50,7 @@ class Script:
 
 
 def read_script(lists: Files, file: int, prefix: str | None) -> Script:
-    """Return the records of one SCP. `prefix` goes before each path; without it, `...` is the SCP's folder."""
+    """Return one SCP's records. `prefix` goes before each path; without it, `...` is the SCP's folder."""
     from stoker.formats.htk._kernels import split_script
 
     name, text = lists.paths[file], lists.read_range(file)

@@ -56,7 +56,7 @@ def _add_pair(
 def add_deltas(
     values: Array, firsts: Ints, counts: Ints, dim: int, weights: Array, out: Array, at: Ints
 ) -> None:
-    """Write frames with their derivatives. `values` has each piece from frame `firsts` on, and its margins."""
+    """Write frames with their derivatives. `values` has each piece from frame `firsts` on, with margins."""
     orders, tile = len(weights), max(_TILE // max(dim, 1), 1)
     sums, size = np.empty(tile * dim, values.dtype), dim * values.itemsize
     stride = size * (orders + 1)

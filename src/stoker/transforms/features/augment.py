@@ -52,8 +52,8 @@ class _Masked(InPlaceColumn):
         dim = frame_size(base)
         bins = dim * _PAPER_MASK_BINS // _PAPER_BINS if policy.max_bins is None else policy.max_bins
         bins = min(bins, max(dim - 1, 0) // max(policy.frequency_masks, 1))
-        self.bands = int(policy.frequency_masks), int(bins)
-        self.runs = int(policy.time_masks), int(policy.max_frames), float(policy.max_fraction)
+        runs = int(policy.time_masks), int(policy.max_frames), float(policy.max_fraction)
+        self.limits = int(policy.frequency_masks), int(bins), *runs
         self.value = 0.0 if policy.value == "mean" else float(policy.value)
 
     def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
@@ -62,4 +62,4 @@ class _Masked(InPlaceColumn):
         assert self.lengths is not None
         keys = self.scope.keys(self.in_table(pieces.records))
         spans = at, pieces.starts, pieces.counts, self.lengths[pieces.records]
-        mask(values, frame_size(self), *spans, keys, *self.bands, *self.runs, self.value, self.needs_whole)
+        mask(values, frame_size(self), *spans, keys, *self.limits, self.value, self.needs_whole)

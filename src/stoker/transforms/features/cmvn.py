@@ -76,7 +76,7 @@ class Cmvn(Transform):
             return _SelfNormalized(column, scope, self._variance)
         if (dim := self._norms.means.shape[1]) != frame_size(column):
             raise StokerError(
-                f"the CMVN statistics are for {dim} dimensions, but stream {scope.name!r} is {column.stream}. "
+                f"the CMVN statistics are for {dim} dimensions, but {scope.name!r} is {column.stream}. "
                 "Check that they come from these features, and that Cmvn stands before Deltas and Context."
             )
         return _Normalized(column, scope, self._norms, self._rows(self._norms, scope.table.ids))
@@ -91,8 +91,8 @@ class Cmvn(Transform):
             found = listed.find(ids)
             if len(lost := np.flatnonzero(found < 0)):
                 raise StokerError(
-                    f"{len(lost):,} records have no speaker, such as {ids.take(lost[:3])}; speakers are given "
-                    f"for {listed}. Add them, or leave them out with filter(ids=...) before Cmvn."
+                    f"{len(lost):,} records have no speaker, such as {ids.take(lost[:3])}; speakers are "
+                    f"given for {listed}. Add them, or leave them out with filter(ids=...) before Cmvn."
                 )
             keys = speakers.take(found)
         rows = norms.keys.find(keys)
@@ -138,8 +138,8 @@ def _norms_from(keys: Strings | None, matrices: Array, variance: bool) -> _Norms
     counts = matrices[:, 0, -1]
     for i in np.flatnonzero((counts < 1) | ~np.isfinite(matrices).all(axis=(1, 2)))[:1]:
         raise StokerError(
-            f"the CMVN statistics{'' if keys is None else f' of {keys[i]!r}'} must be finite and count at least "
-            f"one frame, but the count is {counts[i]:g}. Compute them again. {_LAYOUT}"
+            f"the CMVN statistics{'' if keys is None else f' of {keys[i]!r}'} must be finite and count "
+            f"at least one frame, but the count is {counts[i]:g}. Compute them again. {_LAYOUT}"
         )
     moments = matrices[:, :, :-1] / counts[:, None, None]
     means = moments[:, 0]

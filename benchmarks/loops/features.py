@@ -1,0 +1,170 @@
+"""One epoch of features as PyTorch tensors: Kaldi's through a transform, or HTK's with labels.
+
+The DataLoader's side is plain NumPy that trusts its files. It is given its lengths, and sorts by them.
+"""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from torch.nn.utils.rnn import pad_sequence
+
+import stoker as st
+from stoker.transforms import Cmvn, Context, Deltas, SpecAugment, Subsample
+
+BUDGET = 20_000  # Frames of a batch, before any subsampling.
+FACTORS = {"subsample": 3, "low-rate": 6}
+
+
+def counted(batches):
+    return {"work": sum(int(lengths.sum()) for lengths in batches)}
+
+
+def columns(path):
+    return [line.split() for line in Path(path).read_text().splitlines()]
+
+
+def stoker_kaldi(folder, transform):
+    steps = {
+        "context": lambda: Context(5, 5),
+        "cmvn": lambda: Cmvn(variance=True),
+        "cmvn-speaker": lambda: Cmvn(st.read_kaldi(f"{folder}/cmvn.ark"), f"{folder}/utt2spk", variance=True),
+        "deltas": Deltas,
+        "subsample": lambda: Subsample(3),
+        "low-rate": lambda: [Context(3, 3), Subsample(6)],
+        "spec-augment": SpecAugment,
+    }
+    source = st.read_kaldi(f"{folder}/fm.scp").transform(data=steps[transform]())
+    reader = st.Reader(source, st.Buckets(max_frames=BUDGET // FACTORS.get(transform, 1)), to="torch")
+    return counted(batch["data"].lengths for batch in reader)
+
+
+def stoker_htk(folder, frames=None):
+    source = st.join(
+        x=st.read_htk(f"{folder}/feats.scp"), y=st.read_mlf(f"{folder}/labels.mlf", f"{folder}/states")
+    )
+    source = source.transform(x=Context(5, 5)) if frames else source
+    reader = st.Reader(source, st.Frames(frames) if frames else st.Buckets(max_frames=BUDGET), to="torch")
+    return counted(batch["x"].lengths for batch in reader)
+
+
+def kaldi(folder, transform, command, tools):
+    halves = [command.replace("FEATS", f"scp:{half}.scp") for half in (0, 1)]
+    options = {"shell": True, "cwd": folder, "env": {"PATH": tools}, "stderr": subprocess.DEVNULL}
+    processes = [subprocess.Popen(half, **options) for half in halves]
+    if any([process.wait() for process in processes]):  # noqa: C419 - wait for both
+        raise RuntimeError(f"{command} failed")
+    lengths = np.array([int(length) for _, length in columns(f"{folder}/utt2num_frames")])
+    return counted([-(-lengths // FACTORS.get(transform, 1))])
+
+
+def extended(x, margin):
+    return np.concatenate([x[[0] * margin], x, x[[-1] * margin]])
+
+
+def context(x, margin):
+    """Return a view: the copy happens once, into the batch."""
+    return sliding_window_view(extended(x, margin).ravel(), (2 * margin + 1) * x.shape[1], writeable=True)[
+        :: x.shape[1]
+    ]
+
+
+def deltas(x):
+    parts = [extended(x, 4)]
+    for _ in range(2):
+        last = parts[-1]
+        parts.append(0.1 * (last[3:-1] - last[1:-3]) + 0.2 * (last[4:] - last[:-4]))
+    return np.hstack([x, parts[1][2:-2], parts[2]])
+
+
+def cmvn(x):
+    x -= x.mean(0)
+    x *= (np.einsum("ij,ij->j", x, x) / len(x)) ** -0.5
+    return x
+
+
+def spec_augment(x, rng):
+    for view, longest in 2 * [(x.T, 13), (x, min(100, len(x) // 10))]:
+        width = rng.integers(longest + 1)
+        view[rng.integers(len(view) - width + 1) :][:width] = 0
+    return x
+
+
+class KaldiFeatures:
+    def __init__(self, folder, transform):
+        self.places = [place.rsplit(":", 1) for _, place in columns(f"{folder}/fm.scp")]
+        self.lengths = [int(length) for _, length in columns(f"{folder}/utt2num_frames")]
+        mean, scale, rng = np.full(40, 0.01, "f4"), np.full(40, 0.95, "f4"), np.random.default_rng(0)
+        self.function = {
+            "context": lambda x: context(x, 5),
+            "cmvn": cmvn,
+            "cmvn-speaker": lambda x: np.multiply(np.subtract(x, mean, x), scale, x),
+            "deltas": deltas,
+            "subsample": lambda x: x[::3],
+            "low-rate": lambda x: context(x, 3)[::6],
+            "spec-augment": lambda x: spec_augment(x, rng),
+        }[transform]
+
+    def __getitem__(self, i):
+        path, offset = self.places[i]
+        x = np.fromfile(path, "f4", self.lengths[i] * 40, offset=int(offset) + 15).reshape(-1, 40)
+        return (torch.from_numpy(self.function(x)),)
+
+
+class HtkFeatures:
+    def __init__(self, folder):
+        lines = [
+            line.replace("=", " ").replace("[0,", " ")[:-1].split()
+            for [line] in columns(f"{folder}/feats.scp")
+        ]
+        self.records = [(key.rpartition(".")[0], path) for key, path, _ in lines]
+        self.lengths = [int(last) + 1 for *_, last in lines]
+        self.states = {name: n for n, [name] in enumerate(columns(f"{folder}/states"))}
+        texts = Path(f"{folder}/labels.mlf").read_text().split('"')
+        self.labels = {name[2:-4]: text for name, text in zip(texts[1::2], texts[2::2], strict=True)}
+
+    def __getitem__(self, i):
+        key, path = self.records[i]
+        with open(path, "rb", buffering=0) as file:
+            x = np.frombuffer(file.read(), ">f4", offset=12).astype("f4").reshape(self.lengths[i], -1)
+        words = self.labels[key].split()
+        ends = np.array([0, *map(int, words[1::3])]) // 100_000
+        y = np.array([self.states[name] for name in words[2::3]]).repeat(ends[1:] - ends[:-1])
+        return torch.from_numpy(x), torch.from_numpy(y)
+
+
+def collate(records):
+    streams = [pad_sequence(stream, batch_first=True) for stream in zip(*records, strict=True)]
+    return *streams, torch.tensor([len(record[0]) for record in records])
+
+
+def epoch(data, workers):
+    batches = [[]]
+    for i in np.argsort(data.lengths).tolist():
+        if data.lengths[i] * (len(batches[-1]) + 1) > BUDGET:
+            batches.append([])
+        batches[-1].append(i)
+    np.random.default_rng(0).shuffle(batches)
+    loader = torch.utils.data.DataLoader(data, batch_sampler=batches, collate_fn=collate, num_workers=workers)
+    return counted(batch[-1] for batch in loader)
+
+
+def dataloader_kaldi(folder, transform, workers):
+    return epoch(KaldiFeatures(folder, transform), workers)
+
+
+def dataloader_htk(folder, workers, frames=None):
+    data = HtkFeatures(folder)
+    if not frames:
+        return epoch(data, workers)
+    # All in memory, which is the quickest way to shuffle frames without stoker.
+    xs, ys = zip(*(data[i] for i in range(len(data.lengths))), strict=True)
+    x, y = torch.from_numpy(np.concatenate([extended(x.numpy(), 5) for x in xs])), torch.cat(ys)
+    windows = x.view(-1).unfold(0, 11 * x.shape[1], x.shape[1])
+    firsts = torch.arange(len(y)) + 10 * torch.repeat_interleave(torch.tensor(data.lengths))
+    batches = (
+        (windows.index_select(0, firsts[rows]), y[rows]) for rows in torch.randperm(len(y)).split(frames)
+    )
+    return counted(np.int64(len(labels)) for _, labels in batches)
