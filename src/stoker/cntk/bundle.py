@@ -1,0 +1,210 @@
+"""CNTK's bundler: the parts of all deserializers, joined by key into one native source."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from stoker.cntk import images, parts
+from stoker.cntk.custom import Types, custom_source
+from stoker.cntk.minibatch import Form, StreamInformation
+from stoker.cntk.options import OptionError, Options
+from stoker.cntk.parts import Part
+from stoker.core.arrays import Ints
+from stoker.core.draws import Draw
+from stoker.core.errors import FormatError
+from stoker.core.strings import Strings
+from stoker.source.base import Derived, Source, table_of
+from stoker.source.column import ones
+from stoker.source.combined import Chained
+from stoker.source.compose import Joined
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+_BUILT_IN: dict[str, tuple[Callable[[Options], Iterator[Part]], Sequence[str]]] = {
+    "CNTKTextFormatDeserializer": (parts.text_format, parts.CTF),
+    "CNTKBinaryFormatDeserializer": (parts.binary_format, ("file",)),
+    "HTKFeatureDeserializer": (partial(parts.each_input, parts.htk_features), parts.HTK),
+    "HTKMLFDeserializer": (partial(parts.each_input, parts.htk_labels), parts.MLF),
+}
+_IMAGES = {"ImageDeserializer": False, "Base64ImageDeserializer": True}
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    source: Source
+    forms: Mapping[str, Form]
+    counted: Sequence[str]  # The streams whose longest gives the size of a sequence.
+    chunks: int | None
+    varies: bool  # Whether sweeps differ in more than their order.
+
+    def sweep(self, draw: Draw) -> tuple[Table, Ints]:
+        """Return the streams to deliver in one sweep, and the size of each sequence, which is at least 1."""
+        table = table_of(self.source, draw)
+        sizes = reduce(np.maximum, (table.counted(name)[1] for name in self.counted), ones(len(table)))
+        names = [*self.forms, *(form.boundaries for form in self.forms.values() if form.boundaries)]
+        return replace(table, columns={name: table.columns[name] for name in names}), sizes
+
+
+def open_deserializer(options: Options, types: Types) -> Iterator[Part]:
+    kind = options.kind([*_BUILT_IN, *_IMAGES, *types])
+    if kind in types:
+        return custom_source(types[kind], options)
+    if kind in _IMAGES:
+        options.expect(parts.DESERIALIZER, images.IMAGES)
+        return images.image_files(options, types, base64=_IMAGES[kind])
+    open_parts, known = _BUILT_IN[kind]
+    options.expect(parts.DESERIALIZER, known)
+    return open_parts(options)
+
+
+def bundle(members: Sequence[Part], reader: Options, types: Types, *, frame_mode: bool) -> Bundle:
+    """Join the parts. The first is the primary, which gives the order."""
+    names = Counter(name for part in members for name in part.source.streams)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise reader.error(f"two streams are called {repeated[0]!r}; their names must differ")
+    if members[0].broadcast:
+        raise reader.error("the first stream cannot be broadcast, because it gives the others their length")
+    if frame_mode and any(part.boundaries for part in members):
+        raise reader.error("phoneBoundaries cannot be combined with frame mode")
+    inputs = {name: stream for part in members for name, stream in part.inputs.items()}
+    defining = [name for name, stream in inputs.items() if stream.flag("definesMBSize")]
+    if len(defining) > 1:
+        raise reader.error(f"only one stream can define the minibatch size, but {defining} all do")
+
+    source = _joined(
+        members, reader.flag("useNumericSequenceKeys", not any(part.text_keys for part in members))
+    )
+    for name, stream in inputs.items():
+        if "maxSequenceLength" in stream:
+            source = _without_long(source, name, stream.integer("maxSequenceLength", least=1))
+    if not len(source):
+        raise reader.error(f"there are no sequences of {', '.join(names)}")
+    if any(part.ten_views for part in members):
+        from stoker.formats.images import ten_views
+
+        source = ten_views(source)
+    steps = {name: steps for part in members for name, steps in part.steps.items()}
+    for name, stream in inputs.items():
+        if name not in steps and stream.owns("transforms"):
+            steps[name] = images.native_transforms(images.steps_of(stream, types))
+    if steps:
+        source = source.transform(steps)
+    if frame_mode:
+        whole = [name for part in members if not part.splits for name in part.source.streams]
+        source = Derived(partial(single_samples, whole), source)
+
+    table, forms = table_of(source), dict[str, Form]()
+    dtype = np.float64 if reader.choice("precision", ("float", "double"), "float") == "double" else np.float32
+    for part in members:
+        for name in part.source.streams:
+            if name != part.sizes and name not in part.boundaries.values():
+                shape, sparse, one_hot = _sample(table, name, part)
+                info = StreamInformation(
+                    name, len(forms), "sparse" if sparse else "dense", dtype, shape, name in defining
+                )
+                timed = table.columns[name].stream.timed and not frame_mode
+                forms[name] = Form(info, timed, one_hot, part.boundaries.get(name), dtype=info.dtype)
+    counted = [name for part in members for name in ([part.sizes] if part.sizes else part.source.streams)]
+    counted = [name for name in counted if table.columns[name].lengths is not None]
+    return Bundle(
+        source, forms, defining or counted, members[0].chunks, bool(steps) or any(p.varies for p in members)
+    )
+
+
+def _joined(members: Sequence[Part], numeric: bool) -> Source:
+    if len(members) == 1:
+        return members[0].source
+    sources = [Derived(_NumericKeys(), part.source) if numeric else part.source for part in members]
+    broadcast = [name for part in members for name in part.broadcast]
+    return Joined([(None, source) for source in sources], True, broadcast, first_wins=True)
+
+
+class _NumericKeys:
+    """Takes the leading zeros off keys that are numbers, so that 007 is the partner of 7."""
+
+    _last: tuple[Strings, Strings] | None = None
+
+    def __call__(self, table: Table, draw: Draw) -> Table:
+        ids = table.ids
+        if self._last is None or self._last[0] is not ids:
+            padded = np.flatnonzero(ids.ends - ids.starts > 1)
+            padded = padded[ids.data[ids.starts[padded]] == ord("0")]
+            starts = ids.starts.copy()
+            keys = ids.take(padded)
+            starts[padded] += np.array(
+                [len(key) - len(key.lstrip("0") or "0") if key.isdecimal() else 0 for key in keys], np.int64
+            )
+            self._last = ids, Strings(ids.data, starts, ids.ends) if len(padded) else ids
+        return replace(table, ids=self._last[1])
+
+
+def _without_long(source: Source, name: str, longest: int) -> Source:
+    table = table_of(source)
+    if not len(over := np.flatnonzero(table.counted(name)[1] > longest)):
+        return source
+    log.warning(
+        "left out %d sequences with more than %d samples of %r: %r",
+        len(over),
+        longest,
+        name,
+        table.ids.take(over),
+    )
+    return source.filter(max_frames=longest, by=name)
+
+
+def single_samples(names: Sequence[str], table: Table, draw: Draw) -> Table:
+    """Return the table without the time axis of these streams, which frame mode does not split."""
+    columns = dict(table.columns)
+    for name in names:
+        if columns[name].stream.timed:
+            lengths = table.counted(name)[1]
+            for record in np.flatnonzero(lengths > 1)[:1]:
+                raise FormatError(
+                    f"frame mode splits only HTK and MLF utterances, but {name!r} has a sequence of "
+                    f"{lengths[record]} samples. Turn frame mode off.",
+                    key=table.ids[record],
+                )
+            columns[name] = Chained([columns[name]], [len(table)])  # A wrapper whose stream can be changed.
+            columns[name].stream = replace(columns[name].stream, timed=False)
+    return replace(table, columns=columns)
+
+
+def _sample(table: Table, name: str, part: Part) -> tuple[Any, bool, bool]:
+    """Return the shape of a stream's samples, whether they are sparse, and whether they are class numbers."""
+    stream, given = table.columns[name].stream, part.shapes.get(name)
+    if stream.kind in ("text", "object"):
+        raise OptionError(f"stream {name!r} holds {stream.kind}, but a minibatch holds only numbers")
+    if stream.kind == "integer" and stream.shape == () and (given or stream.classes):
+        return given or stream.classes, name not in part.dense, True
+    if stream.shape is None:
+        return table.probe(lambda record: table.value(name, record, {})).shape, False, False
+    fits = given is not None and np.prod(given) == np.prod(stream.shape)  # A transform may have changed it.
+    return given if fits else stream.shape, stream.kind == "sparse", False
+
+
+def invalid_sequences(table: Table, *, frame_mode: bool, truncated: bool) -> dict[int, FormatError]:
+    """Return an error for each sequence that is known to be invalid before it is read."""
+    faults = {
+        record: FormatError(**{**vars(error), "key": table.ids[record]})
+        for record, error in table.faults.items()
+    }
+    names = [
+        name for name, column in table.columns.items() if truncated or (frame_mode and column.stream.timed)
+    ]
+    for name in names[1:]:
+        first, other = table.counted(names[0])[1], table.counted(name)[1]
+        for record in np.setdiff1d(np.flatnonzero(first != other), list(faults)).astype(int).tolist():
+            faults[record] = FormatError(
+                f"{names[0]!r} has {first[record]} samples, but {name!r} has {other[record]}. "
+                f"{'Truncated' if truncated else 'Frame'} mode needs streams of equal length.",
+                key=table.ids[record],
+            )
+            if truncated:
+                raise faults[record]
+    return faults

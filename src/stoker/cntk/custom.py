@@ -1,0 +1,52 @@
+"""Users' own sources and transforms, named by a `type` in a config."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stoker.cntk.options import Options
+from stoker.cntk.parts import Part, renamed
+from stoker.source.base import Source
+from stoker.source.transform import Transform
+
+Types = Mapping[str, Any]
+
+
+def _made(given: Any, options: Options) -> Any:
+    """Return what a value of `types` stands for. A callable that takes one argument gets the options."""
+    options.check_syntax()
+    if isinstance(given, Source | Transform) or not callable(given):
+        return given
+    try:
+        inspect.signature(given).bind(options)
+    except TypeError:
+        return given() if isinstance(given, type) else given
+    return given(options)
+
+
+def custom_source(given: Any, options: Options) -> Iterator[Part]:
+    source = _made(given, options)
+    if not isinstance(source, Source):
+        raise TypeError(
+            f"types[{options.text('type')!r}] must be or return a stoker.Source, not {source!r:.60}"
+        )
+    inputs = (
+        {child.name: child for child in options.block("input").children()} if options.owns("input") else {}
+    )
+    own = list(source.streams)
+    lone = own[0] if len(own) == len(inputs) == 1 else None
+    names = {name: stream.text("alias", lone or name) for name, stream in inputs.items()}
+    for name, alias in names.items():
+        if alias not in own:
+            raise inputs[name].error(f"{options.text('type')} has no stream {alias!r}; it has {own}")
+    classes = {
+        name: (stream.integer("labelDim", least=1),)
+        for name, stream in inputs.items()
+        if stream.owns("labelDim")
+    }
+    yield Part(renamed(source, names) if names else source, inputs, splits=True, shapes=classes, varies=True)
+
+
+def custom_transform(given: Any, options: Options) -> list[Any]:
+    made = _made(given, options)
+    return list(made) if isinstance(made, list | tuple) else [made]

@@ -1,0 +1,268 @@
+"""What `next_minibatch` returns."""
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.batch import Batch, StreamData
+from stoker.core.errors import StokerError
+from stoker.core.sparse import SparseRows
+from stoker.reader.fill import IGNORED_CLASS
+from stoker.reader.handover import hand_over
+
+
+class StreamInformation:
+    """The description of a stream, and its key in a minibatch. `storage_format` is "dense" or "sparse"."""
+
+    def __init__(
+        self,
+        name: str,
+        stream_id: int,
+        storage_format: str,
+        dtype: DTypeLike,
+        shape: int | Sequence[int],
+        defines_mb_size: bool = False,
+    ) -> None:
+        if storage_format not in ("dense", "sparse"):
+            raise ValueError(f"{storage_format=} must be 'dense' or 'sparse'")
+        self.m_name = self.name = name
+        self.m_id, self.storage_format, self.dtype = stream_id, storage_format, np.dtype(dtype)
+        self.sample_shape: tuple[int, ...] = tuple(np.ravel(shape).tolist())
+        self.m_defines_mb_size = bool(defines_mb_size)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StreamInformation) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.m_name)
+
+    def __repr__(self) -> str:
+        return f"{self.m_name}({list(self.sample_shape)})"
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the data of a native batch is shown as a CNTK stream."""
+
+    info: StreamInformation
+    timed: bool  # Whether its arrays have a time axis.
+    one_hot: bool = False  # Whether they hold class numbers.
+    boundaries: str | None = None  # The native stream that marks the frames whose one-hot value is 2.
+    shows_time: bool = True  # Whether results have a time axis.
+    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+
+
+class Truncation(NamedTuple):
+    length: int
+    starts: Ints  # The first sample of each piece in its sequence.
+    slots: Ints
+    resets: NDArray[np.bool_]
+
+
+class MinibatchData:
+    """One stream of a minibatch, which stays valid for as long as it is kept.
+
+    One-hot vectors are held as class numbers until they are asked for.
+    """
+
+    __slots__ = ("_boundaries", "_form", "_lengths", "_truncation", "_values", "end_of_sweep")
+
+    def __init__(
+        self,
+        form: Form,
+        values: Any,
+        lengths: Ints,
+        end_of_sweep: bool,
+        truncation: Truncation | None = None,
+        boundaries: Array | None = None,
+    ) -> None:
+        self._form, self._values, self._lengths, self.end_of_sweep = form, values, lengths, end_of_sweep
+        self._truncation, self._boundaries = truncation, boundaries
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    @property
+    def num_sequences(self) -> int:
+        return len(self._lengths)
+
+    @property
+    def num_samples(self) -> int:
+        """The real samples, without padding."""
+        return int(np.add.reduce(self._lengths)) if self._form.timed else len(self._lengths)
+
+    @property
+    def sweep_end(self) -> bool:
+        return self.end_of_sweep
+
+    @property
+    def is_sparse(self) -> bool:
+        return self._form.info.storage_format == "sparse" and self._truncation is None
+
+    @property
+    def data(self) -> "MinibatchData":
+        """In CNTK a separate object, with the same members."""
+        return self
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._form.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The sequences, the samples in the longest (or the truncation length), then a sample's shape."""
+        form = self._form
+        if not form.shows_time:
+            return len(self), *form.info.sample_shape
+        return len(self), self._width(), *form.info.sample_shape
+
+    @property
+    def mask(self) -> NDArray[np.int8]:
+        """2 at the first sample of a sequence, 1 at its others, and 0 at padding."""
+        mask = self._real().astype(np.int8)
+        mask[slice(None) if self._truncation is None else self._truncation.starts == 0, :1] *= 2
+        return mask
+
+    @property
+    def slots(self) -> Ints | None:
+        """In truncated mode, the slot of each row. The rows of a slot are in order of time."""
+        return None if self._truncation is None else self._truncation.slots
+
+    def asarray(self) -> Any:
+        """Return a dense array of `shape`, padded with zeros.
+
+        Sparse rows of a `MinibatchSourceFromData` come as a CSR matrix, as they were given.
+        """
+        form, values = self._form, self._values
+        if isinstance(values, np.ndarray) and not form.one_hot:
+            values, shape = values.astype(self.dtype, copy=False), self.shape
+            if form.timed or self._truncation is None:
+                return values.reshape(shape)
+        elif not form.shows_time:
+            return values
+        else:
+            return self._expanded()
+        return self._padded(values, 0)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        values = self.asarray()
+        return np.array(values if isinstance(values, np.ndarray) else values.toarray(), dtype, copy=copy)
+
+    def as_sequences(self, variable: object = None) -> list[Any]:
+        """Return each sequence without padding: an array, or for a sparse stream a CSR matrix."""
+        if not self.is_sparse:
+            values = self.asarray()
+            rows = values if self._form.shows_time else values[:, None]
+            return [row[:length] for row, length in zip(rows, self._lengths.tolist(), strict=True)]
+        samples, columns = self._sparse_rows(), int(np.prod(self._form.info.sample_shape))
+        spans = pairwise(offsets_of(self._lengths).tolist())
+        return [samples.slice(*span).matrix(columns).astype(self.dtype, copy=False) for span in spans]
+
+    def __repr__(self) -> str:
+        return f"<MinibatchData of {self._form.info.name!r}: {self.shape}, {self.num_samples} samples>"
+
+    def _width(self) -> int:
+        if self._truncation is not None:
+            return self._truncation.length
+        if not self._form.timed:
+            return 1
+        return int(
+            self._values.shape[1] if isinstance(self._values, np.ndarray) else self._lengths.max(initial=0)
+        )
+
+    def _real(self) -> NDArray[np.bool_]:
+        return np.arange(self._width()) < self._lengths[:, None]
+
+    def _samples(self, values: Array) -> Array:
+        """Return the real samples end to end."""
+        return values[self._real()] if self._form.timed else values
+
+    def _padded(self, samples: Array, pad: int) -> Array:
+        result = np.full((len(self), self._width(), *samples.shape[1:]), pad, samples.dtype)
+        result[self._real()] = samples
+        return result
+
+    def _sparse_rows(self) -> SparseRows:
+        if not self._form.one_hot:
+            return SparseRows.of(self._values)
+        classes = self._samples(self._values).astype(np.int32)
+        values = np.ones(len(classes), np.float32)
+        if self._boundaries is not None:
+            values += self._samples(self._boundaries)
+        return SparseRows(np.arange(len(classes) + 1), classes, values)
+
+    def _expanded(self) -> Array:
+        rows, result = self._sparse_rows(), np.zeros(self.shape, self.dtype)
+        samples = np.repeat(np.flatnonzero(self._real()), np.diff(rows.indptr))
+        places = samples * int(np.prod(self._form.info.sample_shape)) + rows.indices
+        np.add.at(result.reshape(-1), places, rows.values)
+        return result
+
+    def _as_native(self, *, label: bool) -> StreamData:
+        """Return the stream as in a batch of `stoker.Reader`; a `label` always as class numbers."""
+        form, values = self._form, self._values
+        dense = isinstance(values, np.ndarray)
+        if form.one_hot:
+            values = values.astype(np.int64, copy=False)
+        elif label:
+            from scipy.sparse import csr_matrix
+
+            rows = csr_matrix(
+                self._samples(values).reshape(self.num_samples, -1) if dense else values, copy=True
+            )
+            rows.sum_duplicates()
+            rows.eliminate_zeros()
+            if (np.diff(rows.indptr) != 1).any() or (rows.data != 1).any():
+                raise StokerError(
+                    f"stream {form.info.name!r} has samples that are not one-hot, so they have no class"
+                )
+            values = rows.indices.astype(np.int64)
+            values = self._padded(values, IGNORED_CLASS) if form.timed else values
+        else:
+            values = values.astype(self.dtype, copy=False)
+            if dense:
+                values = values.reshape(*values.shape[: 1 + form.timed], *form.info.sample_shape)
+        return StreamData(values, self._lengths)
+
+
+class Minibatch(dict[Any, MinibatchData]):
+    """The dict that `next_minibatch` returns."""
+
+    _native = Batch({})
+
+    @property
+    def ids(self) -> list[str]:
+        """The key of each row's sequence."""
+        return self._native.ids
+
+    @property
+    def slots(self) -> Ints | None:
+        """In truncated mode, the slot of each row."""
+        return next((data.slots for data in self.values()), None)
+
+    def to_torch(self, device: Any = None, *, labels: str | Collection[str] = ()) -> Batch:
+        """Return a batch of tensors, like those of `stoker.Reader`: `batch[name]` is `(data, lengths)`.
+
+        One-hot sparse streams of files come as class numbers, padded with -100. So do the streams named in
+        `labels`, which may be dense. Frames, images and streams of single samples have no time axis.
+        """
+        named = {key.name if isinstance(key, StreamInformation) else key: data for key, data in self.items()}
+        wanted = {labels} if isinstance(labels, str) else set(labels)
+        if named and (unknown := wanted - named.keys()):
+            raise ValueError(f"labels names {unknown.pop()!r}, but the minibatch has {list(named)}")
+        streams = {name: data._as_native(label=name in wanted) for name, data in named.items()}
+        truncation = next((data._truncation for data in self.values()), None)
+        batch = Batch(streams, self._native._ids, resets=None if truncation is None else truncation.resets)
+        convert = _to_torch(device)
+        batch = convert(batch)
+        convert.deliver(batch)
+        return batch
+
+
+_to_torch = functools.cache(functools.partial(hand_over, "torch"))

@@ -1,0 +1,191 @@
+"""Translating the options of each built-in deserializer into native sources."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.cntk.options import Options
+from stoker.core.draws import Draw
+from stoker.source.base import Derived, Indexed, Source, table_of
+from stoker.source.stored import ArrayColumn
+from stoker.source.table import Table
+
+CHUNK_BYTES = 32 << 20
+_CHUNK_FRAMES = 90_000
+
+# Options that every deserializer, and every stream of one, may have. Most cannot change what is read.
+DESERIALIZER = (
+    "type", "module", "input", "maxErrors", "precision", "frameMode", "verbosity", "traceLevel", "cacheIndex",
+    "keepDataInMemory", "hashSequenceKeys", "multiThreadedDeserialization",
+)  # fmt: skip
+INPUT = ("definesMBSize", "maxSequenceLength", "transforms", "precision", "verbosity", "cacheIndex", "type")
+CTF = ("file", "skipSequenceIds", "chunkSizeInBytes")
+HTK = ("scpFile", "dim", "contextWindow", "prefixPathInSCP", "expandToUtterance")
+MLF = ("mlfFile", "mlfFileList", "labelMappingFile", "labelDim", "dim", "phoneBoundaries", "labelType")
+
+
+@dataclass(eq=False)
+class Part:
+    """A native source whose streams have their final names, and what else the bundler must know of it."""
+
+    source: Source
+    inputs: Mapping[str, Options]  # The options of the streams that have any.
+    chunks: int | None = None  # How many CNTK would cut it into. `None`: each record is read on its own.
+    splits: bool = False  # Whether frame mode makes a sequence of each frame.
+    text_keys: bool = False
+    shapes: Mapping[str, tuple[int, ...]] = field(
+        default_factory=dict
+    )  # Where a sample is not a plain vector.
+    dense: Collection[str] = ()  # Streams of class numbers that are shown as dense vectors.
+    broadcast: Collection[str] = ()
+    boundaries: Mapping[str, str] = field(default_factory=dict)  # For labels, the stream of phone boundaries.
+    sizes: str | None = None  # A stream without data, whose lengths count in place of the others'.
+    steps: dict[str, list[Any]] = field(default_factory=dict)  # The transforms, applied after the join.
+    ten_views: bool = False
+    varies: bool = False  # Whether its data may differ between sweeps, even without transforms.
+
+
+def inputs_of(options: Options) -> dict[str, Options]:
+    """Return the blocks of a deserializer's streams, by name."""
+    block = options.block("input")
+    block.check_syntax()
+    inputs = {child.name: child for child in block.children()}
+    if not inputs:
+        raise options.error("input has no streams", "input")
+    return inputs
+
+
+def renamed(source: Source, names: Mapping[str, str]) -> Source:
+    """Return the streams that are the values of `names`, called by its keys."""
+    return Derived(partial(_select, names), source)
+
+
+def _select(names: Mapping[str, str], table: Table, draw: Draw) -> Table:
+    return replace(table, columns={new: table.column(old) for new, old in names.items()})
+
+
+def text_format(options: Options) -> Iterator[Part]:
+    from stoker.formats.ctf import read_ctf
+
+    inputs = inputs_of(options)
+    fields: dict[str, str] = {}
+    for name, stream in inputs.items():
+        stream.expect(INPUT, ("dim", "format", "alias"))
+        if (alias := stream.text("alias", name)) in fields.values():
+            raise stream.error(f"two streams cannot share the field {alias!r}", "alias")
+        fields[name] = alias
+    shapes = {name: tuple(stream.integers("dim", least=1)) for name, stream in inputs.items()}
+    source = read_ctf(
+        options.text("file"),
+        fields,
+        dims={name: math.prod(shape) for name, shape in shapes.items()},
+        sparse={
+            name: stream.choice("format", ("dense", "sparse")) == "sparse" for name, stream in inputs.items()
+        },
+        skip_ids=options.flag("skipSequenceIds"),
+        max_errors=options.integer("maxErrors", 0),
+        defines_size=next((name for name, stream in inputs.items() if stream.flag("definesMBSize")), None),
+    )
+    table = table_of(source)
+    if table.faults:  # Such as a sequence that lacks a stream, which no `maxErrors` allows.
+        table.record(min(table.faults))
+    chunks = len(source.chunk_starts(options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))) - 1
+    yield Part(source, inputs, chunks, shapes=shapes)
+
+
+def binary_format(options: Options) -> Iterator[Part]:
+    from stoker.formats.cbf import read_cbf
+
+    inputs = {child.name: child for child in options.block("input").children()} if "input" in options else {}
+    for stream in inputs.values():
+        stream.expect(INPUT, ("dim", "format", "alias"))
+    shapes = {
+        name: tuple(stream.integers("dim", least=1)) for name, stream in inputs.items() if stream.owns("dim")
+    }
+    source = read_cbf(
+        options.text("file"),
+        {name: stream.text("alias", name) for name, stream in inputs.items()} or None,
+        dims={name: math.prod(shape) for name, shape in shapes.items()},
+        keep_others=True,
+    )
+    table, name = table_of(source), f"size of {', '.join(source.streams)}"
+    sizes = ArrayColumn(np.empty((int(source.sizes.sum()), 0), np.float32), source.sizes)
+    with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}))
+    yield Part(with_sizes, inputs, len(source.chunk_starts()) - 1, shapes=shapes, sizes=name)
+
+
+def htk_features(stream: Options) -> Part:
+    from stoker.formats.htk import read_htk
+    from stoker.transforms.features import Context
+
+    stream.expect(INPUT, HTK)
+    scp, dim = stream.text("scpFile"), stream.integer("dim", least=1)
+    source = read_htk(scp, prefix=stream.text("prefixPathInSCP", "") or None)
+    [stored] = source.streams["data"].frame_shape
+    left, right = _context(stream)
+    if left == right == 0 and dim % stored == 0 and dim // stored % 2:
+        left = right = dim // stored // 2
+    elif dim != stored:
+        rule = "With a context, give exactly that" if left or right else "Give that, or an odd multiple of it"
+        raise stream.error(
+            f"the dimension is {dim}, but the frames in {scp} have {stored} values. {rule}.", "dim"
+        )
+    if left or right:
+        source = source.transform(data=Context(left, right))
+    return _speech(source, stream, broadcast=[stream.name] * stream.flag("expandToUtterance"))
+
+
+def _context(stream: Options) -> tuple[int, int]:
+    match stream.integers("contextWindow", 1):
+        case [left, right]:
+            return left, right
+        case [width] if width % 2:
+            return width // 2, width // 2
+    raise stream.error("contextWindow must be an odd number of frames, or left:right", "contextWindow")
+
+
+def htk_labels(stream: Options) -> Part:
+    from stoker.formats.htk.labels import mlf_table
+
+    stream.expect(INPUT, MLF)
+    stream.choice("labelType", ("category",), "category")
+    own_dim = stream.owns("dim") and not stream.owns("labelDim")
+    classes = stream.integer(
+        "dim" if own_dim or ("dim" in stream and "labelDim" not in stream) else "labelDim", least=1
+    )
+    table = mlf_table(_label_files(stream), stream.text("labelMappingFile", "") or None, classes=classes)
+    part = _speech(Indexed(table), stream)
+    if stream.flag("phoneBoundaries"):
+        marks = f"{stream.name} boundaries"
+        part.source = renamed(Indexed(table), {stream.name: "data", marks: "boundaries"})
+        part.boundaries = {stream.name: marks}
+    return part
+
+
+def _label_files(stream: Options) -> list[str]:
+    if stream.owns("mlfFile") or "mlfFileList" not in stream:
+        files = stream.value("mlfFile")
+    elif len(files := stream.array("mlfFileList")) == 1:
+        lines = Path(stream.text("mlfFileList")).read_text("utf-8-sig", "surrogateescape").splitlines()
+        files = [line.strip() for line in lines if line.strip()]
+    files = files if isinstance(files, list | tuple) else [files]
+    if not files or not all(isinstance(file, str | os.PathLike) for file in files):
+        raise stream.error("expected the paths of one or more MLF files")
+    return [os.fspath(file) for file in files]
+
+
+def _speech(source: Source, stream: Options, broadcast: Collection[str] = ()) -> Part:
+    chunks = int(table_of(source).counted("data")[1].sum()) // _CHUNK_FRAMES + 1
+    source = renamed(source, {stream.name: "data"})
+    return Part(source, {stream.name: stream}, chunks, splits=True, text_keys=True, broadcast=broadcast)
+
+
+def each_input(open_stream: Callable[[Options], Part], options: Options) -> Iterator[Part]:
+    """Open each stream as a deserializer of its own."""
+    return map(open_stream, inputs_of(options).values())

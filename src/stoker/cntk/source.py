@@ -1,0 +1,316 @@
+"""`MinibatchSource`: CNTK's calls, limits and checkpoints over a timeline."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from stoker.cntk import positions
+from stoker.cntk.bundle import bundle, open_deserializer
+from stoker.cntk.deserializers import Record
+from stoker.cntk.feed import Feed, Ready, Request
+from stoker.cntk.minibatch import Form, Minibatch, StreamInformation
+from stoker.cntk.options import Default, OptionError, Options, closest
+from stoker.cntk.parts import Part
+from stoker.cntk.sweeps import FileSweeps, Settings, Sweeps
+from stoker.cntk.user import UserDeserializer, UserSweeps
+from stoker.core import memory
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.threads import default_threads
+from stoker.plan.timeline import ENDLESS, Cut, Limit, Place, Worker
+
+log = logging.getLogger("stoker")
+
+INFINITELY_REPEAT = 2**64 - 1
+FULL_DATA_SWEEP = 2**64 - 2
+DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS: int = Default(128)
+
+_LARGEST_ENDLESS = 2**31 - 1  # The largest minibatch of a source that never ends.
+_MOST_EMPTY_SWEEPS = 100
+
+
+class UnknownStreamError(StokerError, KeyError):
+    """A source has no stream of this name."""
+
+    __str__ = StokerError.__str__
+
+
+class HasStreams:
+    """What all minibatch sources have."""
+
+    def __init__(self, forms: Mapping[str, Form]) -> None:
+        self._forms = forms
+        self.streams = Record({name: form.info for name, form in forms.items()})
+
+    def stream_infos(self) -> list[StreamInformation]:
+        return [form.info for form in self._forms.values()]
+
+    def stream_info(self, name: str) -> StreamInformation:
+        if name not in self._forms:
+            hint = f" Did you mean {like!r}?" if (like := closest(str(name), self._forms)) else ""
+            raise UnknownStreamError(
+                f"there is no stream {name!r}; the streams are {list(self._forms)}.{hint}"
+            )
+        return self._forms[name].info
+
+    def __getitem__(self, name: str) -> StreamInformation:
+        return self.stream_info(name)
+
+
+def checked_request(size: int, workers: int | None, rank: int | None) -> tuple[int, Worker]:
+    """Return the arguments of a `next_minibatch` as Python's integers."""
+    worker = Worker(
+        _whole(partition=0 if rank is None else rank), _whole(partitions=1 if workers is None else workers)
+    )
+    if worker.rank >= worker.workers:
+        raise ValueError(f"there is no partition {worker.rank} of {worker.workers}; they count from 0")
+    if (size := _whole(minibatch_size=size)) == 0:
+        raise ValueError("the minibatch size must be at least 1")
+    return size, worker
+
+
+def _whole(**option: Any) -> int:
+    [(name, value)] = option.items()
+    number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
+    if number < 0:
+        raise ValueError(f"{name}={value} cannot be negative")
+    return int(number)
+
+
+class MinibatchSource(HasStreams):
+    """Minibatches from one or more deserializers, joined by key, as `cntk.io.MinibatchSource` gives them.
+
+    Sweeps follow each other until `max_samples` or `max_sweeps`. With `frame_mode`, each frame of an HTK
+    utterance is a sequence. With `truncation_length`, sequences come in pieces. Up to `max_errors` invalid
+    sequences are left out. `trace_level` and `multithreaded_deserializer` have no effect.
+    """
+
+    def __init__(
+        self,
+        deserializers: Mapping[str, Any] | UserDeserializer | Sequence[Mapping[str, Any] | UserDeserializer],
+        max_samples: int = INFINITELY_REPEAT,
+        max_sweeps: int = INFINITELY_REPEAT,
+        randomization_window_in_chunks: int = DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS,
+        randomization_window_in_samples: int = 0,
+        randomization_seed: int = 0,
+        trace_level: object = 1,
+        multithreaded_deserializer: bool | None = None,
+        frame_mode: bool = False,
+        truncation_length: int = 0,
+        randomize: bool = True,
+        max_errors: int = 0,
+    ) -> None:
+        chunks = _whole(randomization_window_in_chunks=randomization_window_in_chunks)
+        samples = _whole(randomization_window_in_samples=randomization_window_in_samples)
+        if randomize and chunks and samples and not isinstance(randomization_window_in_chunks, Default):
+            raise OptionError("give the randomization window in chunks or in samples, not both")
+        if frame_mode and truncation_length:
+            raise OptionError("frame_mode and truncation_length exclude each other")
+        settings = Settings(
+            _limit(_whole(max_samples=max_samples), _whole(max_sweeps=max_sweeps)),
+            bool(randomize and (chunks or samples)),
+            _whole(randomization_seed=randomization_seed),
+            samples or chunks,
+            bool(samples and randomize),
+            bool(frame_mode),
+            _whole(truncation_length=truncation_length),
+            max_errors=_whole(max_errors=max_errors),
+        )
+        given = _snapshot(deserializers if isinstance(deserializers, list | tuple) else [deserializers])
+        self._start(partial(_sweeps, given, settings), settings)
+
+    def _start(self, open_sweeps: Callable[[], Sweeps], settings: Settings) -> None:
+        sweeps = open_sweeps()
+        super().__init__(sweeps.forms)
+        self._open_sweeps, self._sweeps, self._settings = open_sweeps, sweeps, settings
+        self._feed = Feed(sweeps.forms, settings.limit, skip=settings.max_errors > 0)
+        self._invalid: set[str] = set()
+        self._count_invalid(sweeps.faults.values())
+        self._last: tuple[Cut, int] | Place | None = None  # The last minibatch, or where to go on from.
+        self._asked: tuple[Any, ...] | None = None
+        self._ahead: Generator[Ready, None, None] | None = None
+        self._threaded = False
+
+    def __del__(self) -> None:
+        if hasattr(self, "_ahead"):
+            self.close()
+
+    def close(self) -> None:
+        """End the threads that read ahead. Dropping the source does this too; reading starts them again."""
+        self._stop()
+        self._sweeps.close()
+
+    def _stop(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            ahead.close()
+
+    def is_infinite(self) -> bool:
+        return self._settings.limit == Limit()
+
+    def next_minibatch(
+        self,
+        minibatch_size_in_samples: int,
+        input_map: Mapping[Any, StreamInformation] | None = None,
+        device: object = None,
+        num_data_partitions: int | None = None,
+        partition_index: int | None = None,
+    ) -> Minibatch:
+        """Return `{stream: MinibatchData}`, or with `input_map={key: stream}` `{key: MinibatchData}`.
+
+        The size is that of all partitions together. After the last data the result is empty. `device` has
+        no effect; see `to_torch` of the result.
+        """
+        wanted = {key: self[stream.m_name] for key, stream in input_map.items()} if input_map else None
+        asked = minibatch_size_in_samples, num_data_partitions, partition_index, os.getpid()
+        try:
+            minibatch = self._take(asked)
+        except FormatError as error:
+            if not _is_change(error):
+                raise
+            self._reopen(error)
+            minibatch = self._take(asked)
+        if wanted and minibatch:
+            streams = dict(minibatch)
+            minibatch.clear()
+            minibatch.update({key: streams[info] for key, info in wanted.items()})
+        return minibatch
+
+    def _take(self, asked: tuple[Any, ...]) -> Minibatch:
+        if self._ahead is None or asked != self._asked:
+            request = self._request(*asked[:3])
+            self._stop()
+            # A size that has just changed may change again, and then all that was read ahead would be lost.
+            threads = default_threads() if self._asked in (None, asked) else 0
+            self._ahead = self._feed.minibatches(self._place(), request, threads)
+            self._asked, self._threaded = asked, threads > 0
+        try:
+            minibatch = self._next()
+        except BaseException:
+            self._stop()
+            raise
+        if not self._threaded or not minibatch:
+            self._stop()
+        if not minibatch:
+            self._sweeps.close()
+            memory.release()
+        return minibatch
+
+    def _reopen(self, error: FormatError) -> None:
+        """Index the files anew and go on from the same place, unless they now hold other sequences."""
+        state, sweeps = self.get_checkpoint_state(), self._open_sweeps()
+        if not sweeps.same_as(self._sweeps):
+            raise error
+        log.warning("%s was written again, with the same keys and lengths. Reading goes on.", error.file)
+        self._sweeps = sweeps
+        self.restore_from_checkpoint(state)
+
+    def _next(self) -> Minibatch:
+        assert self._ahead is not None
+        ends_sweep = 0
+        for cut, k, minibatch, skipped in self._ahead:
+            if skipped:
+                self._count_invalid(skipped.values())
+            if minibatch is None:  # All its sequences were invalid.
+                ends_sweep += cut.ends_sweep[k]
+                if ends_sweep > _MOST_EMPTY_SWEEPS:
+                    raise StokerError(f"{_MOST_EMPTY_SWEEPS} sweeps in a row had no valid sequence")
+                continue
+            self._last = cut, k
+            for data in minibatch.values() if ends_sweep else ():
+                data.end_of_sweep = True
+            return minibatch
+        return Minibatch()
+
+    def _request(self, size: int, workers: int | None, rank: int | None) -> Request:
+        size, worker = checked_request(size, workers, rank)
+        settings = self._settings
+        if size > _LARGEST_ENDLESS and (self.is_infinite() or settings.truncated):
+            raise ValueError(f"the minibatch size {size} is above the limit of {_LARGEST_ENDLESS:,}")
+        if not settings.truncated:
+            return Request(worker, min(max(worker.share(size), 1), ENDLESS))
+        length = settings.truncation_length or size
+        slots = settings.slots or max(size // length, 1)
+        if slots < worker.workers:
+            raise OptionError(
+                f"{worker.workers} partitions need a slot each, but the size {size} gives {slots} slots"
+            )
+        return Request(worker, worker.share(slots), length)
+
+    def _count_invalid(self, errors: Iterable[FormatError]) -> None:
+        most = self._settings.max_errors
+        for error in errors:
+            if _is_change(error):
+                raise error
+            if str(error) in self._invalid:
+                continue
+            if len(self._invalid) >= most:
+                problem = f"{error.problem} That is one invalid sequence more than max_errors={most} allows."
+                raise FormatError(**{**vars(error), "problem": problem})
+            self._invalid.add(str(error))
+            log.warning("left out an invalid sequence: %s", error)
+
+    def _place(self) -> Place:
+        if self._last is None:
+            self._last = Place(self._sweeps.find(0))
+        if isinstance(self._last, Place):
+            return self._last
+        cut, k = self._last
+        return cut.after(k)
+
+    def get_checkpoint_state(self) -> dict[str, Any]:
+        """Return the position after the last minibatch, as a small dict that survives JSON."""
+        return positions.START.copy() if self._last is None else positions.saved(self._place(), self._sweeps)
+
+    def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        """Go on from a state of this source, or of one with the same arguments."""
+        if "slots" in checkpoint and not self._settings.truncated:
+            raise StokerError(
+                "the checkpoint has unfinished sequences, so it needs a source in truncated mode"
+            )
+        self._stop()
+        self._last, self._asked = positions.restored(checkpoint, self._sweeps), None
+
+    current_position = property(get_checkpoint_state, restore_from_checkpoint)
+
+
+def _limit(max_samples: int, max_sweeps: int) -> Limit:
+    if INFINITELY_REPEAT not in (max_samples, max_sweeps):
+        raise OptionError("give max_samples or max_sweeps, not both")
+    if max_samples == 0:
+        raise OptionError("max_samples must be at least 1")
+    if FULL_DATA_SWEEP in (max_samples, max_sweeps):
+        return Limit(sweeps=1)
+    return Limit(min(max_samples, ENDLESS), min(max_sweeps, ENDLESS))
+
+
+def _is_change(error: FormatError) -> bool:
+    return error.problem.startswith("the file changed")
+
+
+def _snapshot(value: Any) -> Any:
+    """Return a copy of nested options, which the caller may go on to change."""
+    if isinstance(value, dict):
+        return {name: _snapshot(item) for name, item in dict.items(value)}
+    return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _sweeps(deserializers: Sequence[Any], settings: Settings) -> Sweeps:
+    if any(isinstance(deserializer, UserDeserializer) for deserializer in deserializers):
+        if len(deserializers) > 1:
+            raise OptionError(
+                "a UserDeserializer has no keys, so it cannot be combined with another deserializer"
+            )
+        return UserSweeps(deserializers[0], settings)
+    if not deserializers:
+        raise OptionError("expected at least one deserializer")
+    reader, members = Options({"maxErrors": settings.max_errors}, "MinibatchSource"), list[Part]()
+    for deserializer in deserializers:
+        if not isinstance(deserializer, Mapping):
+            raise TypeError(
+                f"expected a deserializer, such as CTFDeserializer returns; got {deserializer!r:.60}"
+            )
+        members += open_deserializer(Options(deserializer, str(deserializer.get("type")), reader), {})
+    return FileSweeps(bundle(members, reader, {}, frame_mode=settings.frame_mode), settings)
