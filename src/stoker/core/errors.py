@@ -20,6 +20,10 @@ class FormatError(StokerError):
         line: int | None = None,
         key: str | None = None,
     ) -> None:
+        if "://" in f"{file} {problem}":
+            from stoker.core.urls import redact
+
+            file, problem = file and redact(file), redact(problem)
         super().__init__(problem)
         self.problem = problem
         self.file = file

@@ -1,4 +1,4 @@
-"""Fetching byte ranges from the files of a corpus."""
+"""Fetching byte ranges from the files of a corpus, which are local or named by URLs."""
 
 import glob
 import os
@@ -6,32 +6,41 @@ import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 import numpy as np
 
-from stoker.core import memory
+from stoker.core import memory, urls
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.spool import spool
 from stoker.core.strings import Strings, decode, encode
 
+if TYPE_CHECKING:
+    from stoker.core.remote import Remote
+
 PathLike = str | os.PathLike[str]
 
-SIZE, MODIFIED, CHANGED, INODE = range(4)  # The columns of a stamp.
+SIZE, MODIFIED, CHANGED, INODE = range(4)  # The columns of a stamp. A remote file has the inode -1 or -2.
 _CLOCK_TICK_NS = 11_000_000  # File times come from a clock that may tick only every 10 ms.
 
 
 def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
-    """Return the paths that a path, a glob or a list of them names. `a.2` sorts before `a.10`."""
+    """Return the paths that a path, a URL, a glob or a list of them names. `a.2` sorts before `a.10`."""
 
     def natural(path: str) -> tuple[list[str | int], str]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
 
     paths = []
     for pattern in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+        if local := re.match("file://(?:localhost)?(/.*)", pattern):
+            pattern = unquote(local[1])
         pattern = os.path.expanduser(pattern)
-        if not glob.has_magic(pattern) or os.path.lexists(pattern):
+        if urls.is_url(pattern):
+            paths += sorted(_expand_url(pattern), key=natural)
+        elif not glob.has_magic(pattern) or os.path.lexists(pattern):
             paths.append(pattern)
         elif matches := glob.glob(pattern, recursive=True):
             paths += sorted(matches, key=natural)
@@ -42,6 +51,17 @@ def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     if not paths:
         raise ValueError("expected at least one path")
     return paths
+
+
+def _expand_url(url: str) -> list[str]:
+    urls.trust([url])
+    if not urls.is_glob(url):
+        return [url]
+    from stoker.core.remote_client import Client
+
+    if matches := Client().glob(url):
+        return matches
+    raise FormatError("no file matches this pattern. Check the URL.", file=urls.redact(url))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,13 +77,20 @@ class Files:
     sizes: Ints  # The bytes that can be read from each, or -1.
     spool: Bytes
     spooled_at: Ints  # Where a file's content starts in the spool, or -1 if it is read in place.
+    remote: "Remote | None" = field(default=None, repr=False)  # Reads the URLs, if there are any.
+
+    def __post_init__(self) -> None:
+        if self.remote is None and _is_remote(self.stamps).any():
+            from stoker.core.remote import Remote
+
+            object.__setattr__(self, "remote", Remote(self.paths, self.stamps))
 
     @classmethod
     def open(cls, paths: Iterable[str]) -> "Files":
         """Stamp the files. One that cannot be read gets the size -1; `require` says why."""
         names, folder = Strings.of(paths), encode(os.path.join(os.getcwd(), ""))
         stamps = _stamp(folder, names)
-        age = time.time_ns() - int(stamps[:, CHANGED].max(initial=0))
+        age = time.time_ns() - int(stamps[~_is_remote(stamps), CHANGED].max(initial=0))
         if 0 <= age < _CLOCK_TICK_NS:  # A second write within this tick would leave the same stamp.
             time.sleep((_CLOCK_TICK_NS - age) / 1e9)
         return cls(names, folder, stamps, stamps[:, SIZE].copy(), encode(""), np.full(len(names), -1))
@@ -94,10 +121,12 @@ class Files:
 
     def unchanged(self) -> bool:
         """Tell whether every file is still as it was when stamped."""
-        return np.array_equal(self.stamps, _stamp(self.folder, self.paths))
+        return np.array_equal(self.stamps, _stamp(self.folder, self.paths, self.remote))
 
     def repeatable(self) -> bool:
-        """Tell whether unchanged stamps will prove unchanged content."""
+        """Tell whether unchanged stamps will prove unchanged content, and the paths may be stored."""
+        if self.remote and any(urls.redact(path) != path for path in self.paths):
+            return False
         changed = self.stamps[:, CHANGED]
         # Some file systems keep whole seconds, or only every second one.
         too_new = (changed % 10**9 == 0) & (changed > time.time_ns() - 3 * 10**9)
@@ -113,6 +142,15 @@ class Files:
         """Copy byte ranges to the byte positions `at` of the contiguous array `out`."""
         from stoker.core._file_kernels import read_ranges
 
+        if self.remote and (far := self._fetched(files)).any():
+            at = at[: len(files)]  # It may end with a total.
+            room = np.minimum(self.sizes[files] - offsets, out.nbytes - at)
+            for i in np.flatnonzero((np.minimum(np.minimum(offsets, sizes), at) < 0) | (sizes > room))[:1]:
+                raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
+            self.remote.read_into(files[far], offsets[far], sizes[far], as_bytes(out), at[far])
+            if far.all():
+                return
+            files, offsets, sizes, at = files[~far], offsets[~far], sizes[~far], at[~far]
         order = np.argsort(files, kind="stable") if len(self) > 1 else np.arange(len(files))
         names = (self.folder, self.paths.data, self.paths.starts, self.paths.ends)
         state = (self.stamps, self.sizes, self.spool, self.spooled_at)
@@ -137,20 +175,38 @@ class Files:
         size = left if size is None else min(size, left)
         data = memory.empty((size,))
         files, offsets, sizes, at = np.array([[file], [min(offset, self.sizes[file])], [size], [0]])
-        self.read_into(files, offsets, sizes, data, at)
+        if self.remote and size and offset >= 0 and self._fetched(files)[0]:
+            self.remote.read_range(int(file), int(offset), data)
+        else:
+            self.read_into(files, offsets, sizes, data, at)
         return data
 
     def warm(self, files: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Read ranges in their order on disk and drop the bytes, which leaves them in the page cache."""
+        """Read ranges in their order on disk, which leaves them in the page cache or, if remote, in memory."""
+        if self.remote:
+            far = self._fetched(files)
+            sound = far & (offsets >= 0) & (sizes <= self.sizes[files] - offsets)
+            self.remote.warm(files[sound], offsets[sound], sizes[sound])
+            files, offsets, sizes = files[~far], offsets[~far], sizes[~far]
         order = np.lexsort((offsets, files))
         order = order[(self.spooled_at[files[order]] < 0) & (sizes[order] <= self.sizes[files[order]])]
         scratch = memory.empty((int(sizes[order].max(initial=0)),))
         self.read_into(files[order], offsets[order], sizes[order], scratch, np.zeros_like(order))
 
+    def _fetched(self, files: Ints) -> Array:
+        """Tell which of these files are read over the network."""
+        return _is_remote(self.stamps[files]) & (self.spooled_at[files] < 0)
+
     def fault(self, file: int, offset: int, size: int) -> StokerError:
         """Return the error that explains why a range cannot be read."""
         name = self.paths[file]
-        if self.spooled_at[file] < 0:
+        if self.remote and urls.is_url(name):
+            from stoker.core.remote_client import unreadable
+
+            name = urls.redact(name)
+            if self.sizes[file] < 0:
+                return unreadable(name, self.stamps[file, MODIFIED])
+        elif self.spooled_at[file] < 0:
             path = os.path.join(decode(self.folder), name)
             try:
                 if not stat.S_ISREG(os.stat(path).st_mode):
@@ -183,11 +239,22 @@ class Files:
         return FormatError(f"reading {size} bytes failed twice. Check the disk.", file=name, byte=offset)
 
 
-def _stamp(folder: Bytes, paths: Strings) -> Ints:
+def _is_remote(stamps: Ints) -> Array:
+    return (stamps[:, INODE] == -1) | (stamps[:, INODE] == -2)
+
+
+def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Ints:
     from stoker.core._file_kernels import stamp_files
 
     stamps = np.empty((len(paths), 4), np.int64)
     stamp_files(folder, paths.data, paths.starts, paths.ends, stamps)
+    absent = np.flatnonzero(stamps[:, SIZE] < 0)
+    if far := {
+        i: path for i, path in zip(absent.tolist(), paths.take(absent), strict=True) if urls.is_url(path)
+    }:
+        from stoker.core.remote_client import Client
+
+        stamps[list(far)] = (remote.client if remote else Client()).stamps(list(far.values()))
     return stamps
 
 
@@ -198,6 +265,7 @@ def open_lists(paths: Sequence[str]) -> Files:
         with open(path, "rb") as stream:
             yield from iter(lambda: stream.read(1 << 20), b"")
 
+    urls.trust(paths)
     files = Files.open(paths)
     odd = {i: paths[i] for i in np.flatnonzero(files.sizes < 0).tolist()}
     pipes = {i: drain(path) for i, path in odd.items() if os.path.exists(path) and not os.path.isdir(path)}

@@ -23,6 +23,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
+from stoker.core import urls
 from stoker.core.arrays import Array, as_bytes
 from stoker.core.errors import FormatError
 from stoker.core.files import Files
@@ -58,6 +59,11 @@ def cached_index(options: object, inputs: Files, build: Callable[[], Index]) -> 
     `options` names the format and all else that the index depends on; its `repr` is part of the key.
     Of several processes that want one index, one builds it while the others wait.
     """
+    with urls.listed_in(inputs.paths):
+        return _cached_index(options, inputs, build)
+
+
+def _cached_index(options: object, inputs: Files, build: Callable[[], Index]) -> Index:
     if not inputs.repeatable():
         return build()
     name = _digest(repr(options).encode(), inputs.folder, *inputs.paths.pack())

@@ -38,6 +38,14 @@ def protocol(url: str) -> str:
     return url.partition("://")[0].lower()
 
 
+def is_glob(url: str) -> bool:
+    """Tell whether the URL's path has wildcards. On the web only `*` is one, since `?` starts a query."""
+    path = url.partition("://")[2].partition("/")[2]
+    if protocol(url) in WEB:
+        return "*" in path.partition("?")[0]
+    return any(sign in path.partition("?versionId=")[0] for sign in "*?[")
+
+
 def redact(text: str) -> str:
     """Return `text` without the user names, passwords and queries of the URLs in it.
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core import memory
+from stoker.core import memory, urls
 from stoker.core.batch import Batch
 from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
@@ -161,7 +161,7 @@ class Reader:
         return filled.batch
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        threads = default_threads() if self._threads is None else self._threads
+        threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
         return self._run(lambda: prefetch(self._tasks(), threads))
 
     def __repr__(self) -> str:
