@@ -162,8 +162,7 @@ def _lhotse(item: Mapping[str, Any], fields: Sequence[str], allow_commands: bool
             f"audio can come from a file, URL or command, but not from {source.get('type')!r:.60}"
         )
     start, duration = _number(item, "start", 0.0), _number(item, "duration")
-    if start == 0 and duration == recording.get("duration"):
-        duration = math.inf
+    whole = start == 0 and duration == recording.get("duration")
     stated = 0, 0, 0
     if piped or path.lower().endswith(_LOSSLESS):
         frames, rate = (int(_number(recording, key, 0, 2**40)) for key in ("num_samples", "sampling_rate"))
@@ -173,7 +172,7 @@ def _lhotse(item: Mapping[str, Any], fields: Sequence[str], allow_commands: bool
     ]
     supervisions.sort(key=lambda one: _get(one.get("start", 0), int | float, "'start'"))
     values = [_supervised(field, item, supervisions) for field in fields]
-    return _Entry(_path(item, "id"), path, start, duration, values, False, channel, piped, stated)
+    return _Entry(_path(item, "id"), path, start, duration, values, whole, channel, piped, stated)
 
 
 def _source(recording: Mapping[str, Any], channel: Any) -> tuple[Mapping[str, Any], int]:

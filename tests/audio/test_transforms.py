@@ -1,0 +1,179 @@
+import pickle
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import given
+from hypothesis import strategies as some
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+
+import stoker as st
+from stoker.core.draws import Draw
+from stoker.source.base import table_of
+from stoker.source.column import Pieces
+from stoker.transforms import Fbank, Resample, SpeedPerturb
+from tests.audio.make_fixtures import CASES, FIXTURE, kaldi_fbank
+from tests.audio.making import jsonl, rows, signal, write
+
+
+def tone(hertz, samples, rate):
+    return (0.5 * np.sin(2 * np.pi * hertz * np.arange(samples) / rate)).astype(np.float32)
+
+
+def noises(*lengths):
+    return st.from_arrays(
+        audio=[signal(n, seed).astype(np.float32) / 32768 for seed, n in enumerate(lengths)]
+    )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_fbank_equals_kaldi(tmp_path, case):
+    samples, rate, options = CASES[case]
+    write(tmp_path / "a.wav", samples, rate)
+    feats = st.read_audio(tmp_path).transform(audio=Fbank(**options))[0]["audio"]
+    assert_allclose(feats, np.load(FIXTURE)[case], atol=2e-3, strict=True)
+
+
+def test_fbank_equals_kaldi_on_speech_and_in_its_dither(tmp_path, shared, kaldi_bin):
+    path = shared / "data/kaldi/en/data/wav/en1-rec00.wav"
+    feats = st.read_audio(path).transform(audio=Fbank(40))[0]["audio"]
+    assert_allclose(
+        feats, kaldi_fbank(kaldi_bin, path, soundfile.info(path).samplerate, {"num_mel_bins": 40}), atol=2e-3
+    )
+    soundfile.write(tmp_path / "quiet.wav", np.zeros(160_000), 16000)
+    noise = st.read_audio(tmp_path).transform(audio=Fbank(dither=1))[0]["audio"]
+    theirs = kaldi_fbank(kaldi_bin, tmp_path / "quiet.wav", 16000, {"dither": 1})
+    assert_allclose([noise.mean(0), noise.std(0)], [theirs.mean(0), theirs.std(0)], atol=0.15)
+
+
+def test_fbank_floors_silence_and_keeps_nan_to_its_own_frames():
+    samples = np.zeros(2000, np.float32)
+    samples[-5] = np.nan
+    feats = st.from_arrays(audio=[samples]).transform(audio=Fbank(sample_rate=16000))[0]["audio"]
+    assert_allclose(feats[:-1], np.log(np.finfo(np.float32).eps), rtol=1e-6)
+    assert np.isnan(feats[-1]).all()
+
+
+@given(
+    some.lists(some.integers(0, 3000), min_size=1, max_size=5),
+    some.booleans(),
+    some.sampled_from([10, 60]),
+    some.data(),
+)
+def test_fbank_frames_have_the_same_bits_however_they_are_read(lengths, snip, shift, data):
+    step = Fbank(sample_rate=8000, snip_edges=snip, frame_shift_ms=shift, dither=1)
+    source = noises(*lengths).transform(audio=step)
+    alone = dict(zip(source.ids, (record["audio"] for record in source), strict=True))
+    assert_equal(rows(st.Reader(source, st.Sequences(3))), alone)
+    start = data.draw(some.integers(0, len(alone["0"])))
+    count = data.draw(some.integers(0, len(alone["0"]) - start))
+    piece = Pieces(np.array([0]), np.array([start]), np.array([count]), {})
+    assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], alone["0"][start : start + count])
+
+
+def test_transforms_follow_a_function_that_changes_lengths():
+    steps = [Resample(16000, input_rate=8000), Fbank()]
+    cut = noises(900, 1200).transform(audio=[lambda x, rng: x[:700], *steps])
+    assert_equal(
+        cut[1], st.from_arrays(audio=[noises(900, 1200)[1]["audio"][:700]]).transform(audio=steps)[0]
+    )
+    with pytest.raises(st.StokerError, match="must keep the length"):
+        rows(st.Reader(cut, st.Sequences(2)))
+
+
+@pytest.mark.parametrize(
+    "combine", [st.concat, lambda *parts: st.mix({str(i): p for i, p in enumerate(parts)})]
+)
+def test_mixed_rates_are_refused_until_resampled(tmp_path, combine):
+    for rate in (8000, 16000, 44100):
+        soundfile.write(tmp_path / f"{rate}.flac", tone(440, rate // 2, rate), rate)
+    source = combine(*map(st.read_audio, sorted(tmp_path.iterdir())))
+    with pytest.raises(st.StokerError, match="Resample"):
+        st.Reader(source, st.Sequences(2))
+    with pytest.raises(st.StokerError, match="Resample"):
+        source.transform(audio=Fbank())
+    source = pickle.loads(pickle.dumps(source.transform(audio=Resample(16000))))
+    [batch] = st.Reader(source, st.Buckets(max_seconds=1.5))
+    assert_allclose(batch["audio"].data[:, 200:-200], [tone(440, 8000, 16000)[200:-200]] * 3, atol=1e-3)
+
+
+def test_resampling_removes_what_would_alias_in_each_channel():
+    stereo = np.stack([tone(1000, 8000, 16000), tone(5000, 8000, 16000)], axis=1)
+    result = st.from_arrays(x=[stereo]).transform(x=Resample(8000, input_rate=16000))[0]["x"][200:-200]
+    assert_allclose(result, np.stack([tone(1000, 4000, 8000)[200:-200], np.zeros(3600)], axis=1), atol=1e-3)
+
+
+@given(
+    some.lists(some.integers(0, 500), min_size=1, max_size=4), some.sampled_from([8000, 11025, 16000, 48000])
+)
+def test_declared_lengths_are_true(lengths, rate):
+    source = noises(*lengths).transform(audio=[SpeedPerturb([0.9]), Resample(16000, input_rate=rate)])
+    expected = [int(int(n / 0.9 + 0.5) * 16000 / rate + 0.5) for n in lengths]
+    assert [len(row) for row in rows(st.Reader(source, st.Sequences(2), shuffle=False)).values()] == expected
+
+
+def test_speed_changes_pitch_and_length_anew_in_each_epoch():
+    source = st.from_arrays(audio=[tone(500, 990, 8000)] * 150)
+    source = source.transform(audio=[Resample(16000, input_rate=8000), SpeedPerturb()])
+    reader = st.Reader(source, st.Buckets(max_frames=30_000), seed=3)
+    first, second = rows(reader), rows(reader)
+    counts = Counter(map(len, first.values()))
+    assert set(counts) == {2200, 1980, 1800} and min(counts.values()) > 30
+    assert 70 < sum(len(first[key]) != len(second[key]) for key in first) < 130
+    for row in first.values():
+        assert_allclose(row[300:-300], tone(500 * 1980 / len(row), len(row), 16000)[300:-300], atol=1e-3)
+    assert table_of(source, Draw(3, 1)).columns["audio"].lengths.tolist() == [
+        len(second[key]) for key in source.ids
+    ]
+    assert_equal(rows(st.Reader(source, st.Sequences(7), seed=3, threads=0)), first)
+
+
+def test_transforms_pass_over_unreadable_records(tmp_path):
+    write(tmp_path / "b.wav", 1000)
+    source = st.read_audio([tmp_path / "a.wav", tmp_path / "b.wav"])
+    source = source.transform(audio=[SpeedPerturb([1.0]), Resample(16000), Fbank()])
+    assert_equal(
+        {k: v.shape for k, v in rows(st.Reader(source, st.Sequences(2), on_error="skip")).items()},
+        {"b": (11, 23)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Resample(0), "rate=0"),
+        (lambda: Resample(8000), "input_rate="),
+        (lambda: SpeedPerturb([90, 110]), "factors"),
+        (lambda: Fbank(), "sample_rate="),
+        (lambda: Fbank(200, sample_rate=8000), "too many"),
+        (lambda: Fbank(sample_rate=8000, frame_length_ms=0.025), "milliseconds"),
+        (lambda: Fbank(sample_rate=8000, high_freq=7600), "0 to 4000"),
+        (lambda: [Fbank(sample_rate=8000), Fbank()], "mono"),
+    ],
+)
+def test_bad_options(make, message):
+    with pytest.raises(ValueError, match=message):
+        noises(500).transform(audio=make())
+
+
+def test_a_stated_rate_cannot_overrule_the_files(tmp_path):
+    write(tmp_path / "a.wav", 500)
+    with pytest.raises(st.StokerError, match="8000 samples a second"):
+        st.read_audio(tmp_path).transform(audio=Fbank(sample_rate=16000))
+
+
+def test_the_multilingual_example_learns(tmp_path):
+    rng, manifests = np.random.default_rng(0), {}
+    for language, letters, rate in [("en", "abc", 8000), ("ru", "абвг", 16000)]:
+        items = []
+        for i in range(40):
+            word, path = rng.permutation(len(letters)), tmp_path / f"{language}{i}.wav"
+            soundfile.write(path, np.concatenate([tone(400 + 700 * n, rate // 8, rate) for n in word]), rate)
+            items.append({"audio_filepath": path, "text": "".join(letters[n] for n in word)})
+        manifests[language] = jsonl(tmp_path / f"{language}.jsonl", items)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_multilingual_ctc.py"))
+    first, *_, last = example["train"](manifests, epochs=12)
+    assert all(last[language] < first[language] / 3 for language in manifests)
