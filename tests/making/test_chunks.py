@@ -114,6 +114,11 @@ def test_single_frames_of_chunks_may_lie_wholly_in_the_context():
     assert [x for batch in reader for x in batch["x"].data.tolist()] == [0, 0, 0, 0, 1, 2, 3, 3, 3]
 
 
+def test_chunks_of_one_frame_are_each_frame_once():
+    source = chunks(corpus(records(), "feats"), 1, left=2, right=2)
+    assert source.ids == [f"u{i}-{frame}" for i, length in enumerate(LENGTHS) for frame in range(length)]
+
+
 def test_inputs_and_periods_name_the_roles():
     source = st.from_arrays(clean=[np.arange(40.0)], noisy=[np.arange(40.0)], ivector=[np.eye(4)])
     chunk = chunks(source, 20, left=2, inputs="noisy", periods={"ivector": 10})["0-20"]

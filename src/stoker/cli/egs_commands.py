@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker import egs
+from stoker.cli import egs_making
 from stoker.cli.egs_options import Option, Options, boolean, integer, integer_or_none, real
 
 if TYPE_CHECKING:
@@ -110,6 +111,22 @@ COMMANDS = {
             **_obsolete("discard-partial-minibatches"),
         },
         _pair("merge"),
+    ),
+    "get": Command(
+        "Cut utterances into egs: plain ones from posteriors, given --num-pdfs, or else chain ones.",
+        "[NORMALIZATION_FST] FEATS TARGETS OUT",
+        range(3, 5),
+        egs_making.get,
+        egs_making.GET_OPTIONS,
+        _pair("get"),
+    ),
+    "normalize": Command(
+        "Add the costs of the normalization graph to chain egs.",
+        "NORMALIZATION_FST IN OUT",
+        range(3, 4),
+        egs_making.normalize,
+        egs_making.NORMALIZE_OPTIONS,
+        {"nnet3-chain-normalize-egs": "chain"},
     ),
     "combine": Command(
         "Mix the egs directories of N languages into one, by writing lists.",

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from stoker.egs.examples import Io as Io
     from stoker.egs.examples import read as read
     from stoker.egs.examples import write as write
+    from stoker.egs.making.getting import get as get
+    from stoker.egs.making.normalizing import normalize as normalize
     from stoker.egs.merging import merge as merge
     from stoker.egs.shuffling import shuffle as shuffle
     from stoker.egs.shuffling import subset as subset
@@ -24,7 +26,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "combine": "combining",
     "copy": "copying",
+    "get": "making.getting",
     "merge": "merging",
+    "normalize": "making.normalizing",
     "shuffle": "shuffling",
     "subset": "shuffling",
     "Summary": "summary",

@@ -35,6 +35,16 @@ class Cuts:
     def __len__(self) -> int:
         return len(self.starts)
 
+    def distinct(self) -> "Cuts":
+        """Return the chunks without those that start where the next does, as chunks one frame apart may."""
+        twins = np.flatnonzero(self.starts[:-1] == self.starts[1:])
+        if not len(twins := twins[self.utterances[twins] == self.utterances[twins + 1]]):
+            return self
+        utterances, starts, widths = (
+            np.delete(a, twins) for a in (self.utterances, self.starts, self.widths)
+        )
+        return Cuts(utterances, starts, widths, self.subsampling)
+
     def weights(self, chunks: Ints) -> NDArray[np.float32]:
         """Return, for each output frame of these chunks, one over the number of chunks that cover it."""
         from stoker.plan._splitting import share_frames
@@ -79,8 +89,8 @@ class Splitter:
             )
         self.widths = [-(-width // subsampling) * subsampling for width in widths]
         main, *others = self.widths
-        if overlap >= main:
-            raise ValueError(f"the overlap, {overlap}, must be less than the first width, {main}")
+        if not 0 <= overlap < main:
+            raise ValueError(f"the overlap, {overlap}, must be from 0 and below the first width, {main}")
         self._longest = 2 * max(self.widths) + main  # Longer utterances first put main chunks aside.
         if (len(widths) * (self._longest + main) // (main - overlap)) ** 2 // 2 > _MOST_LISTED:
             raise ValueError(

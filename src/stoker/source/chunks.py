@@ -91,7 +91,8 @@ class _Chunker:
         # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
         picks = table.ids.hashes(Draw().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
         keys = table.ids.hashes(draw.key("chunks"))
-        cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys)
+        keys = keys if table.salts is None else keys ^ table.salts
+        cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys).distinct()
         short = np.flatnonzero(choices.counts == 0)
         self._report_short(table, short, lengths)
 

@@ -1,0 +1,1 @@
+"""Making egs: `getting` cuts utterances into egs, and `normalizing` adds the normalization graph's costs."""

@@ -1,0 +1,215 @@
+"""Turning batches of utterances into blocks of egs, with Kaldi's own draws."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.draws import Draw
+from stoker.core.strings import Strings
+from stoker.egs.draws import Rand
+from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats, laid_out
+from stoker.egs.making.tables import Posterior
+from stoker.egs.making.utterances import Inputs, Utterance
+from stoker.formats.kaldi.egs.graphs import BadGraphError
+from stoker.formats.kaldi.egs.indexes import Indexes, encode_indexes
+from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputOutline, outline_of
+from stoker.formats.kaldi.egs.parse import Supervision
+from stoker.formats.kaldi.egs.writer import EgsWriter
+from stoker.plan.splitting import Cuts, Splitter
+
+_BLOCK_BYTES = 1 << 21  # Of egs that are made at once, and should stay in the processor's cache.
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Egs by columns: eg `i` has the outline `outlines[shapes[i]]`, and item `i` of each of the payloads."""
+
+    keys: Strings
+    outlines: Sequence[Outline]
+    shapes: Ints
+    payloads: Sequence[Strings]
+
+    def take(self, egs: Ints) -> "Block":
+        payloads = [column.take(egs) for column in self.payloads]
+        return replace(self, keys=self.keys.take(egs), shapes=self.shapes[egs], payloads=payloads)
+
+    def write(self, writer: EgsWriter) -> None:
+        if writer.verbatim is None:
+            egs = zip(items_of(self.keys), self.shapes.tolist(), *map(items_of, self.payloads), strict=True)
+            for key, shape, *payloads in egs:
+                writer.write(key, (self.outlines[shape], payloads))
+            return
+        templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in self.outlines]
+        fixed, count = laid_out([part for parts in templates for part in parts]), len(self.payloads) + 1
+        addresses, sizes = np.empty((2, len(self.keys), 2 * count), np.int64)
+        for i, column in enumerate((self.keys, *self.payloads)):
+            addresses[:, 2 * i], sizes[:, 2 * i] = (
+                column.starts + column.data.ctypes.data,
+                column.ends - column.starts,
+            )
+        addresses[:, 1::2] = (fixed.starts + fixed.data.ctypes.data).reshape(-1, count)[self.shapes]
+        sizes[:, 1::2] = (fixed.ends - fixed.starts).reshape(-1, count)[self.shapes]
+        at = offsets_of(sizes.reshape(-1))
+        records = memory.empty((int(at[-1]),))
+        memory.copy_from(addresses.reshape(-1), sizes.reshape(-1), records, at)
+        writer.verbatim.write(records.data)
+
+
+def items_of(column: Strings) -> list[bytes]:
+    data = column.data.data
+    return [
+        bytes(data[start:end])
+        for start, end in zip(column.starts.tolist(), column.ends.tolist(), strict=True)
+    ]
+
+
+class Contexts(NamedTuple):
+    left: int
+    right: int
+    initial: int
+    final: int
+
+
+@lru_cache(4096)
+def _indexes(first: int, count: int, step: int = 1) -> Indexes:
+    return encode_indexes((0, first + i * step, 0) for i in range(count))
+
+
+class Cutter:
+    """Cuts one utterance after another. Without a `splitter`, each is one chunk."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        splitter: Splitter | None,
+        contexts: Contexts,
+        *,
+        compress: bool,
+        long_key: bool,
+        seed: int,
+    ) -> None:
+        self.inputs, self.splitter, self.contexts = inputs, splitter, contexts
+        self.compress, self.long_key, self.rand, self.draw = compress, long_key, Rand(seed), Draw(seed)
+
+    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[Block]:
+        batch = _Batch(self, utterances)
+        for first in range(0, len(batch.cuts), step := min(batch.egs_per_block(), most_egs)):
+            yield batch.block(np.arange(first, min(first + step, len(batch.cuts))))
+
+    def split(self, keys: Strings, lengths: Ints) -> tuple[Cuts, Ints]:
+        """Return the chunks, and for each a frame of its utterance, for picking an ivector."""
+        count, splitter, integer = len(lengths), self.splitter, self.rand.integer
+        if splitter is None:
+            frames = [frame for length in lengths.tolist() for frame in self._draw_for_chunks(1, length)]
+            whole = Cuts(np.arange(count), np.zeros(count, np.int64), lengths, self.inputs.subsampling)
+            return whole, np.array(frames, np.int64)
+        choices, picks, falling, frames = splitter.choices(lengths), [], [], []
+        sizes = splitter.sizes[choices.splits].tolist()
+        for length, repeats, first, options in zip(*(column.tolist() for column in choices[:4]), strict=True):
+            picks.append(integer(0, options - 1))
+            falling.append(integer(0, 1) == 0)
+            frames += self._draw_for_chunks(sizes[first + picks[-1]] + repeats, length)
+        gaps = keys.hashes(self.draw.key("gaps"))  # Kaldi takes these from the system's entropy.
+        return splitter.cut(choices, np.array(picks), np.array(falling), gaps), np.array(frames, np.int64)
+
+    def _draw_for_chunks(self, count: int, length: int) -> list[int]:
+        is_chain, frames = not self.inputs.num_pdfs, []
+        for _ in range(count if is_chain or self.inputs.ivectors else 0):
+            if is_chain:
+                self.rand()  # Kaldi draws one for a check of its own.
+            if self.inputs.ivectors:
+                frames.append(self.rand.integer(0, length - 1))
+        return frames
+
+
+class _Batch:
+    """Utterances laid end to end, and their chunks."""
+
+    def __init__(self, cutter: Cutter, utterances: Sequence[Utterance]) -> None:
+        self.cutter, self.num_pdfs, self.factor = cutter, cutter.inputs.num_pdfs, cutter.inputs.subsampling
+        keys = [utterance.key for utterance in utterances]
+        self.keys = laid_out(keys)
+        self.features = Matrices(keys, [u.features for u in utterances], compress=cutter.compress)
+        ivectors = [u.ivectors for u in utterances if u.ivectors]
+        self.ivectors = (
+            Matrices(keys, ivectors, compress=cutter.compress, as_floats=True) if ivectors else None
+        )
+        deriv_weights = [u.deriv_weights for u in utterances if u.deriv_weights is not None]
+        self.deriv_weights = laid_out(deriv_weights) if deriv_weights else None
+        self.targets: Posteriors | Supervisions
+        if self.num_pdfs:
+            self.targets = Posteriors(
+                [u.targets for u in utterances if isinstance(u.targets, Posterior)], self.num_pdfs
+            )
+        else:
+            try:
+                self.targets = Supervisions(
+                    [u.targets for u in utterances if isinstance(u.targets, Supervision)]
+                )
+            except BadGraphError as error:
+                raise utterances[error.item].error(error.problem) from None
+        self.cuts, self.ivector_frames = cutter.split(self.keys, np.array([u.frames for u in utterances]))
+        changes, contexts = np.diff(self.cuts.utterances) > 0, cutter.contexts
+        self.lefts = np.where(np.append(True, changes), contexts.initial, contexts.left)
+        self.rights = np.where(np.append(changes, True), contexts.final, contexts.right)
+
+    def egs_per_block(self) -> int:
+        rows, outputs = self.lefts + self.cuts.widths + self.rights, self.cuts.widths // self.factor
+        size = rows.mean() * self.features.row_bytes + outputs.mean() * self.targets.frame_bytes + 256
+        return int(_BLOCK_BYTES / size) + 1
+
+    def block(self, chunks: Ints) -> Block:
+        which, starts, widths = (
+            self.cuts.utterances[chunks],
+            self.cuts.starts[chunks],
+            self.cuts.widths[chunks],
+        )
+        lefts, rights = self.lefts[chunks], self.rights[chunks]
+        payloads = [self.features.cut(which, starts - lefts, lefts + widths + rights)]
+        if self.ivectors:
+            rows = (starts - lefts + self.ivector_frames[chunks]) // self.cutter.inputs.ivector_period
+            payloads.append(self.ivectors.cut(which, rows, np.ones_like(rows)))
+        firsts, counts, weights = starts // self.factor, widths // self.factor, self.cuts.weights(chunks)
+        if isinstance(self.targets, Posteriors):
+            payloads.append(self.targets.cut(which, firsts, counts, weights))
+        else:
+            if self.deriv_weights is not None:
+                weights *= _frames_of(self.deriv_weights.take(which), firsts, counts)
+            graphs, no_alignments = self.targets.cut(which, firsts, counts), floats(weights, 0 * counts)
+            payloads += self.targets.weights.take(which), graphs, no_alignments, floats(weights, counts)
+
+        keys = self.keys.take(which).numbered("-", starts)
+        if self.cutter.long_key:
+            keys = keys.numbered("-", lefts).numbered("-", widths).numbered("-", rights)
+            keys = keys.numbered("-v", np.ones_like(which))
+        contexts = self.cutter.contexts
+        kinds = widths * 4 + (lefts != contexts.left) * 2 + (rights != contexts.right)
+        _, examples, shapes = np.unique(kinds, return_index=True, return_inverse=True)
+        sizes = (column[examples].tolist() for column in (lefts, widths, rights))
+        return Block(keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads)
+
+    def _outline(self, left: int, width: int, right: int) -> Outline:
+        rows, frames = left + width + right, width // self.factor
+        ios = [IoOutline("input", _indexes(-left, rows), self.features.form_of(rows), self.features.columns)]
+        if self.ivectors:
+            ios.append(IoOutline("ivector", _indexes(0, 1), self.ivectors.form_of(1), self.ivectors.columns))
+        indexes = _indexes(0, frames, self.factor)
+        if isinstance(self.targets, Posteriors):
+            return outline_of((*ios, IoOutline("output", indexes, SPARSE, self.targets.columns)), ())
+        output = OutputOutline("output", indexes, 1, frames, self.targets.label_dim, False, 0, frames)
+        return outline_of(tuple(ios), (output,))
+
+
+def _frames_of(vectors: Strings, firsts: Ints, counts: Ints) -> Array:
+    """Return `counts` values from `firsts` of float32 vectors, which are 0 past their end."""
+    present = ((vectors.ends - vectors.starts) // 4 - firsts).clip(0, counts)
+    values = np.zeros(counts.sum(), np.float32)
+    places = spread(vectors.starts // 4 + firsts, present)
+    values[spread(offsets_of(counts)[:-1], present)] = vectors.data.view(np.float32)[places]
+    return values

@@ -1,0 +1,68 @@
+"""Passing the graphs of freshly cut chain egs through a recipe."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from stoker.core.draws import Draw
+from stoker.core.errors import FormatError, StokerError
+from stoker.egs.making.cutting import Block, items_of
+from stoker.egs.making.payloads import laid_out
+from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
+from stoker.egs.making.skipping import skip
+from stoker.egs.making.workers import map_in_order
+from stoker.egs.summary import Summary
+from stoker.formats.kaldi.egs.outline import ALIGNMENT, GRAPHS, Outline, outline_of
+from stoker.formats.kaldi.model import read_transition_model
+
+
+class Finisher:
+    """Makes egs unconstrained if there is a `model`, and normalizes them if there is a `normalization`."""
+
+    def __init__(self, normalization: str | None, scale: float, model: str | None, seed: int) -> None:
+        self.model_name, self.key = model, Draw(seed).key("alignments")
+        self.model = read_transition_model(model) if model else None
+        transitions = None
+        if self.model:
+            tuples, is_loop = self.model.tuples, self.model.self_loops
+            loops = np.zeros(len(tuples), np.int64)
+            loops[tuples[is_loop][::-1]] = np.flatnonzero(is_loop)[::-1]  # Of several, the first counts.
+            transitions = Transitions(self.model.pdfs.tolist(), is_loop.tolist(), loops[tuples].tolist())
+        self.recipe = Recipe(read_normalization(normalization, scale) if normalization else None, transitions)
+
+    def finished(
+        self, blocks: Iterable[Block], processes: int, summary: Summary
+    ) -> Generator[Block, None, None]:
+        """Yield the blocks with their new graphs, less the egs that are dropped."""
+        with closing(map_in_order(self.recipe, map(self._task, blocks), processes)) as results:
+            for block, made in results:
+                for i, (key, result) in enumerate(zip(items_of(block.keys), made, strict=True)):
+                    if result.damage:
+                        raise FormatError(result.damage.problem, key=block.keys[i])
+                    if result.dropped:
+                        skip(summary, key, result.dropped)
+                payloads, first = list(block.payloads), block.outlines[0].first_payload(0)
+                payloads[first + GRAPHS] = laid_out([result.stored for result in made])
+                payloads[first + ALIGNMENT] = laid_out([result.alignment for result in made])
+                yield replace(block, payloads=payloads).take(np.flatnonzero([not r.dropped for r in made]))
+
+    def _task(self, block: Block) -> tuple[Block, list[Graphs]]:
+        stored = items_of(block.payloads[block.outlines[0].first_payload(0) + GRAPHS])
+        seeds = block.keys.hashes(self.key).tolist()
+        block = replace(block, outlines=[self._outline(outline, block.keys[0]) for outline in block.outlines])
+        return block, [Graphs(graph, seed=seed) for graph, seed in zip(stored, seeds, strict=True)]
+
+    def _outline(self, outline: Outline, key: str) -> Outline:
+        if self.model is None:
+            return outline
+        [output], ids = outline.outputs, len(self.model.pdfs) - 1
+        if output.label_dim != ids:
+            raise StokerError(
+                f"the supervision of {key} has {output.label_dim} labels, but {self.model_name} has {ids} "
+                "transition ids; make it with that model and chain-get-supervision --convert-to-pdfs=false"
+            )
+        frames = output.frames_per_sequence
+        output = output._replace(label_dim=self.model.pdf_count, end_to_end=True, alignment_size=frames)
+        return outline_of(outline.ios, (output,))

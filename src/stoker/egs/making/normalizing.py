@@ -1,0 +1,84 @@
+"""`nnet3-chain-normalize-egs`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
+
+from stoker.core.errors import FormatError
+from stoker.egs.making.openfst import HAS_EPSILONS
+from stoker.egs.making.recipes import GRAPHS_PER_TASK, Graphs, Recipe, read_normalization
+from stoker.egs.making.skipping import skip
+from stoker.egs.making.workers import map_in_order
+from stoker.egs.summary import Summary, logger, open_egs
+from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg, decode_name
+from stoker.formats.kaldi.egs.tables import Table
+from stoker.formats.kaldi.egs.writer import open_writers
+
+
+class _Waiting(NamedTuple):
+    key: bytes
+    eg: Eg
+    file: str
+    byte: int
+
+
+def normalize(
+    normalization_fst: str,
+    source: str,
+    destination: str,
+    *,
+    normalization_fst_scale: float = 1.0,
+    processes: int = 1,
+    allow_commands: bool = False,
+) -> Summary:
+    """Copy chain egs from an rspecifier to a wspecifier, adding the normalization graph's costs to theirs.
+
+    An eg that has no path left is dropped. The result is the same for any number of `processes`.
+    `allow_commands` lets lines of an scp run commands.
+    """
+    if not 0 <= normalization_fst_scale < math.inf:
+        raise ValueError(f"the normalization graph's scale must be 0 or more, not {normalization_fst_scale}")
+    recipe, summary = Recipe(read_normalization(normalization_fst, normalization_fst_scale)), Summary()
+    with (
+        open_writers([destination], summary.skipped) as [writer],
+        open_egs(source, "chain", allow_commands, summary) as egs,
+        closing(map_in_order(recipe, _tasks(egs), processes)) as results,
+    ):
+        for waiting, made in results:
+            for (key, (outline, payloads), file, byte), result in zip(waiting, made, strict=True):
+                summary.read += 1
+                if result.damage:
+                    raise FormatError(result.damage.problem, file=file, byte=byte, key=decode_name(key))
+                if result.dropped:
+                    skip(summary, key, result.dropped)
+                    continue
+                at = outline.first_payload(0) + GRAPHS
+                writer.write(key, (outline, [*payloads[:at], result.stored, *payloads[at + 1 :]]))
+                summary.written += 1
+    return summary.finish()
+
+
+def _tasks(egs: Table[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
+    records, warned = iter(egs), False
+    while True:
+        waiting, task = [], []
+        for key, eg in itertools.islice(records, GRAPHS_PER_TASK):
+            outline, payloads = eg
+            if len(outline.outputs) != 1:
+                problem = f"normalizing needs egs with one output, but this one has {len(outline.outputs)}"
+                raise egs.locate(FormatError(problem), key)
+            graphs = Graphs(bytes(payloads[outline.first_payload(0) + GRAPHS]), outline.outputs[0].end_to_end)
+            if not (warned or graphs.end_to_end or GRAPH_HEADER.unpack_from(graphs.stored)[1] & HAS_EPSILONS):
+                warned = True
+                logger.warning(
+                    "the eg %s has no epsilons, so it looks normalized already; "
+                    "normalizing twice spoils the objective",
+                    decode_name(key),
+                )
+            waiting.append(_Waiting(key, eg, egs.cursor.name if egs.cursor else egs.name, egs.offset))
+            task.append(graphs)
+        if not task:
+            return
+        yield waiting, task

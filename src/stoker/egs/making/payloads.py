@@ -1,0 +1,162 @@
+"""The stored matrices, targets and graphs of many chunks at once.
+
+Each class holds one thing for a batch of utterances, end to end, and cuts it into a `Strings` of payloads.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
+from stoker.core.errors import FormatError
+from stoker.core.strings import Strings
+from stoker.egs.making import _kernels
+from stoker.egs.making.tables import Posterior
+from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.egs import graphs, sparse
+from stoker.formats.kaldi.egs.matrices import dense
+from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE, Payload, decode_name
+from stoker.formats.kaldi.egs.parse import Matrix, Supervision
+from stoker.formats.kaldi.tables import codes
+from stoker.formats.kaldi.tables.objects import read_objects
+
+_HEADER_WORDS = GRAPH_HEADER.size // 4
+_FEWEST_CM_ROWS = 8  # With fewer, the column headers would outweigh the data.
+
+
+def laid_out(parts: Sequence[Payload]) -> Strings:
+    sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+    return Strings.packed(np.frombuffer(bytearray().join(parts), np.uint8), offsets_of(sizes))
+
+
+def floats(values: Array, counts: Ints) -> Strings:
+    """Return runs of four-byte values as payloads."""
+    return Strings.packed(as_bytes(values), offsets_of(counts * 4))
+
+
+class Matrices:
+    """Matrices of one form and width, none empty. With `as_floats`, their pieces do not keep that form."""
+
+    def __init__(
+        self, keys: Sequence[bytes], matrices: Sequence[Matrix], *, compress: bool, as_floats: bool = False
+    ) -> None:
+        if as_floats and matrices[0][0] == SPARSE:
+            matrices = [(DENSE, *matrix[1:3], dense(*matrix).tobytes()) for matrix in matrices]
+        self.keys, self.compress, self.as_floats = keys, compress, as_floats
+        self.form, _, self.columns, _ = matrices[0]
+        self.rows = np.array([matrix[1] for matrix in matrices])
+        stored = [matrix[3] for matrix in matrices]
+        self.stored = laid_out(
+            [row for m in stored for row in sparse.split_rows(m)] if self.form == SPARSE else stored
+        )
+        self.row_bytes = len(self.stored.data) // int(self.rows.sum())
+
+    def form_of(self, rows: int) -> bytes:
+        """Return the form that a piece of so many rows gets."""
+        if self.form == DENSE or self.as_floats:
+            return (
+                DENSE if not (self.compress and self.columns) else b"CM" if rows > _FEWEST_CM_ROWS else b"CM2"
+            )
+        return b"CM2" if self.form == b"CM" and rows < _FEWEST_CM_ROWS else self.form
+
+    def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
+        """Return `counts` rows from `firsts` of the matrices `which`, repeating their edges."""
+        if self.form == SPARSE:
+            rows = spread(firsts, counts).clip(0, np.repeat(self.rows[which] - 1, counts))
+            data, offsets = self.stored.take(rows + np.repeat(offsets_of(self.rows)[which], counts)).pack()
+            return Strings.packed(data, offsets[offsets_of(counts)])
+        pieces = self._copied(which, firsts, counts)
+        if self.form == DENSE or self.as_floats:
+            return self._restored(pieces, which, counts, self.compress)
+        if self.form == b"CM" and len(few := np.flatnonzero(counts < _FEWEST_CM_ROWS)):
+            order = np.arange(len(counts))
+            order[few] = len(counts) + np.arange(len(few))
+            return Strings.concat(
+                [pieces, self._restored(pieces.take(few), which[few], counts[few], True)]
+            ).take(order)
+        return pieces
+
+    def _copied(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
+        kind, columns = compression.KINDS.get(self.form), self.columns
+        header = 0 if kind is None else compression.stored_size(kind, 0, columns)
+        step = 4 * columns if kind is None else compression.stored_size(kind, 1, columns) - header
+        offsets = offsets_of(header + counts * step)
+        out = memory.empty((int(offsets[-1]),))
+        places = np.array((self.stored.starts[which], self.rows[which], firsts, counts))
+        lines, step = (columns, 1) if kind == compression.CM else (1, step)
+        _kernels.cut_matrices(self.stored.data, places, header, lines, step, out, offsets)
+        return Strings.packed(out, offsets)
+
+    def _restored(self, pieces: Strings, which: Ints, counts: Ints, compress: bool) -> Strings:
+        """Return the pieces decoded, and compressed anew if asked."""
+        shape = int(counts.sum()), self.columns
+        if self.form == DENSE:
+            frames = pieces.data.view(np.float32).reshape(shape)
+        else:
+            frames, zeros = memory.empty(shape, np.float32), np.zeros_like(counts)
+            kinds, places = zeros + compression.KINDS[self.form], offsets_of(counts)[:-1]
+            compression.decode(pieces.data, pieces.starts, kinds, zeros, counts, zeros, frames, places)
+        if not (compress and self.columns):
+            return floats(frames, counts * self.columns)
+        try:
+            return Strings.packed(*compression.encode_all(frames, counts)[1:])
+        except compression.BadMatrixError as error:
+            raise FormatError(error.problem, key=decode_name(self.keys[which[error.item]])) from None
+
+
+class Posteriors:
+    def __init__(self, posteriors: Sequence[Posterior], columns: int) -> None:
+        stored = laid_out([posterior.stored for posterior in posteriors])
+        self.columns, self.firsts = (
+            columns,
+            offsets_of(np.array([posterior.frames for posterior in posteriors])),
+        )
+        self.pairs = memory.empty(
+            (len(stored.data) // 2 + 2,), np.float64
+        )  # A number takes two bytes or more.
+        self.row_ends = np.zeros(self.firsts[-1] + 1, np.int64)
+        bounds = np.append(0, stored.ends)
+        read_objects(stored.data, bounds, bounds[1:], codes.POSTERIOR, self.pairs, self.row_ends[1:])
+        self.frame_bytes = sparse.ROW.size + sparse.ENTRY.size * int(self.row_ends[-1]) // len(self.row_ends)
+
+    def cut(self, which: Ints, firsts: Ints, counts: Ints, weights: Array) -> Strings:
+        """Return `counts` frames from `firsts` of the posteriors `which`, each times its weight."""
+        firsts, ends = firsts + self.firsts[which], self.firsts[which + 1]
+        entries = self.row_ends[np.minimum(firsts + counts, ends)] - self.row_ends[np.minimum(firsts, ends)]
+        out = memory.empty((int(sparse.ROW.size * counts.sum() + sparse.ENTRY.size * entries.sum()),))
+        places, offsets = np.array((firsts, counts, ends)), np.empty(len(counts) + 1, np.int64)
+        _kernels.cut_posteriors(self.pairs, self.row_ends, places, weights, self.columns, out, offsets)
+        return Strings.packed(out, offsets)
+
+
+class Supervisions:
+    """Constrained supervisions of one label dimension. A bad one raises `BadGraphError`."""
+
+    def __init__(self, supervisions: Sequence[Supervision]) -> None:
+        stored = [supervision.graphs for supervision in supervisions]
+        frames = np.array([supervision.frames_per_sequence for supervision in supervisions])
+        self.label_dim = supervisions[0].label_dim
+        self.weights = laid_out([supervision.weight for supervision in supervisions])
+        self.words, self.starts, states, _ = graphs.check_graphs(stored, len(stored), self.label_dim)
+        self.bases = offsets_of(np.minimum(frames, states) + 1)
+        self.layers = np.empty(self.bases[-1], np.int64)
+        if (bad := _kernels.find_layers(self.words, self.starts, frames, self.bases, self.layers)) >= 0:
+            error = graphs.BadGraphError(
+                f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its states "
+                "in time order, as chain-get-supervision makes it"
+            )
+            error.item = bad
+            raise error
+        self.frame_bytes = self.words.nbytes // int(frames.sum())
+
+    def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
+        """Return the graphs of `counts` frames from `firsts` of the supervisions `which`."""
+        times, starts = self.bases[which] + firsts, self.starts[which]
+        first, second, stop = self.layers[times], self.layers[times + 1], self.layers[times + counts]
+        arcs = self.words[starts + _HEADER_WORDS + stop] - self.words[starts + _HEADER_WORDS + first]
+        offsets = offsets_of(_HEADER_WORDS + (stop - first + 3) + 3 * (second - first + arcs + 1))
+        out = memory.empty((int(offsets[-1]),), np.int32)
+        _kernels.cut_graphs(self.words, np.array((starts, first, second, stop)), out, offsets)
+        graphs.seal_all(out, offsets[:-1])
+        return Strings.packed(as_bytes(out), 4 * offsets)

@@ -1,0 +1,185 @@
+"""What is done to the graphs of chain egs: normalizing them, and freeing them from their timing."""
+
+import random
+from array import array
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import NamedTuple
+
+from stoker.core.errors import FormatError
+from stoker.egs.making import openfst
+from stoker.egs.making.openfst import ARC, Bridge, Fst, States, kaldifst
+from stoker.formats.kaldi.egs.cursor import float32, open_cursor
+from stoker.formats.kaldi.specifiers import parse_rxfilename
+
+MOST_STATES = 200_000
+GRAPHS_PER_TASK = 48
+
+EMPTY = "left with no path by the normalization graph (is it that of this tree?)"
+TOO_LARGE = f"too large: its graph reaches {MOST_STATES:,} states"
+
+
+class Transitions(NamedTuple):
+    """For each transition id: its pdf, whether it is a self-loop, and its tuple's self-loop id, or 0."""
+
+    pdfs: Sequence[int]
+    is_loop: Sequence[bool]
+    loops: Sequence[int]
+
+
+class Graphs(NamedTuple):
+    """The stored graphs of one eg. `seed` picks the path of an unconstrained eg's alignment."""
+
+    stored: bytes
+    end_to_end: bool = False
+    seed: int = 0
+
+
+class Made(NamedTuple):
+    """New graphs and, if they were made unconstrained, an alignment. Or the reason why the eg is dropped."""
+
+    stored: bytes = b""
+    alignment: bytes = b""
+    dropped: str | None = None
+    damage: FormatError | None = None
+
+
+class _DropError(Exception):
+    """No eg can be made of this graph, for the reason given."""
+
+
+def read_normalization(name: str, scale: float) -> States:
+    with open_cursor(parse_rxfilename(name)) as cursor:
+        try:
+            graph = openfst.read_vector_graph(cursor)
+        except FormatError as error:
+            raise cursor.locate(error, None) from None
+    return graph if scale == 1 else openfst.scaled(graph, float32(scale))
+
+
+class Recipe:
+    """Makes graphs unconstrained if it has `transitions`, then normalizes them if it has `normalization`."""
+
+    def __init__(self, normalization: States | None, transitions: Transitions | None = None) -> None:
+        self.normalization, self.transitions = normalization, transitions
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Recipe, (self.normalization, self.transitions)
+
+    def __call__(self, egs: Sequence[Graphs]) -> list[Made]:
+        results = []
+        with closing(Bridge()) as bridge:
+            for graphs in egs:
+                try:
+                    results.append(self._make(bridge, graphs))
+                except _DropError as reason:
+                    results.append(Made(dropped=str(reason)))
+                except FormatError as error:
+                    results.append(Made(damage=error))
+        return results
+
+    @cached_property
+    def _normalizer(self) -> Fst:
+        assert self.normalization is not None
+        with closing(Bridge()) as bridge:
+            fst = _without_epsilons(bridge, self.normalization)
+        kaldifst.arcsort(fst)
+        return fst
+
+    def _make(self, bridge: Bridge, graphs: Graphs) -> Made:
+        parts, alignment, at = [], b"", 0
+        while at < len(graphs.stored):
+            graph, at = openfst.from_stored(graphs.stored, at)
+            if not graphs.end_to_end:
+                fst = bridge.load(graph)
+                if not fst.properties(openfst.ARCS_RISE, True):
+                    raise FormatError(
+                        "the states of a constrained graph are not in time order; it is damaged"
+                    )
+            else:
+                fst = _without_epsilons(bridge, graph)
+            if self.transitions:
+                kaldifst.rmepsilon(fst)
+                graph = bridge.states(_not_empty(fst))
+                alignment = _random_pdfs(graph, self.transitions, graphs.seed)
+                fst = _unconstrained(bridge, graph, self.transitions)
+            if self.normalization:
+                loose = graphs.end_to_end or self.transitions
+                fst = self._composed(fst) if loose else self._normalized(fst)
+            parts.append(bridge.stored(fst))
+        return Made(b"".join(parts), alignment)
+
+    def _composed(self, fst: Fst) -> Fst:
+        kaldifst.arcsort(fst, "olabel")
+        return _not_empty(kaldifst.compose(fst, self._normalizer))
+
+    def _normalized(self, fst: Fst) -> Fst:
+        # Kaldi also minimizes before composing, which takes longer than it saves.
+        fst = _determinized(self._composed(_determinized(fst)))
+        kaldifst.minimize(fst)
+        return kaldifst.determinize(fst)  # Being deterministic, it is only renumbered, breadth-first.
+
+
+def _not_empty(fst: Fst) -> Fst:
+    if not fst.num_states:
+        raise _DropError(EMPTY)
+    return fst
+
+
+def _without_epsilons(bridge: Bridge, graph: States) -> Fst:
+    """Load a graph that may have cycles, and remove its epsilons."""
+    fst = bridge.load(graph)
+    if fst.properties(openfst.HAS_EPSILONS, True):
+        epsilons = [
+            b"".join(ARC.pack(*arc) for arc in ARC.iter_unpack(own) if not arc[0]) for own in graph.arcs
+        ]
+        if bridge.load(graph._replace(arcs=epsilons)).properties(openfst.HAS_CYCLES, True):
+            raise FormatError("a graph has a cycle of epsilons; it is damaged")  # Removal might never end.
+        kaldifst.rmepsilon(fst)
+    return fst
+
+
+def _determinized(fst: Fst) -> Fst:
+    """Remove epsilons and determinize, in place."""
+    try:
+        kaldifst.determinize_star(fst, max_states=MOST_STATES)
+    except RuntimeError:
+        raise _DropError(TOO_LARGE) from None
+    return fst
+
+
+def _random_pdfs(graph: States, transitions: Transitions, seed: int) -> bytes:
+    draw, pdfs, arcs = random.Random(seed).random, array("i"), graph.arcs[graph.start]
+    while arcs:
+        label, _, _, state = ARC.unpack_from(arcs, ARC.size * int(draw() * (len(arcs) // ARC.size)))
+        pdfs.append(transitions.pdfs[label])
+        arcs = graph.arcs[state]
+    return pdfs.tobytes()
+
+
+def _unconstrained(bridge: Bridge, graph: States, transitions: Transitions) -> Fst:
+    """Return the graph of the same phones, in pdfs, in which each may take any number of frames."""
+    pdfs, is_loop, loops = transitions
+    arcs = []
+    for state, own in enumerate(graph.arcs):
+        words = array("i", own)
+        if state != graph.start:  # A chunk may start in the middle of a phone.
+            words[::4] = words[1::4] = array("i", [0 if is_loop[label] else label for label in words[::4]])
+        arcs.append(words.tobytes())
+    graph = bridge.states(_determinized(bridge.load(graph._replace(arcs=arcs))))
+
+    # A new state is an old one, and the self-loop that belongs to the arc by which it was reached.
+    queue, arcs = [(graph.start, 0)], []
+    numbers = {queue[0]: 0}
+    for number, (state, loop) in enumerate(queue):
+        made = [ARC.pack(pdfs[loop] + 1, pdfs[loop] + 1, 0, number)] if loop else []
+        for label, _, cost, target in ARC.iter_unpack(graph.arcs[state]):
+            if (pair := (target, loops[label])) not in numbers:
+                numbers[pair] = len(queue)
+                queue.append(pair)
+            made.append(ARC.pack(pdfs[label] + 1, pdfs[label] + 1, cost, numbers[pair]))
+        arcs.append(b"".join(made))
+    fst = _determinized(bridge.load(States(0, [graph.finals[state] for state, _ in queue], arcs)))
+    kaldifst.minimize(fst)
+    return fst
