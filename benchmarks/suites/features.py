@@ -64,7 +64,7 @@ def jobs(work):
         "htk-long": partial(make_htk, read_speech(rng, 2000), 40),
     }
 
-    def job(name, title, corpus, functions, peers=(), **options):
+    def job(name, title, corpus, functions, pipe=None, **options):
         tiny = corpus.partition("-")[0] + "-tiny"
 
         def call(function, **own):
@@ -78,14 +78,15 @@ def jobs(work):
         ours, theirs = functions
         workers = (0,) if options.get("frames") or corpus == tiny else (0, 2)
         others = {f"DataLoader, NumPy, {n} workers": call(theirs, workers=n) for n in workers}
-        others |= {"Kaldi, 2 jobs, no batches": call("kaldi", command=pipe, tools=KALDI) for pipe in peers}
+        if pipe:
+            others["Kaldi, 2 jobs, no batches"] = call("kaldi", command=pipe, tools=KALDI)
         inputs = [work / corpus / name for name in ("fm.ark", "files", "labels.mlf")]
         return Job(name, title, call(ours), others, 2, prepare, inputs)
 
     functions = "stoker_kaldi", "dataloader_kaldi"
     for name, pipe in PIPES.items():
         title = f"1,500 utterances of 1,230 x 40 through {name}"
-        yield job(name, title, "kaldi", functions, [pipe] if pipe else [], transform=name)
+        yield job(name, title, "kaldi", functions, pipe, transform=name)
 
     functions = "stoker_htk", "dataloader_htk"
     yield job("htk-tiny", "50 HTK files, and their labels", "htk-tiny", functions)

@@ -263,11 +263,11 @@ def fill_boundaries(
 
 
 @kernel
-def swap_words(words: NDArray[np.uint32], starts: Ints, counts: Ints) -> None:
-    """Reverse the bytes of each word in these ranges."""
+def swap_words(words: NDArray[np.uint32], starts: Ints, sizes: Ints, swapped: NDArray[np.bool_]) -> None:
+    """Reverse the bytes of each word in those ranges of bytes that are `swapped`."""
     for i in range(len(starts)):
-        start = np.uint64(starts[i])
-        for k in range(np.uint64(counts[i])):
+        start = np.uint64(starts[i] >> 2)
+        for k in range(np.uint64((sizes[i] >> 2) * swapped[i])):
             word = words[start + k]
             word = np.uint32(np.uint32(word << np.uint32(16)) | np.uint32(word >> np.uint32(16)))
             low, high = np.uint32(word & np.uint32(0x00FF00FF)), np.uint32(word & np.uint32(0xFF00FF00))

@@ -174,20 +174,17 @@ class FeatureColumn(InFiles, DenseColumn):
         self.stream = Stream("dense", (self.dim,), rate=TICKS / period if period else None)
         self.files, self.file, self.offsets = index.files, arrays["file"], arrays["offsets"]
         self.swapped, self.compressed = arrays["swapped"], arrays["compressed"]  # For each file.
-        self.lengths = arrays["lengths"]
+        self.lengths, self.plain = arrays["lengths"], not (self.compressed.any() or index.faults)
         self.sizes = arrays["lengths"] * np.where(self.compressed, 2 * self.dim, 4 * self.dim)[self.file]
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         file = self.file[pieces.records].astype(np.int64)
+        if self.plain:  # Otherwise each piece goes its own way, and empty ones touch no file.
+            self._fill_floats(pieces, file, out, at)
+            return
         compressed, some = self.compressed[file], pieces.counts > 0
-        for fill, which in (
-            (self._fill_floats, some & ~compressed),
-            (self._fill_compressed, some & compressed),
-        ):
-            if which.all():
-                fill(pieces, file, out, at)
-                return
-            if which.any():
+        for fill, which in ((self._fill_floats, ~compressed), (self._fill_compressed, compressed)):
+            if (which := which & some).any():
                 fill(pieces.take(which), file[which], out, at[which])
 
     def _fill_floats(self, pieces: Pieces, file: Ints, out: Array, at: Ints) -> None:
@@ -195,10 +192,9 @@ class FeatureColumn(InFiles, DenseColumn):
 
         size = 4 * self.dim
         offsets = self.offsets[pieces.records] + pieces.starts * size
-        self.files.read_into(file, offsets, pieces.counts * size, out, at * size)
-        swap_words(
-            out.reshape(-1).view(np.uint32), at * self.dim, pieces.counts * self.dim * self.swapped[file]
-        )
+        sizes, places = pieces.counts * size, at * size
+        self.files.read_into(file, offsets, sizes, out, places)
+        swap_words(out.reshape(-1).view(np.uint32), places, sizes, self.swapped[file])
 
     def _fill_compressed(self, pieces: Pieces, file: Ints, out: Array, at: Ints) -> None:
         from stoker.formats.htk._kernels import expand_frames, swap_words
@@ -213,6 +209,6 @@ class FeatureColumn(InFiles, DenseColumn):
             np.concatenate([np.full(n, VECTOR_FRAMES), pieces.counts]) * size,
         )
         words = data[: places[n]].view(np.uint32)
-        swap_words(words, places[:n] // 4, 2 * self.dim * self.swapped[distinct])
+        swap_words(words, places[:n], np.diff(places[: n + 1]), self.swapped[distinct])
         frames = data.view(np.uint16), places[n:] // 2, pieces.counts, self.swapped[file]
         expand_frames(*frames, words.view(np.float32), vectors, self.dim, out.reshape(-1), at)

@@ -15,6 +15,19 @@ _TILE = 2048  # How many numbers are worked on at a time, so that they stay in t
 
 
 @kernel
+def clip_spans(
+    starts: Ints, counts: Ints, lengths: Ints, at: Ints, step: int, shift: int, width: int, spans: Ints
+) -> None:
+    """Find the input under each piece: the start, count and place of what its record has, and its size."""
+    for i in range(len(at)):
+        first, size = starts[i] * step + shift, (counts[i] - 1) * step + width
+        if counts[i] == 0:
+            first = size = 0
+        start, stop = max(first, 0), min(first + size, lengths[i])
+        spans[0, i], spans[1, i], spans[2, i], spans[3, i] = start, stop - start, at[i] + start - first, size
+
+
+@kernel
 def repeat_edges(out: Bytes, size: int, at: Ints, counts: Ints, firsts: Ints, present: Ints) -> None:
     """Complete each piece, of which `present` frames from `firsts` on are there. A frame has `size` bytes."""
     origin = np.int64(out.ctypes.data)
@@ -28,15 +41,18 @@ def repeat_edges(out: Bytes, size: int, at: Ints, counts: Ints, firsts: Ints, pr
 
 
 @kernel
-def splice(frames: Bytes, firsts: Ints, counts: Ints, step: int, width: int, out: Bytes, at: Ints) -> None:
-    """Make frame `t` of a piece from the `width` bytes at `firsts + t * step`.
+def splice(
+    frames: Bytes, firsts: Ints, counts: Ints, size: int, step: int, width: int, out: Bytes, at: Ints
+) -> None:
+    """Make frame `t` of a piece from the `width` frames of `size` bytes at `firsts + t * step`.
 
     It goes backward, so that a piece may lie at the start of its own place if `step <= width`.
     """
     source, target = np.int64(frames.ctypes.data), np.int64(out.ctypes.data)
     for i in range(len(at)):
         for t in range(counts[i] - 1, -1, -1):
-            _libc.memmove(target + (at[i] + t) * width, source + firsts[i] + t * step, width)
+            place, first = (at[i] + t) * width, firsts[i] + t * step
+            _libc.memmove(target + place * size, source + first * size, width * size)
 
 
 @inline

@@ -4,18 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core import memory
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array, Ints
 from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import (
-    FrameColumn,
-    as_floats,
-    check_count,
-    fill_extended,
-    frame_size,
-    widened,
-)
+from stoker.transforms.features.columns import FrameColumn, Reach, as_floats, check_count, frame_size, widened
 
 
 @dataclass(frozen=True)
@@ -58,11 +50,6 @@ class _WithDeltas(FrameColumn, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.transforms.features._kernels import add_deltas
 
-        reach, stream = self.weights.shape[1] - 1, self.base.stream
-        counts = np.where(pieces.counts, pieces.counts + 2 * reach, 0)
-        firsts = offsets_of(counts)
-        frames = memory.empty((int(firsts[-1]), *stream.frame_shape), stream.dtype)
-        needed = Pieces(pieces.records, pieces.starts - reach, counts, pieces.memo)
-        fill_extended(self.base, needed, frames, firsts[:-1])
-        dim = frame_size(self.base)
-        add_deltas(frames.reshape(-1), firsts + reach, pieces.counts, dim, self.weights, out.reshape(-1), at)
+        margin, dim = self.weights.shape[1] - 1, frame_size(self.base)
+        frames, firsts = Reach(1, -margin, 2 * margin + 1).gather(self.base, pieces)
+        add_deltas(frames.reshape(-1), firsts + margin, pieces.counts, dim, self.weights, out.reshape(-1), at)

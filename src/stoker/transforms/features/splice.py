@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Pieces, SparseColumn, View
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import FrameColumn, check_count, check_stream, fill_extended, widened
+from stoker.transforms.features.columns import FrameColumn, Reach, check_count, check_stream, widened
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,7 @@ class _Picked(FrameColumn):
         self, base: Column, scope: Scope, step: int = 1, offset: int = 0, left: int = 0, width: int = 1
     ) -> None:
         self.step, self.offset, self.left, self.width = step, offset, left, width
+        self.reach = Reach(step, offset - left, width)
         super().__init__(base, scope)
         stream = base.stream
         shape = widened(stream.frame_shape, width) if width > 1 else stream.shape
@@ -77,13 +77,6 @@ class _Picked(FrameColumn):
         if (self.step, self.offset) == (1, 0):
             return lengths
         return np.maximum(lengths - self.offset + self.step - 1, 0) // self.step
-
-    def needed(self, pieces: Pieces) -> Pieces:
-        """Return the pieces of `base` that these are made of."""
-        some = pieces.counts > 0
-        starts = (pieces.starts * self.step + (self.offset - self.left)) * some
-        counts = (pieces.counts * self.step + (self.width - self.step)) * some
-        return Pieces(pieces.records, starts, counts, pieces.memo)
 
     def view(self, name: View) -> Column | None:
         return None if name == "rate" and self.step > 1 else super().view(name)
@@ -101,23 +94,21 @@ class _Spliced(_Picked, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.transforms.features._kernels import splice
 
-        needed, stream = self.needed(pieces), self.base.stream
-        one_each = pieces.counts.max(initial=0) <= 1
-        if one_each or self.step <= self.width:  # What a piece is made of fits into its own place.
+        stream, single = self.base.stream, pieces.counts.max(initial=0) <= 1
+        if single or self.step <= self.width:  # What a piece is made of fits into its own place.
             frames, firsts = out.reshape(len(out) * self.width, *stream.frame_shape), at * self.width
+            self.reach.read(self.base, pieces, frames, firsts)
         else:
-            firsts = offsets_of(needed.counts)
-            frames = memory.empty((int(firsts[-1]), *stream.frame_shape), stream.dtype)
-        fill_extended(self.base, needed, frames, firsts[: len(at)])
-        if not one_each:
-            step, width = self.step * stream.frame_bytes, self.stream.frame_bytes
-            splice(
-                as_bytes(frames), firsts * stream.frame_bytes, pieces.counts, step, width, as_bytes(out), at
-            )
+            frames, firsts = self.reach.gather(self.base, pieces)
+        if not single:
+            shape = stream.frame_bytes, self.step, self.width
+            splice(as_bytes(frames), firsts, pieces.counts, *shape, as_bytes(out), at)
 
 
 class _SparseSteps(_Picked, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
-        needed = self.needed(pieces)
-        firsts = np.repeat(offsets_of(needed.counts)[:-1], pieces.counts)
-        return self.base.rows(needed).take(firsts + spread(0 * pieces.counts, pieces.counts) * self.step)
+        sizes = self.reach.sizes(pieces.counts)
+        starts = (pieces.starts * self.step + self.offset) * (sizes > 0)
+        rows = self.base.rows(Pieces(pieces.records, starts, sizes, pieces.memo))
+        firsts = np.repeat(offsets_of(sizes)[:-1], pieces.counts)
+        return rows.take(firsts + spread(np.zeros_like(sizes), pieces.counts) * self.step)
