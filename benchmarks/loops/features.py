@@ -3,6 +3,7 @@
 The DataLoader's side is plain NumPy that trusts its files. It is given its lengths, and sorts by them.
 """
 
+import os
 import subprocess
 from pathlib import Path
 
@@ -51,10 +52,11 @@ def stoker_htk(folder, frames=None):
 
 
 def kaldi(folder, transform, command, tools):
-    halves = [command.replace("FEATS", f"scp:{half}.scp") for half in (0, 1)]
-    options = {"shell": True, "cwd": folder, "env": {"PATH": tools}, "stderr": subprocess.DEVNULL}
-    processes = [subprocess.Popen(half, **options) for half in halves]
-    if any([process.wait() for process in processes]):  # noqa: C419 - wait for both
+    """The output goes through a pipe, as it must to reach a trainer, but is not parsed or batched."""
+    halves = [f"{command.replace('FEATS', f'scp:{half}.scp')} | cat > /dev/null" for half in (0, 1)]
+    options = {"cwd": folder, "env": {"PATH": f"{tools}:{os.defpath}"}, "stderr": subprocess.DEVNULL}
+    processes = [subprocess.Popen(["bash", "-o", "pipefail", "-c", half], **options) for half in halves]
+    if {process.wait() for process in processes} != {0}:
         raise RuntimeError(f"{command} failed")
     lengths = np.array([int(length) for _, length in columns(f"{folder}/utt2num_frames")])
     return counted([-(-lengths // FACTORS.get(transform, 1))])

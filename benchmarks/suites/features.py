@@ -11,13 +11,13 @@ from benchmarks.suites.kaldi import make_corpus
 
 STATES = 4000
 PIPES = {
-    "context": "splice-feats --left-context=5 --right-context=5 FEATS ark:/dev/null",
-    "cmvn": "compute-cmvn-stats FEATS ark:- | apply-cmvn --norm-vars ark,s,cs:- FEATS ark:/dev/null",
-    "cmvn-speaker": "apply-cmvn --norm-vars --utt2spk=ark:utt2spk ark:cmvn.ark FEATS ark:/dev/null",
-    "deltas": "add-deltas FEATS ark:/dev/null",
-    "subsample": "subsample-feats --n=3 FEATS ark:/dev/null",
+    "context": "splice-feats --left-context=5 --right-context=5 FEATS ark:-",
+    "cmvn": "compute-cmvn-stats FEATS ark:- | apply-cmvn --norm-vars ark,s,cs:- FEATS ark:-",
+    "cmvn-speaker": "apply-cmvn --norm-vars --utt2spk=ark:utt2spk ark:cmvn.ark FEATS ark:-",
+    "deltas": "add-deltas FEATS ark:-",
+    "subsample": "subsample-feats --n=3 FEATS ark:-",
     "low-rate": "splice-feats --left-context=3 --right-context=3 FEATS ark:- | "
-    "subsample-feats --n=6 ark:- ark:/dev/null",
+    "subsample-feats --n=6 ark:- ark:-",
     "spec-augment": None,
 }
 
@@ -79,7 +79,7 @@ def jobs(work):
         workers = (0,) if options.get("frames") or corpus == tiny else (0, 2)
         others = {f"DataLoader, NumPy, {n} workers": call(theirs, workers=n) for n in workers}
         if pipe:
-            others["Kaldi, 2 jobs, no batches"] = call("kaldi", command=pipe, tools=KALDI)
+            others["Kaldi, 2 pipes, no batches"] = call("kaldi", command=pipe, tools=KALDI)
         inputs = [work / corpus / name for name in ("fm.ark", "files", "labels.mlf")]
         return Job(name, title, call(ours), others, 2, prepare, inputs)
 

@@ -95,55 +95,24 @@ def add_deltas(
 
 
 @inline
-def _shift_and_scale(
-    values: Array, dim: int, at: int, count: int, means: Array, scales: Array, row: int
-) -> None:
-    norm = np.uint64(row * dim)
-    for t in range(at, at + count):
-        frame = np.uint64(t * dim)
-        for k in range(np.uint64(dim)):
-            values[frame + k] = (values[frame + k] - means[norm + k]) * scales[norm + k]
-
-
-@kernel
-def normalize(
-    values: Array, dim: int, at: Ints, counts: Ints, rows: Ints, means: Array, scales: Array
-) -> None:
-    for i in range(len(at)):
-        _shift_and_scale(values, dim, at[i], counts[i], means, scales, rows[i])
-
-
-@inline
-def _moments(values: Array, dim: int, at: int, count: int, sums: Array, squares: Array) -> None:
-    for k in range(dim):
-        sums[k] = squares[k] = 0.0
-    for t in range(at, at + count):
-        frame = np.uint64(t * dim)
-        for k in range(np.uint64(dim)):
-            value = np.float64(values[frame + k])
-            sums[k] += value
-            squares[k] += value * value
-
-
-@kernel
-def normalize_each(values: Array, dim: int, at: Ints, counts: Ints, variance: bool, floor: float) -> None:
-    """Normalize each piece by its own frames."""
-    sums, squares = np.empty(dim), np.empty(dim)
-    means, scales = np.empty(dim, values.dtype), np.empty(dim, values.dtype)
-    for i in range(len(at)):
-        _moments(values, dim, at[i], counts[i], sums, squares)
-        for k in range(dim):
-            means[k] = mean = sums[k] / counts[i]
-            scales[k] = 1 / np.sqrt(max(squares[k] / counts[i] - mean * mean, floor)) if variance else 1.0
-        _shift_and_scale(values, dim, at[i], counts[i], means, scales, 0)
-
-
-@inline
 def _draw_span(key: np.uint64, number: int, longest: int, size: int) -> tuple[int, int]:
     """Return the start and the end of mask `number`, which covers up to `longest` of `size` places."""
     width = int(uniform(key, 2 * number) * (longest + 1))
     start = int(uniform(key, 2 * number + 1) * (size - width + 1))
     return start, start + width
+
+
+@inline
+def _mean(values: Array, dim: int, at: int, count: int, sums: Array) -> float:
+    """Return the mean of `count` frames. A sum for each column lets the loop be vectorized."""
+    for k in range(dim):
+        sums[k] = 0.0
+    for t in range(at, at + count):
+        for k in range(np.uint64(dim)):
+            sums[k] += values[np.uint64(t * dim) + k]
+    for k in range(1, dim):
+        sums[0] += sums[k]
+    return float(sums[0] / (count * dim)) if dim else 0.0
 
 
 @inline
@@ -170,13 +139,10 @@ def mask(
     use_mean: bool,
 ) -> None:
     """Mask the pieces, which are the frames from `starts` on of records with these lengths and keys."""
-    sums, squares = np.empty(dim), np.empty(dim)
+    sums = np.empty(dim)
     for i in range(len(at)):
         if use_mean:
-            _moments(values, dim, at[i], counts[i], sums, squares)
-            value = 0.0
-            for total in sums:
-                value += total / (counts[i] * dim)
+            value = _mean(values, dim, at[i], counts[i], sums)
         for band in range(bands):
             low, high = _draw_span(keys[i], band, max_bins, dim)
             for t in range(at[i], at[i] + counts[i]):

@@ -6,8 +6,9 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.source.column import Column, DenseColumn, Pieces
+from stoker.source.frames import FrameColumn, as_floats, frame_size
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import FrameColumn, Reach, as_floats, check_count, frame_size, widened
+from stoker.transforms.features.columns import Reach, check_count, widened
 
 
 @dataclass(frozen=True)

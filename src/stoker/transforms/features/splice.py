@@ -8,8 +8,9 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Pieces, SparseColumn, View
+from stoker.source.frames import FrameColumn, check_stream
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import FrameColumn, Reach, check_count, check_stream, widened
+from stoker.transforms.features.columns import Reach, check_count, widened
 
 
 @dataclass(frozen=True)

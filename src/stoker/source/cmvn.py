@@ -1,4 +1,7 @@
-"""`Cmvn`: cepstral mean and variance normalization."""
+"""`Cmvn`: cepstral mean and variance normalization.
+
+It lies below the other transforms because a Kaldi data folder applies it too.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,9 +17,9 @@ from stoker.core.lines import line_number, split_lines
 from stoker.core.strings import Strings
 from stoker.source.base import Source, table_of
 from stoker.source.column import Column, Pieces
+from stoker.source.frames import InPlaceColumn, as_floats, frame_size
 from stoker.source.table import Table
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import InPlaceColumn, as_floats, frame_size
 
 LEAST_VARIANCE = 1e-20  # Kaldi's floor.
 _LAYOUT = "Statistics are 2 x (dim + 1): the sums and the count, then the sums of squares."
@@ -194,7 +197,7 @@ class _Normalized(InPlaceColumn):
         self.means, self.scales = (array.astype(base.stream.dtype).reshape(-1) for array in norms[1:])
 
     def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
-        from stoker.transforms.features._kernels import normalize
+        from stoker.source._cmvn_kernels import normalize
 
         rows = self.chosen[self.in_table(pieces.records)]
         normalize(values, frame_size(self), at, pieces.counts, rows, self.means, self.scales)
@@ -206,6 +209,6 @@ class _SelfNormalized(InPlaceColumn):
         self.variance = bool(variance)
 
     def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
-        from stoker.transforms.features._kernels import normalize_each
+        from stoker.source._cmvn_kernels import normalize_each
 
         normalize_each(values, frame_size(self), at, pieces.counts, self.variance, LEAST_VARIANCE)
