@@ -51,10 +51,9 @@ def inspect(
 ) -> None:
     """Show streams, shapes, counts and lengths, or explain egs."""
     from stoker.cli.inspect import inspect_sources
-    from stoker.cli.sources import Opening, open_source
+    from stoker.cli.sources import Opening
 
-    opened = [open_source(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
-    facts, words = inspect_sources(opened, key, plot)
+    facts, words = inspect_sources(sources, Opening(pdfs_from, states, section, allow_commands), key, plot)
     print(json.dumps(facts, indent=2) if as_json else words)
 
 
@@ -77,11 +76,16 @@ def bench(
 ) -> None:
     """Read one epoch and print its statistics."""
     from stoker.cli.bench import choose_packer, read_epoch
-    from stoker.cli.sources import Opening, joined, open_source
+    from stoker.cli.sources import Opened, Opening, joined
 
-    source = joined(
-        [open_source(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
-    )
+    opened = [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
+    source = joined(opened)
+    if (
+        opened[0].format == "cntk"
+        and (config := opened[0].config)
+        and not (max_frames or size or frames or truncate)
+    ):
+        frames, truncate = 256 if config.frame_mode else None, config.truncation_length or None
     packer = choose_packer(source, max_frames, size, frames, truncate)
     reader = stoker.Reader(
         source, packer, shuffle=shuffle, window_frames=window_frames, threads=threads, world_size=1

@@ -48,7 +48,7 @@ def run_demo() -> Iterator[str]:
         corpus = st.join(
             feats=st.read_kaldi(f"scp:{folder}/feats.scp"), labels=st.read_kaldi(f"ark:{folder}/ali.ark")
         )
-        yield describe.words(describe.facts(table_of(corpus))) + "\n"
+        yield describe.words(describe.facts([table_of(corpus)])) + "\n"
         reader = st.Reader(corpus, st.Buckets(max_frames=10_000), world_size=1)
         for step, batch in enumerate(reader):
             if step < 3:

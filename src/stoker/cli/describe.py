@@ -1,48 +1,51 @@
 """What `stoker inspect` says about any source."""
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from stoker.core.arrays import Ints
 from stoker.core.sparse import is_sparse
+from stoker.core.stream import Stream
 from stoker.source.table import Table
 
 _BINS = 10
 _BAR = 40
 
 
-def facts(table: Table, key: str | None = None) -> dict[str, Any]:
-    """Return the facts about a table, or about one of its records, as values that survive JSON."""
+def facts(blocks: Iterable[Table], key: str | None = None) -> dict[str, Any]:
+    """Return the facts about a source, or about one of its records, as values that survive JSON."""
+    count, first_ids, bad, left_out = 0, list[str](), list[str](), Counter[str]()
+    streams: dict[str, Stream] = {}
+    lengths: dict[str, list[Ints]] = {}
+    for table in blocks:
+        if key is not None and (record := table.ids.position(key)) >= 0:
+            return {
+                "id": key,
+                "streams": {name: _value_facts(value) for name, value in table.record(record).items()},
+            }
+        count, first_ids, streams = count + len(table), first_ids or list(table.ids[:3]), table.streams
+        left_out += Counter(table.left_out)
+        bad += [f"{table.ids[record]}: {error}" for record, error in table.faults.items()]
+        for name, column in table.columns.items():
+            if column.stream.timed and column.lengths is not None and len(table) > len(table.faults):
+                lengths.setdefault(name, []).append(np.delete(column.lengths, list(table.faults)))
     if key is not None:
-        record = table.record(position_of(table, key))
-        return {"id": key, "streams": {name: _value_facts(value) for name, value in record.items()}}
-    good = np.setdiff1d(np.arange(len(table)), list(table.faults)) if table.faults else slice(None)
-    streams: dict[str, dict[str, Any]] = {}
-    for name, column in table.columns.items():
-        stream = column.stream
-        streams[name] = {
-            "type": str(stream),
-            "kind": stream.kind,
-            "shape": stream.shape,
-            "classes": stream.classes,
-        }
-        if stream.timed and column.lengths is not None and len(lengths := column.lengths[good]):
-            streams[name] |= _length_facts(lengths, stream.rate)
-    bad = [f"{table.ids[record]}: {error}" for record, error in table.faults.items()]
+        raise ValueError(f"no record has the id {key!r}; the first ids are {first_ids}")
+    described = {
+        name: {"type": str(stream), "kind": stream.kind, "shape": stream.shape, "classes": stream.classes}
+        | (_length_facts(np.concatenate(lengths[name]), stream.rate) if name in lengths else {})
+        for name, stream in streams.items()
+    }
     return {
-        "records": len(table),
-        "first_ids": list(table.ids[:3]),
-        "streams": streams,
-        "left_out": {**table.left_out},
+        "records": count,
+        "first_ids": first_ids,
+        "streams": described,
+        "left_out": {**left_out},
         "bad": bad,
     }
-
-
-def position_of(table: Table, key: str) -> int:
-    if (record := table.ids.position(key)) < 0:
-        raise ValueError(f"no record has the id {key!r}; the ids are {table.ids}")
-    return record
 
 
 def _length_facts(lengths: Ints, rate: float | None) -> dict[str, Any]:

@@ -1,16 +1,43 @@
 """`stoker inspect`."""
 
-from collections.abc import Sequence
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from stoker.cli import describe
-from stoker.cli.sources import Opened, joined
+from stoker.cli.sources import Opened, Opening, joined
+from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
-from stoker.source.base import table_of
+from stoker.source.base import blocks_of
 
 
-def inspect_sources(opened: Sequence[Opened], key: str | None, plot: str | None) -> tuple[Any, str]:
+def inspect_sources(
+    arguments: Sequence[str], opening: Opening, key: str | None, plot: str | None
+) -> tuple[Any, str]:
     """Return the facts about the sources, for scripts and for people. Several also get those of their join."""
+    with ExitStack() as stack:
+        return _report(
+            [Opened(stack.enter_context(_seekable(each)), opening) for each in arguments], key, plot
+        )
+
+
+@contextmanager
+def _seekable(argument: str) -> Iterator[str]:
+    """Keep an archive from standard input in a file, since telling what it holds takes a first look."""
+    if not re.fullmatch(r"-|ark(,\w+)*:-", argument):
+        yield argument
+        return
+    with tempfile.NamedTemporaryFile(prefix="stdin-") as file:
+        shutil.copyfileobj(sys.stdin.buffer, file)
+        file.flush()
+        yield (argument[:-1] or "ark:") + file.name
+
+
+def _report(opened: Sequence[Opened], key: str | None, plot: str | None) -> tuple[Any, str]:
     if plot and len(opened) > 1:
         raise ValueError("--plot takes one source")
     reports = [_inspect(part, key, plot) for part in opened]
@@ -20,12 +47,31 @@ def inspect_sources(opened: Sequence[Opened], key: str | None, plot: str | None)
     try:
         shared: int | None = len(joined(opened, drop=True))
         texts.append(f"Joined by id: {shared:,} records")
-    except (StokerError, ValueError) as error:
+    except (StokerError, ValueError, TypeError) as error:
         shared = None
         texts.append(f"They cannot be joined: {error}")
     return {"sources": [facts for facts, _ in reports], "joined_records": shared}, "\n\n".join(texts)
 
 
 def _inspect(opened: Opened, key: str | None, plot: str | None) -> tuple[dict[str, Any], str]:
-    facts = describe.facts(table_of(opened.source), key)
+    if opened.format == "egs":
+        from stoker.egs import explaining, plotting
+
+        facts, example = explaining.survey(opened.path, key, allow_commands=opened.opening.allow_commands)
+        if plot:
+            plotting.plot(example, plot)
+        return {"format": "egs", **facts}, explaining.words(facts)
+    facts = describe.facts(blocks_of(opened.source, Draw()), key)
+    if plot:
+        _plot_images(opened, key, plot)
     return {"format": opened.format, **facts}, describe.words(facts)
+
+
+def _plot_images(opened: Opened, key: str | None, file: str) -> None:
+    from stoker.cli.plot_images import plot_images
+
+    source = opened.source if key is None else opened.source.filter(ids=[key])
+    for name, stream in source.streams.items():
+        if stream.kind in ("dense", "integer") and (stream.shape is None or len(stream.shape) == 3):
+            return plot_images(source, name, file, bgr=opened.format == "cntk")
+    raise ValueError(f"--plot draws egs and images, but {opened.path} has neither")

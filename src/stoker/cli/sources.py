@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 import stoker
 from stoker.core.errors import FormatError
@@ -13,13 +15,16 @@ from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
 from stoker.source.base import Source
 
+if TYPE_CHECKING:
+    from stoker.cntk import config
+
 FORMATS = ("audio", "cbf", "cntk", "ctf", "egs", "htk", "images", "kaldi", "kaldi-dir", "mlf", "webdataset")
 
 _BY_NAME = {
-    "cntk": r"\.cntk",
-    "webdataset": r"\.(tar|tgz|tar\.\w+)",
+    "cntk": r"\.(cntk|config)",
+    "webdataset": r"\.(tar|tgz|tar\.\w+)|^pipe:.*",
     "audio": r"\.(wav|flac|ogg|opus|mp3|jsonl?(\.gz)?)|(^|/)wav\.scp",
-    "kaldi": r"\.(ark|gz|c?egs)",
+    "kaldi": r"\.(ark|gz|c?egs)|\|",
     "ctf": r"\.ctf",
 }
 _BY_CONTENT = {
@@ -28,7 +33,6 @@ _BY_CONTENT = {
     "webdataset": rb"(?s:.{257})ustar",
     "kaldi": rb"\S* ?\0B",
     "ctf": rb"([^\s|]*[ \t]*)\|",
-    "images": rb"(?i).*(\.(jpe?g|png|bmp|webp|tiff?)\t|\t[\w+/]{64})",
 }
 
 
@@ -42,23 +46,35 @@ class Opening:
     allow_commands: bool = False
 
 
-@dataclass(frozen=True)
 class Opened:
-    name: str | None
-    format: str
-    path: str
-    source: Source
+    """One SOURCE argument. Its files are read on the first use of `source`."""
 
+    def __init__(self, argument: str, opening: Opening) -> None:
+        named = (
+            None if os.path.exists(argument) else re.match(r"([A-Za-z_][\w.-]*)=(.+)", argument, re.DOTALL)
+        )
+        self.name, path = (named[1], named[2]) if named else (None, argument)
+        form, _, rest = path.partition(":")
+        self.format, self.path = (form, rest) if form in FORMATS and rest else (_detect(path), path)
+        self.opening = opening
+        if self.format == "kaldi":
+            try:
+                self.source.streams  # noqa: B018 - looks at the first records
+            except HoldsEgsError:
+                self.format = "egs"
+                vars(self).pop("source", None)
 
-def open_source(argument: str, opening: Opening) -> Opened:
-    named = None if os.path.exists(argument) else re.match(r"([A-Za-z_][\w.-]*)=(.+)", argument, re.DOTALL)
-    name, path = named.groups() if named else (None, argument)
-    form, _, rest = path.partition(":")
-    form, path = (form, rest) if form in FORMATS and rest else (_detect(path), path)
-    try:
-        return Opened(name, form, path, _read(form, path, opening))
-    except HoldsEgsError:
-        return Opened(name, "egs", path, _read("egs", path, opening))
+    @cached_property
+    def config(self) -> "config.Opened | None":
+        from stoker.cntk.config import open_config
+
+        return open_config(self.path, self.opening.section) if self.format == "cntk" else None
+
+    @cached_property
+    def source(self) -> Source:
+        if self.format == "cntk" and self.config:
+            return self.config.source
+        return _read(self.format, self.path, self.opening)
 
 
 def joined(parts: Sequence[Opened], *, drop: bool = False) -> Source:
@@ -88,15 +104,18 @@ def _detect(path: str) -> str:
     if os.path.isdir(path):
         return _detect_folder(path)
     for form, pattern in _BY_NAME.items():
-        if path.startswith("pipe:") or re.search(f"(?i)({pattern})$", path):
-            return "webdataset" if path.startswith("pipe:") else form
+        if re.search(f"(?i)({pattern})$", path):
+            return form
     first = expand(path)[0]
     head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip()
     for form, start in _BY_CONTENT.items():
         if re.match(start, head):
             return form
     from stoker.formats.htk import is_htk
+    from stoker.formats.images import is_images
 
+    if is_images(first):
+        return "images"
     if is_htk(first):
         return "htk"
     if re.match(rb"\S+[ \t]+[^\0]*$", head):
@@ -133,13 +152,9 @@ def _read(form: str, path: str, opening: Opening) -> Source:
             source = stoker.read_kaldi(
                 path, pdfs_from=opening.pdfs_from, allow_commands=opening.allow_commands
             )
-    elif form == "cntk":
-        from stoker.cntk.config import source_from_config
-
-        source = source_from_config(path, opening.section)
     elif form == "mlf":
         source = stoker.read_mlf(path, opening.states)
-    elif form in ("audio", "kaldi-dir"):
+    elif form in ("audio", "egs", "kaldi-dir"):
         source = getattr(stoker, f"read_{form.replace('-', '_')}")(
             path, allow_commands=opening.allow_commands
         )

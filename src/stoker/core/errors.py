@@ -40,3 +40,7 @@ class FormatError(StokerError):
         )
         where = ", ".join(place for place in places if place is not None)
         return f"{where}: {self.problem}" if where else self.problem
+
+
+class ChangedFileError(FormatError):
+    """A file is no longer what was indexed. This is never skipped, since it is no fault of one record."""

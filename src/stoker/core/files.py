@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.spool import spool
 from stoker.core.strings import Strings, decode, encode
 
@@ -224,7 +224,7 @@ class Files:
                 hint = "" if os.path.isabs(name) else f" Relative paths start from {decode(self.folder)}"
                 return FormatError(f"cannot be read: {error.strerror}.{hint}", file=name)
             if [status.st_size, status.st_mtime_ns] != self.stamps[file, [SIZE, MODIFIED]].tolist():
-                return FormatError(
+                return ChangedFileError(
                     f"the file changed after it was indexed ({self.stamps[file, SIZE]} bytes then, "
                     f"{status.st_size} now). Open the source again.",
                     file=name,

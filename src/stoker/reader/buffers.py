@@ -59,7 +59,7 @@ def stream_stretches(
             elif skip and skip >= schedule.all_steps and not last:
                 skip -= schedule.all_steps
             elif matched:
-                yield Stretch(packed, schedule, skip, last, seen)
+                yield Stretch(packed, schedule, skip, last, seen, number)
                 skip = 0
             else:
                 break

@@ -14,7 +14,7 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
 from stoker.core.batch import Batch, StreamData
-from stoker.core.errors import FormatError
+from stoker.core.errors import ChangedFileError, FormatError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
@@ -80,7 +80,7 @@ def find_faults(table: Table, layout: Layout, by: str | None, *, skip: bool) -> 
             for name, column in table.columns.items():
                 table.naming(name, record, _Filling(rows, column, 0, packed=name == by).data)
         except FormatError as error:
-            if not skip:
+            if not skip or isinstance(error, ChangedFileError):
                 raise
             faults[record] = error.with_traceback(None)
     return faults

@@ -2,6 +2,12 @@
 
 import os
 import sys
+from typing import NamedTuple
+
+
+class Share(NamedTuple):
+    rank: int
+    world_size: int
 
 
 def _launched() -> tuple[int | None, int]:
@@ -22,7 +28,7 @@ def likely_world_size(world_size: int | None) -> int:
     return world_size or _launched()[1]
 
 
-def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def resolve(rank: int | None, world_size: int | None) -> Share:
     """Return the rank and the world size, taking from the launcher what was not given."""
     launched_rank, launched_size = _launched()
     world_size = world_size or launched_size
@@ -35,4 +41,10 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
         )
     if not 0 <= rank < world_size:
         raise ValueError(f"{rank=} must be at least 0 and below {world_size=}")
-    return rank, world_size
+    return Share(rank, world_size)
+
+
+def in_loader_worker() -> bool:
+    """Tell whether this process is a worker of a PyTorch `DataLoader`."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None

@@ -2,9 +2,11 @@
 
 import logging
 import operator
+import os
+import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import Any, Literal
@@ -13,22 +15,23 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.batch import Batch
-from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
+from stoker.core.extras import needs_extra
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads
 from stoker.plan.dealing import UNEVEN_ADVICE
 from stoker.plan.layout import Remainder
 from stoker.plan.packers import Packer
 from stoker.reader import checkpoint, ranks
-from stoker.reader.buffers import stream_stretches
 from stoker.reader.checkpoint import Position
+from stoker.reader.epochs import Epochs
 from stoker.reader.handover import hand_over
-from stoker.reader.packing import Options, Packed, pack
+from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
+from stoker.reader.ranks import Share
 from stoker.reader.stats import Stats
-from stoker.reader.stretch import Done, Filler, Stretch
-from stoker.source.base import Source, is_streaming, table_of
+from stoker.reader.stretch import Done, Filler
+from stoker.source.base import Source, is_single_pass
 
 log = logging.getLogger("stoker")
 
@@ -77,8 +80,9 @@ class Reader:
         if on_error not in ("raise", "skip"):
             raise ValueError(f"{on_error=} must be 'raise' or 'skip'")
         window, skip = _at_least(1, window_frames=window_frames), on_error == "skip"
-        self._source, self._streaming = source, is_streaming(source)
-        self._options = Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip)
+        self._epochs = Epochs(
+            source, Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip)
+        )
         self._threads, self._max_errors = _at_least(0, threads=threads), _at_least(0, max_errors=max_errors)
         self._given = _at_least(0, rank=rank), _at_least(1, world_size=world_size)
         self._hand_over = hand_over(to, device)
@@ -87,17 +91,16 @@ class Reader:
         self._position = Position()
         self._pass: object | None = None  # The pass that began the epoch, if one has.
         self._finished = False  # Whether that pass has handed over the epoch's last batch.
-        self._packed: Packed | None = None
-        self._stretch: tuple[object, Stretch, Stretch] | None = None
+        self._process = os.getpid()
         self.stats = Stats()
         if None not in self._given:
             ranks.resolve(*self._given)
         self._check_before_training(ranks.likely_world_size(self._given[1]))
 
     def _check_before_training(self, world_size: int) -> None:
-        options = self._options
-        if not self._streaming:
-            packed = self._pack(0)
+        options = self._epochs.options
+        if not self._epochs.streaming:
+            packed = self._epochs.packed(0)
             self._check_limit(list(packed.faults.values()))
             packed.plan.schedule(0, world_size, options.remainder)
             self._fingerprint = checkpoint.fingerprint(options, packed)
@@ -107,18 +110,18 @@ class Reader:
             raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
 
     @cached_property
-    def _ranks(self) -> tuple[int, int]:
-        rank, world_size = ranks.resolve(*self._given)
-        log.info("reading as rank %d of %d", rank, world_size)
-        return rank, world_size
+    def _share(self) -> Share:
+        share = ranks.resolve(*self._given)
+        log.info("reading as rank %d of %d", *share)
+        return share
 
     @property
     def rank(self) -> int:
-        return self._ranks[0]
+        return self._share.rank
 
     @property
     def world_size(self) -> int:
-        return self._ranks[1]
+        return self._share.world_size
 
     @property
     def epoch(self) -> int:
@@ -138,20 +141,21 @@ class Reader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank may have saved."""
         position = checkpoint.from_state(state, self._fingerprint)
-        if not self._streaming and position.turns:
-            self._stretches(position, ranks.likely_world_size(self._given[1]), 0)  # A refusal comes now.
+        if position.turns and not self._epochs.streaming:  # A refusal comes now.
+            self._epochs.dealt(position, Share(self._given[0] or 0, ranks.likely_world_size(self._given[1])))
         self._move_to(position)
 
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch: the one in progress, or else the next."""
-        return self._indexed()[0].schedule.steps
+        return self._epochs.dealt(self._position, self._share)[0].schedule.steps
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, k: int) -> Batch:
         """Return batch `k` of the epoch in progress, or else of the next one. The position does not move."""
-        whole, rest = self._indexed()
+        self._refuse_data_loader(sys._getframe(1).f_globals.get("__name__", ""))
+        whole, rest = self._epochs.dealt(self._position, self._share)
         k = range(whole.schedule.steps)[operator.index(k)]
         skipped = whole.schedule.steps - rest.schedule.steps
         filled = whole.fill(self._filler, k) if k < skipped else rest.fill(self._filler, k - skipped)
@@ -161,100 +165,81 @@ class Reader:
         return filled.batch
 
     def __iter__(self) -> Generator[Batch, None, None]:
+        self._refuse_data_loader()
         threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
-        return self._run(lambda: prefetch(self._tasks(), threads))
+        return self._run(
+            lambda: prefetch(self._epochs.tasks(self._position, self._share, self._filler), threads)
+        )
 
     def __repr__(self) -> str:
-        return f"<Reader of {self._options.packer}, epoch {self.epoch}>"
+        return f"<Reader of {self._epochs.options.packer}, epoch {self.epoch}>"
+
+    def dataloader(self, workers: int, *, multiprocessing_context: Any = None) -> "Loader":
+        """Return the same batches, filled by worker processes. That gives slow Python functions more cores.
+
+        The epoch, the position and the statistics stay in this reader. `multiprocessing_context` is as for
+        PyTorch's `DataLoader`, such as "spawn", for which the source and its functions must pickle.
+        """
+        if _at_least(0, workers=workers) and is_single_pass(self._epochs.source):
+            raise ValueError("each worker must open the stream itself, but this one can be read only once")
+        with needs_extra("torch"):
+            from stoker.reader.workers import results_from_workers
+
+        def results() -> Generator[Done, None, None]:
+            work = (self._epochs, self._position, self._share, self._filler)
+            return results_from_workers(*work, workers, multiprocessing_context)
+
+        return Loader(self, (lambda: self._run(results)) if workers else self.__iter__)
+
+    def _refuse_data_loader(self, caller: str = "") -> None:
+        if caller.startswith("torch.utils.data.") or (
+            os.getpid() != self._process and ranks.in_loader_worker()
+        ):
+            raise TypeError(
+                "a Reader makes its own batches, and inside a DataLoader it would repeat records or their order. "
+                "Iterate over the reader itself, or over reader.dataloader(workers=N)."
+            )
 
     def _move_to(self, position: Position) -> None:
         self._position, self._pass, self._finished = position, None, False
-
-    def _pack(self, epoch: int) -> Packed:
-        draw = Draw(self._options.seed, epoch)
-        if self._packed is None or self._packed.records.draw != draw:
-            self._packed = self._stretch = None  # Frees the old plan first.
-            self._packed = pack(table_of(self._source, draw), self._options, draw)
-        return self._packed
-
-    def _stretches(self, position: Position, world_size: int, rank: int) -> tuple[Stretch, Stretch]:
-        """Return the whole epoch, and what was left of it when this world size took over."""
-        packed, remainder = self._pack(position.epoch), self._options.remainder
-        earlier = position.turns_for(world_size)[:-1]
-        key = (position.epoch, earlier, world_size, rank)
-        if self._stretch is None or self._stretch[0] != key:
-            plan = packed.plan
-            for turn in earlier:
-                plan = plan.after(turn, remainder)
-            whole = Stretch(packed, packed.plan.schedule(rank, world_size, remainder))
-            rest = (
-                Stretch(packed, plan.schedule(rank, world_size, remainder, strict=False))
-                if earlier
-                else whole
-            )
-            self._stretch = key, whole, rest
-        return self._stretch[1:]
-
-    def _indexed(self) -> tuple[Stretch, Stretch]:
-        if self._streaming:
-            raise TypeError(
-                "a reader of a pipe or stream has no length and no random access; iterate over it"
-            )
-        return self._stretches(self._position, self.world_size, self.rank)
-
-    def _tasks(self) -> Generator[Callable[[], Done], None, None]:
-        if not self._streaming:
-            first = self._position.turns_for(self.world_size)[-1].steps
-            yield from self._indexed()[1].from_step(first).tasks(self._filler)
-            return
-        with closing(
-            stream_stretches(self._source, self._options, self._position, *self._ranks)
-        ) as stretches:
-            for stretch in stretches:
-                yield from stretch.tasks(self._filler)
 
     def _run(self, start: Callable[[], Generator[Done, None, None]]) -> Generator[Batch, None, None]:
         """Hand over the batches of one pass, and keep the position and the statistics."""
         if self._pass is not None:
             self._move_to(Position(self.epoch + 1))
-        this, stats, world_size = object(), Stats(), self.world_size
+        this, world_size, number = object(), self.world_size, -1
         began = resumed = time.perf_counter()
-        self.stats, stretch, mine = stats, None, None
+        self.stats = Stats()
         try:
             with closing(start()) as results:
-                for done in results:
-                    if done.stretch is not stretch:
-                        stretch = done.stretch
-                        self._count_left_out(stretch)
-                    last_step = stretch.schedule.all_steps - 1 if stretch.last else -1
-                    for step, filled in enumerate(done.batches, done.first):
+                for outline, first, batches, error in results:
+                    if outline.number != number:
+                        number = outline.number
+                        self.stats.left_out += Counter(outline.left_out)
+                        self._count_skipped(outline.faults)
+                    last_step = outline.steps - 1 if outline.last and not outline.idle_steps else -1
+                    for step, filled in enumerate(batches, first):
                         if filled.skipped:
                             self._count_skipped(filled.skipped.values())
                         self._hand_over.deliver(filled.batch)
-                        self._position = position = self._position.advanced(world_size, 1, stretch.seen)
-                        self._pass, self._finished, mine = this, step == last_step, this
-                        stats._add(filled, began, resumed)
+                        self._position = self._position.advanced(world_size, 1, outline.seen)
+                        self._pass, self._finished = this, step == last_step
+                        self.stats._add(filled, began, resumed)
                         yield filled.batch
                         resumed = time.perf_counter()
-                        if self._pass is not this or self._position is not position:
+                        if self._pass is not this:
                             raise RuntimeError(
                                 "the reader was moved or iterated anew while this pass was running"
                             )
-                    if done.error:
-                        raise done.error
-                    behind = stretch.schedule.all_steps - max(stretch.schedule.steps, stretch.first)
-                    if behind > 0 and done.first + len(done.batches) >= stretch.schedule.steps:
-                        self._position = self._position.advanced(world_size, behind, stretch.seen)
+                    if error:
+                        raise error
+                    if outline.idle_steps and first + len(batches) >= outline.steps:
+                        self._position = self._position.advanced(world_size, outline.idle_steps, outline.seen)
             self._move_to(Position(self.epoch + 1))
         finally:
-            if mine and self._pass is mine and self._finished:
+            if self._pass is this and self._finished:
                 self._move_to(Position(self.epoch + 1))
             memory.release()
-
-    def _count_left_out(self, stretch: Stretch) -> None:
-        dropped = {f"dropped {unit}": count for unit, count in stretch.schedule.dropped.items()}
-        self.stats.left_out += Counter({**stretch.packed.table.left_out, **dropped})
-        self._count_skipped(stretch.packed.faults.values())
 
     def _count_skipped(self, errors: Iterable[FormatError]) -> None:
         known = {str(error) for error in self.stats.skipped}  # The frames of one record are in many batches.
@@ -269,6 +254,28 @@ class Reader:
         if self._max_errors is not None and len(errors) > self._max_errors:
             problem = f"{errors[-1].problem} That makes {len(errors)} bad records, above max_errors={self._max_errors}."
             raise FormatError(**{**vars(errors[-1]), "problem": problem})
+
+
+class Loader:
+    """A reader's batches from worker processes. It is no `DataLoader`, so no framework shards it again."""
+
+    def __init__(self, reader: Reader, batches: Callable[[], Iterator[Batch]]) -> None:
+        self.reader, self._batches = reader, batches
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._batches()
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.reader.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.reader.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reader.load_state_dict(state)
 
 
 def _at_least(lowest: int, **option: int | None) -> int | None:

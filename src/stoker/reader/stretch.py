@@ -73,10 +73,22 @@ class Pace:
         return batches, error
 
 
+class Outline(NamedTuple):
+    """What the training loop's side needs to know of a stretch."""
+
+    number: int
+    steps: int
+    idle_steps: int  # Those that only other ranks take, after its last.
+    last: bool  # Whether the epoch ends with it.
+    seen: str
+    left_out: Mapping[str, int]
+    faults: list[FormatError]
+
+
 class Done(NamedTuple):
     """The result of one task."""
 
-    stretch: "Stretch"
+    outline: Outline
     first: int
     batches: list[Filled]
     error: Exception | None
@@ -87,22 +99,32 @@ class Stretch:
     packed: Packed
     schedule: Schedule
     first: int = 0  # The first step that is still to be taken.
-    last: bool = True  # Whether the epoch ends with it.
+    last: bool = True
     seen: str = ""  # For a stream, a digest of the records read so far.
+    number: int = 0
     _pace: Pace = field(default_factory=Pace, init=False)
     _windows: dict[int, Window] = field(default_factory=dict, init=False)
 
     def from_step(self, first: int) -> "Stretch":
         return replace(self, first=first)
 
-    def tasks(self, filler: Filler) -> Generator[Callable[[], Done], None, None]:
+    @cached_property
+    def outline(self) -> Outline:
+        schedule, packed = self.schedule, self.packed
+        idle = max(schedule.all_steps - max(schedule.steps, self.first), 0)
+        left_out = {**packed.table.left_out, **{f"dropped {unit}": n for unit, n in schedule.dropped.items()}}
+        return Outline(
+            self.number, schedule.steps, idle, self.last, self.seen, left_out, list(packed.faults.values())
+        )
+
+    def tasks(self, filler: Filler, *, paced: bool) -> Generator[Callable[[], Done], None, None]:
         """Yield the tasks that fill the remaining steps, in order. There is at least one."""
         step, steps = self.first, self.schedule.steps
         if step >= steps:
-            yield partial(Done, self, step, [], None)
+            yield partial(Done, self.outline, step, [], None)
         while step < steps:
             run_end = int(self._runs[np.searchsorted(self._runs, step, "right")])
-            stop = min(step + self._pace.span, run_end)
+            stop = min(step + (self._pace.span if paced else 1), run_end)
             yield partial(self._run, filler, self._window(step, read_ahead=True), step, stop)
             step = stop
 
@@ -156,4 +178,4 @@ class Stretch:
         if window:
             window.prepare(layout.records)
         table = window.table if window else self.packed.table
-        return Done(self, start, *self._pace.fill(filler, table, layout, self.packed.by))
+        return Done(self.outline, start, *self._pace.fill(filler, table, layout, self.packed.by))

@@ -35,6 +35,7 @@ class Source:
     """
 
     _streaming = False  # Whether a reader takes `_blocks`, one after another, rather than `_table`.
+    _once = False  # Whether its blocks can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
 
     def index(self) -> tuple[Iterable[str], Mapping[str, ArrayLike]]:
@@ -211,6 +212,10 @@ def is_streaming(source: Source) -> bool:
     return source._streaming
 
 
+def is_single_pass(source: Source) -> bool:
+    return source._once
+
+
 class Indexed(Source):
     """A source that is the same table in every epoch. Formats return this."""
 
@@ -223,7 +228,7 @@ class Derived(Source):
 
     def __init__(self, function: Callable[[Table, Draw], Table], base: Source) -> None:
         self._function, self._base = function, base
-        self._streaming, self._leaves = base._streaming, base._leaves
+        self._streaming, self._once, self._leaves = base._streaming, base._once, base._leaves
         if not self._streaming:
             table_of(self)  # Mistakes show where they were made.
 

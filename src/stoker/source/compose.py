@@ -74,6 +74,7 @@ class _Concatenated(Composed):
     def __init__(self, parts: Sequence[Source]) -> None:
         super().__init__(parts)
         self._streaming = any(part._streaming for part in parts)
+        self._once = any(part._once for part in parts)
         if not self._streaming:
             table_of(self)
 

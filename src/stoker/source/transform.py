@@ -146,7 +146,7 @@ class RecordFunction:
     def __call__(self, table: Table, draw: Draw) -> Table:
         if not self._streams:
             self._streams = table.probe(lambda record: self._learn(table, record))
-        read, inputs = _Mapped(self.function, table), tuple(table.columns.values())
+        read, inputs = _Mapped(self.function, table), table.columns
         columns = {}
         for name, (stream, like) in self._streams.items():
             lengths = None if like is None else table.columns[like].lengths

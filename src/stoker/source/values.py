@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.arrays import Ints
 from stoker.core.sparse import is_sparse
 from stoker.core.stream import OBJECT, TEXT, Stream
-from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
+from stoker.source.column import Column, Memo, RecordColumn, RecordError, View, ones
 
 
 def as_array(value: Any) -> Any:
@@ -71,8 +71,9 @@ class FieldColumn(RecordColumn):
         size: int,
         *,
         exact: bool,
-        inputs: tuple[Column, ...] = (),
+        inputs: Mapping[str, Column] | None = None,
     ) -> None:
+        inputs = inputs or {}
         self.read, self.name, self.stream, self.inputs = read, name, stream, inputs
         self.lengths = lengths if stream.timed else ones(size)
         self.exact = exact or not stream.timed
@@ -92,5 +93,8 @@ class FieldColumn(RecordColumn):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         if memo.setdefault((id(self.read), "warm"), self) is self:
-            for column in self.inputs:
+            for column in self.inputs.values():
                 column.warm(records, memo)
+
+    def view(self, name: View) -> Column | None:
+        return self.inputs[self.name].view(name) if name != "undecoded" and self.name in self.inputs else None

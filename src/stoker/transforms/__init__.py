@@ -1,16 +1,23 @@
 """Built-in transforms, for `source.transform(stream=[...])`."""
 
-from importlib import import_module
+from stoker.transforms.audio import Fbank, Resample, SpeedPerturb
+from stoker.transforms.features import Cmvn, Context, Deltas, SpecAugment, Subsample
+from stoker.transforms.images import Color, Crop, Flip, Intensity, Normalize, Scale, Transpose
 
-_HOMES = {
-    "features": ("Cmvn", "Context", "Deltas", "SpecAugment", "Subsample"),
-    "audio": ("Fbank", "Resample", "SpeedPerturb"),
-    "images": ("Color", "Crop", "Flip", "Intensity", "Normalize", "Scale", "Transpose"),
-}
-
-
-def __getattr__(name: str) -> object:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"stoker.transforms.{module}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "Cmvn",
+    "Color",
+    "Context",
+    "Crop",
+    "Deltas",
+    "Fbank",
+    "Flip",
+    "Intensity",
+    "Normalize",
+    "Resample",
+    "Scale",
+    "SpecAugment",
+    "SpeedPerturb",
+    "Subsample",
+    "Transpose",
+]

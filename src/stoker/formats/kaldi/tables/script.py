@@ -50,17 +50,18 @@ def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_comman
         places = ((int(block.file[i]), int(block.offsets[i])) for block, i in readable)
         kind = next((kind_in_file(files, *place, keyed=False) for place in places), c.MATRIX)
     ranged = any(block.ranges is not None for block in blocks)
-    with progress("Indexing", sum(len(block.ids) for block in blocks)) as advance:
-        results = [_measure(files, block, kind, ranged, advance) for block in blocks]
-    faults, first = {}, 0
-    for block, (_, errors) in zip(blocks, results, strict=True):
-        faults.update({first + i: error for i, error in errors.items()})
-        first += len(block.ids)
-    ids = Strings.concat([block.ids for block in blocks])
-    if faults and not permissive and (len(faults) > MOST_FAULTS or len(faults) == len(ids)):
-        faults[min(faults)].key = ids[min(faults)]
-        raise faults[min(faults)]
-    return Index(ids, files, joined([entries for entries, _ in results]), {"kind": kind}, faults)
+    ids, parts, faults = Strings.concat([block.ids for block in blocks]), [], dict[int, FormatError]()
+    with progress("Indexing", len(ids)) as advance:
+        first = 0
+        while blocks:
+            entries, errors = _measure(files, blocks.pop(0), kind, ranged, advance)
+            faults.update({first + i: error for i, error in errors.items()})
+            if faults and not permissive and (len(faults) > MOST_FAULTS or len(faults) == len(ids)):
+                faults[min(faults)].key = ids[min(faults)]
+                raise faults[min(faults)]
+            parts.append(entries)
+            first += len(entries["rows"])
+    return Index(ids, files, joined(parts), {"kind": kind}, faults)
 
 
 def _text_blocks(lists: Files) -> Iterator[tuple[int, int, Bytes]]:
@@ -137,7 +138,6 @@ def _measure(
     entries = entries_of(found, lines.file, lines.offsets)
     if ranged:
         faults = {**_apply_ranges(entries, lines, files, kind), **faults}
-    lines.file = lines.offsets = np.zeros(0, np.int64)
     return entries, faults
 
 

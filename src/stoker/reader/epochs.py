@@ -1,0 +1,59 @@
+"""The work of any epoch from any position, with no state of its own but the last plan."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+from stoker.core.draws import Draw
+from stoker.reader.buffers import stream_stretches
+from stoker.reader.checkpoint import Position
+from stoker.reader.packing import Options, Packed, pack
+from stoker.reader.ranks import Share
+from stoker.reader.stretch import Done, Filler, Stretch
+from stoker.source.base import Source, is_streaming, table_of
+
+
+class Epochs:
+    def __init__(self, source: Source, options: Options) -> None:
+        self.source, self.options, self.streaming = source, options, is_streaming(source)
+        self._packed: Packed | None = None
+        self._dealt: tuple[object, Stretch, Stretch] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Epochs, (self.source, self.options)
+
+    def packed(self, epoch: int) -> Packed:
+        draw = Draw(self.options.seed, epoch)
+        if self._packed is None or self._packed.records.draw != draw:
+            self._packed = self._dealt = None  # Frees the old plan first.
+            self._packed = pack(table_of(self.source, draw), self.options, draw)
+        return self._packed
+
+    def dealt(self, position: Position, share: Share) -> tuple[Stretch, Stretch]:
+        """Return a rank's whole epoch, and what was left of it when this world size took over."""
+        if self.streaming:
+            raise TypeError(
+                "a reader of a pipe or stream has no length and no random access; iterate over it"
+            )
+        packed, remainder = self.packed(position.epoch), self.options.remainder
+        earlier = position.turns_for(share.world_size)[:-1]
+        if self._dealt is None or self._dealt[0] != (earlier, share):
+            plan = packed.plan
+            for turn in earlier:
+                plan = plan.after(turn, remainder)
+            whole = Stretch(packed, packed.plan.schedule(*share, remainder))
+            rest = Stretch(packed, plan.schedule(*share, remainder, strict=False)) if earlier else whole
+            self._dealt = (earlier, share), whole, rest
+        return self._dealt[1:]
+
+    def tasks(
+        self, position: Position, share: Share, filler: Filler, *, paced: bool = True
+    ) -> Generator[Callable[[], Done], None, None]:
+        """Yield the tasks that fill the rest of an epoch. Unless `paced`, each fills one batch."""
+        if not self.streaming:
+            first = position.turns_for(share.world_size)[-1].steps
+            yield from self.dealt(position, share)[1].from_step(first).tasks(filler, paced=paced)
+            return
+        with closing(stream_stretches(self.source, self.options, position, *share)) as stretches:
+            for stretch in stretches:
+                yield from stretch.tasks(filler, paced=paced)

@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+import tarfile
+import wave
+
+import numpy as np
+import pytest
+
+from stoker.cli import main
+from tests.kaldi.writing import MADE_BY_KALDI, alignment, floats, matrices, write_table
+
+
+@pytest.fixture
+def stoker(tmp_path, monkeypatch, capsys):
+    """Run the command in a folder with a small corpus; return its output, or its one line of error."""
+    monkeypatch.chdir(tmp_path)
+    write_table(tmp_path / "feats.ark", {key: floats(value) for key, value in matrices().items()})
+    write_table(
+        tmp_path / "ali.ark",
+        {key: alignment([1] * len(value)) for key, value in matrices([12, 3, 40]).items()},
+    )
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["stoker", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or capsys.readouterr().out
+
+    return run
+
+
+def test_demo(stoker):
+    assert "400 rows" in stoker("demo")
+
+
+def test_inspect_counts_and_draws_lengths(stoker):
+    text = stoker("inspect", "scp:feats.scp", "ali.ark", "--pdfs-from", MADE_BY_KALDI / "gmm.mdl")
+    assert "float32 (frames, 5); 64 frames, 3 to 40 a record" in text and "4 classes" in text
+    assert "Joined by id: 3 records" in text and "39 - 42  ####" in text
+    facts = json.loads(stoker("inspect", "--json", "feats.ark"))
+    assert sum(count for *_, count in facts["streams"]["data"]["histogram"]) == facts["records"] == 4
+    assert "shape [3, 5]" in stoker("inspect", "--key", "utt1", "ark:cat feats.ark |")
+
+
+def test_inspect_reads_standard_input(stoker, tmp_path):
+    command = [sys.executable, "-m", "stoker", "inspect", "ark:-"]
+    assert (
+        b"4 records"
+        in subprocess.run(command, input=(tmp_path / "feats.ark").read_bytes(), capture_output=True).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ([], "1 batches, 4 rows, 64 frames"),
+        (["--frames", 10], "7 batches, 64 rows"),
+        (["--size", 2, "--truncate", 20, "--no-shuffle"], "Truncated(slots=2, length=20)"),
+    ],
+)
+def test_bench(stoker, options, said):
+    assert said in stoker("bench", "x=feats.scp", *options)
+
+
+def test_formats_are_told_by_name_or_content(stoker, tmp_path):
+    import cv2
+
+    for folder in ("pictures/cat", "sounds", "data"):
+        (tmp_path / folder).mkdir(parents=True)
+    cv2.imwrite("pictures/cat/a.png", np.zeros((4, 6, 3), np.uint8))
+    with wave.open("sounds/a.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(800))
+    with tarfile.open("shard", "w") as shard:
+        shard.add("sounds/a.wav")
+    files = {
+        "rows.txt": "\ufeff0 |x 1 2\r\n",
+        "labels": '#!MLF!#\n"a.lab"\n0 2 s 1\n.\n',
+        "map.txt": "pictures/cat/a.png\t0\n",
+        "htk.scp": "a=a.htk[0,0]\n",
+        "data/feats.scp": (tmp_path / "feats.scp").read_text(),
+        "a.cntk": "reader = [ readerType = CNTKTextFormatReader; file = rows.txt; input = [ x = [ dim = 2; format = dense ] ] ]",
+        "utt2spk": "a b\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "a.htk").write_bytes(bytes.fromhex("00000001 000186a0 0004 0009 3f800000"))
+    formats = [
+        "ctf",
+        "mlf",
+        "images",
+        "htk",
+        "kaldi",
+        "cntk",
+        "kaldi",
+        "htk",
+        "images",
+        "audio",
+        "webdataset",
+        "kaldi-dir",
+        "audio",
+    ]
+    for name, wanted in zip(
+        [*files, "a.htk", "pictures", "sounds", "shard", "data", "sounds/*.wav"], formats, strict=True
+    ):
+        assert json.loads(stoker("inspect", "--json", name))["format"] == wanted, name
+        assert "1 batches" in stoker("bench", name)
+    stoker("inspect", "pictures", "--plot", "grid.png")
+    assert cv2.imread("grid.png").std() > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["inspect", "nowhere.scp"], "nowhere.scp: cannot be read: No such file"),
+        (["inspect", "scp:feats.ark"], "this is an archive"),
+        (["inspect", "cbf:feats.ark"], "feats.ark"),
+        (["inspect", "feats.ark", "--key", "x"], "no record has the id 'x'"),
+        (["inspect", "feats.ark", "--plot", "x.png"], "draws egs and images"),
+        (["bench", "feats.ark", "ali.ark"], "have no partner"),
+        (["bench", "feats.ark", "--max-frames", 20], "'utt2' has 40 frames"),
+        (["bench", "feats.ark", "--frames", 2, "--size", 2], "choose one of"),
+    ],
+)
+def test_a_mistake_gets_one_line(stoker, arguments, said):
+    error = stoker(*arguments)
+    assert error.startswith("error: ") and said in error and "\n" not in error
+
+
+def test_a_missing_extra_names_the_install_command(stoker, tmp_path, monkeypatch):
+    import stoker as st
+
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[torch\]'"):
+        st.Reader(st.read_kaldi("feats.ark"), st.Sequences(2), to="torch")
