@@ -1,0 +1,121 @@
+"""The columns over one field of every record."""
+
+import gzip
+import io
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.errors import FormatError
+from stoker.core.files import Files
+from stoker.core.pixels import ColorMode, EncodedImage
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.formats.webdataset.decoders import Decoder
+from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, ones
+from stoker.source.images import ImageColumn
+from stoker.source.stored import InFiles
+
+MOST_INFLATED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Where a field's member lies, for each record. `kept` holds all their bytes, if the index has them."""
+
+    name: str
+    files: Files
+    file: Ints
+    offsets: Ints
+    sizes: Ints
+    gzipped: bool
+    kept: Strings | None = None
+
+    def stored(self, records: Ints, most: int | None = None) -> Strings:
+        """Return the members' bytes as they are in the tar, or the first `most` of them."""
+        if self.kept is not None:
+            return self.kept.take(records)
+        sizes = self.sizes[records] if most is None else np.minimum(self.sizes[records], most)
+        return Strings.packed(*self.files.read(self.file[records], self.offsets[records], sizes))
+
+    def contents(self, records: Ints) -> list[bytes]:
+        stored = self.stored(records)
+        data = stored.data.data
+        parts = [bytes(data[a:b]) for a, b in zip(stored.starts.tolist(), stored.ends.tolist(), strict=True)]
+        return list(map(self._inflate, records.tolist(), parts)) if self.gzipped else parts
+
+    def _inflate(self, record: int, data: bytes) -> bytes:
+        inflated = bytearray()
+        try:
+            with gzip.open(io.BytesIO(data)) as stream:
+                while len(inflated) <= MOST_INFLATED_BYTES and (block := stream.read(1 << 20)):
+                    inflated += block
+        except (OSError, EOFError, zlib.error) as error:
+            raise self.error(record, f"is not sound gzip data ({error}).") from None
+        if len(inflated) > MOST_INFLATED_BYTES:
+            raise self.error(record, f"inflates to more than the limit of {MOST_INFLATED_BYTES:,} bytes.")
+        return bytes(inflated)
+
+    def decoded(self, records: Ints, decoder: Decoder) -> list[Any]:
+        values: list[Any] = []
+        for data in self.contents(records):
+            try:
+                values.append(decoder(data))
+            except ImportError:
+                raise
+            except Exception as error:  # Each library has errors of its own.
+                problem = f"cannot be decoded ({error!s:.200}). Write it again, or choose a way with decode=."
+                raise self.error(records[len(values)], problem) from error
+        return values
+
+    def error(self, record: int, problem: str) -> FormatError:
+        file = self.files.paths[self.file[record]]
+        return FormatError(f"the field {self.name!r} {problem}", file=file, byte=self.offsets[record])
+
+
+class FieldColumn(InFiles):
+    def __init__(self, field: Field) -> None:
+        self.files, self.file, self.offsets, self.sizes = field.files, field.file, field.offsets, field.sizes
+        self.field, self.lengths = field, ones(len(field.file))
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        if self.field.kept is None:
+            super().warm(records, memo)
+
+
+class ValueColumn(FieldColumn, RecordColumn):
+    """Text, or any other value that one call makes of a member's bytes."""
+
+    def __init__(self, field: Field, decoder: Decoder, stream: Stream) -> None:
+        super().__init__(field)
+        self.decoder, self.stream = decoder, stream
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        return self.field.decoded(records, self.decoder)
+
+
+class IntegerColumn(FieldColumn, DenseColumn):
+    stream = Stream.of_arrays((), np.int64, timed=False)
+
+    def __init__(self, field: Field, decoder: Decoder) -> None:
+        super().__init__(field)
+        self.decoder = decoder
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        out[at[: len(pieces.records)]] = self.field.decoded(pieces.records, self.decoder)
+
+
+class PictureColumn(ImageColumn, FieldColumn):
+    def __init__(self, field: Field, color: ColorMode) -> None:
+        super().__init__(field)
+        self.color = color
+
+    def encoded(self, records: Ints, memo: Memo) -> list[EncodedImage]:
+        names, offsets = self.files.paths.take(self.file[records]), self.offsets[records].tolist()
+        return [
+            EncodedImage(np.frombuffer(data, np.uint8), self.color, name, offset)
+            for data, name, offset in zip(self.field.contents(records), names, offsets, strict=True)
+        ]

@@ -1,0 +1,148 @@
+"""Listing the members of tars.
+
+A group of tars advances in rounds of one read. Where members are long, a round reads only around the next
+header of each tar; where that would gain less than a round costs, it reads straight through.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core import memory, urls
+from stoker.core.arrays import Bytes, Ints
+from stoker.core.errors import FormatError
+from stoker.core.files import Files
+from stoker.core.progress import progress
+from stoker.core.strings import Strings
+from stoker.core.threads import default_threads
+from stoker.formats.webdataset import _kernels as k
+
+_HOP_BYTES = 1 << 13  # Enough for the headers of a few short members and a long one.
+_AGAIN = "Copy or write it again, or pass on_error='skip' to read_webdataset."
+_PROBLEMS = {
+    k.BAD_HEADER: "expected a tar header, but its checksum or size is wrong. The shard is damaged. " + _AGAIN,
+    k.BAD_EXTENSION: "an extended tar header is damaged or longer than 1 MB. " + _AGAIN,
+    k.SPARSE: "sparse tar members cannot be read. Write the shard again without tar's --sparse.",
+}
+
+
+class _Pace(NamedTuple):
+    shards: int  # In a group, at most.
+    round_bytes: int  # When a group reads straight through.
+    hop_bytes: int  # Hopping pays once it passes more than this in a round.
+
+
+_LOCAL, _REMOTE = _Pace(32, 1 << 21, 1 << 18), _Pace(8, 1 << 23, 1 << 21)
+
+
+class Members(NamedTuple):
+    """Files and hard links, with a row each as `_kernels` describes. `kept` tells if `text` has first bytes."""
+
+    rows: Ints
+    text: Bytes
+    kept: bool
+
+    @classmethod
+    def concat(cls, parts: Sequence["Members"]) -> "Members":
+        rows, first, used = np.concatenate([part.rows for part in parts]), 0, 0
+        for part in parts:
+            places = rows[first : first + len(part.rows), k.NAME :]
+            np.add(places, used, out=places, where=places >= 0)
+            first, used = first + len(part.rows), used + len(part.text)
+        return cls(rows, np.concatenate([part.text for part in parts]), parts[0].kept)
+
+    def take(self, which: Ints | slice) -> "Members":
+        return self._replace(rows=self.rows[which])
+
+    def strings(self, start: int, end: int, skip: int = 0) -> Strings:
+        """Return the text between two columns, without its first `skip` bytes."""
+        return Strings(self.text, self.rows[:, start] + skip, self.rows[:, end].copy())
+
+
+def new_tars(count: int) -> Ints:
+    return np.tile(np.array([0, 512, k.IN_MEMBERS]), (count, 1))
+
+
+def scan_blocks(data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: bool, keep: bool) -> Members:
+    rows, text = memory.empty((len(data) // 512, k.TEXT_END + 1), np.int64), memory.empty((len(data),))
+    count, used = k.scan_blocks(data, bounds, shards, tars, last_dot, keep, rows, text)
+    return Members(rows[:count].copy(), text[:used].copy(), keep)
+
+
+def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
+    """Return the whole members of all tars in order, and what is wrong with the tars that are damaged."""
+    remote = files.remote is not None and bool((files.spooled_at < 0).any())
+    pace, threads = (_REMOTE, urls.waiting_threads()) if remote else (_LOCAL, default_threads())
+    tars, size = new_tars(len(files)), min(-(-len(files) // threads), pace.shards)
+    groups = np.split(np.arange(len(files)), range(size, len(files), size))
+    pool, stopped = ThreadPoolExecutor(threads, "stoker-index"), False
+
+    def go_on(amount: int) -> bool:
+        advance(amount)
+        return not stopped
+
+    try:
+        with progress("Indexing shards", int(files.sizes.sum())) as advance:
+            parts = pool.map(lambda shards: _scan_group(files, shards, tars, last_dot, pace, go_on), groups)
+            members = Members.concat(list(parts))
+    finally:
+        stopped = True
+        pool.shutdown(cancel_futures=True)
+    suspect = np.flatnonzero((tars[:, k.STATE] != k.AT_END) | (tars[:, k.POSITION] != files.sizes)).tolist()
+    errors = [
+        damage(files.paths[i], tars[i], int(files.sizes[i]), files.read_range(i, tars[i, k.POSITION], 512))
+        for i in suspect
+    ]
+    if suspect:
+        members = whole(members, files.sizes[members.rows[:, k.SHARD]])
+    return members, [error for error in errors if error]
+
+
+def _scan_group(
+    files: Files, shards: Ints, tars: Ints, last_dot: bool, pace: _Pace, go_on: Callable[[int], bool]
+) -> Members:
+    parts, windows = [], np.full(len(shards), _HOP_BYTES)
+    while True:
+        positions, needed = tars[shards, k.POSITION], tars[shards, k.NEEDED]
+        counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
+        data, bounds = files.read(shards, positions, counts)
+        parts.append(scan_blocks(data, bounds, shards, tars, last_dot, pace is _REMOTE))
+        after = tars[shards]
+        steps = after[:, k.POSITION] - positions
+        gained = int(steps.sum())
+        live = (after[:, k.STATE] <= k.AT_END) & (
+            after[:, k.POSITION] + after[:, k.NEEDED] <= files.sizes[shards]
+        )
+        if not (go_on(gained) and live.any()):
+            break
+        # A hop passes one long member in each tar.
+        long = max(int(np.count_nonzero(parts[-1].rows[:, k.SIZE] > _HOP_BYTES // 2)), 1)
+        dense = gained < 2 * _HOP_BYTES * long or long < len(shards) / 2 or len(parts[-1].rows) > 16 * long
+        shards = shards[live]
+        hop = not dense and gained / long * len(shards) > pace.hop_bytes
+        windows = np.full(len(shards), _HOP_BYTES if hop else pace.round_bytes // len(shards))
+    members = Members.concat(parts)
+    return members.take(np.argsort(members.rows[:, k.SHARD], kind="stable"))
+
+
+def whole(members: Members, sizes: Ints | int) -> Members:
+    """Return the members that end within tars of these sizes."""
+    return members.take(np.flatnonzero(members.rows[:, k.DATA] + members.rows[:, k.SIZE] <= sizes))
+
+
+def damage(name: str, tar: Ints, size: int, rest: Bytes, base: int = 0) -> FormatError | None:
+    """Return what is wrong with a tar whose scan has stopped before `rest`. `base` bytes came before the scan."""
+    position, _, state = tar.tolist()
+    if state == k.AT_END and not rest.any():
+        return None
+    if position + base == 0 and (state == k.BAD_HEADER or 0 < size < 512):
+        problem = "expected a tar, plain or compressed by gzip, xz or bzip2. For others, use 'pipe:COMMAND'."
+    elif state in _PROBLEMS:
+        problem = _PROBLEMS[state]
+    elif position > size:
+        problem = f"the tar is cut short: its last member lacks {position - size} bytes. {_AGAIN}"
+    else:
+        problem = f"the tar is cut short: expected a whole member or the end marker. {_AGAIN}"
+    return FormatError(problem, file=name, byte=base + min(position, size))

@@ -1,0 +1,186 @@
+"""Shards that can be read only from front to back: compressed tars, commands and standard input."""
+
+import bz2
+import itertools
+import logging
+import lzma
+import os
+import re
+import sys
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Bytes
+from stoker.core.errors import FormatError
+from stoker.core.files import Files
+from stoker.core.pipes import read_command
+from stoker.formats.webdataset import _kernels as k
+from stoker.formats.webdataset import scanning
+from stoker.formats.webdataset.names import is_command
+from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
+from stoker.source.streaming import BLOCK_BYTES
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+MOST_RECORD_BYTES = 1 << 31
+MAGIC_BYTES = 10
+
+_READ_BYTES = 1 << 20
+_SHARDS_AHEAD, _READS_AHEAD = 2, 64  # The start of the next compressed shards is unpacked on other cores.
+_UNPACKERS: dict[bytes, Callable[[], Any]] = {
+    rb"\x1f\x8b\x08": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
+    rb"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 31),
+    rb"BZh\d1AY&SY": bz2.BZ2Decompressor,
+}
+
+
+def unpacker_for(start: bytes) -> Callable[[], Any] | None:
+    return next((unpacker for magic, unpacker in _UNPACKERS.items() if re.match(magic, start)), None)
+
+
+def is_single_use(name: str) -> bool:
+    """Tell whether this is standard input, a named pipe or a device."""
+    return name == "-" or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)))
+
+
+def _decompressed(name: str, blocks: Iterator[bytes], new: Callable[[], Any], skip: bool) -> Iterator[bytes]:
+    """Yield the content of compressed data, or of several joined by `cat`, a bounded part at a time."""
+    unpacker, problem = new(), None
+    try:
+        for block in blocks:
+            full = False
+            while full or (block := block.lstrip(b"\0") if unpacker.eof else block):
+                unpacker = new() if unpacker.eof else unpacker
+                yield (data := unpacker.decompress(block, 2 * _READ_BYTES))
+                full = len(data) == 2 * _READ_BYTES and not unpacker.eof
+                block = unpacker.unused_data if unpacker.eof else getattr(unpacker, "unconsumed_tail", b"")
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        problem = f"damaged ({error})"
+    if problem or not unpacker.eof:
+        fault = FormatError(f"the compressed data is {problem or 'cut short'}. Copy it again.", file=name)
+        if not skip:
+            raise fault
+        log.warning("%s", fault)  # The scan counts it, as a tar that is cut short.
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Calling this yields the records of all shards, as tables of about `BLOCK_BYTES`."""
+
+    files: Files  # Those without a size are commands and pipes.
+    options: Options
+
+    def __call__(self) -> Iterator[Table]:
+        held, lost = None, Counter[str]()  # A table waits for the next, to count what is lost in between.
+        for table in self._tables():
+            if held is not None and len(table):
+                yield replace(held, left_out=lost)
+                lost = Counter()
+            held = table if len(table) else held
+            lost.update(table.left_out)
+        if held is not None:
+            yield replace(held, left_out=lost)
+
+    def _tables(self) -> Iterator[Table]:
+        earlier = None
+        with closing(self._contents()) as contents:
+            for name, content in zip(self.files.paths, contents, strict=True):
+                for files, members, damage in _blocks(name, content, self.options.last_dot):
+                    index = index_of(files, members, damage, self.options, earlier)
+                    earlier = earlier or (index.facts if len(index.ids) else None)
+                    yield table_of_index(index, self.options)
+
+    def spool(self) -> Table:
+        """Return all records as one table."""
+        files = self.files.spooling({i: self._unpacked(i) for i in range(len(self.files))})
+        members, damage = scanning.scan(files, self.options.last_dot)
+        return table_of_index(index_of(files, in_records(members), damage, self.options), self.options)
+
+    def _contents(self) -> Generator[Iterator[bytes], None, None]:
+        """Yield the unpacked bytes of each shard."""
+        ahead: deque[tuple[Future[list[bytes]] | None, Generator[bytes, None, None]]] = deque()
+        waiting, stopped = iter(range(1, len(self.files))), False
+
+        def start_of(content: Iterator[bytes]) -> list[bytes]:
+            return list(itertools.takewhile(lambda _: not stopped, itertools.islice(content, _READS_AHEAD)))
+
+        def look_ahead() -> None:
+            for i in itertools.islice(waiting, _SHARDS_AHEAD - len(ahead)):
+                content = self._unpacked(i)
+                early = self.files.sizes[i] >= 0  # A command starts only in its turn.
+                ahead.append((pool.submit(start_of, content) if early else None, content))
+
+        pool, current = ThreadPoolExecutor(_SHARDS_AHEAD, "stoker-unpack"), self._unpacked(0)
+        try:
+            look_ahead()
+            yield current
+            while ahead:
+                start = deque(ahead[0][0].result() if ahead[0][0] else ())
+                _, current = ahead.popleft()
+                look_ahead()
+                yield itertools.chain((start.popleft() for _ in range(len(start))), current)
+        finally:
+            stopped = True
+            pool.shutdown(wait=False, cancel_futures=True)
+            current.close()
+
+    def _unpacked(self, shard: int) -> Generator[bytes, None, None]:
+        name = self.files.paths[shard]
+        with ExitStack() as stack:
+            if self.files.sizes[shard] >= 0:
+                starts = range(0, self.files.sizes[shard], _READ_BYTES)
+                blocks = (self.files.read_range(shard, at, _READ_BYTES).tobytes() for at in starts)
+            else:
+                opened = read_command(name.removeprefix("pipe:")) if is_command(name) else None
+                stream = sys.stdin.buffer if name == "-" else stack.enter_context(opened or open(name, "rb"))
+                blocks = (block for block in iter(lambda: stream.read(_READ_BYTES), b""))
+            first = next(blocks, b"")
+            whole, new = itertools.chain([first], blocks), unpacker_for(first)
+            yield from _decompressed(name, whole, new, self.options.skip) if new else whole
+
+
+def _blocks(
+    name: str, content: Iterator[bytes], last_dot: bool
+) -> Iterator[tuple[Files, scanning.Members, Sequence[FormatError]]]:
+    """Cut a tar between records. Yield each piece, its members, and for the last one any damage."""
+    data: Bytes = np.zeros(0, np.uint8)
+    base, state, wanted = 0, k.IN_MEMBERS, BLOCK_BYTES
+    while True:
+        parts, size = [data], len(data)
+        while size < wanted and (block := next(content, None)) is not None:
+            parts.append(np.frombuffer(block, np.uint8))
+            size += len(block)
+        data, tars = np.concatenate(parts), scanning.new_tars(1)
+        del parts
+        tars[0, k.STATE] = state
+        found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, False)
+        members, position = in_records(found), int(tars[0, k.POSITION])
+        files = Files.in_memory(f"{name} (counting from its unpacked byte {base})" if base else name, data)
+        if size < wanted or tars[0, k.STATE] > k.AT_END:
+            error = scanning.damage(name, tars[0], size, data[position:], base)
+            yield files, scanning.whole(members, size), [error] if error else []
+            return
+        if len(members.rows):  # The last record may go on.
+            last = record_bounds(members)[-2]
+            cut = int(members.rows[last, k.START])
+            if last:
+                yield files, members.take(slice(last)), []
+        else:
+            cut = position if position <= size else 0
+        state = tars[0, k.STATE] if cut == position else k.IN_MEMBERS
+        data, base = data[cut:], base + cut
+        if len(data) > MOST_RECORD_BYTES:
+            problem = (
+                f"a record is above {MOST_RECORD_BYTES:,} bytes, the limit of a stream. Unpack the shard."
+            )
+            raise FormatError(problem, file=name, byte=base)
+        wanted = min(max(BLOCK_BYTES, 2 * len(data)), MOST_RECORD_BYTES + BLOCK_BYTES)
