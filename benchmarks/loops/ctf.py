@@ -1,5 +1,6 @@
-"""One shuffled sweep over a CTF or CBF file. `streams` maps each field to its dimension and whether it is sparse.
+"""One shuffled sweep over a CTF or CBF file.
 
+`streams` maps each field to its dimension and whether it is sparse.
 `minibatches` serves both `cntk.io` and `stoker.cntk`, so this file also runs on Python 3.6.
 """
 

@@ -1,7 +1,7 @@
 """Reading many tiny ranges with one system call.
 
-For a record of a few hundred bytes, `pread` takes several times longer than all other work. A memory map avoids
-that, but touching a map of a file that was cut kills the process. So we never touch it: Linux copies from it
+For a record of a few hundred bytes, `pread` takes longer than all other work. A memory map avoids that, but
+touching a map of a file that was cut kills the process. So we never touch it: Linux copies from it
 for us (`process_vm_writev`, to our own process), and reports such a fault as an error.
 """
 

@@ -48,9 +48,10 @@ def walk(
 ) -> int:
     """Note the sequences whose heads are in `window`. Return `DONE`, `DAMAGED`, or the bytes needed to go on.
 
-    `place` is (chunk, stream, record, byte), with stream -1 for the sizes. The window starts at that byte, and
-    the place is moved on. Chunk `c` is the bytes `bounds[c:c + 2]` and the records `firsts[c:c + 2]`. A row of
-    `streams` is (whether sparse, bytes of a value, dimension). `classes` gets the first index of one-hot ones.
+    `place` is (chunk, stream, record, byte), with stream -1 for the sizes. The window starts at that byte,
+    and the place is moved on. Chunk `c` starts at byte `bounds[c]` and at record `firsts[c]`. A row of
+    `streams` is (whether sparse, bytes of a value, dimension). `one_hot` is cleared for a sparse stream that
+    is not; `classes` gets the first index of each sequence of one that is.
     """
     chunk, stream, record, byte = place[0], place[1], place[2], place[3]
     base, needed = byte, 0

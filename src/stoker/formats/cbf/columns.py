@@ -1,5 +1,7 @@
 """The streams of a CBF source."""
 
+import math
+
 import numpy as np
 
 from stoker.core import memory
@@ -51,7 +53,7 @@ class _Stored(InFiles):
         )
 
     def _check_indices(self, indices: Array, records: Ints, counts: Array) -> None:
-        """Raise unless the unsigned `indices`, of which each record has its count, are below the dimension."""
+        """Raise unless the unsigned `indices`, `counts` from each record, are below the dimension."""
         if indices.max(initial=0) >= self.stored.dim:
             entry = indices.argmax()
             problem = (
@@ -63,7 +65,7 @@ class _Stored(InFiles):
 def _place(frames: Array, counts: Ints, out: Array, at: Ints) -> None:
     """Convert pieces that lie end to end to the type of `out`, and copy them to their places in it."""
     with np.errstate(over="ignore", invalid="ignore"):
-        frames, size = frames.astype(out.dtype), out.strides[0]
+        frames, size = frames.astype(out.dtype), out.itemsize * math.prod(out.shape[1:])
     memory.copy_from(offsets_of(counts)[:-1] * size + frames.ctypes.data, counts * size, out, at * size)
 
 

@@ -49,8 +49,8 @@ def build_index(files: Files) -> Index:
         if needed == DAMAGED:
             chunk, stream, record, byte = place.tolist()
             raise FormatError(
-                f"the sequences of stream {streams[stream]} do not fit chunk {start + chunk}, which ends at byte "
-                f"{bounds[chunk + 1]}. The file looks damaged; copy or write it again.",
+                f"the sequences of stream {streams[stream]} do not fit chunk {start + chunk}, which ends "
+                f"at byte {bounds[chunk + 1]}. The file looks damaged; copy or write it again.",
                 file=files.paths[file],
                 byte=byte,
                 key=str(record),

@@ -33,6 +33,11 @@ def build_index(files: Files, options: Options) -> Index:
     scanner = Scanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
     found = scanner.run()
     _check_present(scanner, found)
+    if not tolerant and any(
+        seen["narrowest"].min() < seen["widest"].max() for seen in found.surveys.values()
+    ):
+        scanner = replace(scanner, check=True)  # Stray words in a row must not widen its stream.
+        found = scanner.run()
     fields = {name: _settled(options.fields.get(name, Field()), seen) for name, seen in found.surveys.items()}
     if any(seen["dense"].any() and seen["sparse"].any() for seen in found.surveys.values()):
         found = replace(scanner, fields=fields).run()  # Samples of the rarer kind are errors.

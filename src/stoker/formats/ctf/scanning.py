@@ -95,6 +95,8 @@ class Scanner:
         head, name = self.files.read_range(file, 0, 64), self.files.paths[file]
         if head.tobytes().startswith(MAGIC):
             raise FormatError("this is CNTK's binary format. Read it with read_cbf.", file=name)
+        if head.tobytes().startswith(b"\x1f\x8b"):
+            raise FormatError("this file is gzipped, but CTF is read in place. Unpack it first.", file=name)
         refuse_wide_text(head, name)
         start, size = 0, _HEAD_BYTES
         while start < self.files.sizes[file]:
@@ -107,7 +109,7 @@ class Scanner:
         raise FormatError(f"expected CTF, with lines such as '|x 1 2 |y 0:1', but {found}.", file=name)
 
     def _whole_lines(self, file: int, start: int, stop: int) -> tuple[Bytes, int, int, int]:
-        """Read the lines that begin in a range. Return a text, their bounds in it, and its offset in the file."""
+        """Read the lines that begin in a range. Return a text, their bounds in it, and its file offset."""
         from stoker.formats.ctf._kernels import line_end
 
         size = int(self.files.sizes[file])
@@ -172,7 +174,7 @@ class Scanner:
     def _check_number(self, fields: int, file: int) -> None:
         if fields > MOST_FIELDS:
             raise FormatError(
-                f"there are more than {MOST_FIELDS} different fields. Name the ones to read with streams=[...].",
+                f"there are more than {MOST_FIELDS} fields. Name the ones to read with streams=[...].",
                 file=self.files.paths[file],
             )
 

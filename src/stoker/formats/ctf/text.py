@@ -111,7 +111,7 @@ class Text:
             )
         if counts.min() == 0:
             return (
-                f"this sequence has no field {self._name(int(counts.argmin()))!r}, but every sequence needs a "
-                "sample of every stream. Add one, or choose the streams to read."
+                f"this sequence has no field {self._name(int(counts.argmin()))!r}, but every sequence "
+                "needs a sample of every stream. Add one, or choose the streams to read."
             )
         return "this sequence is no longer as it was when the file was indexed. Open the source again."
