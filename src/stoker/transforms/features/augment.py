@@ -62,5 +62,6 @@ class _Masked(InPlaceColumn):
 
         assert self.lengths is not None
         keys = self.scope.keys(self.in_table(pieces.records))
-        spans = at, pieces.starts, pieces.counts, self.lengths[pieces.records]
-        mask(values, frame_size(self), *spans, keys, *self.limits, self.value, self.needs_whole)
+        starts, counts, lengths = pieces.starts, pieces.counts, self.lengths[pieces.records]
+        dim, use_mean = frame_size(self), self.needs_whole
+        mask(values, dim, at, starts, counts, lengths, keys, *self.limits, self.value, use_mean)
