@@ -58,7 +58,7 @@ def make_cntk_files(photos, folder):
     (folder / "mean.xml").write_text(
         '<?xml version="1.0"?>\n<opencv_storage>\n<Channel>3</Channel><Row>227</Row><Col>227</Col>\n'
         f'<MeanImg type_id="opencv-matrix"><rows>1</rows><cols>{mean.size}</cols><dt>f</dt><data>\n'
-        + "\n".join(f"{value:.8e}" for value in mean)
+        + "".join(f"{value:.8e}" + " \n"[i % 4 == 3] for i, value in enumerate(mean))
         + "\n</data></MeanImg>\n</opencv_storage>\n"
     )
 

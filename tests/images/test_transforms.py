@@ -209,6 +209,8 @@ def test_a_mean_file_is_in_bgr_and_must_fit(tmp_path):
     [
         ("<Row>13", "<Row>12", "expected 720 numbers"),
         ("<Row>13", "<Row>-1", "a size"),
+        ("<data>", "<data>1,5 ", "found '1,5"),
+        ("<Row>13", "<Row>nan", "not finite"),
         ("</data>", "", "XML"),
     ],
 )
@@ -229,6 +231,8 @@ STEPS = [
     [Scale(9, 10, mode="crop")],
     [Color(brightness=0.3, saturation=0.3)],
     [Normalize(3, 2)],
+    [Normalize()],
+    [Color()],
     [Scale(10, 10), Normalize(picture(3, 10, 10))],
 ]
 

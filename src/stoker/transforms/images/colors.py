@@ -41,7 +41,7 @@ class Color(ImageTransform):
         from stoker.transforms.images._kernels import change_contrast, change_saturation
 
         if not (self.brightness or self.contrast or self.saturation):
-            return picture
+            return picture.as_floats()
         brightness, contrast, saturation = (2 * number - 1 for number in choice)
         pixels = picture.copy(_FLOAT)
         values = pixels.reshape(-1)
@@ -112,6 +112,7 @@ class Normalize(ImageTransform):
         if stds.ndim != 1 or not stds.size or not (np.isfinite(stds) & (stds >= np.finfo(_FLOAT).tiny)).all():
             raise ValueError(f"{std=} must be above 0: a number, or one for each channel")
         self._affine = Affine(means, 1 / stds)
+        self._only_converts = not means.any() and (stds == 1).all()
 
     def _form_after(self, form: Form, scope: Scope) -> Form:
         mean = self._affine.mean
@@ -131,7 +132,7 @@ class Normalize(ImageTransform):
         mean = self._affine.mean
         if mean.ndim == 3 and (shape := (picture.height, picture.width, picture.channels)) != mean.shape:
             raise RecordError(self._misfit(mean, shape))
-        return picture.through(self._affine)
+        return picture.as_floats() if self._only_converts else picture.through(self._affine)
 
     def _misfit(self, mean: Array, shape: tuple[int, ...]) -> str:
         ours, theirs = (" x ".join(map(str, sizes)) for sizes in (mean.shape, shape))

@@ -9,6 +9,7 @@ import numpy as np
 from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
 from stoker.core.files import PathLike, open_lists
+from stoker.core.strings import decode, encode
 
 
 class Storage:
@@ -22,14 +23,18 @@ class Storage:
 
     def numbers(self, element: str, shape: tuple[int, ...]) -> Array:
         """Return the float32 numbers in an element, such as `MeanImg/data`."""
-        words = (self._root.findtext(element) or "").split()
-        if len(words) != math.prod(shape):
-            problem = f"expected {math.prod(shape):,} numbers in <{element}>, but found {len(words):,}."
+        from stoker.transforms.images._kernels import parse_numbers
+
+        text = encode(self._root.findtext(element) or "")
+        numbers = np.empty(len(text) // 2 + 1)
+        count, stop = parse_numbers(text, numbers)
+        if stop < len(text):
+            found = decode(text[stop : stop + 20])
+            raise FormatError(f"expected numbers in <{element}>, but found {found!r}.", file=self.file)
+        if count != math.prod(shape):
+            problem = f"expected {math.prod(shape):,} numbers in <{element}>, but found {count:,}."
             raise FormatError(problem, file=self.file)
-        try:
-            numbers = np.array(words, np.float64)
-        except ValueError as error:
-            raise FormatError(f"expected numbers in <{element}>: {error}.", file=self.file) from None
+        numbers = numbers[:count]
         if not (abs(numbers) <= np.finfo(np.float32).max).all():
             raise FormatError(f"<{element}> holds a number that is not finite.", file=self.file)
         return numbers.astype(np.float32).reshape(shape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.core.arrays import Array
-from stoker.core.pixels import OpenJpeg
+from stoker.core.pixels import OpenJpeg, opencv
 from stoker.source.column import RecordError
 
 _GROUP_BYTES = 1 << 17  # Small images are written many at a call, so that threads seldom wait for the GIL.
@@ -22,6 +22,7 @@ class Affine:
 
 
 _UNCHANGED = Affine(np.zeros(1, np.float32), np.ones(1, np.float32))
+_CONVERTED = Affine(_UNCHANGED.mean, _UNCHANGED.factor)  # The same values, but as float32.
 
 
 class Picture:
@@ -52,9 +53,12 @@ class Picture:
         return picture
 
     def through(self, affine: Affine) -> "Picture":
-        picture = self if self.affine is _UNCHANGED else Picture(self.pixels())
+        picture = self if self.affine in (_UNCHANGED, _CONVERTED) else Picture(self.pixels())
         picture.affine = affine
         return picture
+
+    def as_floats(self) -> "Picture":
+        return self.through(_CONVERTED) if self.affine is _UNCHANGED else self
 
     def _movable(self) -> "Picture":
         """Return the picture with nothing left to do that depends on a pixel's place."""
@@ -70,10 +74,8 @@ class Picture:
         """Return the result so far. It may be a view of `source`."""
         if self.affine is not _UNCHANGED:
             return self.copy(np.dtype(np.float32))
-        source = self.decoded()
-        if self.mirrored:
-            return self.copy(source.dtype)
-        return source[self.top : self.top + self.height, self.left : self.left + self.width]
+        window = self.decoded()[self.top : self.top + self.height, self.left : self.left + self.width]
+        return opencv().flip(window, 1).reshape(window.shape) if self.mirrored else window
 
     def copy(self, dtype: np.dtype[np.generic], *, transposed: bool = False) -> Array:
         """Return the result so far as a new array."""
