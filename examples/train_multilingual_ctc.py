@@ -23,7 +23,7 @@ from torch import nn
 import stoker as st
 from stoker.transforms import Cmvn, Fbank, Resample, SpecAugment, SpeedPerturb
 
-RATE, BINS, STRIDE = 8000, 40, 2
+RATE, BINS, STRIDE = 8000, 40, 3
 
 
 def asterisk_manifests(folder):
@@ -63,7 +63,9 @@ class Model(nn.Module):
         super().__init__()
         self.front = nn.Conv1d(BINS, width, 5, STRIDE, padding=2)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Conv1d(width, width, 5, padding="same", dilation=step), nn.GELU())
+            nn.Sequential(
+                nn.Conv1d(width, width, 5, padding="same", dilation=step), nn.BatchNorm1d(width), nn.ReLU()
+            )
             for step in (1, 2, 3)
         )
         self.norm = nn.LayerNorm(width)

@@ -20,7 +20,7 @@ def speech(rng, samples):
 
 
 def write_corpus(folder, coding, count, segments):
-    """Write recordings of `segments` utterances of about 12 s each, with a Lhotse manifest and Kaldi's lists."""
+    """Write recordings of `segments` utterances of about 12 s, with a Lhotse manifest and a wav.scp."""
     import soundfile
 
     rng, cuts, scp = np.random.default_rng(5), [], []

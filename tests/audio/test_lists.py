@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import stoker as st
 from tests.audio.making import jsonl, lhotse_cut, lhotse_recording, rows, write
+from tests.shards.servers import serving
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +31,8 @@ def audio_of(source):
 
 def test_segments_round_and_clip_as_in_kaldi(tmp_path):
     audio = write(tmp_path / "my café.wav", 16000, channels=2)
-    segments = "a r 0.00006 0.50007 0\nb r 1.5 -1 1\nc r 1.9 2.4 0\nlate r 1 2.6 0\nlost x 0 1 0\nback r 1 1 0\nmute r 0 1 2"
+    segments = "a r 0.00006 0.50007 0\nb r 1.5 -1 1\nc r 1.9 2.4 0\n"
+    segments += "late r 1 2.6 0\nlost x 0 1 0\nback r 1 1 0\nmute r 0 1 2"
     save(tmp_path, wav_scp="\ufeffr\tmy café.wav \r\n\r\nunused absent.wav", segments=segments)
     source = st.read_audio("wav.scp")
     reader = st.Reader(source, st.Sequences(2), on_error="skip")
@@ -348,3 +350,15 @@ def test_real_data_directory_equals_apply_cmvn(tmp_path, monkeypatch, shared, ka
     for ours, theirs in zip(source, truth, strict=True):
         assert_allclose(ours["feats"], theirs["data"], atol=1e-4)
         assert abs(len(ours["audio"]) / source.streams["audio"].rate * 100 - len(ours["feats"])) < 3
+
+
+def test_lists_and_audio_over_http(tmp_path):
+    short, long = write(tmp_path / "a.wav", 900), write(tmp_path / "b.flac", 400_000)
+    jsonl(
+        tmp_path / "m.jsonl",
+        [{"audio_filepath": "a.wav"}, {"audio_filepath": "b.flac", "offset": 30, "duration": 1}],
+    )
+    with serving(tmp_path) as web:
+        assert_equal(audio_of(st.read_audio(f"{web.url}/m.jsonl")), {"a": short, "b": long[240_000:248_000]})
+        save(tmp_path, wav_scp=f"a {web.url}/a.wav", text="a hello")
+        assert_equal(st.read_kaldi_dir(web.url)["a"], {"audio": short, "text": "hello"})

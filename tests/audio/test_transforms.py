@@ -90,7 +90,7 @@ def test_transforms_follow_a_function_that_changes_lengths():
 def test_mixed_rates_are_refused_until_resampled(tmp_path, combine):
     for rate in (8000, 16000, 44100):
         soundfile.write(tmp_path / f"{rate}.flac", tone(440, rate // 2, rate), rate)
-    source = combine(*map(st.read_audio, sorted(tmp_path.iterdir())))
+    source = combine(*(st.read_audio(path).map(dict) for path in sorted(tmp_path.iterdir())))
     with pytest.raises(st.StokerError, match="Resample"):
         st.Reader(source, st.Sequences(2))
     with pytest.raises(st.StokerError, match="Resample"):

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 from collections import Counter
 
@@ -107,7 +108,7 @@ def test_separate_batches(packer):
     source = st.mix({"a": corpus(40), "b": corpus(11), "c": corpus(7)}, temperature=2, batches="separate")
     names = [set(batch.corpus) for batch in st.Reader(source, packer)]
     assert all(len(one) == 1 for one in names)
-    assert sum(a != b for a, b in zip(names, names[1:], strict=False)) > 3
+    assert sum(a != b for a, b in itertools.pairwise(names)) > 3
 
 
 def test_a_mix_inside_a_mix_keeps_its_names_weights_and_separation():

@@ -1,8 +1,8 @@
 """`mix`: several corpora in one epoch.
 
-Each corpus has a fixed quota of records for an epoch. That is some whole copies of the corpus and a remainder.
-The remainder is picked by a comb, with evenly spaced teeth, laid over the records in order of length and moved
-by one record in each epoch. So every record takes its turn, and every epoch has nearly the same lengths.
+Each corpus has a fixed quota of records for an epoch: some whole copies of the corpus, and a remainder. The
+remainder is picked by a comb with evenly spaced teeth, laid over the records in order of length and moved by
+one record in each epoch. So every record takes its turn, and every epoch has nearly the same lengths.
 """
 
 import math
@@ -33,10 +33,10 @@ def mix(
 ) -> Source:
     """Return several corpora as one source, whose batches have `.corpus` and `.weights`.
 
-    By default an epoch has every record once. Otherwise the share of each corpus follows `weights`, or its size
-    to the power `1 / temperature`. Shares and sizes count records, or the frames of stream `by`. An epoch is as
-    large as all corpora together, unless `epoch_records` is given. `loss_weights` (default 1) change no sampling:
-    they come back as `batch.weights`. With `batches="separate"`, each batch is from one corpus.
+    By default an epoch has every record once. Otherwise the share of each corpus follows `weights`, or its
+    size to the power `1 / temperature`. Shares and sizes count records, or the frames of stream `by`. An
+    epoch is as large as all corpora together, unless `epoch_records` is given. `loss_weights` (default 1)
+    only come back as `batch.weights`. With `batches="separate"`, each batch is from one corpus.
 
     >>> from stoker import from_arrays
     >>> large, small = from_arrays(x=np.arange(6)), from_arrays(x=np.array([70, 80]))
@@ -102,7 +102,7 @@ class _Mixed(Composed):
         return chain(tables, [f"corpus {name!r}" for name in self._names])
 
     def _sample(self, i: int, draw: Draw, quota: int) -> Table:
-        """Return `quota` records of corpus `i`. Each copy is another epoch of it, with its own augmentation."""
+        """Return `quota` records of corpus `i`. Each copy is another epoch of it, augmented anew."""
         part, size = self._parts[i], len(self._orders[i])
         if not quota:
             return table_of(part, draw).take(np.zeros(0, np.int64))

@@ -74,8 +74,8 @@ class AudioColumn(InFiles, DenseColumn):
         for i in np.flatnonzero(widths != widths[:1])[:1]:
             first, other = (self.files.paths[self.file[good[j]]] for j in (0, i))
             raise StokerError(
-                f"the audio differs in its number of channels: {widths[0]} from {first}, but {widths[i]} from "
-                f"{other}. Pass channel=0 or channel='mean'."
+                f"the audio differs in its number of channels: {widths[0]} from {first}, but {widths[i]} "
+                f"from {other}. Pass channel=0 or channel='mean'."
             )
         return int(widths[0]) if len(good) else 1
 

@@ -111,8 +111,8 @@ def _odd_header(ranges: Ranges, i: int, cut_short: Ints | None) -> tuple[int, ..
     if cut_short is not None:
         raise ranges.error(
             i,
-            f"{cut_short[k.FRAMES]} samples need {cut_short[k.FRAMES] * frame_bytes(cut_short)} bytes, but only "
-            f"{size - cut_short[k.DATA]} remain. The file looks cut short; copy or write it again.",
+            f"{cut_short[k.FRAMES]} samples need {cut_short[k.FRAMES] * frame_bytes(cut_short)} bytes, "
+            f"but only {size - cut_short[k.DATA]} remain. The file looks cut short; copy or write it again.",
         )
     return k.LIBRARY, *sndfile.describe(ranges, i), 0
 

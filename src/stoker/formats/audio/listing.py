@@ -65,7 +65,7 @@ def ids_of(paths: Strings) -> Strings:
     names = Strings.of(os.path.splitext(os.path.basename(path))[0] for path in paths)
     if len(names) - len(names.repeats()) == distinct:
         return names
-    shared = os.path.commonprefix(list(paths)).rfind("/") + 1
+    shared = os.path.commonprefix(list(paths)).rfind("/") + 1  # noqa: RUF071 - URLs are no paths
     names = Strings.of(os.path.splitext(path[shared:])[0] for path in paths)
     return names if len(names) - len(names.repeats()) == distinct else Strings.of(p[shared:] for p in paths)
 
@@ -117,8 +117,8 @@ def _in_samples(listing: Listing, ranges: Ranges, headers: Ints, faults: Faults)
     outside = ((starts >= frames) & (starts > 0)) | (ends > frames + _OVERSHOOT_SECONDS * rates)
     for i in np.flatnonzero(outside & (rates > 0))[: MOST_FAULTS + 1].tolist():
         problem = (
-            f"the record is listed from {starts[i] / rates[i]:.3f} s to {ends[i] / rates[i]:.3f} s, but the audio "
-            f"ends at {frames[i] / rates[i]:.3f} s. Correct the list, or check that the file is whole."
+            f"the record is listed from {starts[i] / rates[i]:.3f} s to {ends[i] / rates[i]:.3f} s, "
+            f"but the audio ends at {frames[i] / rates[i]:.3f} s. Check the list, and that the file is whole."
         )
         faults.setdefault(i, ranges.error(i, problem))
     starts = np.minimum(starts, frames)

@@ -143,13 +143,13 @@ def _lhotse(item: Mapping[str, Any], fields: Sequence[str], allow_commands: bool
     if "sources" not in item and "recording" not in item:
         found = item.get("type") or f"an object with {list(item)[:8]}"
         raise ValueError(
-            f"expected NeMo's 'audio_filepath', or a Lhotse recording or cut of a recording, but found {found}"
+            f"expected NeMo's 'audio_filepath', or a Lhotse recording or cut of one, but found {found}"
         )
     recording = _get(item.get("recording", item), dict, "'recording'")
     if recording.get("transforms"):
         raise ValueError(
-            "the recording has transforms, such as speed perturbation. Use the manifest from before they were "
-            "added, and stoker.transforms"
+            "the recording has transforms, such as speed perturbation. Use the manifest from before they "
+            "were added, and stoker.transforms"
         )
     source, channel = _source(recording, item.get("channel"))
     path, piped = _path(source, "source"), source.get("type") == "command"
@@ -219,7 +219,7 @@ def _located(paths: Strings, manifest: str, *, prefer_beside: bool) -> Strings:
 
 
 def _ids(given: Sequence[str | None], paths: Strings, recording: Any, starts: Sequence[float]) -> Strings:
-    """Return the ids. A record without one is named after its file and, if it shares that, its millisecond."""
+    """Return the ids. The default is the name of the file and, if records share it, the millisecond."""
     if None not in given:
         return Strings.of(map(str, given))
     names, shared = ids_of(paths).take(recording), (np.bincount(recording)[recording] > 1).tolist()

@@ -55,6 +55,9 @@ class _RangeFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._at
+
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         self._at = min(max((0, self._at, self._size)[whence] + offset, 0), self._size)
         return self._at

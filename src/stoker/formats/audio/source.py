@@ -40,14 +40,14 @@ def read_audio(
     `paths` are audio files, folders or globs; or Kaldi lists (`.scp`); or Lhotse or NeMo manifests (`.jsonl`,
     `.json`, also gzipped). A `wav.scp` is cut by the `segments` file beside it, unless `segments` is another
     path or False. `channel` is a number from 0, "mean", or None for all. A manifest's `fields` become text
-    streams; by default text, speaker, language, gender and label, where it has them. Commands in lists run only
-    with `allow_commands`. `read_headers` takes no length on trust from a manifest or `utt2dur`.
+    streams; by default text, speaker, language, gender and label, where it has them. Commands in lists run
+    only with `allow_commands`. `read_headers` takes no length on trust from a manifest or `utt2dur`.
     """
     pick = pick_of(channel)
     fields = [fields] if isinstance(fields, str) else None if fields is None else list(dict.fromkeys(fields))
     if "audio" in (fields or ()):
         raise ValueError("fields cannot have 'audio', which is the name of the samples")
-    given = map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     named = [(path.removeprefix("scp:"), path.startswith("scp:")) for path in given]
     names = expand(path for path, _ in named)
     kinds = {"scp" if any(scp for _, scp in named) else _kind(name) for name in names}

@@ -37,10 +37,10 @@ def read_kaldi_dir(
 ) -> Source:
     """Return the utterances of a data directory, with the `streams` named, in the order of the first.
 
-    They can be `feats`, `audio`, `text`, `speaker` and `language`. The default is `feats`, or `audio` if there is
-    no `feats.scp`, and all of the others that the folder has. `cmvn=True` subtracts the means in `cmvn.scp` from
-    `feats`, and with `variance` divides by the deviations; a path names other statistics. `missing` is as in
-    `join`, and the other options are as in `read_audio`.
+    They can be `feats`, `audio`, `text`, `speaker` and `language`. The default is `feats`, or else `audio`,
+    and all of the others that the folder has. `cmvn=True` subtracts the means in `cmvn.scp` from `feats`,
+    and with `variance` divides by the deviations; a path names other statistics. `missing` is as in `join`,
+    and the other options are as in `read_audio`.
     """
     folder = os.path.expanduser(folder)
     paths = {name: os.path.join(folder, file) for name, file in _FILES.items()}

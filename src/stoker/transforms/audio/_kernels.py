@@ -1,8 +1,8 @@
 """Kaldi's filter banks, from samples to the batch in one call.
 
-Frames are transformed `lanes` at a time, interleaved so that item `i` of lane `l` is at `i * lanes + l`. Every
-inner loop then runs over neighbouring floats and compiles to vector code, even in the FFT, which that makes
-about four times as fast as a library's. No lane affects another. Indices are unsigned, which spares a test.
+Frames are transformed `lanes` at a time, interleaved so that item `i` of lane `l` is at `i * lanes + l`.
+Every inner loop then runs over neighbouring floats and compiles to vector code, even in the FFT, which is why
+no library's is used. No lane affects another. Indices are unsigned, which spares a test for negatives.
 """
 
 import numpy as np
@@ -115,7 +115,7 @@ def _add_bands(power: Floats, firsts: Ints, bounds: Ints, weights: Floats, bands
 
 @inline
 def _take_logs(values: Floats, bits: NDArray[np.int32], exponents: Floats) -> None:
-    """Replace values by the log of at least `_FLOOR`, within 2e-6. `bits` is their memory. `np.log` is scalar."""
+    """Floor the values and take their logs, which `np.log` would do one by one. `bits` is their memory."""
     for i in range(len(values)):
         exponents[i] = values[i] * np.float32(0)  # Keeps a NaN.
         values[i] = max(values[i], _FLOOR)

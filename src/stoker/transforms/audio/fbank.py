@@ -74,7 +74,7 @@ class Fbank(Transform):
         require_waveform(self, column, scope)
         if column.stream.shape not in ((), (1,)):
             raise ValueError(
-                f"Fbank needs mono audio, but {scope.name!r} is {column.stream}; read it with channel=0 or 'mean'"
+                f"Fbank needs mono audio, but {scope.name!r} is {column.stream}; read it with channel=0"
             )
         rates = rates_of(column, scope, self.sample_rate, "sample_rate")
         known = np.flatnonzero(rates)
@@ -126,9 +126,7 @@ def _design(options: Fbank, rate: float) -> _Design:
     edges = np.linspace(_mel(low), _mel(high), options.num_mel_bins + 2)
     firsts, stops = np.searchsorted(mels, edges[:-2], "right"), np.searchsorted(mels, edges[2:])
     if (stops <= firsts).any():
-        raise ValueError(
-            f"num_mel_bins={options.num_mel_bins} is too many for frames of {size} samples: a band would be empty"
-        )
+        raise ValueError(f"num_mel_bins={options.num_mel_bins} is too many for frames of {size} samples")
     distances = np.concatenate(
         [mels[a:b] - peak for a, b, peak in zip(firsts, stops, edges[1:-1], strict=True)]
     )

@@ -25,7 +25,7 @@ def _check_quality(quality: str) -> None:
 
 @dataclass(frozen=True)
 class Resample(Transform):
-    """Audio at `rate` samples a second, whatever each record had. `n` samples become `n * rate / old`, rounded.
+    """Audio at `rate` samples a second, whatever it had. `n` samples become `n * rate / old`, rounded.
 
     `input_rate` is for audio that does not know its own, such as that of `from_arrays`.
 
