@@ -18,7 +18,8 @@ EXPECTED = [("0", {"x": [[1, 2], [3, 4]], "y": [[0, 0, 1]]}), ("1", {"x": [[5, 6
 
 def test_names_kinds_and_dimensions_are_worked_out(ctf):
     source = ctf(
-        "a |w 4:1 |bag |mood 1 |tag 2:1 |v 1\na |w 0:1 |bag 6:0.5 1:2 |v 1 2 3\nb |tag 0:1 |w 1:1 |v |bag |mood 0"
+        "a |w 4:1 |bag |mood 1 |tag 2:1 |v 1\na |w 0:1 |bag 6:0.5 1:2 |v 1 2 3\n"
+        "b |tag 0:1 |w 1:1 |v |bag |mood 0"
     )
     assert {name: str(stream) for name, stream in source.streams.items()} == {
         "w": "int64 (frames)",

@@ -15,7 +15,7 @@ _SINGLE_ONE, _DOUBLE_ONE = 0x3F800000, 0x3FF00000  # The bits of 1.0; for a doub
 def _u32(data: Bytes, at: int) -> int:
     value = 0
     for i in range(4):
-        value |= np.int64(data[np.uint64(at + i)]) << 8 * i
+        value |= int(np.int64(data[np.uint64(at + i)])) << 8 * i
     return value
 
 

@@ -11,6 +11,7 @@ A sequence's size is what it counts towards a minibatch: by custom, the length o
 """
 
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -26,4 +27,4 @@ CHUNK = np.dtype([("offset", "<i8"), ("sequences", "<u4"), ("samples", "<u4")]) 
 
 DENSE, SPARSE = 0, 1  # Storage.
 FLOAT32, FLOAT64 = 0, 1  # Type.
-VALUE_TYPES = {FLOAT32: np.dtype("<f4"), FLOAT64: np.dtype("<f8")}
+VALUE_TYPES: dict[int, np.dtype[Any]] = {FLOAT32: np.dtype("<f4"), FLOAT64: np.dtype("<f8")}

@@ -18,7 +18,11 @@ from stoker.source.base import Indexed
 from stoker.source.column import Column, ones
 from stoker.source.table import Table
 
-_COLUMNS = {"dense": DenseStream, "integer": ClassStream, "sparse": SparseStream}
+_COLUMNS: dict[str, type[DenseStream | ClassStream | SparseStream]] = {
+    "dense": DenseStream,
+    "integer": ClassStream,
+    "sparse": SparseStream,
+}
 
 
 class CbfSource(Indexed):
