@@ -201,6 +201,9 @@ def test_nemo(tmp_path, caplog):
         st.read_audio(path, fields=["txt"])
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b" \r\n\r\n").rstrip())
     assert_equal(list(st.read_audio(path)), list(source))
+    path.write_bytes(path.read_bytes().replace(b"two", "twó".encode("latin-1")))
+    with pytest.raises(st.FormatError, match="UTF-8"):
+        st.read_audio(path)
 
 
 def test_lhotse(tmp_path):

@@ -90,7 +90,7 @@ def _lines(inputs: Files) -> Iterator[tuple[int, str]]:
         try:
             stream = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored
             refuse_wide_text(np.frombuffer(stream.peek(64), np.uint8), name)
-            text = io.TextIOWrapper(stream, "utf-8", "surrogateescape")
+            text = io.TextIOWrapper(stream, "utf-8")
             for number, line in enumerate(iter(lambda: text.readline(_MOST_LINE_CHARACTERS), ""), 1):
                 if len(line) == _MOST_LINE_CHARACTERS:
                     raise FormatError(
@@ -98,6 +98,8 @@ def _lines(inputs: Files) -> Iterator[tuple[int, str]]:
                     )
                 if line := line.lstrip("\ufeff").strip():
                     yield number, line
+        except UnicodeDecodeError:
+            raise FormatError("this is not UTF-8, as JSON must be. Save it as UTF-8.", file=name) from None
         except (OSError, EOFError, zlib.error) as error:
             raise FormatError(f"the gzip data is damaged or cut short ({error}).", file=name) from None
 

@@ -13,6 +13,7 @@ from stoker.formats.audio import read_audio
 from stoker.formats.audio.column import Channel
 from stoker.formats.kaldi.tables import read_kaldi
 from stoker.source.base import Source, table_of
+from stoker.source.cmvn import Cmvn
 from stoker.source.compose import join
 
 _FILES = {
@@ -74,15 +75,13 @@ def read_kaldi_dir(
     corpus = join(missing=missing, broadcast=(), **parts)
     if not cmvn:
         return corpus
-    from stoker.source.cmvn import Cmvn
-
     stats = read_kaldi(
         os.path.join(folder, "cmvn.scp") if cmvn is True else cmvn, allow_commands=allow_commands
     )
     speakers = None
     if "speaker" in present:
         speakers = parts["speaker"] if "speaker" in parts else read("speaker")
-    by_speaker = speakers is not None and _has_any(stats, speakers)
+    by_speaker = speakers is not None and (cmvn is True or _has_any(stats, speakers))
     return corpus.transform(feats=Cmvn(stats, speakers if by_speaker else None, variance=variance))
 
 
