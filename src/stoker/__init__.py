@@ -9,6 +9,17 @@ if TYPE_CHECKING:
     from stoker.core.batch import Batch as Batch
     from stoker.core.errors import FormatError as FormatError
     from stoker.core.errors import StokerError as StokerError
+    from stoker.formats.audio import read_audio as read_audio
+    from stoker.formats.cbf import read_cbf as read_cbf
+    from stoker.formats.ctf import read_ctf as read_ctf
+    from stoker.formats.htk import read_htk as read_htk
+    from stoker.formats.htk import read_mlf as read_mlf
+    from stoker.formats.images import read_images as read_images
+    from stoker.formats.kaldi.data_dir import read_kaldi_dir as read_kaldi_dir
+    from stoker.formats.kaldi.egs.source import read_egs as read_egs
+    from stoker.formats.kaldi.tables import read_kaldi as read_kaldi
+    from stoker.formats.webdataset import read_webdataset as read_webdataset
+    from stoker.jobs.convert import convert as convert
     from stoker.plan.packers import Buckets as Buckets
     from stoker.plan.packers import Frames as Frames
     from stoker.plan.packers import Sequences as Sequences
@@ -18,6 +29,7 @@ if TYPE_CHECKING:
     from stoker.source.base import Source as Source
     from stoker.source.compose import concat as concat
     from stoker.source.compose import join as join
+    from stoker.source.mixing import mix as mix
     from stoker.source.streaming import from_iterable as from_iterable
 
 __version__ = "0.1.0"
@@ -50,9 +62,9 @@ _HOMES = {
     "read_mlf": "formats.htk",
     "read_webdataset": "formats.webdataset",
 }
-__all__ = [*_HOMES, "transforms"]
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
+    __all__ = sorted([*_HOMES, "transforms"])
 
     def __getattr__(name: str) -> object:
         from importlib import import_module

@@ -134,3 +134,33 @@ def test_a_missing_extra_names_the_install_command(stoker, tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install '.\[torch\]'"):
         st.Reader(st.read_kaldi("feats.ark"), st.Sequences(2), to="torch")
+
+
+def test_convert(stoker, tmp_path):
+    stoker("convert", "x=feats.scp", "y=feats.ark", "cbf:out", "--parts", 2, "--jobs", 2)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["data.1.cbf", "data.2.cbf"]
+    assert json.loads(stoker("inspect", "--json", "out/*.cbf"))["streams"]["y"]["frames"] == 64
+
+
+def test_check_lists_every_problem(stoker, tmp_path, capsys):
+    assert stoker("check", "feats.scp") == "Read 4 records: no problems\n"
+    records = matrices([12, 3, 41, 9, 5])
+    records["utt1"][1, :2] = np.nan, np.inf
+    scp = write_table(tmp_path / "feats.ark", {key: floats(value) for key, value in records.items()})
+    scp.write_text(scp.read_text() + scp.read_text().splitlines()[0] + "\nutt5 gone.ark:3\n")
+    labels = {f"utt{i}": alignment([1] * n) for i, n in enumerate([12, 3, 40, 9, 5, 2, 2])}
+    write_table(tmp_path / "ali.ark", labels | {"utt3": labels["utt3"][:-5] + b"\5\0\0\0\0"})
+    (tmp_path / "cut.ark").write_bytes((tmp_path / "feats.ark").read_bytes()[:-1])
+    assert stoker("check", "feats.scp", "ali.scp", "cut.ark") == 1
+    found = capsys.readouterr().out.splitlines()
+    wanted = [
+        "not finite: 'utt1': 2 values",
+        "bad record: gone.ark, key 'utt5'",
+        "duplicate id: feats.scp: 'utt0'",
+        f"bad record: {tmp_path}/ali.ark, byte 323, key 'utt3'",
+        "unreadable: cut.ark",
+        "missing partner: 'utt6' is in ali.scp, but not in feats.scp",
+        "length mismatch: 'utt2' has 41 frames in feats.scp, but 40 in ali.scp",
+        "Read 14 records: 1 not finite, 2 bad record,",
+    ]
+    assert [line[: len(start)] for line, start in zip(found, wanted, strict=True)] == wanted

@@ -7,10 +7,10 @@ import sys
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import stoker
-from stoker.cli.options import AllowCommands, PdfsFrom, Section, Sources, States
+from stoker.cli.options import AllowCommands, Jobs, PdfsFrom, Scheduler, Section, Sources, States
 from stoker.core.errors import StokerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -91,6 +91,72 @@ def bench(
         source, packer, shuffle=shuffle, window_frames=window_frames, threads=threads, world_size=1
     )
     print(f"{packer}\n{read_epoch(reader, source)}")
+
+
+@app.command()
+def check(
+    sources: Sources,
+    pdfs_from: PdfsFrom = None,
+    states: States = None,
+    section: Section = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Read everything, and list bad records, NaNs, duplicate ids, unequal lengths and missing partners."""
+    from stoker.cli.check import check_sources
+    from stoker.cli.sources import Opening
+
+    raise typer.Exit(1 if check_sources(sources, Opening(pdfs_from, states, section, allow_commands)) else 0)
+
+
+@app.command()
+def convert(
+    sources: Sources,
+    destination: Annotated[
+        str,
+        Argument(
+            metavar="DEST",
+            help="A file ending in .ark, .htk, .ctf, .cbf or .tar, a Kaldi wspecifier, or FORMAT:FOLDER "
+            "(kaldi, htk, ctf, cbf, webdataset).",
+        ),
+    ],
+    stream: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Write only this stream; repeatable.")
+    ] = None,
+    parts: Annotated[int, Option(min=1, help="Split into so many parts, each a task.")] = 1,
+    shuffle: Annotated[bool, Option("--shuffle", help="Write the records in random order.")] = False,
+    seed: Annotated[int, Option(help="The seed of that order.")] = 0,
+    compress: Annotated[
+        bool, Option("--compress", help="Compress Kaldi matrices, which rounds them.")
+    ] = False,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    pdfs_from: PdfsFrom = None,
+    states: States = None,
+    section: Section = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Write sources as Kaldi tables, HTK, CTF, CBF or WebDataset shards."""
+    from stoker.cli.sources import Opened, Opening, joined
+    from stoker.jobs.executors import executor_for
+
+    with executor_for(jobs, scheduler) as executor:
+        source = joined(
+            [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
+        )
+        files = stoker.convert(
+            source,
+            destination,
+            streams=stream,
+            parts=parts,
+            shuffle=shuffle,
+            seed=seed,
+            compress=compress,
+            executor=executor,
+        )
+    print(
+        f"Wrote {', '.join(files[:4])}" + (f" and {len(files) - 4} more" if len(files) > 4 else ""),
+        file=sys.stderr,
+    )
 
 
 @app.command(

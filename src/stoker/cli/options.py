@@ -27,6 +27,13 @@ Section = Annotated[
     str | None,
     Option(metavar="NAME", help="The block of a CNTK config that has the reader.", rich_help_panel=_PANEL),
 ]
+Jobs = Annotated[
+    int, Option(min=1, help="Run the tasks on so many processes here.", rich_help_panel="Running")
+]
+Scheduler = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run the tasks on this Dask cluster.", rich_help_panel="Running"),
+]
 AllowCommands = Annotated[
     bool,
     Option(

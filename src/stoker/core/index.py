@@ -67,7 +67,7 @@ def _cached_index(options: object, inputs: Files, build: Callable[[], Index]) ->
     if not inputs.repeatable():
         return build()
     name = _digest(repr(options).encode(), inputs.folder, *inputs.paths.pack())
-    version = _digest(_code_version(), inputs.stamps)
+    version = _digest(code_version(), inputs.stamps)
     path = cache_folder() / f"{name}.index"
     if index := _load(path, version):
         return index
@@ -94,7 +94,7 @@ def _digest(*parts: bytes | Array) -> str:
 
 
 @functools.cache
-def _code_version() -> bytes:
+def code_version() -> bytes:
     """Return a value that changes with any code that can shape an index."""
     package = Path(__file__).parents[1]
     sources = sorted(path for layer in ("core", "formats") for path in (package / layer).rglob("*.py"))
@@ -189,5 +189,8 @@ def _sweep(folder: Path) -> None:
             return
         marker.touch()
         for path in folder.glob("[0-9a-f]" * 32 + ".*"):
-            if path.suffix in (".index", ".lock", ".part") and now - path.stat().st_mtime > _KEPT_SECONDS:
+            if (
+                path.suffix in (".index", ".job", ".lock", ".part")
+                and now - path.stat().st_mtime > _KEPT_SECONDS
+            ):
                 path.unlink()

@@ -104,6 +104,18 @@ class Outputs:
             del self._drafts[final]
 
 
+def remove_drafts(paths: list[str]) -> None:
+    """Delete what killed writers of these files have left beside them."""
+    names: dict[str, set[str]] = {}
+    for folder, name in map(os.path.split, map(os.path.realpath, paths)):
+        names.setdefault(folder, set()).add(name)
+    for folder, wanted in names.items():
+        with suppress(OSError):
+            for entry in os.listdir(folder):  # A name cut to fit may be another file's: leave those.
+                if entry.startswith(".") and entry.endswith(".part") and entry[1:-18] in wanted:
+                    os.unlink(os.path.join(folder, entry))
+
+
 @contextmanager
 def open_output(path: str | os.PathLike[str]) -> Iterator[io.BufferedWriter]:
     """Give a binary stream for one file, which appears when the block ends without error."""

@@ -1,0 +1,31 @@
+"""`stoker check`."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from stoker.cli.sources import Opened, Opening
+from stoker.core.errors import StokerError
+from stoker.jobs.check import Listing, Problem, check_source, compare
+
+
+def check_sources(arguments: Sequence[str], opening: Opening) -> int:
+    """Print every problem and a summary, and return how many there were."""
+    listings: list[Listing] = []
+
+    def problems() -> Iterator[Problem]:
+        for argument in arguments:
+            try:
+                source = Opened(argument, opening).source
+            except StokerError as error:
+                yield Problem("unreadable", str(error))
+            else:
+                listings.append((yield from check_source(argument, source)))
+        yield from compare(listings)
+
+    counts = Counter[str]()
+    for kind, text in problems():
+        counts[kind] += 1
+        print(f"{kind}: {text}")
+    found = ", ".join(f"{count:,} {kind}" for kind, count in counts.items()) or "no problems"
+    print(f"Read {sum(len(listing.ids) for listing in listings):,} records: {found}")
+    return counts.total()

@@ -1,0 +1,58 @@
+"""Writing CBF. Each block is a chunk."""
+
+import io
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker.core.arrays import Bytes, as_bytes, offsets_of
+from stoker.core.stream import Stream
+from stoker.formats.cbf import layout
+from stoker.formats.writing import Writer, glued, is_labels, narrowed, raw, refuse_empty, sparse_frames
+from stoker.source.blocks import Block
+
+
+class CbfWriter(Writer):
+    name = "CBF"
+    needs_frames = needs_classes = True
+
+    @classmethod
+    def holds(cls, stream: Stream) -> bool:
+        return stream.kind == "sparse" or (stream.is_array and stream.frame_bytes > 0)
+
+    def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
+        super().open(create)
+        self.offset = self.out["data"].write(layout.START.pack(layout.MAGIC, layout.VERSION))
+        self.chunks: list[tuple[int, int, int]] = []
+
+    def encode(self, block: Block) -> tuple[list[Bytes], int, int]:
+        parts, sizes = [], np.zeros(len(block), "<u4")
+        for name, stream in self.streams.items():
+            if stream.kind == "sparse" or is_labels(stream):
+                rows, counts = sparse_frames(block, name, stream)
+                entries = np.diff(rows.indptr[offsets_of(counts)])
+                body = [raw(entries.astype("<u4")), raw(rows.values, entries), raw(rows.indices, entries)]
+                body.append(raw(np.diff(rows.indptr).astype("<i4"), counts))
+            else:
+                frames, counts = narrowed(block, name, np.float32)
+                body = [raw(frames, counts)]
+            refuse_empty(self.name, name, block.ids, counts)
+            parts.append(glued(raw(counts.astype("<u4")), *body).data)
+            sizes = np.maximum(sizes, counts.astype("<u4"))
+        return [as_bytes(sizes), *parts], len(block), int(sizes.sum())
+
+    def write(self, encoded: tuple[list[Bytes], int, int]) -> None:
+        parts, sequences, samples = encoded
+        self.chunks.append((self.offset, sequences, samples))
+        self.offset += sum(self.out["data"].write(part.data) for part in parts)
+
+    def finish(self) -> None:
+        header = layout.HEADER.pack(layout.MAGIC, len(self.chunks), len(self.streams))
+        for name, stream in self.streams.items():
+            storage = layout.SPARSE if stream.kind == "sparse" or is_labels(stream) else layout.DENSE
+            dimension = stream.classes if is_labels(stream) else np.prod(stream.frame_shape, dtype=np.int64)
+            header += layout.STREAM_HEAD.pack(storage, len(name.encode())) + name.encode()
+            header += layout.STREAM_TAIL.pack(layout.FLOAT32, dimension)
+        self.out["data"].write(
+            header + np.array(self.chunks, layout.CHUNK).tobytes() + layout.END.pack(self.offset)
+        )

@@ -1,0 +1,101 @@
+"""Writing a stream as an HTK archive with its SCP, or as an MLF with its state list."""
+
+import io
+import os
+import struct
+from abc import abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.errors import StokerError
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings, encode
+from stoker.formats.writing import Writer, class_numbers, glued, merged, narrowed, refuse_empty
+from stoker.source.blocks import Block
+
+_TICKS = 100_000  # 10 ms, in HTK's units of 100 ns.
+_USER_KIND = 9
+_MOST_COLUMNS = 8191  # The header holds a frame's bytes in a signed short.
+
+
+class HtkFormat(Writer):
+    """What features and labels share."""
+
+    name = "HTK"
+    forbidden_in_ids = b'="*[]'
+    needs_distinct_ids = needs_frames = needs_classes = True
+
+    @classmethod
+    def holds(cls, stream: Stream) -> bool:
+        return (
+            stream.is_array
+            and len(stream.frame_shape) <= 1
+            and 0 < np.prod(stream.frame_shape) <= _MOST_COLUMNS
+        )
+
+    def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
+        super().open(create)
+        self.out["data"].write(self._header())
+
+    @abstractmethod
+    def _header(self) -> bytes: ...
+
+
+class HtkWriter(HtkFormat):
+    """`files` has the archive as "data", and its "scp"."""
+
+    frames = 0
+
+    def _header(self) -> bytes:
+        [stream] = self.streams.values()
+        period = round(1e7 / stream.rate) if stream.rate else _TICKS
+        return struct.pack(">iihh", self.frames, period, 4 * int(np.prod(stream.frame_shape)), _USER_KIND)
+
+    def encode(self, block: Block) -> tuple[Strings, Array, Ints]:
+        [name] = self.streams
+        frames, counts = narrowed(block, name, ">f4")
+        refuse_empty(self.name, name, block.ids, counts)
+        return block.ids, frames, counts
+
+    def write(self, encoded: tuple[Strings, Array, Ints]) -> None:
+        ids, frames, counts = encoded
+        bounds = self.frames + offsets_of(counts)
+        self.frames = int(bounds[-1])
+        if self.frames >= 2**31:
+            raise StokerError("an HTK archive holds at most 2,147,483,647 frames; write more parts")
+        # Readers strip one extension from a name, and "..." stands for the list's folder.
+        place = encode(f".fea=.../{os.path.basename(self.files['data'])}[").tobytes()
+        lines = glued(ids, place, Strings.numbers(bounds[:-1]), b",", Strings.numbers(bounds[1:] - 1), b"]\n")
+        self.out["data"].write(frames.data)
+        self.out["scp"].write(lines.data.data)
+
+    def finish(self) -> None:
+        self.out["data"].seek(0)
+        self.out["data"].write(self._header())
+
+
+class MlfWriter(HtkFormat):
+    """`files` has the MLF as "data", and its "states"."""
+
+    def _header(self) -> bytes:
+        return b"#!MLF!#\n"
+
+    def encode(self, block: Block) -> memoryview:
+        [(name, stream)] = self.streams.items()
+        labels, counts = class_numbers(block, name, stream.classes)
+        refuse_empty(self.name, name, block.ids, counts)
+        firsts = offsets_of(counts)
+        bounds = np.union1d(np.flatnonzero(labels[1:] != labels[:-1]) + 1, firsts)
+        lines_each = np.diff(np.searchsorted(bounds, firsts))
+        origins = firsts[:-1].repeat(lines_each)
+        starts, ends = (Strings.numbers((times - origins) * _TICKS) for times in (bounds[:-1], bounds[1:]))
+        lines = glued(starts, b" ", ends, b" s", Strings.numbers(labels[bounds[:-1]].astype(np.int64)), b"\n")
+        return glued(b'"', block.ids, b'.lab"\n', merged(lines, lines_each), b".\n").data.data
+
+    def finish(self) -> None:
+        [stream] = self.streams.values()
+        self.out["states"].write(
+            glued(b"s", Strings.numbers(np.arange(stream.classes or 1)), b"\n").data.data
+        )

@@ -1,0 +1,125 @@
+"""Writing one stream as a Kaldi archive, and its scp."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.errors import StokerError
+from stoker.core.sparse import SparseRows
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings, encode
+from stoker.formats.kaldi import compression
+from stoker.formats.writing import Files, Writer, glued, is_labels, merged, narrowed, printed, raw
+from stoker.source.blocks import Block
+
+_TOKENS = Strings.of(
+    ["\0BFM \4\0\0\0\0\4\0\0\0\0", "\0BCM ", "\0BCM2 ", "\0BCM3 "]
+)  # By kind; first, an empty matrix.
+
+
+def _tagged(values: Array, dtype: str = "<i4") -> Array:
+    """Return each number after its size byte."""
+    stored = np.empty(values.shape, [("size", "u1"), ("value", dtype)])
+    stored["size"], stored["value"] = np.dtype(dtype).itemsize, values
+    return stored
+
+
+class KaldiWriter(Writer):
+    """`files` has the archive as "data", and may have an "scp". `listed_as` is the archive's name in that."""
+
+    name = "a Kaldi table"
+    forbidden_in_ids = b""
+
+    def __init__(
+        self, streams: Mapping[str, Stream], files: Files, listed_as: str, *, text: bool, compress: bool
+    ) -> None:
+        super().__init__(streams, files)
+        [(self.stream_name, self.stream)] = streams.items()
+        self.listed_as, self.text, self.compress, self.offset = listed_as, text, compress, 0
+
+    @classmethod
+    def holds(cls, stream: Stream) -> bool:
+        return stream.kind in ("text", "sparse") or (
+            stream.is_array and len(stream.frame_shape) <= 2 - stream.timed
+        )
+
+    def encode(self, block: Block) -> tuple[Strings, Strings]:
+        name, stream = self.stream_name, self.stream
+        if stream.kind == "text":
+            parts = self._lines(block)
+        elif stream.kind == "sparse":
+            parts = self._posteriors(*block.rows(name))
+        elif is_labels(stream) or (
+            stream.kind == "integer" and not stream.timed and len(stream.frame_shape) == 1
+        ):
+            parts = self._integers(*narrowed(block, name, np.int32))
+        else:
+            double = stream.dtype == np.float64 and not self.text
+            parts = self._floats(block, *narrowed(block, name, np.float64 if double else np.float32))
+        return block.ids, glued(block.ids, b" ", *parts)
+
+    def write(self, encoded: tuple[Strings, Strings]) -> None:
+        ids, records = encoded
+        self.out["data"].write(records.data.data)
+        if "scp" in self.out:
+            offsets = Strings.numbers(self.offset + records.starts + (ids.ends - ids.starts) + 1)
+            self.out["scp"].write(
+                glued(ids, encode(f" {self.listed_as}:").tobytes(), offsets, b"\n").data.data
+            )
+        self.offset += len(records.data)
+
+    def _lines(self, block: Block) -> list[Strings | bytes]:
+        texts = block.values(self.stream_name)
+        for i, text in enumerate(texts):
+            if "\n" in text or "\0" in text or text != text.strip(" \t\r"):
+                raise StokerError(
+                    f"{self.name} cannot hold the line break or outer blanks in record {block.ids[i]!r}"
+                )
+        return [Strings.of(texts), b"\n"]
+
+    def _posteriors(self, frames: SparseRows, counts: Ints) -> list[Strings | bytes]:
+        if self.text:
+            return [merged(glued(b"[", printed(frames, b" "), b" ] "), counts), b"\n"]
+        sizes = np.diff(frames.indptr)
+        pairs = _tagged(np.stack([frames.indices, frames.values.view(np.int32)], axis=1))
+        return [b"\0B", raw(_tagged(counts)), merged(glued(raw(_tagged(sizes)), raw(pairs, sizes)), counts)]
+
+    def _integers(self, frames: Array, counts: Ints) -> list[Strings | bytes]:
+        if self.text:
+            numbers = merged(printed(frames), counts)
+            return [Strings(numbers.data, np.minimum(numbers.starts + 1, numbers.ends), numbers.ends), b" \n"]
+        single = not self.stream.timed and not self.stream.shape
+        return [
+            b"\0B",
+            b"" if single else raw(_tagged(counts * frames.shape[1])),
+            raw(_tagged(frames), counts),
+        ]
+
+    def _floats(self, block: Block, frames: Array, counts: Ints) -> list[Strings | bytes]:
+        shape, letter = self.stream.frame_shape, b"D" if frames.dtype == np.float64 else b"F"
+        axes = len(shape) + self.stream.timed
+        if not self.stream.timed and axes:  # A record's one frame is the whole vector or matrix.
+            frames, counts = frames.reshape(len(counts) * shape[0], -1), counts * shape[0]
+        if self.text:
+            rows = merged(glued(b"\n " * (axes == 2), printed(frames), b" " * (axes == 2)), counts)
+            return [b" [", rows, b"]\n" if axes == 2 else b" ]\n"] if axes else [rows, b"\n"]
+        if axes == 0:
+            return [b"\0B", raw(_tagged(frames, frames.dtype.str))]
+        if axes == 1:
+            return [b"\0B" + letter + b"V ", raw(_tagged(counts)), raw(frames, counts)]
+        if self.compress:
+            return self._compressed(block, frames, counts)
+        sizes = np.stack([counts, (counts > 0) * frames.shape[1]], axis=1)
+        return [b"\0B" + letter + b"M ", raw(_tagged(sizes)), raw(frames, counts)]
+
+    def _compressed(self, block: Block, frames: Array, counts: Ints) -> list[Strings | bytes]:
+        filled = np.flatnonzero(counts)
+        kinds, sizes, data = np.zeros_like(counts), np.zeros_like(counts), np.zeros(0, np.uint8)
+        try:
+            if len(filled):
+                kinds[filled], data, offsets = compression.encode_all(frames, counts[filled])
+                sizes[filled] = np.diff(offsets)
+        except compression.BadMatrixError as error:
+            raise StokerError(f"record {block.ids[filled[error.item]]!r}: {error.problem}") from None
+        return [_TOKENS.take(kinds), raw(data, sizes)]

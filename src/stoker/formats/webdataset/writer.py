@@ -1,0 +1,146 @@
+"""Writing WebDataset shards. Members have no owner or time, so equal records give equal bytes."""
+
+import functools
+import io
+import json
+import logging
+import re
+import struct
+import tarfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Array
+from stoker.core.errors import StokerError
+from stoker.core.pixels import EncodedImage
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.formats.writing import Writer, is_labels
+from stoker.source.blocks import Block
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+_LOWEST_AUDIO_RATE = 1000
+_IMAGE_TYPES = {b"\xff\xd8": "jpg", b"\x89P": "png"}
+
+
+def _key(text: str) -> str:
+    """Return an id that readers will not cut at a dot, and that cannot lead out of a folder when unpacked."""
+    return re.sub(r"[.\0]|^/|/$|^_(?=_)", lambda found: "-" if found[0] == "_" else "_", text)
+
+
+class TarWriter(Writer):
+    name = "WebDataset"
+
+    @classmethod
+    def holds(cls, stream: Stream) -> bool:
+        return stream.kind != "sparse" and stream.collate is None
+
+    @classmethod
+    def check(cls, table: Table) -> None:
+        super().check(table)
+        if len({name.lower() for name in table.columns}) < len(table.columns) or "/" in "".join(
+            table.columns
+        ):
+            raise StokerError(
+                f"fields in {cls.name} ignore case and cannot hold '/'; rename {list(table.columns)}"
+            )
+        keys = Strings.of(map(_key, table.ids))
+        for i in np.union1d(keys.repeats(), np.flatnonzero(keys.starts == keys.ends))[:1]:
+            raise StokerError(
+                f"{cls.name} needs distinct ids, but {table.ids[i]!r} is empty or like an earlier one"
+            )
+        if changed := next((key for key in table.ids if key != _key(key)), None):
+            log.warning(
+                "WebDataset cuts names at a dot, so ids such as %r are written as %r", changed, _key(changed)
+            )
+
+    def encode(self, block: Block) -> bytes:
+        parts: list[Any] = []
+        fields = [list(self._members(block, name, stream)) for name, stream in self.streams.items()]
+        for key, *members in zip(block.ids, *fields, strict=True):
+            for name, (extension, head, body) in zip(self.streams, members, strict=True):
+                named = name.lower().rpartition(".")[2] in (extension, {"jpg": "jpeg"}.get(extension))
+                info = tarfile.TarInfo(
+                    f"{_key(key)}.{name}" + ("" if named or not extension else f".{extension}")
+                )
+                info.size = len(head) + memoryview(body).nbytes
+                parts += (
+                    info.tobuf(tarfile.PAX_FORMAT, "utf-8"),
+                    head,
+                    body,
+                    bytes(-info.size % tarfile.BLOCKSIZE),
+                )
+        return b"".join(parts)
+
+    def finish(self) -> None:
+        self.out["data"].write(bytes(2 * tarfile.BLOCKSIZE))
+
+    def _members(self, block: Block, name: str, stream: Stream) -> Iterator[tuple[str, bytes, Any]]:
+        """Yield each record's extension, header and data."""
+        for i, value in enumerate(_original_images(block, name) or block.values(name)):
+            if isinstance(value, EncodedImage):
+                yield _IMAGE_TYPES[value.data[:2].tobytes()], b"", value.data
+            elif isinstance(value, str):
+                yield "txt", b"", value.encode("utf-8", "surrogateescape")
+            elif isinstance(value, bytes):
+                yield "", b"", value
+            elif stream.kind == "object":
+                yield "json", b"", _as_json(value, block.ids[i], name)
+            elif is_labels(stream) and not stream.timed:
+                yield "cls", b"", b"%d" % value
+            elif (stream.rate or 0) >= _LOWEST_AUDIO_RATE and stream.dtype == np.float32 and value.ndim <= 2:
+                yield "wav", *_as_wav(value, round(stream.rate or 0))
+            else:
+                array = np.require(value, stream.dtype, "C")
+                yield "npy", _npy_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8)
+
+
+def _original_images(block: Block, name: str) -> list[EncodedImage] | None:
+    """Return the stream as the files that it came from, if they are all of one type and read as they are."""
+    view = block.table.columns[name].view("undecoded")
+    if view is None or block.table.columns[name].stream.shape is not None:
+        return None
+    images = view.load(block.records, {})
+    kept = all(
+        isinstance(x, EncodedImage) and x.color == "rgb" and x.data[:2].tobytes() in _IMAGE_TYPES
+        for x in images
+    )
+    return images if kept else None
+
+
+def _as_json(value: Any, key: str, name: str) -> bytes:
+    try:
+        return json.dumps(value).encode()
+    except (TypeError, ValueError) as error:
+        raise StokerError(
+            f"record {key!r}: stream {name!r} can be written only as JSON, but {error}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+def _as_wav(samples: Array, rate: int) -> tuple[bytes, Array]:
+    """Return 16-bit PCM if that keeps every sample, and otherwise floats."""
+    with np.errstate(invalid="ignore"):
+        short = (samples * 32768).astype("<i2")
+    data, code = (short, 1) if np.array_equal(short, samples * 32768) else (np.ascontiguousarray(samples), 3)
+    channels = int(np.prod(samples.shape[1:]))
+    frame = channels * data.itemsize
+    form = struct.pack(
+        "<4sIHHIIHH", b"fmt ", 16, code, channels, rate, rate * frame, frame, 8 * data.itemsize
+    )
+    head = (
+        struct.pack("<4sI4s", b"RIFF", 36 + data.nbytes, b"WAVE")
+        + form
+        + struct.pack("<4sI", b"data", data.nbytes)
+    )
+    return head, data.reshape(-1).view(np.uint8)

@@ -1,0 +1,168 @@
+"""What the writers of all formats share. They build bytes with whole-array operations on `Strings`."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
+from stoker.core.errors import StokerError
+from stoker.core.sparse import SparseRows
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.source.blocks import Block
+from stoker.source.table import Table
+
+Files = Mapping[str, str]  # Paths by role.
+
+
+class Writer(ABC):
+    """Writes some streams of one part of a corpus. `encode` runs on threads, and `write` in order."""
+
+    name: ClassVar[str]
+    forbidden_in_ids: ClassVar[bytes | None] = None  # Besides blanks. `None`: any id will do.
+    needs_distinct_ids: ClassVar[bool] = False
+    needs_frames: ClassVar[bool] = False
+    needs_classes: ClassVar[bool] = False
+
+    def __init__(self, streams: Mapping[str, Stream], files: Files) -> None:
+        self.streams, self.files = streams, files
+
+    @classmethod
+    @abstractmethod
+    def holds(cls, stream: Stream) -> bool:
+        """Tell whether the format can hold this stream."""
+
+    @classmethod
+    def check(cls, table: Table) -> None:
+        """Raise if the index shows something that the format cannot hold."""
+        for name, column in table.columns.items():
+            if not cls.holds(column.stream):
+                raise StokerError(
+                    f"{cls.name} cannot hold stream {name!r}, which is {column.stream}. Leave the stream out, "
+                    "transform it, or write another format."
+                )
+            if cls.needs_frames and column.lengths is not None and column.exact:
+                refuse_empty(cls.name, name, table.ids, column.lengths)
+        if cls.forbidden_in_ids is not None:
+            heads, _ = table.ids.split(bytes(range(33)) + cls.forbidden_in_ids)
+            for i in np.flatnonzero((heads.ends != table.ids.ends) | (heads.ends == heads.starts))[:1]:
+                others = f" or any of {cls.forbidden_in_ids.decode()}" * bool(cls.forbidden_in_ids)
+                raise StokerError(
+                    f"an id in {cls.name} cannot be empty or hold blanks{others}, as {table.ids[i]!r} does"
+                )
+        for i in table.ids.repeats()[:1] if cls.needs_distinct_ids else ():
+            raise StokerError(f"ids in {cls.name} must differ, but {table.ids[i]!r} occurs more than once")
+
+    def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
+        self.out = {role: create(path) for role, path in self.files.items()}
+
+    @abstractmethod
+    def encode(self, block: Block) -> Any:
+        """Return the block's bytes, in the form that `write` takes."""
+
+    def write(self, encoded: Any) -> None:
+        self.out["data"].write(encoded)
+
+    def finish(self) -> None:  # noqa: B027 - most formats have no trailer
+        """Write what follows the last block."""
+
+
+def refuse_empty(form: str, name: str, ids: Strings, counts: Ints) -> None:
+    for i in np.flatnonzero(counts == 0)[:1]:
+        raise StokerError(
+            f"{form} cannot hold record {ids[i]!r}, which has no frames of {name!r}. Filter it out."
+        )
+
+
+def is_labels(stream: Stream) -> bool:
+    return (
+        stream.kind == "integer"
+        and stream.shape == ()
+        and (stream.dtype.itemsize > 2 or bool(stream.classes))
+    )
+
+
+def narrowed(block: Block, name: str, dtype: Any) -> tuple[Array, Ints]:
+    """Return a stream's frames as rows of `dtype`, which must keep every value, and each record's count."""
+    frames, counts = block.frames(name)
+    frames = frames.reshape(len(frames), int(np.prod(frames.shape[1:])))
+    with np.errstate(all="ignore"):
+        stored = frames.astype(dtype, copy=False)
+        if not np.can_cast(frames.dtype, dtype):
+            for row, column in np.argwhere((stored.astype(frames.dtype) != frames) & (frames == frames))[:1]:
+                key = block.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
+                raise StokerError(
+                    f"record {key!r} has the value {frames[row, column]} in {name!r}, which the format's "
+                    f"{np.dtype(dtype).name} cannot hold exactly. To round, transform the stream with astype."
+                )
+    return stored, counts
+
+
+def class_numbers(block: Block, name: str, classes: int | None) -> tuple[Array, Ints]:
+    labels, counts = narrowed(block, name, np.int32)
+    for row in np.flatnonzero((labels < 0) | (labels >= (classes or 2**31 - 1)))[:1]:
+        key = block.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
+        raise StokerError(f"record {key!r} has {labels[row, 0]} in {name!r}, which is no class number")
+    return labels[:, 0], counts
+
+
+def sparse_frames(block: Block, name: str, stream: Stream) -> tuple[SparseRows, Ints]:
+    """Return a sparse stream's frames, or class numbers as one-hot rows."""
+    if stream.kind == "sparse":
+        return block.rows(name)
+    labels, counts = class_numbers(block, name, stream.classes)
+    return SparseRows(np.arange(len(labels) + 1), labels, np.ones(len(labels), np.float32)), counts
+
+
+def raw(array: Array, counts: Ints | None = None) -> Strings:
+    """Return the bytes of each item of an array, or of each run of `counts` items."""
+    size = array.itemsize * int(np.prod(array.shape[1:]))
+    bounds = np.arange(len(array) + 1) if counts is None else offsets_of(counts)
+    return Strings.packed(as_bytes(np.ascontiguousarray(array)), bounds * size)
+
+
+def glued(*parts: Strings | bytes) -> Strings:
+    """Return the parts joined item by item, with the items end to end. `bytes` are the same in every item."""
+    count = next(len(part) for part in parts if isinstance(part, Strings))
+    columns = [
+        part
+        if isinstance(part, Strings)
+        else raw(np.frombuffer(part, np.uint8)[None]).take(np.zeros(count, np.int64))
+        for part in parts
+    ]
+    sizes = [column.ends - column.starts for column in columns]
+    offsets = offsets_of(np.sum(sizes, axis=0))
+    data, at = memory.empty((int(offsets[-1]),)), offsets[:-1].copy()
+    for column, size in zip(columns, sizes, strict=True):
+        memory.copy_from(column.starts + column.data.ctypes.data, size, data, at)
+        at += size
+    return Strings.packed(data, offsets)
+
+
+def merged(items: Strings, counts: Ints) -> Strings:
+    """Return each run of `counts` items, which lie end to end, as one."""
+    return Strings.packed(
+        items.data, np.append(items.starts, items.ends[-1:] if len(items) else 0)[offsets_of(counts)]
+    )
+
+
+def printed(frames: Array | SparseRows, glue: bytes = b":") -> Strings:
+    """Return each frame as text, with a space before each value or each index, `glue` and value."""
+    from stoker.formats import _printing
+
+    if isinstance(frames, SparseRows):
+        values, indices, rows = frames.values, np.array(frames.indices, np.int32), frames.indptr.copy()
+    else:
+        values, indices, rows = (
+            frames.reshape(-1),
+            np.zeros(0, np.int32),
+            np.arange(len(frames) + 1) * frames.shape[1],
+        )
+    out = memory.empty((len(values) * _printing.VALUE_BYTES + len(indices) * _printing.INDEX_BYTES,))
+    with np.errstate(invalid="ignore"):
+        _printing.print_rows(values.astype(np.float64), indices, ord(glue), rows, out)
+    return Strings.packed(out[: rows[-1]], rows)

@@ -1,0 +1,136 @@
+"""Reading all of some sources, to find what would go wrong in training."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core.arrays import Ints, offsets_of
+from stoker.core.draws import Draw
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.progress import progress
+from stoker.core.strings import Strings
+from stoker.core.threads import default_threads
+from stoker.reader.prefetch import prefetch
+from stoker.source.base import Source, blocks_of, is_streaming
+from stoker.source.blocks import Block, blocks_in
+
+# Streams are meant to be aligned if most records agree in length. Those of different sources also if their
+# lengths are usually this close, as when every alignment is two frames short.
+_ALIGNED_SHARE = 0.8
+_ALIGNED_RATIO = 1.1
+
+
+class Problem(NamedTuple):
+    kind: str
+    text: str
+
+
+class Listing(NamedTuple):
+    """What a source has been found to hold. Lengths are -1 where a record is bad."""
+
+    label: str
+    ids: Strings
+    lengths: dict[str, Ints]
+    whole: bool  # Whether it could be read to its end.
+
+
+def check_source(label: str, source: Source) -> Generator[Problem, None, Listing]:
+    """Yield the problems within one source, and return what comparing it with others needs."""
+    ids, lengths, whole = [], dict[str, list[Ints]](), True
+
+    def tasks() -> Generator[Callable[[], tuple[Block, list[Problem], dict[str, Ints]]], None, None]:
+        for table in blocks_of(source, Draw()):
+            yield from (partial(_check_block, block) for block in blocks_in(table, np.arange(len(table))))
+
+    try:
+        total = None if is_streaming(source) else len(source)
+        with (
+            progress(f"Checking {label}", total) as advance,
+            closing(prefetch(tasks(), default_threads())) as results,
+        ):
+            for block, problems, counts in results:
+                yield from problems
+                ids.append(Strings.packed(*block.ids.pack()))
+                for name, values in counts.items():
+                    lengths.setdefault(name, []).append(values)
+                advance(len(block))
+        left_out = {} if total is None else next(blocks_of(source, Draw())).left_out
+    except StokerError as error:
+        whole, left_out = False, {}
+        yield Problem("unreadable", str(error))
+    for reason, count in left_out.items():
+        yield Problem("left out", f"{label}: {count:,} records are left out when it is opened ({reason})")
+    listing = Listing(
+        label, Strings.concat(ids), {name: np.concatenate(parts) for name, parts in lengths.items()}, whole
+    )
+    for key in listing.ids.take(listing.ids.repeats()):
+        yield Problem("duplicate id", f"{label}: {key!r} occurs again")
+    return listing
+
+
+def _check_block(block: Block) -> tuple[Block, list[Problem], dict[str, Ints]]:
+    table, problems, lengths = block.table, [], {}
+    try:
+        for record in block.records[np.isin(block.records, list(table.faults))][:1].tolist():
+            table.record(record)  # Raises.
+        for name, stream in table.streams.items():
+            if stream.kind == "sparse":
+                rows, counts = block.rows(name)
+                values, bounds = rows.values, rows.indptr[offsets_of(counts)]
+            elif stream.is_array:
+                values, counts = block.frames(name)
+                bounds = offsets_of(counts) * (values.size // max(len(values), 1))
+            else:
+                block.values(name)
+                continue
+            if stream.timed:
+                lengths[name] = counts
+            if values.dtype.kind == "f" and not (finite := np.isfinite(values.reshape(-1))).all():
+                owners, many = np.unique(
+                    np.searchsorted(bounds, np.flatnonzero(~finite), "right") - 1, return_counts=True
+                )
+                for i, count in zip(owners.tolist(), many.tolist(), strict=True):
+                    problems.append(
+                        Problem(
+                            "not finite", f"{block.ids[i]!r}: {count} values of {name!r} are NaN or infinite"
+                        )
+                    )
+    except StokerError as error:
+        timed = [name for name, stream in table.streams.items() if stream.timed and stream.shape is not None]
+        if len(block) == 1:
+            text = str(error) if isinstance(error, FormatError) else f"{block.ids[0]!r}: {error}"
+            return block, [Problem("bad record", text)], {name: np.array([-1]) for name in timed}
+        halves = [_check_block(Block(table, records)) for records in np.array_split(block.records, 2)]
+        problems = [problem for _, found, _ in halves for problem in found]
+        lengths = {name: np.concatenate([counts[name] for _, _, counts in halves]) for name in timed}
+    return block, problems, lengths
+
+
+def compare(listings: Sequence[Listing]) -> Iterator[Problem]:
+    """Yield the records that lack a partner, and those whose streams should be of one length but are not."""
+    for other in listings[1:]:
+        for a, b in ((listings[0], other), (other, listings[0])):
+            for key in a.ids.take(np.flatnonzero(b.ids.find(a.ids) < 0)) if b.whole else ():
+                yield Problem("missing partner", f"{key!r} is in {a.label}, but not in {b.label}")
+    timed = [(listing, name) for listing in listings for name in listing.lengths]
+    aligned: set[int] = set()
+    for (_, (a, name)), (j, (b, other_name)) in itertools.combinations(enumerate(timed), 2):
+        partners = np.arange(len(a.ids)) if a is b else b.ids.find(a.ids)
+        records = np.flatnonzero(partners >= 0)
+        here, there = a.lengths[name][records], b.lengths[other_name][partners[records]]
+        known = (here >= 0) & (there >= 0)
+        if j in aligned or not known.any():
+            continue
+        ratio = np.median((np.maximum(here, there) / np.maximum(np.minimum(here, there), 1))[known])
+        if np.mean((here == there)[known]) >= _ALIGNED_SHARE or (a is not b and ratio <= _ALIGNED_RATIO):
+            aligned.add(j)
+            first, second = (repr(name), repr(other_name)) if a is b else (a.label, b.label)
+            for i in np.flatnonzero(known & (here != there)).tolist():
+                yield Problem(
+                    "length mismatch",
+                    f"{a.ids[records[i]]!r} has {here[i]} frames in {first}, but {there[i]} in {second}",
+                )

@@ -1,0 +1,109 @@
+"""Getting a job's shared work to its tasks, and telling whether an earlier run did the same work."""
+
+import hashlib
+import io
+import os
+import pickle
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+import numpy as np
+
+from stoker.core.errors import StokerError
+from stoker.core.files import INODE, MODIFIED, SIZE, Files
+
+T = TypeVar("T")
+
+_KNOWN_CODE = (
+    "stoker",
+    "numpy",
+    "builtins",
+    "collections",
+    "functools",
+    "copyreg",
+    "cloudpickle",
+    "dataclasses",
+)
+
+
+class Identity(cloudpickle.Pickler):  # type: ignore[misc]
+    """What a job reads and does.
+
+    `digest` changes with its files, options and code. It is `complete` unless the job runs a user's code, which
+    may read anything, or cannot be pickled at all.
+    """
+
+    def __init__(self, work: object) -> None:
+        self._pickled, self._stamps, self.complete = io.BytesIO(), set[tuple[int, ...]](), True
+        super().__init__(self._pickled)
+        try:
+            self.dump(work)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            self._pickled.write(os.urandom(16))
+            self.complete = False
+        self.digest = hashlib.sha256(self._pickled.getvalue()).hexdigest()[:32]
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        # Pickle notes which equal values are one object. That differs between a fresh and a cached index.
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return f"{value.dtype}{value.shape}".encode() + hashlib.sha256(data.data).digest()
+        if isinstance(value, str | np.dtype):
+            return ascii(value).encode()
+        if isinstance(value, Files):
+            self._stamps.update(map(tuple, value.stamps[:, [SIZE, MODIFIED, INODE]].tolist()))
+        code = value if isinstance(value, type | types.FunctionType) else type(value)
+        self.complete &= str(code.__module__).partition(".")[0] in _KNOWN_CODE
+        return None
+
+    def reads(self, path: str) -> bool:
+        """Tell whether the job takes data from this file."""
+        with suppress(OSError):
+            status = os.stat(path)
+            return (status.st_size, status.st_mtime_ns, status.st_ino) in self._stamps
+        return False
+
+
+@dataclass(frozen=True)
+class Parcel(Generic[T]):
+    """A value that is here, or in a file that workers can read. The file is used only if it is unchanged."""
+
+    value: T | None = None
+    path: str = ""
+    digest: str = ""
+
+    def open(self) -> T:
+        if self.value is not None:
+            return self.value
+        try:
+            with open(self.path, "rb") as file:
+                data = file.read()
+        except OSError as error:
+            raise StokerError(
+                f"a worker cannot read {self.path}. All workers must share the file system."
+            ) from error
+        if hashlib.sha256(data).hexdigest() != self.digest:
+            raise StokerError(f"{self.path} changed while the job ran. Run the job again.")
+        value: T = pickle.loads(data)
+        return value
+
+
+@contextmanager
+def shipped(value: T, beside: str | None) -> Iterator[Parcel[T]]:
+    """Give a parcel of `value`. With `beside`, it is stored once next to that output, and not in each task."""
+    if beside is None:
+        yield Parcel(value)
+        return
+    folder, name = os.path.split(os.path.abspath(beside))
+    data, path = cloudpickle.dumps(value), os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
+    try:
+        with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+        yield Parcel(None, path, hashlib.sha256(data).hexdigest())
+    finally:
+        with suppress(OSError):
+            os.unlink(path)
