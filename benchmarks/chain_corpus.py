@@ -42,7 +42,7 @@ def supervision(arcs, frames, label_dim, weight=1.0):
 
 
 def lattice(rng, frames, phones):
-    """Return arcs (source, target, pdf + 1, cost) of random phones, which may start two frames early or late."""
+    """Return arcs (source, target, pdf + 1, cost) of random phones, which may be two frames off."""
     begins = np.flatnonzero(np.append(True, rng.random_sample(frames - 1) < 0.4)).tolist()
     rivals = [rng.choice(phones, 1 + (rng.random_sample() < 0.15), replace=False).tolist() for _ in begins]
     arcs, layer, count = [], {(-1, 0): 0}, 1

@@ -57,7 +57,8 @@ def jobs(work):
     yield job("normalize-tiny", "Normalize 10 egs", "tiny", normalize, egs)
     pipe = (
         f"{plain} {PLAIN} --num-frames=150,110,90 {posteriors} ark:- | "
-        "nnet3-shuffle-egs --buffer-size=5000 ark:- ark:- | nnet3-merge-egs --minibatch-size=1:64 ark:- ark:/dev/null"
+        "nnet3-shuffle-egs --buffer-size=5000 ark:- ark:- | "
+        "nnet3-merge-egs --minibatch-size=1:64 ark:- ark:/dev/null"
     )
     yield Job(
         "chunks",

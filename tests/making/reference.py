@@ -8,7 +8,7 @@ f32 = np.float32
 
 
 def best_splits(length, widths, overlap):
-    """Return the splits that an utterance may take, each sorted, in the order in which Kaldi draws from them."""
+    """Return the splits that an utterance may take, each sorted, in the order that Kaldi lists them."""
     main, longest = widths[0], 2 * max(widths) + widths[0]
 
     def duration(split):

@@ -23,8 +23,10 @@ EDGES = "--left-context=9 --right-context=130 --left-context-initial=0 --right-c
 # These leave no uneven gaps, so Kaldi repeats itself. The digests are of what Kaldi 5.5.1172 wrote.
 KALDI_WROTE = {
     f"{PLAIN} ark:cm.ark ark:hard.ark ark:out": "29b547bbece4",
-    f"{PLAIN} --num-frames=7,5 --num-frames-overlap=3 --left-context=1 {IVECTORS} scp:cm.scp ark:soft.ark ark:out": "e5d403be5e0b",
-    f"{PLAIN} --num-frames=8,7 --num-frames-overlap=3 --right-context=1 ark:fm.ark scp:soft.scp ark:out": "a9a1f980de54",
+    f"{PLAIN} --num-frames=7,5 --num-frames-overlap=3 --left-context=1 {IVECTORS} "
+    "scp:cm.scp ark:soft.ark ark:out": "e5d403be5e0b",
+    f"{PLAIN} --num-frames=8,7 --num-frames-overlap=3 --right-context=1 "
+    "ark:fm.ark scp:soft.scp ark:out": "a9a1f980de54",
     f"{PLAIN} --num-frames=-1 {EDGES} {IVECTORS} --compress=false ark:fm.ark ark,s,cs:soft.ark ark:out": "1ca131202b1e",
     f"{PLAIN} --num-frames=20 --num-frames-overlap=12 {EDGES} ark:cm2.ark ark:soft.ark ark,t:out": "ff43c611963c",
     f"{CHAIN} --num-frames=20,14 --num-frames-overlap=9 --srand=4 --long-key {EDGES} {IVECTORS} "
@@ -226,7 +228,8 @@ def test_damage_gives_egs_or_an_error(corpus, table):
         (f"{PLAIN} --num-frames=400 ark:cm.ark ark:hard.ark ark:out", 1, "10 shorter than 400"),
         ("nnet3-chain-get-egs ark:cm.ark ark:supervision.ark ark:out", 1, "--frame-subsampling-factor"),
         (
-            f"{CHAIN} --ivectors=ark:ivectors.ark --length-tolerance=0 ark:cm.ark ark:supervision.ark ark:out",
+            f"{CHAIN} --ivectors=ark:ivectors.ark --length-tolerance=0 "
+            "ark:cm.ark ark:supervision.ark ark:out",
             1,
             "period",
         ),

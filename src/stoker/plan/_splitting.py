@@ -19,7 +19,7 @@ def _order_widths(members: Ints, main: int, falling: bool, widths: Ints) -> None
 
 @inline
 def _share_overlaps(excess: int, widths: Ints, subsampling: int, gaps: Ints) -> None:
-    """Make neighbours overlap by `excess` output frames in all, in proportion to the narrower of each pair."""
+    """Make neighbours overlap by `excess` output frames in all, each pair by its narrower one's share."""
     pairs, total = len(widths) - 1, 0
     for i in range(pairs):
         total += min(widths[i], widths[i + 1]) // subsampling

@@ -1,8 +1,8 @@
 """Cutting utterances into chunks of a few widths, by Kaldi's rules.
 
-A *split* is any number of chunks of the main width, and up to two of the others. An utterance takes one of the
-splits that fit its length best, in rising or falling order. What the split has too much becomes overlaps, and
-what it has too little becomes gaps. The caller makes the random choices, so that they can be Kaldi's own.
+A *split* is any number of chunks of the main width, and up to two of the others. An utterance takes one of
+the splits that fit its length best, in rising or falling order. Its chunks overlap if they are too long in
+all, and have gaps if too short. The caller makes the random choices, so that they can be Kaldi's own.
 """
 
 import itertools
@@ -25,7 +25,7 @@ _NEAR_TIE = np.float32(1.9999)
 
 @dataclass(frozen=True, eq=False)
 class Cuts:
-    """Chunk `i` is `widths[i]` input frames from `starts[i]` of utterance `utterances[i]`, in rising order."""
+    """Chunk `i` is `widths[i]` input frames from `starts[i]` of utterance `utterances[i]`. They are sorted."""
 
     utterances: Ints
     starts: Ints
@@ -55,7 +55,7 @@ class Cuts:
 
 
 class Choices(NamedTuple):
-    """Utterance `i` may take the splits `splits[firsts[i]:][:counts[i]]`, and `repeats[i]` more main chunks."""
+    """Utterance `i` takes one of `splits[firsts[i]:][:counts[i]]`, and `repeats[i]` more main chunks."""
 
     lengths: Ints
     repeats: Ints

@@ -40,10 +40,10 @@ def chunks(
     """Return the records cut into chunks of these widths, as Kaldi cuts egs, and anew in each epoch.
 
     The streams in `inputs` (by default the dense ones) get `left` and `right` frames of context, with the
-    record's edges repeated. Other streams with a time axis get one frame for every `subsampling` input frames,
-    and may come at either rate. A stream in `periods` has a row every so many frames, like online ivectors, and
-    gives each chunk the row at its middle. `weights` names a new stream that makes the frames which chunks
-    share count once. Lengths may disagree by `tolerance` frames. A batch holds chunks of one width.
+    record's edges repeated. Other streams with a time axis get one frame for every `subsampling` input
+    frames, and may come at either rate. A stream in `periods` has a row every so many frames, like online
+    ivectors, and gives each chunk the row at its middle. `weights` names a new stream that makes the frames
+    which chunks share count once. Lengths may disagree by `tolerance` frames. A batch holds one width.
 
     >>> from stoker import from_arrays
     >>> corpus = from_arrays(x=[np.arange(8.0)], y=[np.arange(8)], ids=["utt"])
@@ -161,8 +161,8 @@ class _Chunker:
                 expected = f"one for every {span}" if span > 1 else "as many"
                 faults[record] = FormatError(
                     f"{table.ids[record]!r} has {frames[record]} frames of {by!r} and {counts[record]} of "
-                    f"{name!r}, where chunks need {expected}. {len(records):,} of {len(table):,} records differ. "
-                    "Check the streams and subsampling=, or allow small differences with tolerance=.",
+                    f"{name!r}, where chunks need {expected}. {len(records):,} of {len(table):,} records "
+                    "differ. Check the streams and subsampling=, or allow small differences with tolerance=.",
                     key=table.ids[record],
                 )
             if len(records) > MOST_FAULTS or (len(records) == len(table) > 0 and not self.in_blocks):
@@ -207,7 +207,7 @@ class _Cut(Column):
         self.sliceable = base.sliceable
 
     def _inside(self, pieces: Pieces) -> tuple[Pieces, Ints]:
-        """Return the frames of `base` that the pieces need, and where each piece starts, counted from those."""
+        """Return the frames of `base` that the pieces need, and where each piece starts among them."""
         assert self.base.lengths is not None
         records = self.records[pieces.records]
         firsts, last = self.starts[pieces.records] + pieces.starts * self.step, self.base.lengths[records] - 1
@@ -218,7 +218,7 @@ class _Cut(Column):
     def _positions(self, inside: Pieces, firsts: Ints, counts: Ints) -> Ints:
         """Return where each frame of the pieces is among the frames `inside`, laid end to end."""
         frames = np.repeat(firsts, counts) + spread(np.zeros_like(counts), counts) * self.step
-        nearest = frames.clip(0, np.repeat(inside.counts - 1, counts))
+        nearest: Ints = frames.clip(0, np.repeat(inside.counts - 1, counts))
         return nearest + np.repeat(offsets_of(inside.counts)[:-1], counts)
 
     def warm(self, records: Ints, memo: Memo) -> None:

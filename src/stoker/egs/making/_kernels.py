@@ -100,7 +100,7 @@ def cut_posteriors(
                         at += 2
                     if total != 0:
                         _put_cell(out, to, int(column))
-                        _put_cell(out, to + 5, f32(total).view(i32))
+                        _put_cell(out, to + 5, int(f32(total).view(i32)))
                         to += 10
             out[u64(head)], out[u64(head + 1)], out[u64(head + 2)] = 83, 86, 32  # "SV "
             _put_cell(out, head + 3, columns)

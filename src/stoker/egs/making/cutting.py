@@ -2,17 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.draws import Draw
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
+from stoker.egs.making.blocks import Block
 from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats, laid_out
 from stoker.egs.making.tables import Posterior
 from stoker.egs.making.utterances import Inputs, Utterance
@@ -20,53 +19,9 @@ from stoker.formats.kaldi.egs.graphs import BadGraphError
 from stoker.formats.kaldi.egs.indexes import Indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputOutline, outline_of
 from stoker.formats.kaldi.egs.parse import Supervision
-from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.plan.splitting import Cuts, Splitter
 
 _BLOCK_BYTES = 1 << 21  # Of egs that are made at once, and should stay in the processor's cache.
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Egs by columns: eg `i` has the outline `outlines[shapes[i]]`, and item `i` of each of the payloads."""
-
-    keys: Strings
-    outlines: Sequence[Outline]
-    shapes: Ints
-    payloads: Sequence[Strings]
-
-    def take(self, egs: Ints) -> "Block":
-        payloads = [column.take(egs) for column in self.payloads]
-        return replace(self, keys=self.keys.take(egs), shapes=self.shapes[egs], payloads=payloads)
-
-    def write(self, writer: EgsWriter) -> None:
-        if writer.verbatim is None:
-            egs = zip(items_of(self.keys), self.shapes.tolist(), *map(items_of, self.payloads), strict=True)
-            for key, shape, *payloads in egs:
-                writer.write(key, (self.outlines[shape], payloads))
-            return
-        templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in self.outlines]
-        fixed, count = laid_out([part for parts in templates for part in parts]), len(self.payloads) + 1
-        addresses, sizes = np.empty((2, len(self.keys), 2 * count), np.int64)
-        for i, column in enumerate((self.keys, *self.payloads)):
-            addresses[:, 2 * i], sizes[:, 2 * i] = (
-                column.starts + column.data.ctypes.data,
-                column.ends - column.starts,
-            )
-        addresses[:, 1::2] = (fixed.starts + fixed.data.ctypes.data).reshape(-1, count)[self.shapes]
-        sizes[:, 1::2] = (fixed.ends - fixed.starts).reshape(-1, count)[self.shapes]
-        at = offsets_of(sizes.reshape(-1))
-        records = memory.empty((int(at[-1]),))
-        memory.copy_from(addresses.reshape(-1), sizes.reshape(-1), records, at)
-        writer.verbatim.write(records.data)
-
-
-def items_of(column: Strings) -> list[bytes]:
-    data = column.data.data
-    return [
-        bytes(data[start:end])
-        for start, end in zip(column.starts.tolist(), column.ends.tolist(), strict=True)
-    ]
 
 
 class Contexts(NamedTuple):

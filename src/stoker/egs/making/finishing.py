@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
-from stoker.egs.making.cutting import Block, items_of
+from stoker.egs.making.blocks import Block, items_of
 from stoker.egs.making.payloads import laid_out
 from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
 from stoker.egs.making.skipping import skip

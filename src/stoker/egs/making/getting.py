@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 
-from stoker.egs.making.cutting import Block, Contexts, Cutter
+from stoker.egs.making.blocks import Block, write_blocks
+from stoker.egs.making.cutting import Contexts, Cutter
 from stoker.egs.making.utterances import Inputs, Utterances
 from stoker.egs.summary import Summary, logger
 from stoker.formats.kaldi.egs.writer import open_writers
@@ -96,9 +97,7 @@ def get(
         blocks: Iterable[Block] = (block for batch in batches for block in cutter.blocks(batch, most_egs))
         if finisher:
             blocks = stack.enter_context(closing(finisher.finished(blocks, processes, summary)))
-        for block in blocks:
-            block.write(writer)
-            summary.written += len(block.keys)
+        summary.written = write_blocks(blocks, writer)
     return summary.finish()
 
 

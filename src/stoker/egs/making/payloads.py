@@ -143,8 +143,8 @@ class Supervisions:
         self.layers = np.empty(self.bases[-1], np.int64)
         if (bad := _kernels.find_layers(self.words, self.starts, frames, self.bases, self.layers)) >= 0:
             error = graphs.BadGraphError(
-                f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its states "
-                "in time order, as chain-get-supervision makes it"
+                f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its "
+                "states in time order, as chain-get-supervision makes it"
             )
             error.item = bad
             raise error

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.egs.making import openfst
-from stoker.egs.making.openfst import ARC, Bridge, Fst, States, kaldifst
+from stoker.egs.making.openfst import Bridge, Fst, States, kaldifst
 from stoker.formats.kaldi.egs.cursor import float32, open_cursor
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
@@ -88,37 +88,25 @@ class Recipe:
         return fst
 
     def _make(self, bridge: Bridge, graphs: Graphs) -> Made:
-        parts, alignment, at = [], b"", 0
-        while at < len(graphs.stored):
-            graph, at = openfst.from_stored(graphs.stored, at)
-            if not graphs.end_to_end:
-                fst = bridge.load(graph)
-                if not fst.properties(openfst.ARCS_RISE, True):
-                    raise FormatError(
-                        "the states of a constrained graph are not in time order; it is damaged"
-                    )
-            else:
-                fst = _without_epsilons(bridge, graph)
+        parts, alignment = [], b""
+        for graph in openfst.stored_graphs(graphs.stored):
+            fst = _without_epsilons(bridge, graph) if graphs.end_to_end else bridge.load(graph)
+            if not (graphs.end_to_end or fst.properties(openfst.ARCS_RISE, True)):
+                raise FormatError("the states of a constrained graph are not in time order; it is damaged")
             if self.transitions:
                 kaldifst.rmepsilon(fst)
                 graph = bridge.states(_not_empty(fst))
                 alignment = _random_pdfs(graph, self.transitions, graphs.seed)
                 fst = _unconstrained(bridge, graph, self.transitions)
             if self.normalization:
-                loose = graphs.end_to_end or self.transitions
-                fst = self._composed(fst) if loose else self._normalized(fst)
+                kaldifst.arcsort(fst, "olabel")
+                fst = _not_empty(kaldifst.compose(fst, self._normalizer))
+                if not (graphs.end_to_end or self.transitions):
+                    # Kaldi does both steps before composing too. That changes no cost, and saves no time.
+                    kaldifst.minimize(_determinized(fst))
+                    fst = kaldifst.determinize(fst)  # This only renumbers the states, breadth-first.
             parts.append(bridge.stored(fst))
         return Made(b"".join(parts), alignment)
-
-    def _composed(self, fst: Fst) -> Fst:
-        kaldifst.arcsort(fst, "olabel")
-        return _not_empty(kaldifst.compose(fst, self._normalizer))
-
-    def _normalized(self, fst: Fst) -> Fst:
-        # Kaldi also minimizes before composing, which takes longer than it saves.
-        fst = _determinized(self._composed(_determinized(fst)))
-        kaldifst.minimize(fst)
-        return kaldifst.determinize(fst)  # Being deterministic, it is only renumbered, breadth-first.
 
 
 def _not_empty(fst: Fst) -> Fst:
@@ -131,10 +119,8 @@ def _without_epsilons(bridge: Bridge, graph: States) -> Fst:
     """Load a graph that may have cycles, and remove its epsilons."""
     fst = bridge.load(graph)
     if fst.properties(openfst.HAS_EPSILONS, True):
-        epsilons = [
-            b"".join(ARC.pack(*arc) for arc in ARC.iter_unpack(own) if not arc[0]) for own in graph.arcs
-        ]
-        if bridge.load(graph._replace(arcs=epsilons)).properties(openfst.HAS_CYCLES, True):
+        epsilons = [[arc for arc in own if not arc[0]] for own in graph.arcs_by_state()]
+        if bridge.load(States.of(graph.start, graph.finals, epsilons)).properties(openfst.HAS_CYCLES, True):
             raise FormatError("a graph has a cycle of epsilons; it is damaged")  # Removal might never end.
         kaldifst.rmepsilon(fst)
     return fst
@@ -150,36 +136,35 @@ def _determinized(fst: Fst) -> Fst:
 
 
 def _random_pdfs(graph: States, transitions: Transitions, seed: int) -> bytes:
-    draw, pdfs, arcs = random.Random(seed).random, array("i"), graph.arcs[graph.start]
-    while arcs:
-        label, _, _, state = ARC.unpack_from(arcs, ARC.size * int(draw() * (len(arcs) // ARC.size)))
-        pdfs.append(transitions.pdfs[label])
-        arcs = graph.arcs[state]
+    draw, words, offsets = random.Random(seed).random, array("i", graph.arcs), graph.offsets
+    pdfs, state = array("i"), graph.start
+    while count := offsets[state + 1] - offsets[state]:
+        arc = 4 * (offsets[state] + int(draw() * count))
+        pdfs.append(transitions.pdfs[words[arc]])
+        state = words[arc + 3]
     return pdfs.tobytes()
 
 
 def _unconstrained(bridge: Bridge, graph: States, transitions: Transitions) -> Fst:
     """Return the graph of the same phones, in pdfs, in which each may take any number of frames."""
     pdfs, is_loop, loops = transitions
-    arcs = []
-    for state, own in enumerate(graph.arcs):
-        words = array("i", own)
-        if state != graph.start:  # A chunk may start in the middle of a phone.
-            words[::4] = words[1::4] = array("i", [0 if is_loop[label] else label for label in words[::4]])
-        arcs.append(words.tobytes())
-    graph = bridge.states(_determinized(bridge.load(graph._replace(arcs=arcs))))
+    words, own = array("i", graph.arcs), slice(*graph.offsets[graph.start : graph.start + 2])
+    labels = array("i", [0 if is_loop[label] else label for label in words[::4]])
+    labels[own] = words[::4][own]  # A chunk may start in the middle of a phone.
+    words[::4] = words[1::4] = labels
+    graph = bridge.states(_determinized(bridge.load(graph._replace(arcs=words.tobytes()))))
 
     # A new state is an old one, and the self-loop that belongs to the arc by which it was reached.
-    queue, arcs = [(graph.start, 0)], []
+    queue, old, arcs = [(graph.start, 0)], graph.arcs_by_state(), []
     numbers = {queue[0]: 0}
     for number, (state, loop) in enumerate(queue):
-        made = [ARC.pack(pdfs[loop] + 1, pdfs[loop] + 1, 0, number)] if loop else []
-        for label, _, cost, target in ARC.iter_unpack(graph.arcs[state]):
+        made = [(pdfs[loop] + 1, pdfs[loop] + 1, 0.0, number)] if loop else []
+        for label, _, cost, target in old[state]:
             if (pair := (target, loops[label])) not in numbers:
                 numbers[pair] = len(queue)
                 queue.append(pair)
-            made.append(ARC.pack(pdfs[label] + 1, pdfs[label] + 1, cost, numbers[pair]))
-        arcs.append(b"".join(made))
-    fst = _determinized(bridge.load(States(0, [graph.finals[state] for state, _ in queue], arcs)))
+            made.append((pdfs[label] + 1, pdfs[label] + 1, cost, numbers[pair]))
+        arcs.append(made)
+    fst = _determinized(bridge.load(States.of(0, [graph.finals[state] for state, _ in queue], arcs)))
     kaldifst.minimize(fst)
     return fst

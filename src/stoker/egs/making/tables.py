@@ -1,12 +1,13 @@
-"""The tables that egs are made from: matrices, posteriors, supervisions and vectors, in their stored forms."""
+"""The tables that egs are made from: matrices, posteriors, supervisions and vectors, as stored."""
 
 import logging
 import os
 import pickle
+import struct
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from stoker.core.errors import FormatError
 from stoker.core.strings import encode
 from stoker.formats.kaldi.egs.cursor import CUT_SHORT, MOST_BYTES, Cursor, shown
 from stoker.formats.kaldi.egs.matrices import dense, store_dense
-from stoker.formats.kaldi.egs.outline import DENSE, decode_name
+from stoker.formats.kaldi.egs.outline import DENSE, decode_name, graphs_end
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision, read_matrix, read_supervision, read_vector
 from stoker.formats.kaldi.egs.tables import Lookup, Table
 from stoker.formats.kaldi.specifiers import parse_rxfilename
@@ -26,6 +27,8 @@ T = TypeVar("T")
 logger = logging.getLogger("stoker")
 
 _KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
+_OPENING_BYTES, _CLOSING = 97, b"</Supervision> "  # What stands around a binary supervision's graph.
+_MOST_OPENINGS = 1 << 14
 _ROWS_PAST_END = 3  # Kaldi allows for the rounding of segment times.
 
 
@@ -40,12 +43,28 @@ def vector_at(cursor: Cursor) -> bytes:
     return read_vector(cursor)
 
 
-def supervision_at(cursor: Cursor) -> Supervision:
-    cursor.begin_object()
-    if cursor.skip_space() != b"<":
-        found = shown(cursor.peek(24))
-        raise FormatError(f"expected a chain supervision, but found {found}; posteriors need --num-pdfs")
-    return read_supervision(cursor)
+class SupervisionAt:
+    """Reads supervisions. One whose opening has been met before is matched whole, without parsing."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, Supervision] = {}
+
+    def __call__(self, cursor: Cursor) -> Supervision:
+        opening = cursor.peek(_OPENING_BYTES)
+        if known := self._known.get(opening):
+            data, start = cursor.data, cursor.at + _OPENING_BYTES
+            with suppress(struct.error):  # The graph goes on beyond the bytes at hand.
+                if (end := graphs_end(1, data, start)) > 0 and data.startswith(_CLOSING, end):
+                    cursor.at = end + len(_CLOSING)
+                    return Supervision(*known[:5], data[start:end], b"")
+        cursor.begin_object()
+        if cursor.skip_space() != b"<":
+            found = shown(cursor.peek(24))
+            raise FormatError(f"expected a chain supervision, but found {found}; posteriors need --num-pdfs")
+        supervision = read_supervision(cursor)
+        if not cursor.text and opening.endswith(b"<End2End> F") and len(self._known) < _MOST_OPENINGS:
+            self._known[opening] = supervision._replace(graphs=b"")
+        return supervision
 
 
 class PosteriorAt:

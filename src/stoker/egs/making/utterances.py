@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from stoker.core.errors import FormatError
 from stoker.egs.making.skipping import skip
-from stoker.egs.making.tables import Keyed, MatrixTable, Posterior, PosteriorAt, supervision_at, vector_at
+from stoker.egs.making.tables import Keyed, MatrixTable, Posterior, PosteriorAt, SupervisionAt, vector_at
 from stoker.egs.summary import Summary
 from stoker.formats.kaldi.egs.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import decode_name
@@ -58,7 +58,7 @@ class Utterances:
 
         self._inputs, self._summary, commands = inputs, summary, inputs.allow_commands
         self._targets: Keyed[Posterior | Supervision]
-        self._targets = keyed(inputs.targets, PosteriorAt() if inputs.num_pdfs else supervision_at)
+        self._targets = keyed(inputs.targets, PosteriorAt() if inputs.num_pdfs else SupervisionAt())
         self._deriv_weights = keyed(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
         self._ivectors = None
         if inputs.ivectors:
