@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker import egs
 from stoker.cli import egs_making
-from stoker.cli.egs_options import Option, Options, boolean, integer, integer_or_none, real
+from stoker.cli.egs_options import Option, Options, boolean, integer, real
 
 if TYPE_CHECKING:
     from stoker.egs.summary import Summary
@@ -71,8 +71,8 @@ COMMANDS = {
             "weights": Option(str, "table of a factor for each key's 'output'"),
             "outputs": Option(str, "table of a new name for each key's 'output'"),
             "frame-shift": Option(integer, "add this to t, except in 'ivector' (0)"),
-            "left-context": Option(integer_or_none, "input frames to keep before the first output (-1: all)"),
-            "right-context": Option(integer_or_none, "input frames to keep after the last output (-1: all)"),
+            "left-context": Option(integer, "input frames to keep before the first output (-1: all)"),
+            "right-context": Option(integer, "input frames to keep after the last output (-1: all)"),
             "frame": Option(_frame, "keep one target of a plain eg: its t, or 'random'", only="plain"),
         },
         _pair("copy"),

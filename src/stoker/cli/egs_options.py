@@ -40,11 +40,6 @@ def real(text: str) -> float:
     return float(text)
 
 
-def integer_or_none(text: str) -> int | None:
-    """Read an integer for which Kaldi's -1 means that the option is not set."""
-    return None if integer(text) == -1 else integer(text)
-
-
 def _convert(options: Options, name: str, value: str | None, typed: str) -> tuple[str, Any]:
     name = name.lower().replace("_", "-")
     if name not in options:

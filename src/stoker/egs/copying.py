@@ -96,7 +96,8 @@ def copy(
     summary, rand = Summary(), Rand(srand)
     copies = math.floor(proportion)
     chance_of_more = proportion - copies
-    framing = _Framing(frame, left_context, right_context, frame_shift, rand)
+    left, right = (None if context == -1 else context for context in (left_context, right_context))
+    framing = _Framing(frame, left, right, frame_shift, rand)
     reframes = framing.trims or frame_shift != 0
     with ExitStack() as stack:
         writers = stack.enter_context(open_writers(destinations, summary.skipped))

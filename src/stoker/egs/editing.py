@@ -23,6 +23,11 @@ class Times(NamedTuple):
     last_output: int
 
 
+@lru_cache(1024)
+def _scale_weight(stored: Payload, factor: float) -> bytes:
+    return _FLOAT.pack(float32(_FLOAT.unpack(stored)[0] * factor))
+
+
 def _scale_matrix(form: bytes, payload: Payload, factor: float) -> Payload:
     if form == SPARSE:
         return b"".join([sparse.scale_row(row, factor) for row in sparse.split_rows(payload)])
@@ -42,7 +47,7 @@ def weigh(eg: Eg, weight: float) -> Eg:
     for i in output_places(outline):
         if outline.outputs:
             place = outline.first_payload(i) + WEIGHT
-            payloads[place] = _FLOAT.pack(float32(_FLOAT.unpack(payloads[place])[0] * weight))
+            payloads[place] = _scale_weight(payloads[place], weight)
         else:
             payloads[i] = _scale_matrix(outline.ios[i].form, payloads[i], weight)
     return outline, payloads

@@ -3,6 +3,7 @@
 import os
 from array import array
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from stoker.core.errors import FormatError
 from stoker.egs.draws import Rand, shuffle_in_place
@@ -41,11 +42,13 @@ def _shuffled_archive(egs: Table[Eg], seed: int) -> Iterator[Record]:
     again = None
     try:
         for key, eg in egs:
-            if isinstance(egs.cursor, DescriptorCursor) and egs.cursor.seekable:
-                again = again or DescriptorCursor(os.dup(egs.cursor.descriptor), egs.cursor.name)
+            if (cursor := egs.cursor) and cursor.seekable:
+                again = again or DescriptorCursor(
+                    os.dup(cast(DescriptorCursor, cursor).descriptor), cursor.name
+                )
                 keys += key
                 key_ends.append(len(keys))
-                offsets.append(egs.offset)
+                offsets.append(cursor.mark)
             else:
                 held.append((key, eg))
         order = array("q", range(len(held) or len(offsets)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stoker.core._numbers import parse_float, parse_int
+from stoker.core._numbers import parse_float
 from stoker.core._printing import print_float, print_int
 from stoker.core.arrays import Array, Bytes
 from stoker.core.jit import inline, kernel
@@ -79,39 +79,31 @@ def parse_rows(text: Bytes, values: Array) -> tuple[int, int, int]:
 
 
 @kernel
-def parse_lines(text: Bytes, fields: Array, costs: Array) -> tuple[int, int]:
+def parse_lines(text: Bytes, fields: Array, costs: Array) -> tuple[int, int, int]:
     """Parse a graph's lines into (source, target, label, label) and a cost; a final state's target is -1.
 
-    Return the number of lines, and the place of a fault or -1. Each line starts with its line break.
+    Return the numbers of lines and states, and the place of a fault or -1. A line break starts each line.
     """
-    at = lines = 0
-    end = len(text)
+    at = lines = states = 0
+    end, numbers = len(text), np.empty(5)
     while at < end:
         at += 1
         start, words = at, 0
-        for i in range(at, end):
-            if text[i] == _NEWLINE:
-                break
-            words += not _is_space(text[i]) and _is_space(text[i - 1])
-        if not 1 <= words <= 5 or words == 3:
-            return lines, start
-        fields[lines, :], costs[lines] = -1, 0
-        for word in range(words):
-            while _is_space(text[at]):
+        while at < end and text[np.uint64(at)] != _NEWLINE:
+            if _is_space(text[np.uint64(at)]):
                 at += 1
-            if word < (4 if words > 3 else 1):
-                number, after = parse_int(text, at, end)
-                if not 0 <= number < 2**31:
-                    return lines, start
-                fields[lines, word] = number
-            else:
-                costs[lines], after = parse_float(text, at, end)
-            if after == at or (after < end and not _is_space(text[after])):
-                return lines, start
-            at = after
-        if fields[lines, 2] != fields[lines, 3]:
-            return lines, start
-        while at < end and text[at] != _NEWLINE:
-            at += 1
-        lines += 1
-    return lines, -1
+                continue
+            value, after = parse_float(text, at, end)
+            if words == 5 or after == at or (after < end and not _is_space(text[np.uint64(after)])):
+                return lines, states, start
+            numbers[words], words, at = value, words + 1, after
+        integers = 4 if words > 3 else 1
+        if not 0 <= words - integers <= 1 or (words > 3 and numbers[2] != numbers[3]):
+            return lines, states, start
+        for i in range(4):
+            if i < integers and not (0 <= numbers[i] < 2**31 and numbers[i] == int(numbers[i])):
+                return lines, states, start
+            fields[lines, i] = numbers[i] if i < integers else -1
+        costs[lines] = numbers[integers] if words > integers else 0
+        states, lines = max(states, fields[lines, 0] + 1, fields[lines, 1] + 1), lines + 1
+    return lines, states, -1

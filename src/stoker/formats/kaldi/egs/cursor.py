@@ -18,6 +18,7 @@ CUT_SHORT = "The file looks cut short; copy or write it again"
 
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:\r?(?=\n)|[ \t])" % _MOST_WORD_BYTES)
+_PAIRS = rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}"
 _BOM = b"\xef\xbb\xbf"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
@@ -31,6 +32,13 @@ def float32(value: float) -> float:
 def shown(found: bytes) -> str:
     """Quote the start of some bytes in a message."""
     return repr(found[:24])[1:]
+
+
+def written_real(word: bytes, what: str = "a number") -> float:
+    try:
+        return float32(float(word))
+    except ValueError:
+        raise FormatError(f"expected {what}, but found {shown(word)}") from None
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -157,13 +165,21 @@ class Cursor(ABC):
         self.text = False
         return self.word("a key") if self.skip_space() else None
 
+    def pairs(self) -> list[bytes]:
+        """Return the words of as many of the next lines as hold just a key and a word, up to a windowful."""
+        self.fill(2 * _MOST_WORD_BYTES)
+        found = re.compile(_PAIRS).match(self.data, self.at)
+        return self.take(found.end() - self.at, "lines").split() if found else []
+
     def expect(self, token: str) -> None:
         if (found := self.word(token)) != token.encode():
             raise FormatError(f"expected {token}, but found {shown(found)}; the file is damaged or cut short")
 
     def begin_object(self) -> None:
         """Learn whether the next object is binary or text."""
-        self.text = self.peek(2) != b"\0B"
+        if len(self.data) - self.at < 2:
+            self.fill(2)
+        self.text = not self.data.startswith(b"\0B", self.at)
         self.at += 0 if self.text else 2
 
     def integer(self, what: str, least: int = 0) -> int:
@@ -179,13 +195,11 @@ class Cursor(ABC):
 
     def real(self, what: str) -> float:
         """Return a number, rounded to float32."""
-        found = self.word(what) if self.text else self.take(1, what)
         if self.text:
-            with suppress(ValueError):
-                return float32(float(found))
-        elif found in (b"\4", b"\x08"):
-            return float32(struct.unpack("<f" if found == b"\4" else "<d", self.take(found[0], what))[0])
-        raise FormatError(f"expected {what}, but found {shown(found)}")
+            return written_real(self.word(what), what)
+        if (size := self.take(1, what)) not in (b"\4", b"\x08"):
+            raise FormatError(f"expected {what}, but found {shown(size)}")
+        return float32(struct.unpack("<f" if size == b"\4" else "<d", self.take(size[0], what))[0])
 
     def boolean(self, what: str) -> bool:
         if self.text:

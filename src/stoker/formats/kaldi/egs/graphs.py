@@ -11,6 +11,8 @@ from stoker.formats.kaldi.egs import _graphs
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC, Payload
 
 ANY_LABEL = 2**31 - 1
+_BLANK_HEADER = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, 0, 0, 0), np.int32)
+_AT_ZERO = np.zeros(1, np.int64)
 _MOST_GROWTH = 64  # By removing epsilons.
 
 
@@ -73,7 +75,14 @@ def seal(offsets: Array, entries: Array, start: int) -> bytes:
     arcs = int(np.count_nonzero(entries[::3] >= 0))
     header = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, start, len(offsets) - 1, arcs), np.int32)
     words = np.concatenate((header, offsets, entries))
-    seal_all(words, np.zeros(1, np.int64))
+    seal_all(words, _AT_ZERO)
+    return words.tobytes()
+
+
+def assemble(lines: Array, costs: Array, start: int, states: int) -> bytes:
+    """Return a graph from int32 lines of (source, target or -1 if final, label, spare) that are in range."""
+    words = _graphs.assemble_graph(_BLANK_HEADER, lines, costs, int(start) if states else -1, states)
+    seal_all(words, _AT_ZERO)
     return words.tobytes()
 
 
@@ -87,13 +96,10 @@ def store_graph(
     ends = np.concatenate((sources, targets, [start] if states else []))
     if len(ends) and (ends.min() < 0 or ends.max() >= states or labels.min(initial=0) < 0):
         raise ValueError(f"a graph needs states from 0 to {states - 1}, and labels from 0")
-    finals = np.flatnonzero(final_costs != np.inf)
-    entries = np.full((len(finals) + len(sources), 3), -1, np.int32)
-    entries[:, 1] = np.concatenate((final_costs[finals], costs)).astype(np.float32).view(np.int32)
-    entries[len(finals) :, 0], entries[len(finals) :, 2] = labels, targets
-    owners = np.concatenate((finals, sources.astype(np.int64)))
-    offsets = offsets_of(np.bincount(owners, minlength=states)).astype(np.int32)
-    return seal(offsets, entries[np.argsort(owners, kind="stable")].reshape(-1), start if states else -1)
+    lines = np.full((len(sources) + states, 4), -1, np.int32)
+    lines[:, 0] = np.concatenate((sources, np.arange(states)))
+    lines[: len(sources), 1], lines[: len(sources), 2] = targets, labels
+    return assemble(lines, np.concatenate((costs, final_costs), dtype=np.float32), start, states)
 
 
 def join(payloads: Sequence[Payload]) -> bytes:

@@ -32,6 +32,7 @@ from stoker.formats.kaldi.egs.sparse import store_row
 Matrix = tuple[bytes, int, int, Payload]  # Form, rows, columns and payload.
 
 _AFTER_INDEXES = re.compile(rb"[\[rS]")  # The first such byte is in "[", "rows=" or "<Supervision>".
+_NO_STEP = re.compile(rb"[\x7d-\x83]")  # Bytes that are no step in t.
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
 
 
@@ -79,7 +80,8 @@ def _indexes(cursor: Cursor) -> Indexes:
         escape = cursor.peek(steps).find(ESCAPE)
         pieces.append(cursor.take(steps if escape < 0 else escape + TRIPLE.size, "the list of indexes"))
         left -= steps if escape < 0 else escape + 1
-    return _shortest(Indexes(rows, b"".join(pieces)))
+    indexes = Indexes(rows, b"".join(pieces))
+    return _shortest(indexes) if _NO_STEP.search(indexes.data) else indexes
 
 
 def _floats(cursor: Cursor, count: int, double: bool, what: str) -> bytes:
@@ -307,21 +309,27 @@ class EgParser:
         self._expected_bytes = 0
 
     def __call__(self, cursor: Cursor) -> Eg:
-        if len(cursor.data) - cursor.at < self._expected_bytes:
+        if short := len(cursor.data) - cursor.at < self._expected_bytes:
             cursor.fill(self._expected_bytes)
         data, at = cursor.data, cursor.at
         prefix = data[at : at + self._prefix_bytes]
         for outline in self._known.get(prefix, ()):
             if found := outline.match(data, at):
                 payloads, cursor.at = found
+                if short:
+                    self._expect(cursor.at - at)
                 return outline, payloads
         start = cursor.tell()
         outline, payloads = parse_eg(cursor, self.kind)
         self.kind, self.parsed = outline.kind, self.parsed + 1
-        self._expected_bytes = max(self._expected_bytes * 7 // 8, (cursor.tell() - start) * 9 // 8)
+        self._expect(cursor.tell() - start)
         if not cursor.text:
             self._remember(outline)
         return outline, payloads
+
+    def _expect(self, size: int) -> None:
+        """Look ahead a little further than the largest recent eg, so that the next can be matched whole."""
+        self._expected_bytes = max(self._expected_bytes * 63 // 64, size * 9 // 8)
 
     def _remember(self, outline: Outline) -> None:
         self._prefix_bytes = dict(self._PREFIX_BYTES)[outline.kind]

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Generic, Self, TypeVar
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.formats.kaldi.egs.cursor import Cursor, open_cursor, shown
+from stoker.formats.kaldi.egs.cursor import Cursor, open_cursor, shown, written_real
 from stoker.formats.kaldi.egs.outline import decode_name
 from stoker.formats.kaldi.specifiers import Place, parse_rspecifier, parse_rxfilename
 
@@ -15,6 +15,27 @@ T = TypeVar("T")
 logger = logging.getLogger("stoker")
 
 _MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
+
+
+class Word(Generic[T]):
+    """Parses objects whose text is one word, which lets an archive's lines be split many at a time."""
+
+    def __init__(self, from_text: Callable[[bytes], T], from_binary: Callable[[Cursor], T]) -> None:
+        self._from_text, self._from_binary = from_text, from_binary
+
+    def __call__(self, cursor: Cursor) -> T:
+        cursor.begin_object()
+        return self._from_text(cursor.word("a value")) if cursor.text else self._from_binary(cursor)
+
+    def of_line(self, word: bytes) -> T | None:
+        try:
+            return self._from_text(word)
+        except FormatError:
+            return None
+
+
+read_float = Word(written_real, lambda cursor: cursor.real("a number"))
+read_token = Word(decode_name, lambda cursor: decode_name(cursor.word("a name")))
 
 
 def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, str]]:
@@ -46,6 +67,14 @@ def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
 def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple[bytes, T]]:
     """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
     cursor.skip_byte_order_mark()
+    while isinstance(parse, Word) and (words := cursor.pairs()):
+        values = {word: parse.of_line(word) for word in set(words[1::2])}  # There are few different ones.
+        for key, word in zip(words[::2], words[1::2], strict=True):
+            if (value := values[word]) is None:
+                raise FormatError(
+                    f"cannot read the value {shown(word)}", file=cursor.name, key=decode_name(key)
+                )
+            yield key, value
     while True:
         key = None
         try:
@@ -86,7 +115,7 @@ class Table(Generic[T]):
         allow_commands: bool = False,
         skipped: Counter[str] | None = None,
     ) -> None:
-        self.specifier = parse_rspecifier(rspecifier)
+        self.specifier = parse_rspecifier(str(rspecifier))
         self.name = self.specifier.name if self.specifier.name not in ("", "-") else "standard input"
         self.parse, self.allow_commands = parse, allow_commands
         self.skipped: Counter[str] = Counter() if skipped is None else skipped
@@ -183,10 +212,10 @@ class Lookup(Generic[T]):
         self._lines: dict[bytes, tuple[int, str]] = {}
         self._values: dict[bytes, T] = {}
         self._last_read = self._last_asked = b""
-        self._missed = False
+        self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
         self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
         if self._flags.kind == "ark":
-            self._read_one()  # A table that cannot be opened is an error even if nothing is asked of it.
+            self._read_until(b"")  # One record: a table that cannot be opened is an error, even if unused.
         else:
             for line, key, name in read_script(self._flags.name):
                 self._admit(key, key in self._lines)
@@ -198,8 +227,9 @@ class Lookup(Generic[T]):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._table:
             # The keys that seemed absent may stand further on, out of order.
-            while kind is None and self._missed and self._read_one():
-                self._values.clear()
+            if kind is None and self._missed:
+                self._forgets = True
+                self._read_until(None)
 
     def _admit(self, key: bytes, repeated: bool) -> None:
         if repeated or key == self._last_read:
@@ -214,39 +244,33 @@ class Lookup(Generic[T]):
             return
         raise FormatError(problem, file=self._table.name, key=decode_name(key))
 
-    def _read_one(self) -> bool:
+    def _read_until(self, wanted: bytes | None) -> T | None:
+        """Read on to the `wanted` key and return its object. In a sorted table, stop past its place."""
+        values, in_order, forgets = self._values, self._flags.sorted, self._forgets
         for key, value in self._rest:
-            self._admit(key, key in self._values)
-            if self._flags.sorted and self._flags.called_sorted:
-                self._values.clear()
-            self._values[key] = value
-            return True
-        return False
+            if in_order or key in values:
+                self._admit(key, key in values)
+            if forgets:
+                values.clear()
+            values[key] = value
+            if key == wanted:
+                return value
+            if wanted is not None and (not wanted or (in_order and key > wanted)):
+                break
+        return None
 
     def get(self, key: bytes) -> T | None:
         """Return the object of `key`, or `None` if there is none."""
-        if self._flags.kind == "scp":
+        if self._lines:
             line, name = self._lines.get(key, (0, ""))
             return self._table.read_entry(line, key, name) if line else None
-        if self._flags.sorted and self._flags.called_sorted:
+        if self._forgets:
             if key < self._last_asked:
                 problem = "the flag 'cs' promises look-ups in sorted order, but this is not; drop the flag"
                 raise FormatError(problem, file=self._table.name, key=decode_name(key))
             self._last_asked = key
-        while key not in self._values:
-            if (self._flags.sorted and self._last_read > key) or not self._read_one():
-                self._missed = True
-                return None
-        return self._values[key]
-
-
-def read_float(cursor: Cursor) -> float:
-    """Read an entry of a table of floats."""
-    cursor.begin_object()
-    return cursor.real("a number")
-
-
-def read_token(cursor: Cursor) -> str:
-    """Read an entry of a table of tokens, which is always text."""
-    cursor.text = True
-    return decode_name(cursor.word("a name"))
+        value = self._values.get(key)
+        if value is None and not (self._flags.sorted and self._last_read > key):
+            value = self._read_until(key)
+        self._missed |= value is None
+        return value

@@ -28,21 +28,15 @@ def parse_matrix(text: bytes) -> tuple[int, int, Payload]:
 
 def parse_graph(text: bytes) -> bytes:
     """Return the stored form of a graph's lines, each of which starts with a line break."""
-    room = text.count(b"\n")
+    room = len(text) // 2 + 1
     fields, costs = np.empty((room, 4), np.int32), np.empty(room, np.float32)
-    lines, fault = _text.parse_lines(np.frombuffer(text, np.uint8), fields, costs)
+    lines, states, fault = _text.parse_lines(np.frombuffer(text, np.uint8), fields, costs)
     if fault >= 0:
         found = shown(text[fault:].partition(b"\n")[0])
         raise FormatError(f"line {lines + 1} of a graph is neither an arc nor a final state: {found}")
-    states = int(fields[:, :2].max(initial=-1)) + 1
-    if states > max(len(text), 1 << 20):
+    if states > max(len(text), 1 << 16):
         raise FormatError(f"a graph of {lines} lines cannot have a state {states - 1}")
-    is_arc = fields[:, 1] >= 0
-    final_costs = np.full(states, np.inf, np.float32)
-    final_costs[fields[~is_arc, 0]] = costs[~is_arc]
-    sources, targets, labels, _ = fields[is_arc].T
-    start = int(fields[0, 0]) if lines else -1
-    return graphs.store_graph(start, sources, targets, labels, costs[is_arc], final_costs)
+    return graphs.assemble(fields[:lines], costs, fields[0, 0], states)
 
 
 def _print_graphs(payload: Payload, count: int) -> bytes:

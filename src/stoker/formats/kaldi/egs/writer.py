@@ -13,7 +13,7 @@ from stoker.formats.kaldi.egs.outline import Eg, Payload, decode_name, encode_na
 from stoker.formats.kaldi.egs.tables import read_script
 from stoker.formats.kaldi.specifiers import WriteSpecifier, parse_wspecifier, parse_wxfilename
 
-_ALL_BUFFERS_BYTES, _MOST_BUFFER_BYTES = 1 << 24, 1 << 18
+_ALL_BUFFERS_BYTES, _MOST_BUFFER_BYTES = 1 << 24, 1 << 20
 
 
 class _Streams(ExitStack):
@@ -75,12 +75,11 @@ class EgsWriter:
         if self._archive is None:
             self._write_apart(key, parts)
             return
-        self._archive.write(key + b" ")
-        self._archive.writelines(parts)
+        size = self._archive.write(b"".join([key, b" ", *parts]))
         if self._script:
             offset = self._written_bytes + len(key) + 1
             self._script.write(b"%s %s:%d\n" % (key, encode_name(self._specifier.archive or ""), offset))
-            self._written_bytes = offset + sum(map(len, parts))
+            self._written_bytes += size
         if self._specifier.flush:
             for stream in filter(None, (self._archive, self._script)):
                 stream.flush()
@@ -106,7 +105,7 @@ def open_writers(
 
     Egs that the flag `p` leaves out are counted in `skipped`.
     """
-    specifiers = [parse_wspecifier(text) for text in wspecifiers]
+    specifiers = [parse_wspecifier(str(text)) for text in wspecifiers]
     skipped = Counter() if skipped is None else skipped
     with _Streams(min(_ALL_BUFFERS_BYTES // max(len(specifiers), 1), _MOST_BUFFER_BYTES)) as streams:
         yield [EgsWriter(specifier, streams, skipped) for specifier in specifiers]
