@@ -27,7 +27,8 @@ def main(path, name, warm_up, arguments):
     result = function(**json.loads(arguments)) or {}
     result.setdefault("seconds", time.perf_counter() - start)
     workers = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    result["memory_mb"] = resident_mb("VmHWM") - before + max(workers - before, 0)
+    workers = 0 if result.pop("own_memory", False) else max(workers - before, 0)
+    result["memory_mb"] = resident_mb("VmHWM") - before + workers
     print("\n" + json.dumps(result))
 
 

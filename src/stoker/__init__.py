@@ -64,7 +64,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
-    __all__ = sorted([*_HOMES, "transforms"])
+    __all__ = [*_HOMES, "transforms"]  # noqa: PLE0604
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
