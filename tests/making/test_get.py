@@ -27,11 +27,14 @@ KALDI_WROTE = {
     "scp:cm.scp ark:soft.ark ark:out": "e5d403be5e0b",
     f"{PLAIN} --num-frames=8,7 --num-frames-overlap=3 --right-context=1 "
     "ark:fm.ark scp:soft.scp ark:out": "a9a1f980de54",
-    f"{PLAIN} --num-frames=-1 {EDGES} {IVECTORS} --compress=false ark:fm.ark ark,s,cs:soft.ark ark:out": "1ca131202b1e",
-    f"{PLAIN} --num-frames=20 --num-frames-overlap=12 {EDGES} ark:cm2.ark ark:soft.ark ark,t:out": "ff43c611963c",
+    f"{PLAIN} --num-frames=-1 {EDGES} {IVECTORS} --compress=false "
+    "ark:fm.ark ark,s,cs:soft.ark ark:out": "1ca131202b1e",
+    f"{PLAIN} --num-frames=20 --num-frames-overlap=12 {EDGES} "
+    "ark:cm2.ark ark:soft.ark ark,t:out": "ff43c611963c",
     f"{CHAIN} --num-frames=20,14 --num-frames-overlap=9 --srand=4 --long-key {EDGES} {IVECTORS} "
     "--deriv-weights-rspecifier=ark:weights.ark ark:cm3.ark ark:supervision.ark ark:out": "df7ffb34b49c",
-    f"{CHAIN} --num-frames=-1 --left-context=200 {IVECTORS} ark:cm.ark scp:supervision.scp ark:out": "b8d0f7ac39bf",
+    f"{CHAIN} --num-frames=-1 --left-context=200 {IVECTORS} "
+    "ark:cm.ark scp:supervision.scp ark:out": "b8d0f7ac39bf",
     f"{CHAIN} --num-frames=6 --num-frames-overlap=4 ark:fm.ark ark:supervision.ark ark,t:out": "d2c0875bfab4",
 }
 

@@ -25,7 +25,7 @@ _NEAR_TIE = np.float32(1.9999)
 
 @dataclass(frozen=True, eq=False)
 class Cuts:
-    """Chunk `i` is `widths[i]` input frames from `starts[i]` of utterance `utterances[i]`. They are sorted."""
+    """Chunk `i` is `widths[i]` input frames from `starts[i]` of utterance `utterances[i]`, in order."""
 
     utterances: Ints
     starts: Ints
