@@ -80,7 +80,8 @@ def test_formats_are_told_by_name_or_content(stoker, tmp_path):
         "map.txt": "pictures/cat/a.png\t0\n",
         "htk.scp": "a=a.htk[0,0]\n",
         "data/feats.scp": (tmp_path / "feats.scp").read_text(),
-        "a.cntk": "reader = [ readerType = CNTKTextFormatReader; file = rows.txt; input = [ x = [ dim = 2; format = dense ] ] ]",
+        "a.cntk": "reader = [ readerType = CNTKTextFormatReader; file = rows.txt; "
+        "input = [ x = [ dim = 2; format = dense ] ] ]",
         "utt2spk": "a b\n",
     }
     for name, text in files.items():

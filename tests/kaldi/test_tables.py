@@ -251,7 +251,7 @@ def test_globs_lists_and_gzip(tmp_path):
 
 def test_standard_input_and_named_pipes(tmp_path):
     table(tmp_path, matrices())
-    program = "import stoker as st; print(*(b.ids for b in st.Reader(st.read_kaldi('ark:-'), st.Sequences(9), shuffle=False)))"
+    program = "from stoker import *; print(*(b.ids for b in Reader(read_kaldi('ark:-'), Sequences(9), shuffle=False)))"
     done = subprocess.run(
         [sys.executable, "-c", program], input=(tmp_path / "a.ark").read_bytes(), capture_output=True
     )

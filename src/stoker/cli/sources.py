@@ -53,7 +53,8 @@ class Opened:
         named = (
             None if os.path.exists(argument) else re.match(r"([A-Za-z_][\w.-]*)=(.+)", argument, re.DOTALL)
         )
-        self.name, path = (named[1], named[2]) if named else (None, argument)
+        self.name: str | None = named[1] if named else None
+        path = named[2] if named else argument
         form, _, rest = path.partition(":")
         self.format, self.path = (form, rest) if form in FORMATS and rest else (_detect(path), path)
         self.opening = opening

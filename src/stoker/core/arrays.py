@@ -29,7 +29,7 @@ def spread(starts: Ints, counts: Ints) -> Ints:
     array([10, 11,  5,  6,  7])
     """
     offsets = offsets_of(counts)
-    return (starts - offsets[:-1]).repeat(counts) + np.arange(offsets[-1])
+    return np.arange(offsets[-1], dtype=np.int64) + (starts - offsets[:-1]).repeat(counts)
 
 
 def runs(values: Array) -> Ints:

@@ -120,8 +120,8 @@ def _building(path: Path) -> Iterator[bool]:
 
 def _save(path: Path, version: str, index: Index) -> None:
     files = index.files
-    arrays = [*index.ids.pack(), *files.paths.pack(), *(getattr(files, name) for name in _FILE_ARRAYS)]
-    arrays = [np.ascontiguousarray(array) for array in (*arrays, *index.arrays.values())]
+    own = [*index.ids.pack(), *files.paths.pack(), *(getattr(files, name) for name in _FILE_ARRAYS)]
+    arrays: list[Array] = [np.ascontiguousarray(array) for array in (*own, *index.arrays.values())]
     header = {
         "version": version,
         "arrays": [(array.dtype.str, array.shape) for array in arrays],
@@ -165,7 +165,7 @@ def _load(path: Path, version: str) -> Index | None:
             data = bytearray(file.read()) if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     except (OSError, ValueError, struct.error):
         return None
-    arrays, at = [], _PREFIX.size + header_size
+    arrays, at = list[Any](), _PREFIX.size + header_size
     for dtype, shape in header["arrays"]:
         at += -at % 64
         arrays.append(np.ndarray(shape, dtype, data, at))

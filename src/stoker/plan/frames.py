@@ -4,6 +4,7 @@ The records are laid end to end, and that line of frames is cut into windows. A 
 window, so that billions of frames need no stored permutation.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,7 +57,7 @@ def plan_frames(records: Records, size: int) -> FramePlan:
     window = max(-(-share // size), 1) * size
 
     def every(step: int) -> Ints:
-        spans = zip(edges[:-1], edges[1:], strict=True)
+        spans = itertools.pairwise(edges)
         return np.concatenate([*(np.arange(start, stop, step) for start, stop in spans), [total]])
 
     cuts, window_bounds = every(size), every(window)

@@ -1,6 +1,7 @@
 """Columns made of other columns: a selection of records, several in a row, a vector on every frame."""
 
 import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,13 @@ from stoker.source.column import Column, DenseColumn, Memo, Pieces, View, ones
 class Taken(Column):
     """Record `i` is record `records[i]` of `base`."""
 
+    base: Column
+    records: Ints
+
     def __init__(self, base: Column, records: Ints) -> None:
         if isinstance(base, Taken):
             base, records = base.base, base.records[records]
-        self.base: Column = base
-        self.records: Ints = records
+        self.base, self.records = base, records
         self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
         if base.lengths is None or base.stream.timed:
             self.lengths = None if base.lengths is None else base.lengths[records]
@@ -77,7 +80,7 @@ class Chained(Column):
         parts = np.searchsorted(self.firsts, records, "right") - 1
         order = np.argsort(parts, kind="stable")
         bounds = runs(parts[order]).tolist()
-        for start, stop in zip(bounds, bounds[1:], strict=False):
+        for start, stop in itertools.pairwise(bounds):
             which = order[start:stop]
             part = parts[which[0]]
             yield self.parts[part], which, records[which] - self.firsts[part]

@@ -52,7 +52,7 @@ def read_kaldi(
         _specifier(table) for table in ([tables] if isinstance(tables, str | os.PathLike) else tables)
     ]
     model = None if pdfs_from is None else read_transition_model(pdfs_from)
-    sources = []
+    sources: list[Source] = []
     for (form, permissive), group in itertools.groupby(specifiers, lambda s: (s.kind, s.permissive)):
         patterns = [specifier.name for specifier in group]
         names = [
