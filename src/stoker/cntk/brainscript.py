@@ -165,9 +165,13 @@ class Block(dict[str, Any]):
 
 
 def _is_other_language(text: _Text, statement: Sequence[_Node]) -> bool:
-    """Tell whether a statement includes a file or defines a function."""
-    kinds = [node.kind for node in statement[:3]]
-    return text.of(statement[:1]) == "include" or kinds in (["WORD", "(", "EQUALS"], ["WORD", "{", "EQUALS"])
+    """Tell whether a statement is a comment, an include or a function in the networks' language."""
+    word, kinds = text.of(statement[:1]), [node.kind for node in statement[:3]]
+    return (
+        word == "include"
+        or word.startswith("//")
+        or kinds in (["WORD", "(", "EQUALS"], ["WORD", "{", "EQUALS"])
+    )
 
 
 @dataclass
@@ -190,6 +194,13 @@ class Value:
 
     def is_(self, brackets: str) -> bool:
         return len(self.nodes) == 1 and self.nodes[0].kind in brackets
+
+    def parts(self) -> list["Value"]:
+        """Return this value, and the earlier blocks that it adds to."""
+        parts = [self]
+        while parts[-1].earlier is not None:
+            parts.append(parts[-1].earlier)
+        return parts
 
     def is_block(self, scope: Options) -> bool:
         value = self
@@ -226,7 +237,10 @@ class Value:
         kinds = [node.kind for node in nodes]
         if kinds == ["("]:
             inner = [node for node in nodes[0].items if node.kind != "END"]
-            return self._array(inner, scope, spent, listed=True) if inner else []
+            spent.within.append(self)  # Parentheses count as a level too.
+            items = self._array(inner, scope, spent, listed=True) if inner else []
+            spent.within.pop()
+            return items
         if kinds in (["["], ["{"]):
             return self._block(nodes[0])
         if len(nodes) > 1 and (kinds[0] in ("[", "{") or nodes[0].line != nodes[-1].line):
@@ -240,10 +254,7 @@ class Value:
         return _VARIABLE.sub(lambda match: self._as_text(match[1], scope, spent), text)
 
     def _block(self, node: _Node) -> Block:
-        bodies, value = [(self.text, node)], self.earlier
-        while value is not None:
-            bodies.append((value.text, value.nodes[0]))
-            value = value.earlier
+        bodies = [(self.text, node), *((part.text, part.nodes[0]) for part in self.parts()[1:])]
         block = Block(bodies[-1][1].line)
         for text, body in reversed(bodies):
             block.read(text, body.items)
@@ -265,7 +276,7 @@ class Value:
             limits = f"{MOST_DEPTH} levels or {MOST_SUBSTITUTIONS:,} substitutions"
             raise self._error(f"${name}$ takes a value over the limit of {limits}")
         if isinstance(value, Value):
-            spent.characters += value.nodes[-1].end - value.nodes[0].start if value.nodes else 0
+            spent.characters += sum(len(part.text.of(part.nodes)) for part in value.parts())
             value = value.resolve(entry.owner, spent)
         else:
             spent.characters += len(str(value))

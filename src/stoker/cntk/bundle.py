@@ -100,7 +100,7 @@ def bundle(members: Sequence[Part], reader: Options, types: Types, *, frame_mode
         source = Derived(partial(single_samples, whole), source)
 
     table, forms = table_of(source), dict[str, Form]()
-    dtype = np.float64 if reader.choice("precision", ("float", "double"), "float") == "double" else np.float32
+    dtype = parts.precision(reader)
     for part in members:
         for name in part.source.streams:
             if name != part.sizes and name not in part.boundaries.values():

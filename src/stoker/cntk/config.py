@@ -26,9 +26,11 @@ _READER = (
     "truncated", "truncationLength", "maxErrors", "precision", "useNumericSequenceKeys", "verbosity",
     "traceLevel", "multiThreadedDeserialization", "cacheIndex", "hashSequenceKeys", "keepDataInMemory",
     "module", "prefetch", "numCPUThreads", "miniBatchMode", "nbruttsineachrecurrentiter",
+    "useMersenneTwisterRand", "minimizeReaderMemoryFootprint",
 )  # fmt: skip
 _TEXT, _BINARY, _IMAGE = "CNTKTextFormatReader", "CNTKBinaryReader", "ImageReader"
 _SPEECH = ("HTKMLFReader", "HTKDeserializers")
+_METHODS = ("blockRandomize", "rollingWindow", "none")
 _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 
 
@@ -112,9 +114,9 @@ def find_reader(path: Path, section: str | None, variables: Mapping[str, Any]) -
 def _settings(reader: Options, kind: str) -> Settings:
     reader.check_syntax()
     truncated = reader.flag("truncated")
-    frame_mode = reader.flag("frameMode", kind in _SPEECH and not truncated)
+    frame_mode = reader.flag("frameMode", kind in _SPEECH)
     if frame_mode and truncated:
-        raise reader.error("frameMode and truncated exclude each other", "frameMode")
+        raise reader.error("truncated needs frameMode = false", "truncated")
     length = slots = 0
     if truncated and kind in _SPEECH and not reader.integer("truncationLength", 0):
         slots = next(
@@ -129,10 +131,7 @@ def _settings(reader: Options, kind: str) -> Settings:
     elif "randomizationWindow" in reader:
         window = reader.integer("randomizationWindow")
     randomize = word != "none" and window != 0 and (word == "auto" or reader.flag("randomize"))
-    if (
-        kind in _SPEECH
-        and reader.choice("readMethod", ("blockRandomize", "none"), "blockRandomize") == "none"
-    ):
+    if kind in _SPEECH and reader.choice("readMethod", _METHODS, "blockRandomize") == "none":
         randomize = False
     in_samples = reader.flag("sampleBasedRandomizationWindow", kind not in (_TEXT, _BINARY))
     blocks = [] if kind else reader.blocks("deserializers")

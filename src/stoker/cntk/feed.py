@@ -9,19 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.cntk.minibatch import Form, Minibatch, MinibatchData, Truncation
+from stoker.cntk.minibatch import Form, Minibatch, MinibatchData
 from stoker.cntk.sweeps import Shelf
 from stoker.core.arrays import Ints
 from stoker.core.batch import Batch
 from stoker.core.errors import FormatError
 from stoker.plan.layout import Layout
-from stoker.plan.timeline import Cut, Limit, Place, Worker, cut_sequences
+from stoker.plan.timeline import Cut, Limit, Pieces, Place, Worker, cut_sequences
 from stoker.plan.timeline_slots import cut_slots
 from stoker.reader.handover import HandOver
 from stoker.reader.prefetch import prefetch
 from stoker.reader.stretch import Filler, Pace
 from stoker.reader.windows import Window
 from stoker.source.table import Table, chain
+
+_TASKS_PER_CUT = 16  # Planning slots has a cost for each call, so several tasks share it.
 
 
 class Request(NamedTuple):
@@ -65,20 +67,20 @@ class Feed:
     def _tasks(self, place: Place, request: Request) -> Generator[Callable[[], Done], None, None]:
         """Yield the tasks for this request, repeated until the limit. The first fills one minibatch."""
         pace, (worker, share, length) = Pace(), request
+        tasks = 1
         while True:
             if length:
-                cut = cut_slots(place, self._limit, worker, share, length, pace.span)
+                cut = cut_slots(place, self._limit, worker, share, length, pace.span * tasks)
             else:
                 cut = cut_sequences(place, self._limit, worker, share, pace.span)
             if cut is None:
                 return
-            reads: _Reads = []
-            for leg, rows in cut.rows.by_leg():
-                shelf: Shelf = leg.content
-                window = shelf.window_for_pieces(len(cut) * share * length, share) if length else shelf.window
-                reads.append((shelf, window, rows))
-            yield partial(self._fill, cut, reads, pace)
-            place = cut.after(len(cut) - 1)
+            start = 0
+            while start < len(cut):
+                part = cut.part(start, start + pace.span)
+                yield partial(self._fill, part, _reads(part, request), pace)
+                start += len(part)
+            place, tasks = cut.after(len(cut) - 1), min(2 * tasks, _TASKS_PER_CUT)
 
     def _fill(self, cut: Cut, reads: _Reads, pace: Pace) -> Done:
         if not len(cut.rows):
@@ -86,31 +88,42 @@ class Feed:
         table, layout = _one_table(cut.layout(), reads)
         batches, error = pace.fill(self._filler, table, layout, "")
         done = Done(cut, [], error)
+        unsized = [name for name, column in table.columns.items() if column.stream.shape is None]
         spans = pairwise(cut.bounds.tolist())
         for filled, ends_sweep, (start, stop) in zip(batches, cut.ends_sweep, spans, strict=False):
-            batch, truncation = filled.batch, None
-            if filled.rows and (pieces := cut.pieces):
-                truncation = Truncation(
-                    pieces.width,
-                    pieces.starts[start:stop],
-                    pieces.slots[start:stop],
-                    pieces.resets[start:stop],
-                )
+            batch, pieces = filled.batch, None
+            for name in unsized if filled.rows else ():
+                if (shape := batch[name].data.shape[1:]) != (first := self._forms[name].info.sample_shape):
+                    problem = f"{name!r} has the shape {shape} here, but {first} at first. Add a scale."
+                    return done._replace(error=FormatError(problem, key=batch.ids[0]))
+            if filled.rows and cut.pieces:
+                pieces = cut.pieces.take(slice(start, stop))
                 if filled.rows < stop - start:
-                    batch, truncation = _without_empty_rows(batch, truncation)
+                    batch, pieces = _without_empty_rows(batch, pieces)
             done.minibatches.append(
-                (self._minibatch(batch, ends_sweep, truncation) if filled.rows else None, filled.skipped)
+                (self._minibatch(batch, ends_sweep, pieces) if filled.rows else None, filled.skipped)
             )
         return done
 
-    def _minibatch(self, batch: Batch, ends_sweep: bool, truncation: Truncation | None) -> Minibatch:
+    def _minibatch(self, batch: Batch, ends_sweep: bool, pieces: Pieces | None) -> Minibatch:
         minibatch = Minibatch()
         minibatch._native = batch
         for name, form in self._forms.items():
             boundaries = batch[form.boundaries].data if form.boundaries else None
             values, lengths = batch[name]
-            minibatch[form.info] = MinibatchData(form, values, lengths, ends_sweep, truncation, boundaries)
+            minibatch[form.info] = MinibatchData(form, values, lengths, ends_sweep, pieces, boundaries)
         return minibatch
+
+
+def _reads(cut: Cut, request: Request) -> _Reads:
+    reads: _Reads = []
+    samples = len(cut) * request.share * request.length
+    for leg, rows in cut.rows.by_leg():
+        shelf: Shelf = leg.content
+        reads.append(
+            (shelf, shelf.window_for_pieces(samples, request.share) if samples else shelf.window, rows)
+        )
+    return reads
 
 
 def _one_table(layout: Layout, reads: _Reads) -> tuple[Table, Layout]:
@@ -129,10 +142,9 @@ def _one_table(layout: Layout, reads: _Reads) -> tuple[Table, Layout]:
     return chain(tables), replace(layout, records=records)
 
 
-def _without_empty_rows(batch: Batch, truncation: Truncation) -> tuple[Batch, Truncation]:
+def _without_empty_rows(batch: Batch, pieces: Pieces) -> tuple[Batch, Pieces]:
     """Return a truncated batch without the rows of sequences that could not be read."""
     rows = np.flatnonzero(next(iter(batch.values())).lengths)
     kept = batch.map_arrays(lambda values: values[rows] if isinstance(values, np.ndarray) else values)
     ids = [batch.ids[row] for row in rows]
-    length, starts, slots, resets = truncation
-    return Batch(dict(kept), ids), Truncation(length, starts[rows], slots[rows], resets[rows])
+    return Batch(dict(kept), ids), pieces.take(rows)

@@ -9,9 +9,9 @@ import numpy as np
 from stoker.cntk.minibatch import Form, Minibatch, MinibatchData, StreamInformation
 from stoker.cntk.source import FULL_DATA_SWEEP, INFINITELY_REPEAT, HasStreams, checked_request
 from stoker.cntk.user import column_of, samples_of
-from stoker.core.arrays import offsets_of
+from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
-from stoker.core.sparse import is_sparse
+from stoker.core.sparse import SparseRows, is_sparse
 from stoker.core.strings import Strings
 from stoker.plan.layout import Layout
 from stoker.reader.fill import fill_batches
@@ -85,11 +85,11 @@ class MinibatchSourceFromData(HasStreams):
         self._cursor = stop % self._count
         ends = stop == self._count or self._is_over()
 
-        own = slice(start + rank, stop, workers)
-        ones = np.ones(len(range(start + rank, stop, workers)), np.int64)
-        streams = {name: (data[own].astype(np.float32), ones) for name, data in self._rows.items()}
+        own = np.arange(start + rank, stop, workers)
+        ones = np.ones_like(own)
+        streams = {name: (_rows_of(data, own), ones) for name, data in self._rows.items()}
         if self._sequences is not None:
-            layout = Layout(np.arange(start + rank, stop, workers), np.array([0, len(ones)]))
+            layout = Layout(own, np.array([0, len(own)]))
             streams.update(fill_batches(self._sequences, layout, None, {})[0].batch)
         return Minibatch(
             {form.info: MinibatchData(form, *streams[name], ends) for name, form in self._forms.items()}
@@ -111,3 +111,11 @@ class MinibatchSourceFromData(HasStreams):
         if not 0 <= cursor < self._count or total < 0:
             raise StokerError(f"the checkpoint {checkpoint} does not fit data of {self._count} rows")
         self._cursor, self._total = cursor, total
+
+
+def _rows_of(data: Any, rows: Ints) -> Any:
+    """Return a float32 copy of some rows of an array or a CSR matrix."""
+    if isinstance(data, np.ndarray):
+        return np.asarray(data[rows], np.float32)
+    indptr, indices, values = SparseRows(data.indptr, data.indices, data.data).take(rows)
+    return SparseRows(indptr, indices.astype(np.int32), values.astype(np.float32)).matrix(data.shape[1])

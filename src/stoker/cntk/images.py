@@ -105,7 +105,7 @@ def _is_grey(options: Options, steps: Sequence[Step]) -> bool:
     return grey
 
 
-def _position(crop: Options) -> str:
+def _position(crop: Options) -> Any:
     return _POSITIONS[crop.choice("cropType", _POSITIONS, "center")]
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -13,6 +13,7 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.batch import Batch, StreamData
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
+from stoker.plan.timeline import Pieces
 from stoker.reader.fill import IGNORED_CLASS
 from stoker.reader.handover import hand_over
 
@@ -58,20 +59,13 @@ class Form:
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
 
 
-class Truncation(NamedTuple):
-    length: int
-    starts: Ints  # The first sample of each piece in its sequence.
-    slots: Ints
-    resets: NDArray[np.bool_]
-
-
 class MinibatchData:
     """One stream of a minibatch, which stays valid for as long as it is kept.
 
     One-hot vectors are held as class numbers until they are asked for.
     """
 
-    __slots__ = ("_boundaries", "_form", "_lengths", "_truncation", "_values", "end_of_sweep")
+    __slots__ = ("_boundaries", "_form", "_lengths", "_pieces", "_values", "end_of_sweep")
 
     def __init__(
         self,
@@ -79,11 +73,11 @@ class MinibatchData:
         values: Any,
         lengths: Ints,
         end_of_sweep: bool,
-        truncation: Truncation | None = None,
+        pieces: Pieces | None = None,
         boundaries: Array | None = None,
     ) -> None:
         self._form, self._values, self._lengths, self.end_of_sweep = form, values, lengths, end_of_sweep
-        self._truncation, self._boundaries = truncation, boundaries
+        self._pieces, self._boundaries = pieces, boundaries
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -103,7 +97,7 @@ class MinibatchData:
 
     @property
     def is_sparse(self) -> bool:
-        return self._form.info.storage_format == "sparse" and self._truncation is None
+        return self._form.info.storage_format == "sparse" and self._pieces is None
 
     @property
     def data(self) -> "MinibatchData":
@@ -126,13 +120,13 @@ class MinibatchData:
     def mask(self) -> NDArray[np.int8]:
         """2 at the first sample of a sequence, 1 at its others, and 0 at padding."""
         mask = self._real().astype(np.int8)
-        mask[slice(None) if self._truncation is None else self._truncation.starts == 0, :1] *= 2
+        mask[slice(None) if self._pieces is None else self._pieces.starts == 0, :1] *= 2
         return mask
 
     @property
     def slots(self) -> Ints | None:
         """In truncated mode, the slot of each row. The rows of a slot are in order of time."""
-        return None if self._truncation is None else self._truncation.slots
+        return None if self._pieces is None else self._pieces.slots
 
     def asarray(self) -> Any:
         """Return a dense array of `shape`, padded with zeros.
@@ -142,7 +136,7 @@ class MinibatchData:
         form, values = self._form, self._values
         if isinstance(values, np.ndarray) and not form.one_hot:
             values, shape = values.astype(self.dtype, copy=False), self.shape
-            if form.timed or self._truncation is None:
+            if form.timed or self._pieces is None:
                 return values.reshape(shape)
         elif not form.shows_time:
             return values
@@ -168,8 +162,8 @@ class MinibatchData:
         return f"<MinibatchData of {self._form.info.name!r}: {self.shape}, {self.num_samples} samples>"
 
     def _width(self) -> int:
-        if self._truncation is not None:
-            return self._truncation.length
+        if self._pieces is not None:
+            return self._pieces.width
         if not self._form.timed:
             return 1
         return int(
@@ -246,6 +240,11 @@ class Minibatch(dict[Any, MinibatchData]):
         """In truncated mode, the slot of each row."""
         return next((data.slots for data in self.values()), None)
 
+    @property
+    def resets(self) -> NDArray[np.bool_] | None:
+        """In truncated mode, whether each row starts from a fresh state, or else from that of its slot."""
+        return next((data._pieces.resets for data in self.values() if data._pieces), None)
+
     def to_torch(self, device: Any = None, *, labels: str | Collection[str] = ()) -> Batch:
         """Return a batch of tensors, like those of `stoker.Reader`: `batch[name]` is `(data, lengths)`.
 
@@ -257,8 +256,7 @@ class Minibatch(dict[Any, MinibatchData]):
         if named and (unknown := wanted - named.keys()):
             raise ValueError(f"labels names {unknown.pop()!r}, but the minibatch has {list(named)}")
         streams = {name: data._as_native(label=name in wanted) for name, data in named.items()}
-        truncation = next((data._truncation for data in self.values()), None)
-        batch = Batch(streams, self._native._ids, resets=None if truncation is None else truncation.resets)
+        batch = Batch(streams, self._native._ids, resets=self.resets)
         convert = _to_torch(device)
         batch = convert(batch)
         convert.deliver(batch)

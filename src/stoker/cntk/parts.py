@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -61,6 +61,10 @@ def inputs_of(options: Options) -> dict[str, Options]:
     return inputs
 
 
+def precision(options: Options) -> Literal["float32", "float64"]:
+    return "float64" if options.choice("precision", ("float", "double"), "float") == "double" else "float32"
+
+
 def renamed(source: Source, names: Mapping[str, str]) -> Source:
     """Return the streams that are the values of `names`, called by its keys."""
     return Derived(partial(_select, names), source)
@@ -88,6 +92,7 @@ def text_format(options: Options) -> Iterator[Part]:
         sparse={
             name: stream.choice("format", ("dense", "sparse")) == "sparse" for name, stream in inputs.items()
         },
+        dtype=precision(options),
         skip_ids=options.flag("skipSequenceIds"),
         max_errors=options.integer("maxErrors", 0),
         defines_size=next((name for name, stream in inputs.items() if stream.flag("definesMBSize")), None),
@@ -112,6 +117,7 @@ def binary_format(options: Options) -> Iterator[Part]:
         options.text("file"),
         {name: stream.text("alias", name) for name, stream in inputs.items()} or None,
         dims={name: math.prod(shape) for name, shape in shapes.items()},
+        dtype=precision(options),
         keep_others=True,
     )
     table, name = table_of(source), f"size of {', '.join(source.streams)}"

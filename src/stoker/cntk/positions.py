@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from stoker.cntk.sweeps import Sweeps
 from stoker.core.errors import StokerError
 from stoker.plan.timeline import ENDLESS, Cursor, Mark, Place, Queued, seek
@@ -17,7 +19,7 @@ def saved(place: Place, sweeps: Sweeps) -> dict[str, Any]:
     if sweeps.needs_marks:
         state["window"] = list(min([place.cursor.leg.mark, *(queued.at.leg.mark for queued in place.queued)]))
     if place.queued:
-        state["slots"] = [[slot, at.position, done, int(ends)] for slot, at, done, ends in place.queued]
+        state["slots"] = [[slot, at.position, *map(int, facts)] for slot, at, *facts in place.queued]
     return state
 
 
@@ -25,23 +27,22 @@ def restored(state: Mapping[str, Any], sweeps: Sweeps) -> Place:
     try:
         position = int(state[_POSITION])
         mark = Mark(*map(int, state["window"])) if "window" in state else None
-        slots = [
-            (int(slot), int(at), int(done), bool(ends)) for slot, at, done, ends in state.get("slots", ())
-        ]
-    except (KeyError, TypeError, ValueError) as error:
+        slots = np.array(state.get("slots", ()), np.int64).reshape(-1, len(Queued._fields)).tolist()
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise StokerError(f"{state!r:.100} is not a checkpoint of a MinibatchSource") from error
-    starts = sorted(at for _, at, _, _ in slots)
-    if not 0 <= min([position, *starts]) <= max([position, *starts]) == position < ENDLESS:
+    starts = sorted(start for _, start, *_ in slots)
+    first = min([position, *starts])
+    if not 0 <= first <= position < ENDLESS or any(start >= position for start in starts):
         raise StokerError(f"the checkpoint has an impossible position: {state!r:.100}")
 
-    leg, sequences = sweeps.find(min([position, *starts]), mark).leg, {}
+    leg, ends = sweeps.find(first, mark).leg, {}
     for start in starts:
-        leg, following = seek(leg, start + 1)
-        sequences[start] = Cursor(leg, following - 1), Cursor(leg, following).position - start
-    for _, start, done, _ in slots:
-        if sequences[start][0].position != start or not 0 <= done < sequences[start][1]:
-            raise StokerError(
-                "the checkpoint does not fit: the data or the order differ from when it was saved"
-            )
-    queued = (Queued(slot, sequences[at][0], done, ends) for slot, at, done, ends in slots)
+        ends[start] = seek(leg, start + 1)
+        leg = ends[start].leg
+    queued = []
+    for slot, start, done, ends_sweep, new_in_slot in slots:
+        at = Cursor(ends[start].leg, ends[start].item - 1)
+        if at.position != start or not 0 <= done < ends[start].position - start:
+            raise StokerError("the checkpoint does not fit: the data or its order changed since it was saved")
+        queued.append(Queued(slot, at, done, bool(ends_sweep), bool(new_in_slot)))
     return Place(seek(leg, position), tuple(queued))

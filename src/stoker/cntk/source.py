@@ -16,8 +16,8 @@ from stoker.cntk.options import Default, OptionError, Options, closest
 from stoker.cntk.parts import Part
 from stoker.cntk.sweeps import FileSweeps, Settings, Sweeps
 from stoker.cntk.user import UserDeserializer, UserSweeps
-from stoker.core import memory
-from stoker.core.errors import FormatError, StokerError
+from stoker.core import memory, urls
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.threads import default_threads
 from stoker.plan.timeline import ENDLESS, Cut, Limit, Place, Worker
 
@@ -131,7 +131,7 @@ class MinibatchSource(HasStreams):
         self._last: tuple[Cut, int] | Place | None = None  # The last minibatch, or where to go on from.
         self._asked: tuple[Any, ...] | None = None
         self._ahead: Generator[Ready, None, None] | None = None
-        self._threaded = False
+        self._threaded, self._pid = False, os.getpid()
 
     def __del__(self) -> None:
         if hasattr(self, "_ahead"):
@@ -164,12 +164,12 @@ class MinibatchSource(HasStreams):
         no effect; see `to_torch` of the result.
         """
         wanted = {key: self[stream.m_name] for key, stream in input_map.items()} if input_map else None
-        asked = minibatch_size_in_samples, num_data_partitions, partition_index, os.getpid()
+        asked = minibatch_size_in_samples, num_data_partitions, partition_index
+        if self._pid != os.getpid():
+            self._after_fork()
         try:
             minibatch = self._take(asked)
-        except FormatError as error:
-            if not _is_change(error):
-                raise
+        except ChangedFileError as error:
             self._reopen(error)
             minibatch = self._take(asked)
         if wanted and minibatch:
@@ -180,10 +180,10 @@ class MinibatchSource(HasStreams):
 
     def _take(self, asked: tuple[Any, ...]) -> Minibatch:
         if self._ahead is None or asked != self._asked:
-            request = self._request(*asked[:3])
+            request = self._request(*asked)
             self._stop()
             # A size that has just changed may change again, and then all that was read ahead would be lost.
-            threads = default_threads() if self._asked in (None, asked) else 0
+            threads = max(default_threads(), urls.waiting_threads()) if self._asked in (None, asked) else 0
             self._ahead = self._feed.minibatches(self._place(), request, threads)
             self._asked, self._threaded = asked, threads > 0
         try:
@@ -198,7 +198,15 @@ class MinibatchSource(HasStreams):
             memory.release()
         return minibatch
 
-    def _reopen(self, error: FormatError) -> None:
+    def _after_fork(self) -> None:
+        """Start afresh from the same place: the threads are gone, and may have left their work half done."""
+        self._pid = os.getpid()
+        if self._last is not None:
+            state = self.get_checkpoint_state()
+            self._sweeps = self._open_sweeps()
+            self.restore_from_checkpoint(state)
+
+    def _reopen(self, error: ChangedFileError) -> None:
         """Index the files anew and go on from the same place, unless they now hold other sequences."""
         state, sweeps = self.get_checkpoint_state(), self._open_sweeps()
         if not sweeps.same_as(self._sweeps):
@@ -242,8 +250,6 @@ class MinibatchSource(HasStreams):
     def _count_invalid(self, errors: Iterable[FormatError]) -> None:
         most = self._settings.max_errors
         for error in errors:
-            if _is_change(error):
-                raise error
             if str(error) in self._invalid:
                 continue
             if len(self._invalid) >= most:
@@ -284,10 +290,6 @@ def _limit(max_samples: int, max_sweeps: int) -> Limit:
     if FULL_DATA_SWEEP in (max_samples, max_sweeps):
         return Limit(sweeps=1)
     return Limit(min(max_samples, ENDLESS), min(max_sweeps, ENDLESS))
-
-
-def _is_change(error: FormatError) -> bool:
-    return error.problem.startswith("the file changed")
 
 
 def _snapshot(value: Any) -> Any:

@@ -129,7 +129,7 @@ class FileSweeps(Sweeps):
             isinstance(other, FileSweeps)
             and (self.forms, self.faults.keys()) == (other.forms, other.faults.keys())
             and np.array_equal(self._sizes, other._sizes)
-            and all(map(np.array_equal, self._table.ids.pack(), other._table.ids.pack()))
+            and np.array_equal(self._table.ids.hashes(np.uint64(0)), other._table.ids.hashes(np.uint64(0)))
         )
 
     def _window_samples(self) -> tuple[int | None, int | None]:

@@ -98,6 +98,8 @@ class _Chunks:
     def windows(self, sweep: int, first: int, stop: threading.Event) -> Iterator[tuple[int, _Loaded]]:
         """Yield the windows from chunk number `first` of a sweep's order, each with the number after it."""
         settings = self._settings
+        if not 0 <= first < self._count:
+            raise StokerError(f"the checkpoint is at chunk {first}, but there are {self._count} chunks")
         while True:
             draw = settings.order(sweep)
             order = (
@@ -170,7 +172,7 @@ class UserSweeps(Sweeps):
             raise OptionError("only one stream can define the minibatch size")
         user.streams = Record({info.name: info for info in infos})
         self.forms, self.faults = {info.name: Form(info, not settings.frame_mode) for info in infos}, {}
-        self._chunks = _Chunks(user, infos, settings)
+        self._chunks, self._max_sweeps = _Chunks(user, infos, settings), settings.limit.sweeps
         self._ahead: tuple[Mark, Generator[tuple[int, _Loaded], None, None]] | None = None
 
     def find(self, position: int, mark: Mark | None = None) -> Cursor:
@@ -191,5 +193,6 @@ class UserSweeps(Sweeps):
         leg = Leg(mark, items, last, shelf, self._load, deals_anew=True, span=used - mark.window)
         if last and not mark.turn + len(items):
             raise StokerError("the chunks of the UserDeserializer have no sequences")
-        self._ahead = leg.end, windows
+        if leg.end.sweep < self._max_sweeps:
+            self._ahead = leg.end, windows
         return leg

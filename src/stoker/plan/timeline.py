@@ -6,7 +6,7 @@ in frame mode, single frames. Item number `i` of the timeline belongs to worker 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -122,6 +122,7 @@ class Leg:
     invalid: Ints | None = None  # Records that take up their place on the timeline, but are not delivered.
     deals_anew: bool = False  # Whether every sweep's first item goes to worker 0.
     span: int = 1  # What it adds to the number of the window.
+    _following: "Leg | None" = field(default=None, init=False, repr=False)
 
     @cached_property
     def end(self) -> Mark:
@@ -132,9 +133,12 @@ class Leg:
             return Mark(sweep + 1, 0, position, 0 if self.deals_anew else turn)
         return Mark(sweep, window + self.span, position, turn)
 
-    @cached_property
+    @property
     def following(self) -> "Leg":
-        return self.load(self.end)
+        # Python 3.11's `cached_property` has one lock for all legs, and loading may read another timeline.
+        if self._following is None:
+            self._following = self.load(self.end)
+        return self._following
 
 
 class Cursor(NamedTuple):
@@ -245,6 +249,7 @@ class Queued(NamedTuple):
     at: Cursor
     done: int  # The samples already delivered.
     ends_sweep: bool
+    new_in_slot: bool  # Whether the slot has yet to deliver any of it.
 
 
 class Place(NamedTuple):
@@ -255,13 +260,16 @@ class Place(NamedTuple):
 
 
 class Pieces(NamedTuple):
-    """For each row of truncated minibatches: its samples, its slot, and whether that slot's state is stale."""
+    """For each row of truncated minibatches: its samples, its slot, and whether it is new in that slot."""
 
     starts: Ints
     counts: Ints
     slots: Ints
     resets: Flags
     width: int
+
+    def take(self, rows: Ints | slice) -> "Pieces":
+        return Pieces(self.starts[rows], self.counts[rows], self.slots[rows], self.resets[rows], self.width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -276,6 +284,21 @@ class Cut:
 
     def __len__(self) -> int:
         return len(self.ends_sweep)
+
+    def part(self, start: int, stop: int) -> "Cut":
+        """Return the minibatches `start .. stop`."""
+        if start == 0 and stop >= len(self):
+            return self
+        bounds = self.bounds[start : stop + 1]
+        rows, after = slice(bounds[0], bounds[-1]), self.after
+        pieces = self.pieces and self.pieces.take(rows)
+        return Cut(
+            self.rows.take(rows),
+            bounds - bounds[0],
+            self.ends_sweep[start:stop],
+            lambda k: after(start + k),
+            pieces,
+        )
 
     def layout(self) -> Layout:
         """Return the rows. Each record is numbered as in its own leg."""

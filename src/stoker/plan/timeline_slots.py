@@ -54,15 +54,16 @@ def cut_slots(place: Place, limit: Limit, worker: Worker, slots: int, length: in
     skipped = begins - starts[which]
     offsets = done[which] + skipped
     counts = np.minimum(stops[which], (step + 1) * length) - begins
-    resets = (offsets == 0) | ((which >= kept) & (skipped == 0))
+    new_in_slot = np.ones(taken, bool)
+    new_in_slot[:kept] = [queued.new_in_slot for queued in seated]
+    resets = new_in_slot[which] & (skipped == 0)
 
     def after(k: int) -> Place:
         joined, boundary = int(joins.searchsorted(k, "right")), (k + 1) * length
         busy = np.flatnonzero((stops[:joined] > boundary) & (left[:joined] > 0))
-        delivered = done[busy] + boundary - starts[busy]
-        going_on = map(
-            Queued, slot[busy].tolist(), map(run.cursor, busy), delivered.tolist(), closes[busy].tolist()
-        )
+        given = boundary - starts[busy]
+        facts = (done[busy] + given).tolist(), closes[busy].tolist(), (given == 0).tolist()
+        going_on = map(Queued, slot[busy].tolist(), map(run.cursor, busy), *facts)
         cursor = run.cursor(joined - 1, after=True) if joined > old else place.cursor
         return Place(cursor, (*going_on, *(queued._replace(slot=-1) for queued in queue[joined:])))
 
