@@ -1,12 +1,33 @@
 """Loops over memory and random keys."""
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from stoker.core import _libc
 from stoker.core._hash import mix, uniform
 from stoker.core.arrays import Bytes, Hashes, Ints
 from stoker.core.jit import kernel
+
+_AHEAD = 8  # Ranges. Scattered reads wait for memory unless they are announced early.
+
+
+def _prefetch_code(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+_prefetch = intrinsic(_prefetch_code)
 
 
 @kernel
@@ -15,6 +36,9 @@ def copy_from(addresses: Ints, sizes: Ints, out: Bytes, at: Ints) -> bool:
     for i in range(len(addresses)):
         if min(at[i], sizes[i]) < 0 or sizes[i] > len(out) - at[i]:
             return False
+        if i + _AHEAD < len(addresses):
+            for line in range(0, min(sizes[i + _AHEAD], 256), 64):
+                _prefetch(addresses[i + _AHEAD] + line)
         _libc.memmove(target + at[i], addresses[i], sizes[i])
     return True
 

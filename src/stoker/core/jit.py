@@ -21,7 +21,8 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 @functools.cache
 def _shared_code() -> int:
     """Return a checksum of the helpers in `core`, which kernels in other files inline."""
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("_*.py"))))
+    helpers = (path for path in sorted(Path(__file__).parent.glob("_*.py")) if "kernels" not in path.name)
+    return zlib.crc32(b"".join(path.read_bytes() for path in helpers))
 
 
 class _KernelCache(FunctionCache):  # type: ignore[misc]

@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 def prefetch(tasks: Generator[Callable[[], T], None, None], threads: int) -> Generator[T, None, None]:
-    """Yield the result of each task. Two tasks per thread run ahead; with 0 threads, none does.
+    """Yield the result of each task. A few more than one per thread run ahead; with 0 threads, none does.
 
     An error arrives in its turn, after all earlier results. Closing the generator ends the threads.
     """
@@ -33,7 +33,7 @@ def prefetch(tasks: Generator[Callable[[], T], None, None], threads: int) -> Gen
                 pending[-1].set_exception(error)
 
         try:
-            submit(2 * threads)
+            submit(threads + 1 + threads // 4)
             while pending:
                 pending[0].exception()  # Waits.
                 submit(1)

@@ -19,7 +19,7 @@ from stoker.source.table import Table
 
 # Batches are filled several at a time while that takes less than this, and their data is no larger.
 _TASK_SECONDS = 0.008
-_TASK_BYTES = 1 << 23
+_TASK_BYTES = 14 << 20
 _TASK_BATCHES = 256
 
 
