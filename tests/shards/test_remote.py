@@ -13,6 +13,7 @@ import pytest
 
 import stoker as st
 from stoker.core import remote_stores, urls
+from stoker.core.errors import ChangedFileError
 from stoker.core.files import Files, expand, open_lists
 from stoker.core.index import Index, cached_index
 from stoker.core.remote_cache import Spans
@@ -138,7 +139,7 @@ def test_a_change_is_noticed(web, url, validator, content):
     assert files.unchanged() and files.repeatable()
     path.write_bytes(content) if content else path.unlink()
     assert not files.unchanged()
-    with pytest.raises(st.FormatError, match="changed or was deleted"):
+    with pytest.raises(ChangedFileError, match="changed or was deleted"):
         read(files, [100], 10)
 
 
@@ -267,6 +268,7 @@ def test_another_protocol():
         open_lists(["unheard-of://a"])
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_keep_the_settings(web, url, method, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Token": "dummy"}})

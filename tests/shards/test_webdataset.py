@@ -364,9 +364,11 @@ def test_shards_that_webdataset_wrote(peer_python, tmp_path):
 with wds.TarWriter(sys.argv[1]) as writer:
     for i in range(9):
         x = np.arange(i * 2.0).reshape(i, 2)
-        writer.write({"__key__": f"d.1/{'é' * 60}{i}", "npy": x, "cls": i, "txt": "ü", "json": [i], "ten": [x + 1, np.ones(3, "i2")]})
+        fields = {"npy": x, "cls": i, "txt": "ü", "json": [i], "ten": [x + 1, np.ones(3, "i2")]}
+        writer.write({"__key__": f"d.1/{'é' * 60}{i}", **fields})
 samples = wds.WebDataset(sys.argv[1], shardshuffle=False).decode()
-print(json.dumps({s["__key__"]: {k: v for k, v in s.items() if k[0] != "_"} for s in samples}, default=np.ndarray.tolist))"""
+records = {s["__key__"]: {k: v for k, v in s.items() if k[0] != "_"} for s in samples}
+print(json.dumps(records, default=np.ndarray.tolist))"""
     theirs = json.loads(subprocess.check_output([peer_python, "-c", code, tmp_path / "a.tar"]))
     ours = dict(read_all(st.read_webdataset(tmp_path / "a.tar")))
     assert json.loads(json.dumps(ours, default=lambda value: value.tolist())) == theirs

@@ -34,7 +34,8 @@ def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
         return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
 
     paths = []
-    for pattern in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+    for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+        pattern = os.fspath(given)
         if local := re.match("file://(?:localhost)?(/.*)", pattern):
             pattern = unquote(local[1])
         pattern = os.path.expanduser(pattern)
@@ -61,7 +62,7 @@ def _expand_url(url: str) -> list[str]:
 
     if matches := Client().glob(url):
         return matches
-    raise FormatError("no file matches this pattern. Check the URL.", file=urls.redact(url))
+    raise FormatError("no file matches this pattern. Check the URL.", file=url)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +183,7 @@ class Files:
         return data
 
     def warm(self, files: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Read ranges in their order on disk, which leaves them in the page cache or, if remote, in memory."""
+        """Read ranges in their order on disk, which leaves them in the page cache, or if remote in ours."""
         if self.remote:
             far = self._fetched(files)
             sound = far & (offsets >= 0) & (sizes <= self.sizes[files] - offsets)
@@ -203,7 +204,6 @@ class Files:
         if self.remote and urls.is_url(name):
             from stoker.core.remote_client import unreadable
 
-            name = urls.redact(name)
             if self.sizes[file] < 0:
                 return unreadable(name, self.stamps[file, MODIFIED])
         elif self.spooled_at[file] < 0:
@@ -240,7 +240,7 @@ class Files:
 
 
 def _is_remote(stamps: Ints) -> Array:
-    return (stamps[:, INODE] == -1) | (stamps[:, INODE] == -2)
+    return np.logical_or(stamps[:, INODE] == -1, stamps[:, INODE] == -2)
 
 
 def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Ints:

@@ -133,7 +133,7 @@ class Remote:
         out[:] = data[:size]
 
     def warm(self, files: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Fetch and keep the ranges that are short and close together: read at random, each costs a request."""
+        """Fetch and keep the short ranges that lie close together: at random, each costs a request."""
         merged = _merge(files, offsets, np.where(sizes <= 4 * _GAP_BYTES, sizes, 0))
         for read, data in self._in_waves([read for read in merged if len(read.members) > 1], []):
             self._kept()[1].add(read.file, read.start, data.copy())

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from stoker.core import urls
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.remote_stores import (
     FORBIDDEN,
     MISSING,
@@ -24,7 +24,7 @@ from stoker.core.remote_stores import (
     Sink,
     Stamp,
     Store,
-    fsspec,
+    fsspec_settings,
     open_store,
 )
 
@@ -106,14 +106,14 @@ def lock(name: Hashable) -> asyncio.Lock:
 def unreadable(url: str, status: int) -> FormatError:
     """Return the error for a file that was stamped with this status."""
     problem = _NOT_ALLOWED if status == FORBIDDEN else "there is no such file. Check the URL."
-    return FormatError(f"cannot be read: {problem}", file=urls.redact(url))
+    return FormatError(f"cannot be read: {problem}", file=url)
 
 
 class Client:
     """The settings as they stand now. They travel with a pickle, so that a worker asks the same server."""
 
     def __init__(self) -> None:
-        self._options = {name: dict(options) for name, options in fsspec.config.conf.items()}
+        self._options = fsspec_settings()
         self._retries = int(setting("STOKER_REMOTE_RETRIES", 6))
         self._timeout = setting("STOKER_REMOTE_TIMEOUT_SECONDS", 30)
         environment = [item for item in os.environ.items() if item[0].startswith("AWS_")]
@@ -176,7 +176,7 @@ class Client:
                 await self._attempt(url, request)
         except (ChangedError, FileNotFoundError):
             problem = "the file changed or was deleted after it was indexed. Open the source again."
-            raise FormatError(problem, file=urls.redact(url)) from None
+            raise ChangedFileError(problem, file=url) from None
         except PermissionError:
             raise StokerError(f"cannot read {urls.redact(url)}: {_NOT_ALLOWED}") from None
 

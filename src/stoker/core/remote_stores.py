@@ -73,6 +73,11 @@ class Store(ABC):
         await (await self.system.set_session()).close()
 
 
+def fsspec_settings() -> dict[str, dict[str, Any]]:
+    """Return a copy of the options that fsspec has for each protocol."""
+    return {protocol: dict(options) for protocol, options in fsspec.config.conf.items()}
+
+
 def open_store(url: str, options: Mapping[str, Any], timeout: float) -> Store:
     """Return the store for URLs like this one. `options` are fsspec's settings for the protocol."""
     if urls.protocol(url) in urls.WEB:
@@ -149,7 +154,7 @@ class _Web(Store):
             changed = 0 if "ETag" in response.headers else UNKNOWN_TIME
             if changed:
                 with suppress(ValueError):
-                    modified = parsedate_to_datetime(response.headers.get("Last-Modified"))
+                    modified = parsedate_to_datetime(response.headers.get("Last-Modified", ""))
                     changed = min(max(int(modified.timestamp()), 0) * 10**9, UNKNOWN_TIME)
             if response.status == 206 and size is not None:
                 await response.content.readany()  # Which keeps the connection usable.
@@ -193,7 +198,7 @@ class _S3(Store):
         self.system.retries = 1
 
     async def _call(self, method: str, url: str, **more: str) -> Any:
-        from botocore import exceptions
+        from botocore import exceptions  # type: ignore[import-untyped]
 
         bucket, key, version = self.system.split_path(url)
         if not key:

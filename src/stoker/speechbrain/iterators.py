@@ -62,8 +62,8 @@ def indices_around_random_pivot(
 ) -> list[int]:
     """Return consecutive indices of an ascending buffer, grown from a random one.
 
-    The window takes the neighbour that leaves less padding, until its padded size reaches `target_batch_numel`
-    or a limit stops it. A pivot that is alone above `max_batch_numel` raises `StokerError`.
+    The window takes the neighbour that leaves less padding, until its padded size reaches
+    `target_batch_numel` or a limit stops it. A pivot above `max_batch_numel` raises `StokerError`.
 
     >>> buffer = [LengthItem(length, None) for length in (3, 4, 5, 5, 9)]
     >>> indices_around_random_pivot(buffer, 12, randint_generator=lambda low, high: 2)

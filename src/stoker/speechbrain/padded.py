@@ -18,7 +18,7 @@ class PaddedData(NamedTuple):
 
 
 def batch_pad_right(tensors: Sequence[Any], mode: str = "constant", value: float = 0) -> PaddedData:
-    """Return a copy of the tensors, padded at the end of their first axis. `mode` is as in PyTorch's `pad`."""
+    """Return a copy of the tensors, padded at the end of their first axis. `mode` is as in PyTorch."""
     with needs_extra("torch"):
         import torch
 
@@ -47,7 +47,8 @@ class PaddedBatch:
     """The fields of `examples`, each as `batch.name` and `batch["name"]`. The first example fixes the fields.
 
     Tensors, or the fields in `padded_keys`, become `PaddedData`; `exact_lengths[name]` has their lengths as
-    int64. Numbers are stacked, and the rest stay lists. `len` counts examples, while iterating gives the fields.
+    int64. Numbers are stacked, and the rest stay lists. `len` counts examples, while iterating gives the
+    fields.
 
     >>> import numpy as np
     >>> batch = PaddedBatch([{"id": "a", "x": np.ones(1)}, {"id": "b", "x": np.ones(4)}])

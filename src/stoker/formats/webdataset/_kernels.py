@@ -119,8 +119,8 @@ def _read_pax(data: Bytes, at: int, end: int, given: Ints) -> int:
 def _find_header(data: Bytes, start: int, end: int, given: Ints) -> tuple[int, int]:
     """Pass the extension headers at `start`. Return the tar's state and the place of the member's own header.
 
-    That place is less than a header from `end` if more data is needed. `given` gets the bounds of the name and
-    of the link's target, and the size; each is -1 where the header itself holds it.
+    That place is less than a header from `end` if more data is needed. `given` gets the bounds of the name
+    and of the link's target, and the size; each is -1 where the header itself holds it.
     """
     for i in range(5):
         given[i] = -1
@@ -135,9 +135,8 @@ def _find_header(data: Bytes, start: int, end: int, given: Ints) -> tuple[int, i
             _number(data, at + 124, at + 136),
             data[at + 156],
         )
-        if size < 0 or (
-            stated != total and stated != total - 256 * _sum(data, at, 512, 7)
-        ):  # Or signed bytes.
+        # Some old programs sum signed bytes.
+        if size < 0 or (stated != total and stated != total - 256 * _sum(data, at, 512, 7)):
             return BAD_HEADER, at
         if kind == 83:
             return SPARSE, at
@@ -165,8 +164,8 @@ def scan_blocks(
 ) -> tuple[int, int]:
     """Go on in tar `shards[i]`, whose bytes from its position are `data[bounds[i]:bounds[i + 1]]`.
 
-    `rows` has room for a member in every 512 bytes and `text` is as long as `data`. With `keep`, the first bytes
-    of each file are kept. Return how much of `rows` and of `text` is used.
+    `rows` has room for a member in every 512 bytes and `text` is as long as `data`. With `keep`, the first
+    bytes of each file are kept. Return how much of `rows` and of `text` is used.
     """
     count = used = 0
     given = np.empty(5, np.int64)

@@ -49,7 +49,7 @@ def _cbor(data: bytes) -> Any:
 
 
 def _tenbin(data: bytes) -> list[Any]:
-    """Each array is two chunks padded to 64 bytes: its type, a note, its rank and its shape, and its values."""
+    """An array is two padded chunks: its type, a note, its rank and its shape; then its values."""
     chunks, at = [], 0
     while at < len(data):
         magic, size = _TENBIN_CHUNK.unpack_from(data, at)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 
 from stoker.core.files import PathLike, expand
 
@@ -23,8 +24,8 @@ def shard_names(shards: PathLike | Iterable[PathLike]) -> list[str]:
         parts = (re.sub(r"\$\{(\w+)\}", _variable, part) for part in _SEPARATOR.split(text))
         shards = [text] if os.path.lexists(text) else [name for part in parts for name in expand_braces(part)]
     names = []
-    for name in map(os.fspath, shards):
-        names += [name] if is_command(name) else expand(name)
+    for name in shards:
+        names += [name] if isinstance(name, str) and is_command(name) else expand(name)
     if not names:
         raise ValueError("expected at least one shard")
     return names
@@ -48,7 +49,7 @@ def expand_braces(text: str) -> list[str]:
         if depth == 1:
             cuts.append(match.start())
         if match[0] == "}" and depth and not (depth := depth - 1):
-            choices = _choices([text[start + 1 : stop] for start, stop in zip(cuts, cuts[1:], strict=False)])
+            choices = _choices([text[start + 1 : stop] for start, stop in pairwise(cuts)])
             _check_count(len(words) * len(choices))
             words = [word + text[done : cuts[0]] + choice for word in words for choice in choices]
             done, cuts = match.end(), []

@@ -72,7 +72,7 @@ def _parse(head: bytes) -> tuple[int, int, Form, int] | None:
 
 
 def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
-    """Return a row for each head, and then the size that its member must have. FORM is -1 if it is no header."""
+    """Return for each head its row and the size that its member needs. FORM is -1 if it is no header."""
     distinct, which = heads.unique()
     data, rows = distinct.data.tobytes(), []
     for start, end in zip(distinct.starts.tolist(), distinct.ends.tolist(), strict=True):
@@ -92,7 +92,8 @@ def read_headers(
 ) -> tuple[Ints, dict[str, Any], dict[int, FormatError]]:
     """Return a header for each record, the facts for `npy_stream` and `NpyColumn`, and the faults.
 
-    Only `records` have a member; `heads` may hold the first bytes. Without `stream`, the commonest shape rules.
+    Only `records` have a member; `heads` may hold the first bytes. Without `stream`, the commonest
+    shape rules.
     """
     rows, numbered = np.zeros((len(field.file), 4), np.int64), dict[Form, int]()
     for first in range(0, len(records), _BATCH):

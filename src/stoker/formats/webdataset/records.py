@@ -80,7 +80,7 @@ def record_bounds(members: Members) -> Ints:
 
 
 def in_records(members: Members) -> Members:
-    """Return the members that belong to a record, with each hard link standing for its target if that is here."""
+    """Return the members that belong to a record. A hard link stands for its target, if that is here."""
     rows = members.rows
     for shard in np.unique(rows[rows[:, k.SIZE] == k.LINK, k.SHARD]).tolist():
         mine = members.take(slice(*np.searchsorted(rows[:, k.SHARD], [shard, shard + 1])))
@@ -161,7 +161,7 @@ def index_of(
     options: Options,
     earlier: Mapping[str, Any] | None = None,
 ) -> Index:
-    """Return the index of the records in `members`. A later block of a stream gets the facts of an `earlier`."""
+    """Return the index of the records in `members`. `earlier` has the facts of a stream's first block."""
     if damage and not options.skip:
         raise damage[0]
     for error in damage:
@@ -199,7 +199,7 @@ def index_of(
             sound = arrays[f"{i}.headers"][:, npy.VALUES] > 0
         elif wanted.kind == "audio":
             arrays[f"{i}.headers"], found = _audio_headers(field, present, heads)
-            sound = arrays[f"{i}.headers"].any(axis=1)
+            sound = np.count_nonzero(arrays[f"{i}.headers"], axis=1) > 0
         faults, bad = {**found, **faults}, bad | ~sound
     if earlier and options.fields is None:
         bad[records.with_other_fields([wanted.name for wanted in streams], faults)] = True

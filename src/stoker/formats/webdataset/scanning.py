@@ -6,6 +6,7 @@ header of each tar; where that would gain less than a round costs, it reads stra
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.progress import progress
+from stoker.core.scans import executor_of, map_scans
 from stoker.core.strings import Strings
 from stoker.core.threads import default_threads
 from stoker.formats.webdataset import _kernels as k
 
 _HOP_BYTES = 1 << 13  # Enough for the headers of a few short members and a long one.
+_TASKS = 256  # For an executor, whose number of workers is not known.
 _AGAIN = "Copy or write it again, or pass on_error='skip' to read_webdataset."
 _PROBLEMS = {
     k.BAD_HEADER: "expected a tar header, but its checksum or size is wrong. The shard is damaged. " + _AGAIN,
@@ -38,7 +41,7 @@ _LOCAL, _REMOTE = _Pace(32, 1 << 21, 1 << 18), _Pace(8, 1 << 23, 1 << 21)
 
 
 class Members(NamedTuple):
-    """Files and hard links, with a row each as `_kernels` describes. `kept` tells if `text` has first bytes."""
+    """Files and hard links, in rows as `_kernels` describes. If `kept`, `text` has their first bytes."""
 
     rows: Ints
     text: Bytes
@@ -75,7 +78,7 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
     """Return the whole members of all tars in order, and what is wrong with the tars that are damaged."""
     remote = files.remote is not None and bool((files.spooled_at < 0).any())
     pace, threads = (_REMOTE, urls.waiting_threads()) if remote else (_LOCAL, default_threads())
-    tars, size = new_tars(len(files)), min(-(-len(files) // threads), pace.shards)
+    size = min(-(-len(files) // (_TASKS if executor_of(files) else threads)), pace.shards)
     groups = np.split(np.arange(len(files)), range(size, len(files), size))
     pool, stopped = ThreadPoolExecutor(threads, "stoker-index"), False
 
@@ -85,8 +88,9 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
 
     try:
         with progress("Indexing shards", int(files.sizes.sum())) as advance:
-            parts = pool.map(lambda shards: _scan_group(files, shards, tars, last_dot, pace, go_on), groups)
-            members = Members.concat(list(parts))
+            scan_group = partial(_scan_group, files, last_dot, remote)
+            parts, ends = zip(*map_scans(scan_group, groups, files, go_on, here=pool.map), strict=True)
+            members, tars = Members.concat(parts), np.concatenate(ends)
     finally:
         stopped = True
         pool.shutdown(cancel_futures=True)
@@ -101,30 +105,32 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
 
 
 def _scan_group(
-    files: Files, shards: Ints, tars: Ints, last_dot: bool, pace: _Pace, go_on: Callable[[int], bool]
-) -> Members:
+    files: Files, last_dot: bool, remote: bool, group: Ints, go_on: Callable[[int], bool]
+) -> tuple[Members, Ints]:
+    """Return the members of some tars, and the state in which each tar ends."""
+    shards, tars, pace = group, new_tars(len(files)), _REMOTE if remote else _LOCAL
     parts, windows = [], np.full(len(shards), _HOP_BYTES)
     while True:
         positions, needed = tars[shards, k.POSITION], tars[shards, k.NEEDED]
         counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
         data, bounds = files.read(shards, positions, counts)
         parts.append(scan_blocks(data, bounds, shards, tars, last_dot, pace is _REMOTE))
-        after = tars[shards]
-        steps = after[:, k.POSITION] - positions
-        gained = int(steps.sum())
-        live = (after[:, k.STATE] <= k.AT_END) & (
-            after[:, k.POSITION] + after[:, k.NEEDED] <= files.sizes[shards]
-        )
-        if not (go_on(gained) and live.any()):
+        after, needed, state = tars[shards].T
+        passed = int((after - positions).sum())
+        live = (state <= k.AT_END) & (after + needed <= files.sizes[shards])
+        if not (go_on(passed) and live.any()):
             break
-        # A hop passes one long member in each tar.
-        long = max(int(np.count_nonzero(parts[-1].rows[:, k.SIZE] > _HOP_BYTES // 2)), 1)
-        dense = gained < 2 * _HOP_BYTES * long or long < len(shards) / 2 or len(parts[-1].rows) > 16 * long
         shards = shards[live]
-        hop = not dense and gained / long * len(shards) > pace.hop_bytes
+        hop = _hop_length(parts[-1].rows[:, k.SIZE], passed) * len(shards) > pace.hop_bytes
         windows = np.full(len(shards), _HOP_BYTES if hop else pace.round_bytes // len(shards))
     members = Members.concat(parts)
-    return members.take(np.argsort(members.rows[:, k.SHARD], kind="stable"))
+    return members.take(np.argsort(members.rows[:, k.SHARD], kind="stable")), tars[group]
+
+
+def _hop_length(sizes: Ints, passed: int) -> float:
+    """Return about how far a hop goes, given the members in `passed` bytes: past one long or a few short."""
+    hops = max(int(np.count_nonzero(sizes > _HOP_BYTES // 2)), len(sizes) // 4, 1)
+    return passed / hops if passed > 2 * _HOP_BYTES * hops else 0
 
 
 def whole(members: Members, sizes: Ints | int) -> Members:
@@ -133,7 +139,7 @@ def whole(members: Members, sizes: Ints | int) -> Members:
 
 
 def damage(name: str, tar: Ints, size: int, rest: Bytes, base: int = 0) -> FormatError | None:
-    """Return what is wrong with a tar whose scan has stopped before `rest`. `base` bytes came before the scan."""
+    """Return what is wrong with a tar whose scan began at byte `base` and has stopped before `rest`."""
     position, _, state = tar.tolist()
     if state == k.AT_END and not rest.any():
         return None

@@ -32,10 +32,10 @@ def read_webdataset(
     """Return the records of tar shards, with a stream for each field, decoded by its extension.
 
     `shards` are paths, URLs, globs, brace patterns, `pipe:COMMAND` or `-`. Plain tars are indexed; with any
-    compressed one or pipe among them, all are streamed. `fields` lists the fields to read, or maps stream names to
-    them; `"jpg;png"` means either. `decode` gives a stream another decoding, by name or as a function of bytes.
-    `split` is the dot of a member's name that ends the id. Pickles stay bytes without `allow_pickle`.
-    `on_error="skip"` leaves out and counts incomplete records, and what follows damage in a tar.
+    compressed one or pipe among them, all are streamed. `fields` lists the fields to read, or maps stream
+    names to them; `"jpg;png"` means either. `decode` gives a stream another decoding, by name or as a
+    function of bytes. `split` is the dot of a member's name that ends the id. Pickles stay bytes without
+    `allow_pickle`. `on_error="skip"` leaves out and counts bad records, and what follows damage in a tar.
     """
     for name, value, allowed in (
         ("split", split, ("first", "last")),

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -140,8 +140,10 @@ class Shards:
                 starts = range(0, self.files.sizes[shard], _READ_BYTES)
                 blocks = (self.files.read_range(shard, at, _READ_BYTES).tobytes() for at in starts)
             else:
-                opened = read_command(name.removeprefix("pipe:")) if is_command(name) else None
-                stream = sys.stdin.buffer if name == "-" else stack.enter_context(opened or open(name, "rb"))
+                if is_command(name):
+                    stream: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
+                else:
+                    stream = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
                 blocks = (block for block in iter(lambda: stream.read(_READ_BYTES), b""))
             first = next(blocks, b"")
             whole, new = itertools.chain([first], blocks), unpacker_for(first)
