@@ -1,6 +1,7 @@
 import fcntl
 import os
 import sys
+import time
 
 import pytest
 
@@ -38,13 +39,14 @@ def test_a_failed_writing_is_an_error(command, outcome):
 
 
 def test_leaving_early_stops_every_stage(tmp_path):
-    lock = tmp_path / "lock"
-    script = "import fcntl,sys,time; fcntl.flock(f := open(sys.argv[1], 'w'), 2); print('a' * 99999); time.sleep(99)"
+    lock, start = tmp_path / "lock", time.monotonic()
+    script = "import fcntl, sys, time; fcntl.flock(f := open(sys.argv[1], 'w'), 2); "
+    script += "print('a' * 9999, flush=True); time.sleep(99)"
     with read_command(f'{sys.executable} -c "{script}" {lock} | cat') as stream:
         stream.read(1)
     with open(lock) as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Returns once the first stage is gone.
-        assert stream.closed
+    assert time.monotonic() - start < 90
 
 
 def test_an_error_does_not_let_the_command_finish(tmp_path):

@@ -81,7 +81,8 @@ CASES = [
     "nnet3-chain-merge-egs --minibatch-size=3,1:2 ark:unnormalized ark:out",
     "nnet3-chain-merge-egs --multilingual-eg --minibatch-size=2 scp:languages.scp ark:out",
     *(f"nnet3-copy-egs --frame={frame} ark:plain ark:out" for frame in ("0", "3", "4", "x", "random")),
-    f"nnet3-copy-egs --frame=random --keep-proportion=2.5 --random --left-context=2 {_TABLES} ark:plain ark:out",
+    f"nnet3-copy-egs --frame=random --keep-proportion=2.5 --random --left-context=2 {_TABLES} "
+    "ark:plain ark:out",
     "nnet3-copy-egs --frame=2 --right-context=1 --weights=ark:weights ark:dense ark:out",
     "nnet3-copy-egs --weights=ark:weights ark:dense ark:out",
     "nnet3-copy-egs --frame-shift=1 ark:plain-merged ark:out",

@@ -128,7 +128,8 @@ def test_long_sparse_rows_and_infinities_survive_text():
 
 
 def test_text_matrices_may_use_semicolons_but_must_be_even():
-    text = "k <Nnet3Eg> <NumIo> 1 <NnetIo> input <I1V> 2 <I1> 0 0 0 <I1> 0 1 0 [ 1 2; 3 {} ] </NnetIo> </Nnet3Eg>"
+    text = "k <Nnet3Eg> <NumIo> 1 <NnetIo> input <I1V> 2 <I1> 0 0 0 <I1> 0 1 0 "
+    text += "[ 1 2; 3 {} ] </NnetIo> </Nnet3Eg>"
     Path("in").write_text(text.format("4e0"))
     assert next(egs.read("ark:in"))["input"].matrix.tolist() == [[1, 2], [3, 4]]
     for last, message in (("", "row 2 .* 2 numbers"), ("4,5", "row 2 .* '4,5'")):

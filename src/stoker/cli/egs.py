@@ -29,7 +29,7 @@ logger = logging.getLogger("stoker")
 def _overview() -> str:
     rows = {name: command.about for name, command in COMMANDS.items()}
     rows["link DIR"] = "Write these commands into DIR under Kaldi's names, to put first on PATH."
-    lines = "\n".join(f"  {name:<10} {about}" for name, about in rows.items())
+    lines = "\n".join(f"  {name:<11} {about}" for name, about in rows.items())
     return (
         "Usage: stoker egs COMMAND [--name=value ...] ARGUMENT ...\n\n"
         f"Kaldi's commands for plain and chain egs. Each has --help.\n\n{lines}\n"

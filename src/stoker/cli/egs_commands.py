@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker import egs
 from stoker.cli import egs_making
 from stoker.cli.egs_options import Option, Options, boolean, integer, real
+from stoker.cli.egs_tasks import TASK_OPTIONS, in_parts, shuffle_all
 
 if TYPE_CHECKING:
     from stoker.egs.summary import Summary
@@ -31,7 +33,12 @@ class Command(NamedTuple):
 
 def program(name: str) -> Callable[..., "Summary"]:
     """Return the function of `stoker.egs`, loaded when called. Like Kaldi, it runs an scp's commands."""
-    return lambda *arguments, **options: getattr(egs, name)(*arguments, allow_commands=True, **options)
+    return partial(_call, name)
+
+
+def _call(name: str, /, *arguments: str, **options: Any) -> "Summary":
+    summary: Summary = getattr(egs, name)(*arguments, allow_commands=True, **options)
+    return summary
 
 
 def _pair(name: str) -> dict[str, str]:
@@ -56,6 +63,7 @@ def _combine(count: str, *folders: str, **options: Any) -> "Summary":
 
 
 _TWO, _MANY = range(2, 3), 1 << 30
+_LAST = slice(-1, None)
 _SRAND = {"srand": Option(integer, "seed of the random numbers (0)")}
 
 COMMANDS = {
@@ -63,7 +71,7 @@ COMMANDS = {
         "Copy egs, deal them to several outputs, or change their times, context, weight or output name.",
         "IN OUT [OUT ...]",
         range(2, _MANY),
-        program("copy"),
+        partial(in_parts, program("copy"), "copy", slice(1, None)),
         {
             "keep-proportion": Option(real, "how many times each eg is written, on average (1)"),
             "random": Option(boolean, "pick each eg's output at random, not by turns (false)"),
@@ -74,6 +82,7 @@ COMMANDS = {
             "left-context": Option(integer, "input frames to keep before the first output (-1: all)"),
             "right-context": Option(integer, "input frames to keep after the last output (-1: all)"),
             "frame": Option(_frame, "keep one target of a plain eg: its t, or 'random'", only="plain"),
+            **TASK_OPTIONS,
         },
         _pair("copy"),
     ),
@@ -84,6 +93,14 @@ COMMANDS = {
         program("shuffle"),
         {**_SRAND, "buffer-size": Option(integer, "egs to hold for a partial shuffle (0: a whole one)")},
         _pair("shuffle"),
+    ),
+    "shuffle-all": Command(
+        "Shuffle the egs of many archives, which a glob may name, into --parts others.",
+        "IN [IN ...] OUT",
+        range(2, _MANY),
+        shuffle_all,
+        {**_SRAND, "memory-mb": Option(integer, "the egs that a task may hold (128)"), **TASK_OPTIONS},
+        {},
     ),
     "subset": Command(
         "Write some of the egs, chosen at random.",
@@ -116,16 +133,16 @@ COMMANDS = {
         "Cut utterances into egs: plain ones from posteriors, given --num-pdfs, or else chain ones.",
         "[NORMALIZATION_FST] FEATS TARGETS OUT",
         range(3, 5),
-        egs_making.get,
-        egs_making.GET_OPTIONS,
+        partial(in_parts, egs_making.get, "get", _LAST),
+        egs_making.GET_OPTIONS | TASK_OPTIONS,
         _pair("get"),
     ),
     "normalize": Command(
         "Add the costs of the normalization graph to chain egs.",
         "NORMALIZATION_FST IN OUT",
         range(3, 4),
-        egs_making.normalize,
-        egs_making.NORMALIZE_OPTIONS,
+        partial(in_parts, egs_making.normalize, "normalize", _LAST),
+        egs_making.NORMALIZE_OPTIONS | TASK_OPTIONS,
         {"nnet3-chain-normalize-egs": "chain"},
     ),
     "combine": Command(

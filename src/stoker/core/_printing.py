@@ -67,7 +67,7 @@ def _round_scaled(value: float, exponent: int) -> int:
         excess += a * c - scaled + a * d + b * c + b * d + value * _REMAINDERS[np.uint64(_REACH + exponent)]
         if abs(excess) < 1e-22:
             return whole + (whole & 1)
-    return whole + (excess > 0)
+    return whole + int(excess > 0)
 
 
 @inline

@@ -91,7 +91,7 @@ def write_command(command: str, *, buffer_bytes: int = 1 << 16) -> Iterator[io.B
             process = _start(command, stdin=its_input)
         pipe.command, pipe.process = command, process
         try:
-            stream = io.BufferedWriter(pipe, buffer_bytes)
+            stream: io.BufferedWriter = io.BufferedWriter(pipe, buffer_bytes)
             yield stream
             stream.close()
             if status := process.wait():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stoker.egs.combining import combine as combine
     from stoker.egs.copying import copy as copy
+    from stoker.egs.dealing import shuffle_all as shuffle_all
     from stoker.egs.examples import ChainOutput as ChainOutput
     from stoker.egs.examples import Compressed as Compressed
     from stoker.egs.examples import Example as Example
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from stoker.egs.making.getting import get as get
     from stoker.egs.making.normalizing import normalize as normalize
     from stoker.egs.merging import merge as merge
+    from stoker.egs.parts import in_parts as in_parts
     from stoker.egs.shuffling import shuffle as shuffle
     from stoker.egs.shuffling import subset as subset
     from stoker.egs.summary import Summary as Summary
@@ -27,9 +29,11 @@ _HOMES = {
     "combine": "combining",
     "copy": "copying",
     "get": "making.getting",
+    "in_parts": "parts",
     "merge": "merging",
     "normalize": "making.normalizing",
     "shuffle": "shuffling",
+    "shuffle_all": "dealing",
     "subset": "shuffling",
     "Summary": "summary",
     **dict.fromkeys(("ChainOutput", "Compressed", "Example", "Graph", "Io", "read", "write"), "examples"),

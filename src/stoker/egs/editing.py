@@ -56,12 +56,9 @@ def weigh(eg: Eg, weight: float) -> Eg:
 @lru_cache(1024)
 def times_of(outline: Outline) -> Times:
     """Return the times of an eg that is not merged and has an `input` and an `output`."""
-    times = {}
-    for name, indexes, *_ in (*outline.ios, *outline.outputs):
-        triples = decode_indexes(indexes)
-        if any(n for n, _, _ in triples):
-            raise FormatError("this eg is merged already; choose frames, trim and shift before merging")
-        times[name] = [t for _, t, _ in triples]
+    if outline.merged:
+        raise FormatError("this eg is merged already; choose frames, trim and shift before merging")
+    times = {part.name: [t for _, t, _ in decode_indexes(part.indexes)] for part in outline.parts}
     if not (times.get("input") and times.get("output")):
         raise FormatError(f"choosing frames needs an 'input' and an 'output', not {', '.join(times)}")
     return Times(min(times["input"]), max(times["input"]), min(times["output"]), max(times["output"]))

@@ -35,7 +35,7 @@ from stoker.formats.kaldi.egs.writer import open_writers
 
 @dataclass(frozen=True)
 class Compressed:
-    """A compressed matrix, kept as stored so that writing it back loses nothing more. `np.asarray` decodes it."""
+    """A compressed matrix, kept as stored so that writing it back loses nothing. `np.asarray` decodes it."""
 
     form: str
     stored: bytes = field(repr=False)

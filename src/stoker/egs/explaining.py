@@ -39,7 +39,7 @@ def _stored_egs(path: str, wanted: bytes | None, allow_commands: bool) -> Genera
 
 
 def _sizes(outline: Outline) -> tuple[tuple[str, int], ...]:
-    return tuple((part.name, part.indexes.rows) for part in (*outline.ios, *outline.outputs))
+    return tuple((part.name, part.indexes.rows) for part in outline.parts)
 
 
 def survey(path: str, key: str | None = None, *, allow_commands: bool = False) -> tuple[Facts, Example]:
@@ -137,7 +137,8 @@ def _example_facts(example: Example) -> Facts:
 def _times(part: Facts) -> str:
     if part["frames"] < 2:
         return f"t = {part['first_t']}" if part["frames"] else "no frames"
-    return f"t = {part['first_t']}..{part['last_t']}" + f" in steps of {part['step']}" * (part["step"] != 1)
+    steps = f" in steps of {part['step']}" if part["step"] != 1 else ""
+    return f"t = {part['first_t']}..{part['last_t']}{steps}"
 
 
 def _output_words(output: Facts) -> list[str]:
@@ -183,7 +184,7 @@ def words(facts: Facts) -> str:
         lines += [
             "",
             f"Left context {left}, right context {right}, subsampling factor {factor}.",
-            f"{eg['input_frames']} input rows{' a sequence' * bool(merged)} = {eg['output_frames']} x {factor} "
-            f"+ {left} + {right} (output frames x factor + left + right).",
+            f"{eg['input_frames']} input rows{' a sequence' * bool(merged)} = {eg['output_frames']} x "
+            f"{factor} + {left} + {right} (output frames x factor + left + right).",
         ]
     return "\n".join(lines)

@@ -36,13 +36,12 @@ _LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
 @lru_cache(1024)
 def _shape(outline: Outline) -> tuple[Hashable, int, list[int]]:
     """Return what egs must share to be merged, the size of this one, and the places of its weights."""
-    parts = (*outline.ios, *outline.outputs)
     if outline.outputs and outline.merged:
         raise FormatError("this chain eg is merged already, and cannot be merged again")
     if len({io.name for io in outline.ios}) < len(outline.ios):
         raise FormatError("this eg has two inputs of one name, so it cannot be merged")
     weights = [outline.first_payload(i) + WEIGHT for i in range(len(outline.outputs))]
-    return outline.shape, max(part.indexes.rows for part in parts), weights
+    return outline.shape, max(part.indexes.rows for part in outline.parts), weights
 
 
 @lru_cache(1024)
@@ -77,6 +76,7 @@ def _interleaved_indexes(indexes: Indexes, count: int) -> Indexes:
 def _merge_io(egs: Sequence[Eg], i: int, stride: int, compress: bool) -> tuple[IoOutline, Payload]:
     io = egs[0][0].ios[i]
     forms, payloads = [outline.ios[i].form for outline, _ in egs], [payloads[i] for _, payloads in egs]
+    payload: Payload
     if forms.count(SPARSE) == len(forms):
         form, payload = SPARSE, b"".join(payloads)
     else:

@@ -40,7 +40,7 @@ def print_graph(start: int, offsets: Array, entries: Array, out: Bytes) -> int:
             cost = np.int32(entries[entry + 1]).view(np.float32)
             if cost != 0:
                 out[at] = _TAB
-                at = print_float(out, at + 1, cost)
+                at = print_float(out, at + 1, float(cost))
             out[at] = _NEWLINE
             at += 1
     return at

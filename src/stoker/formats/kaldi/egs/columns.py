@@ -30,7 +30,7 @@ class _Payloads(InFiles):
         self.files, self.shape, self.origin = index.files, arrays["shape"], (arrays["file"], arrays["byte"])
         self.parts = [shape.parts[name] for shape in shapes]
         self.by_shape = Part(*np.array(self.parts, np.int64).T)  # An array for each field.
-        first = self.by_shape.payload[self.shape]
+        first = self.field(self.by_shape.payload, slice(None))
         own = first[:, None] + np.arange(self.count)
         ends = (
             np.cumsum(arrays["sizes"], axis=1) + np.array([shape.fixed_ends for shape in shapes])[self.shape]
@@ -63,7 +63,7 @@ class MatrixColumn(_Payloads, DenseColumn):
         self.first_rows = np.zeros(len(shapes), np.int64)  # By shape.
 
     def cropped(self, first_rows: Ints, lost_rows: Ints) -> Self:
-        """Return the column without `lost_rows` rows, of which `first_rows` are at the start, for each shape."""
+        """Return the column less `lost_rows` rows, `first_rows` of them at the start; both are by shape."""
         column = copy(self)
         column.first_rows = first_rows
         column.lengths = self.field(self.by_shape.rows - lost_rows, slice(None))

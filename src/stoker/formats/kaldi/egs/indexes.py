@@ -41,7 +41,7 @@ def encode_indexes(triples: Iterable[Sequence[int]]) -> Indexes:
 @lru_cache(64)
 def decode_indexes(indexes: Indexes) -> tuple[tuple[int, int, int], ...]:
     """Return the (n, t, x) triples."""
-    data, triples = indexes.data, []
+    data, triples = indexes.data, list[tuple[int, int, int]]()
     at = n = t = x = 0
     while at < len(data):
         step = (data[at] ^ 128) - 128

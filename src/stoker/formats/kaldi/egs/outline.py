@@ -138,6 +138,7 @@ class Outline:
 
     def __init__(self, ios: tuple[IoOutline, ...], outputs: tuple[OutputOutline, ...]) -> None:
         self.ios, self.outputs = ios, outputs
+        self.parts: list[IoOutline | OutputOutline] = [*ios, *outputs]
         self.kind: Kind = "chain" if outputs else "plain"
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -151,7 +152,7 @@ class Outline:
 
     @cached_property
     def merged(self) -> bool:
-        return any(n for part in (*self.ios, *self.outputs) for n, _, _ in decode_indexes(part.indexes))
+        return any(n for part in self.parts for n, _, _ in decode_indexes(part.indexes))
 
     def first_payload(self, output: int) -> int:
         """Return the number of the first payload of a chain output."""

@@ -320,12 +320,13 @@ class EgParser:
                     self._expect(cursor.at - at)
                 return outline, payloads
         start = cursor.tell()
-        outline, payloads = parse_eg(cursor, self.kind)
+        eg = parse_eg(cursor, self.kind)
+        outline = eg[0]
         self.kind, self.parsed = outline.kind, self.parsed + 1
         self._expect(cursor.tell() - start)
         if not cursor.text:
             self._remember(outline)
-        return outline, payloads
+        return eg
 
     def _expect(self, size: int) -> None:
         """Look ahead a little further than the largest recent eg, so that the next can be matched whole."""

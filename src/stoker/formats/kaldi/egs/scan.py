@@ -6,9 +6,10 @@ converted to that form and spooled. So there is one way to read them all.
 
 import logging
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,10 +18,11 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
+from stoker.core.scans import Advance, map_scans
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.egs.cursor import Cursor
 from stoker.formats.kaldi.egs.folders import EgsTables
-from stoker.formats.kaldi.egs.outline import Eg, decode_name
+from stoker.formats.kaldi.egs.outline import Eg, Outline, decode_name
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.shapes import Shapes
 from stoker.formats.kaldi.egs.tables import (
@@ -111,6 +113,20 @@ class Scan:
         self.spooled_bytes += len(converted)
         return converted
 
+    def adopt(self, other: "Scan", outlines: list[Outline]) -> bool:
+        """Add the egs of another scan, whose shapes are those of `outlines`, and tell whether they fit in."""
+        try:
+            numbers = np.array([*map(self.shapes.number, outlines)], np.int64)
+        except FormatError:
+            return False
+        places = np.array(other.places).reshape(-1, 4)
+        places[:, 0] = numbers[places[:, 0]]
+        self.places.frombytes(places.tobytes())
+        self.keys += other.keys
+        self.key_sizes += other.key_sizes
+        self.sizes += other.sizes
+        return True
+
     def index(self, files: Files) -> Index:
         """Return the index of the egs. The last of `files` holds those that were spooled."""
         ids = Strings.packed(np.frombuffer(self.keys, np.uint8), offsets_of(np.array(self.key_sizes)))
@@ -139,13 +155,38 @@ def walk(
         forgive(error)
 
 
+def _scan_apart(inputs: Files, file: int, advance: Advance) -> tuple[Scan, list[Outline]] | None:
+    """Return the scan of one archive and an outline of each shape, if its egs are sound and can stay in place."""
+    if is_sequential(inputs.paths[file]):
+        return None
+    scan, outlines = Scan(Shapes(), EgParser()), dict[int, Outline]()
+    try:
+        for key, eg, cursor in walk(inputs, file, scan.parser, None):
+            if scan.add(key, eg, cursor, file):
+                return None
+            outlines[scan.places[-4]] = eg[0]
+    except StokerError:
+        return None
+    advance(1)
+    scan.shapes, scan.parser = Shapes(), EgParser()  # What these remember is not worth sending.
+    return scan, list(outlines.values())
+
+
+def _none_apart(_: object, archives: Sequence[int]) -> list[None]:
+    return [None] * len(archives)  # Threads would gain nothing, as the scan holds the GIL.
+
+
 def index_archives(inputs: Files, permissive: bool) -> Index:
     """Index the egs of all inputs but the last, which is a spare for the spool."""
     scan = Scan(Shapes(), EgParser())
 
     def converted() -> Iterator[bytes]:
         with progress("Indexing egs", len(inputs) - 1) as advance:
-            for file in range(len(inputs) - 1):
+            archives = range(len(inputs) - 1)
+            scans = map_scans(partial(_scan_apart, inputs), archives, inputs, advance, here=_none_apart)
+            for file, apart in enumerate(scans):
+                if apart and scan.adopt(*apart):
+                    continue
                 for key, eg, cursor in walk(inputs, file, scan.parser, scan.forgive if permissive else None):
                     if data := scan.add(key, eg, cursor, file):
                         yield data

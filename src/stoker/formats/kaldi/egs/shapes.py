@@ -37,7 +37,7 @@ def _shape_of(outline: Outline) -> Shape:
         raise FormatError(
             "this eg is a merged minibatch. Read the egs before merging: the reader batches them"
         )
-    stored = (*outline.ios, *outline.outputs)
+    stored = outline.parts
     outputs = [part.name for part in stored if part.name == "output" or part.name.startswith("output-")]
     language = outputs[0] if len(outputs) == 1 and outputs != ["output"] else ""
     forms = [
@@ -49,7 +49,8 @@ def _shape_of(outline: Outline) -> Shape:
         (outline.first_payload(i), IN_GRAPHS, output.label_dim) for i, output in enumerate(outline.outputs)
     ]
     parts = {}
-    for (name, indexes, *_), (payload, form, columns) in zip(stored, places, strict=True):
+    for each, (payload, form, columns) in zip(stored, places, strict=True):
+        name, indexes = each.name, each.indexes
         first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
         part = Part(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
         parts["output" if name == language else name] = part

@@ -27,11 +27,17 @@ class Word(Generic[T]):
         cursor.begin_object()
         return self._from_text(cursor.word("a value")) if cursor.text else self._from_binary(cursor)
 
-    def of_line(self, word: bytes) -> T | None:
-        try:
-            return self._from_text(word)
-        except FormatError:
-            return None
+    def plain_lines(self, cursor: Cursor) -> Iterator[tuple[bytes, T]]:
+        """Yield records for as long as they are lines of just a key and a word."""
+        while words := cursor.pairs():
+            values: dict[bytes, T] = {}  # There are few different ones.
+            for key, word in zip(words[::2], words[1::2], strict=True):
+                if word not in values:
+                    try:
+                        values[word] = self._from_text(word)
+                    except FormatError as error:
+                        raise FormatError(error.problem, file=cursor.name, key=decode_name(key)) from None
+                yield key, values[word]
 
 
 read_float = Word(written_real, lambda cursor: cursor.real("a number"))
@@ -67,14 +73,8 @@ def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
 def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple[bytes, T]]:
     """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
     cursor.skip_byte_order_mark()
-    while isinstance(parse, Word) and (words := cursor.pairs()):
-        values = {word: parse.of_line(word) for word in set(words[1::2])}  # There are few different ones.
-        for key, word in zip(words[::2], words[1::2], strict=True):
-            if (value := values[word]) is None:
-                raise FormatError(
-                    f"cannot read the value {shown(word)}", file=cursor.name, key=decode_name(key)
-                )
-            yield key, value
+    if isinstance(parse, Word):
+        yield from parse.plain_lines(cursor)
     while True:
         key = None
         try:

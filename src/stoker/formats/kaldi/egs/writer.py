@@ -42,7 +42,7 @@ class _Streams(ExitStack):
     def _open_standard(self) -> Iterator[io.BufferedWriter]:
         sys.stdout.flush()
         with NamedOutput(1, "w", "standard output") as raw:
-            stream = io.BufferedWriter(raw, self._buffer_bytes)
+            stream: io.BufferedWriter = io.BufferedWriter(raw, self._buffer_bytes)
             yield stream
             stream.flush()
 

@@ -1,0 +1,248 @@
+"""Shuffling the egs of many archives into many others, in two passes that read and write in sequence.
+
+Each eg draws a ticket: the number of its output, followed by random bits. The shuffle is an external sort by
+ticket, so the result does not depend on the memory allowed.
+
+1. A task for each input sorts as many egs as fit in memory, appends that run to its scratch file, and repeats.
+2. A task for each output merges its slice of every run.
+
+A run is the first row of each output and then the number of rows, the rows, and the egs, as in an archive.
+"""
+
+import glob
+import itertools
+import operator
+import os
+import random
+import shutil
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import partial
+from io import BufferedWriter
+
+import numpy as np
+
+from stoker.core.arrays import Array, offsets_of, runs
+from stoker.core.errors import StokerError
+from stoker.core.files import expand
+from stoker.core.output import open_output
+from stoker.egs.parts import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
+from stoker.egs.summary import Summary, logger, open_egs
+from stoker.formats.kaldi.egs.cursor import Cursor
+from stoker.formats.kaldi.egs.outline import Kind
+from stoker.formats.kaldi.egs.parse import EgParser
+from stoker.formats.kaldi.egs.tables import walk_archive
+from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename
+from stoker.jobs.executors import executor_for
+from stoker.jobs.tasks import Task, digest_of, run_tasks
+
+_RANDOM_BITS = 43
+_MOST_PARTS = 1 << (63 - _RANDOM_BITS)
+_EG_BYTES = 200  # What holding an eg costs besides its bytes.
+_ROW = np.dtype([("ticket", "<i8"), ("offset", "<i8"), ("size", "<i8")])
+
+Runs = list[list[int]]  # For each input, the byte at which each of its runs starts.
+
+
+def shuffle_all(
+    sources: str | Sequence[str],
+    destination: str,
+    *,
+    parts: int = 1,
+    srand: int = 0,
+    memory_mb: int = 128,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    executor: Executor | None = None,
+    kind: Kind | None = None,
+    allow_commands: bool = False,
+) -> Summary:
+    """Shuffle the egs of all `sources`, rspecifiers that may hold globs, into `parts` archives of like size.
+
+    `JOB` in the wspecifier `destination` stands for an archive's number, from 1. A task holds at most
+    `memory_mb` of egs, and a copy of all egs lies beside the outputs until the end. The bytes depend on the
+    egs, `parts` and `srand` alone: not on the memory, nor on `jobs`, `scheduler` or `executor`.
+    """
+    if operator.index(memory_mb) < 1 or operator.index(parts) > _MOST_PARTS:
+        raise ValueError(f"expected a memory of at least 1 MB, and at most {_MOST_PARTS:,} parts")
+    tables = [
+        table for text in ([sources] if isinstance(sources, str) else sources) for table in _tables(text)
+    ]
+    if not tables:
+        raise ValueError("expected at least one source")
+    stamps = [*map(stamps_of, tables)]
+    check_outputs([destination], parts, stamps)
+    settings, memory = (operator.index(srand), parts, kind), memory_mb << 20
+    versions = [
+        digest_of(table, number, read, settings) if all(read.values()) else None
+        for number, (table, read) in enumerate(zip(tables, stamps, strict=True))
+    ]
+    version = digest_of(versions, destination) if all(versions) else None
+    targets = [numbered(destination, part + 1) for part in range(parts)]
+    folder = os.path.dirname(outputs_of(targets[:1])[0])
+    scratch = os.path.join(folder, f".shuffle.{digest_of(destination)[:12]}")
+
+    def merges(found: Runs, skipped: dict[str, int]) -> list[Task]:
+        merge = partial(_merge, scratch, found, parts, memory)
+        return [
+            Task(partial(merge, part, target, {} if part else skipped), outputs_of([target]), version)
+            for part, target in enumerate(targets)
+        ]
+
+    counts = [result for task in merges([], {}) for result in task.earlier()]
+    if len(counts) < parts:
+        sort = partial(
+            _sort, srand=srand, parts=parts, memory=memory, kind=kind, allow_commands=allow_commands
+        )
+        sorts = [
+            Task(partial(sort, table, number, path), [path], versions[number])
+            for number, table in enumerate(tables)
+            for path in [os.path.join(scratch, str(number))]
+        ]
+        try:
+            with executor_for(jobs, scheduler, executor) as runner:
+                os.makedirs(scratch, exist_ok=True)
+                found, kinds, skipped = zip(*run_tasks("Sorting egs", sorts, runner), strict=True)
+                _one_kind(tables, kinds)
+                lost = sum(map(Counter, skipped), Counter[str]())
+                counts = run_tasks("Merging egs", merges(list(found), dict(lost)), runner)
+        except BaseException:
+            if any(task.earlier() for task in sorts):
+                logger.warning("%s is kept for the next run; remove it if there will be none", scratch)
+            else:
+                shutil.rmtree(scratch, ignore_errors=True)
+            raise
+    shutil.rmtree(scratch, ignore_errors=True)
+    return total_of(counts)
+
+
+def _tables(text: str) -> list[str]:
+    """Return the rspecifiers that a path or rspecifier stands for, once a glob in it is expanded."""
+    text = os.fspath(text)
+    text = text if is_specifier(text) else f"{'scp' if text.endswith('.scp') else 'ark'}:{text}"
+    name = parse_rspecifier(text).name
+    if parse_rxfilename(name).kind != "file" or not glob.has_magic(name):
+        return [text]
+    return [text.removesuffix(name) + path for path in expand(name)]
+
+
+def _one_kind(tables: Sequence[str], kinds: Sequence[str | None]) -> None:
+    examples = dict(zip(kinds, tables, strict=True))
+    if "plain" in examples and "chain" in examples:
+        raise StokerError(
+            f"{examples['plain']} has plain egs and {examples['chain']} chain egs; shuffle them apart"
+        )
+
+
+def _tickets(seed: str, parts: int) -> Iterator[int]:
+    """Yield tickets. Every `parts` of them go to all outputs once, which keeps those equally long."""
+    draw = random.Random(seed).random  # The one method whose numbers Python promises to keep.
+    while True:
+        for part in sorted(range(parts), key=lambda _: draw()):
+            yield part << _RANDOM_BITS | int(draw() * 2**_RANDOM_BITS)
+
+
+def _sort(
+    table: str,
+    number: int,
+    path: str,
+    *,
+    srand: int,
+    parts: int,
+    memory: int,
+    kind: Kind | None,
+    allow_commands: bool,
+) -> tuple[list[int], str | None, dict[str, int]]:
+    """Write the runs of one input. Return where they start, the kind of its egs, and what was skipped."""
+    summary, starts, found = Summary(), [], None
+    tickets, held, size = _tickets(f"{srand} {number}", parts), list[bytes](), 0
+    with open_output(path) as file, open_egs(table, kind, allow_commands, summary) as egs:
+        for key, (outline, payloads) in egs:
+            found = "chain" if outline.outputs else "plain"
+            held.append(b"".join([key, b" ", *outline.fill(payloads)]))
+            size += len(held[-1]) + _EG_BYTES
+            if size >= memory:
+                starts.append(_write_run(file, held, tickets, parts))
+                held, size = [], 0
+        if held:
+            starts.append(_write_run(file, held, tickets, parts))
+    return starts, found, dict(summary.skipped)
+
+
+def _write_run(file: BufferedWriter, egs: list[bytes], tickets: Iterator[int], parts: int) -> int:
+    drawn = np.array(array("q", itertools.islice(tickets, len(egs))))
+    order, start, rows = np.argsort(drawn, kind="stable"), file.tell(), np.empty(len(egs), _ROW)
+    egs = [egs[i] for i in order.tolist()]
+    rows["ticket"], rows["size"] = drawn[order], [*map(len, egs)]
+    firsts = np.searchsorted(rows["ticket"] >> _RANDOM_BITS, np.arange(parts + 1)).astype("<i8")
+    rows["offset"] = start + firsts.nbytes + rows.nbytes + offsets_of(rows["size"])[:-1]
+    file.writelines([firsts.data, rows.tobytes(), *egs])
+    return start
+
+
+def _read(scratch: str, number: int, offset: int, size: int) -> bytes:
+    path = os.path.join(scratch, str(number))
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        file.seek(offset)
+        if len(data := file.read(size)) == size:
+            return data
+    raise StokerError(
+        f"{path} is gone or cut short. Workers must share the file system, and one job write here."
+    )
+
+
+class _BytesCursor(Cursor):
+    def __init__(self, data: bytes) -> None:
+        super().__init__("a scratch file", seekable=False)
+        self.data = data
+
+    def _read(self, offset: int, size: int) -> bytes:
+        return b""
+
+    def _size(self) -> int:
+        return len(self.data)
+
+
+def _merged(scratch: str, found: Runs, parts: int, memory: int, part: int) -> Iterator[memoryview]:
+    """Yield the egs of one output in the order of their tickets."""
+    inputs, slices = [], list[Array]()
+    for number, start in ((number, start) for number, starts in enumerate(found) for start in starts):
+        first, stop = np.frombuffer(_read(scratch, number, start + 8 * part, 16), "<i8").tolist()
+        at = start + 8 * (parts + 1) + first * _ROW.itemsize
+        inputs.append(number)
+        slices.append(np.frombuffer(_read(scratch, number, at, (stop - first) * _ROW.itemsize), _ROW))
+    rows = np.concatenate([np.empty(0, _ROW), *slices])
+    run_of = np.arange(len(slices)).repeat([*map(len, slices)]) if slices else np.arange(0)
+    order = np.argsort(rows["ticket"], kind="stable")
+    bounds = runs(offsets_of(rows["size"][order] + _EG_BYTES)[:-1] // memory).tolist() if len(rows) else []
+    for start, stop in itertools.pairwise(bounds):
+        stored = np.sort(order[start:stop])  # Those of one run lie together.
+        offsets, at = rows["offset"][stored], offsets_of(rows["size"][stored]).tolist()
+        egs: list[memoryview] = []
+        for first, end in itertools.pairwise(runs(run_of[stored]).tolist()):
+            base = at[first]
+            data = memoryview(
+                _read(scratch, inputs[run_of[stored[first]]], int(offsets[first]), at[end] - base)
+            )
+            egs += (data[at[i] - base : at[i + 1] - base] for i in range(first, end))
+        yield from map(egs.__getitem__, np.searchsorted(stored, order[start:stop]).tolist())
+
+
+def _merge(
+    scratch: str, found: Runs, parts: int, memory: int, part: int, target: str, skipped: dict[str, int]
+) -> Counts:
+    """Write one output. `skipped` is handed back, so that it is still reported when the task is not run again."""
+    count, parser = 0, EgParser()
+    with open_writers([target]) as [writer]:
+        archive = writer.verbatim
+        for data in _merged(scratch, found, parts, memory, part):
+            if archive:
+                archive.write(data)
+            else:
+                writer.write(*next(walk_archive(_BytesCursor(bytes(data)), parser)))
+            count += 1
+    return count, count, skipped
