@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 from pathlib import Path
 
+from benchmarks import report
 from benchmarks.harness import HERE, measure
 
 
@@ -21,9 +22,10 @@ def describe(name, result):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="suites, or prefixes of SUITE/JOB (default: all)")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender; the fastest counts")
+    parser.add_argument("--repeats", type=int, default=2, help="runs of stoker and of the fastest peer")
     parser.add_argument("--no-peers", action="store_true", help="time stoker alone")
     parser.add_argument("--prepare", action="store_true", help="only make the data")
+    parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
     parser.add_argument("--work", type=Path, default=Path("~/.cache/stoker-benchmarks").expanduser())
     args = parser.parse_args()
     for suite in (module.name for module in pkgutil.iter_modules([str(HERE / "suites")])):
@@ -33,10 +35,16 @@ def main():
             name = f"{suite}/{job.name}"
             if args.names and not name.startswith(tuple(args.names)):
                 continue
-            if not args.prepare:
-                print(describe(name, measure(job, args.repeats, not args.no_peers)), flush=True)
-            elif job.prepare:
-                job.prepare()
+            if args.prepare:
+                if job.prepare:
+                    job.prepare()
+                continue
+            result = measure(job, args.repeats, not args.no_peers)
+            print(describe(name, result), flush=True)
+            if args.write:
+                report.record(name, result)
+    if args.write:
+        report.write()
 
 
 main()

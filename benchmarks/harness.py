@@ -99,24 +99,29 @@ def reading_time(inputs):
     return time.perf_counter() - start
 
 
-def best_of(contender, repeats):
+def run_once(contender):
     env = dict(os.environ, PATH=f"{KALDI}{os.pathsep}{os.environ['PATH']}")
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    results = []
-    for _ in range(repeats):
-        with tempfile.TemporaryDirectory() as empty:  # No run finds an index cached.
-            results.append(contender.run(dict(env, STOKER_CACHE=empty)))
-    return min(results, key=lambda result: result["seconds"])
+    with tempfile.TemporaryDirectory() as empty:  # No run finds an index cached.
+        return contender.run(dict(env, STOKER_CACHE=empty))
 
 
 def measure(job, repeats, peers=True):
-    """Return the job's figures: each contender's fastest of `repeats` runs."""
+    """Return the job's figures. Every peer runs once; then stoker and the fastest take turns, and their best count."""
+
+    def best(*results):
+        return min(results, key=lambda result: result["seconds"])
+
     if job.prepare:
         job.prepare()
     reading = min(reading_time(job.inputs) for _ in range(2)) if job.inputs else None
-    ours = best_of(job.stoker, repeats)
-    theirs = {name: best_of(peer, repeats) for name, peer in job.peers.items() if peers}
+    ours = run_once(job.stoker)
+    theirs = {name: run_once(peer) for name, peer in job.peers.items() if peers}
     for name, result in theirs.items():
         if result.get("work") != ours.get("work"):
             raise RuntimeError(f"{job.name}: stoker did {ours.get('work')}, but {name} {result.get('work')}")
+    for _ in range(repeats - 1):
+        ours = best(ours, run_once(job.stoker))
+        if fastest := min(theirs, key=lambda name: theirs[name]["seconds"], default=None):
+            theirs[fastest] = best(theirs[fastest], run_once(job.peers[fastest]))
     return {"title": job.title, "target": job.target, "reading": reading, "stoker": ours, "peers": theirs}
