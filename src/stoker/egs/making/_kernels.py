@@ -129,6 +129,8 @@ def find_layers(words: Array, starts: Ints, frames: Ints, bases: Ints, layers: I
                 if label <= 0 or target < stop:
                     return g
                 seen[u64(target)], end = 1, max(end, target + 1)
+            for state in range(first, stop):
+                sound &= offsets[u64(state)] < offsets[u64(state + 1)]
             for state in range(stop, end):
                 sound &= seen[u64(state)] == 1
             first, stop = stop, end

@@ -59,7 +59,11 @@ def read_normalization(name: str, scale: float) -> States:
 
 
 class Recipe:
-    """Makes graphs unconstrained if it has `transitions`, then normalizes them if it has `normalization`."""
+    """Makes graphs unconstrained if it has `transitions`, then normalizes them if it has `normalization`.
+
+    The first step takes freshly cut graphs only: state 0 has an epsilon to each of the states from 1 that
+    read the first frame, there are no other epsilons, and every path ends in the last state.
+    """
 
     def __init__(self, normalization: States | None, transitions: Transitions | None = None) -> None:
         self.normalization, self.transitions = normalization, transitions
@@ -90,29 +94,24 @@ class Recipe:
     def _make(self, bridge: Bridge, graphs: Graphs) -> Made:
         parts, alignment = [], b""
         for graph in openfst.stored_graphs(graphs.stored):
-            fst = _without_epsilons(bridge, graph) if graphs.end_to_end else bridge.load(graph)
-            if not (graphs.end_to_end or fst.properties(openfst.ARCS_RISE, True)):
-                raise FormatError("the states of a constrained graph are not in time order; it is damaged")
             if self.transitions:
-                kaldifst.rmepsilon(fst)
-                graph = bridge.states(_not_empty(fst))
                 alignment = _random_pdfs(graph, self.transitions, graphs.seed)
                 fst = _unconstrained(bridge, graph, self.transitions)
+            elif graphs.end_to_end:
+                fst = _without_epsilons(bridge, graph)
+            elif not (fst := bridge.load(graph)).properties(openfst.ARCS_RISE, True):
+                raise FormatError("the states of a constrained graph are not in time order; it is damaged")
             if self.normalization:
                 kaldifst.arcsort(fst, "olabel")
-                fst = _not_empty(kaldifst.compose(fst, self._normalizer))
+                fst = kaldifst.compose(fst, self._normalizer)
+                if not fst.num_states:
+                    raise _DropError(EMPTY)
                 if not (graphs.end_to_end or self.transitions):
                     # Kaldi does both steps before composing too. That changes no cost, and saves no time.
                     kaldifst.minimize(_determinized(fst))
                     fst = kaldifst.determinize(fst)  # This only renumbers the states, breadth-first.
             parts.append(bridge.stored(fst))
         return Made(b"".join(parts), alignment)
-
-
-def _not_empty(fst: Fst) -> Fst:
-    if not fst.num_states:
-        raise _DropError(EMPTY)
-    return fst
 
 
 def _without_epsilons(bridge: Bridge, graph: States) -> Fst:
@@ -142,15 +141,15 @@ def _random_pdfs(graph: States, transitions: Transitions, seed: int) -> bytes:
         arc = 4 * (offsets[state] + int(draw() * count))
         pdfs.append(transitions.pdfs[words[arc]])
         state = words[arc + 3]
-    return pdfs.tobytes()
+    return pdfs[1:].tobytes()  # The first arc is an epsilon.
 
 
 def _unconstrained(bridge: Bridge, graph: States, transitions: Transitions) -> Fst:
     """Return the graph of the same phones, in pdfs, in which each may take any number of frames."""
     pdfs, is_loop, loops = transitions
-    words, own = array("i", graph.arcs), slice(*graph.offsets[graph.start : graph.start + 2])
+    words, first_frame = array("i", graph.arcs), slice(graph.offsets[graph.offsets[1] + 1])
     labels = array("i", [0 if is_loop[label] else label for label in words[::4]])
-    labels[own] = words[::4][own]  # A chunk may start in the middle of a phone.
+    labels[first_frame] = words[::4][first_frame]  # A chunk may start in the middle of a phone.
     words[::4] = words[1::4] = labels
     graph = bridge.states(_determinized(bridge.load(graph._replace(arcs=words.tobytes()))))
 
