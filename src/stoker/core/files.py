@@ -240,7 +240,7 @@ class Files:
 
 
 def _is_remote(stamps: Ints) -> Array:
-    return np.logical_or(stamps[:, INODE] == -1, stamps[:, INODE] == -2)
+    return (stamps[:, INODE] < 0) & (stamps[:, INODE] >= -2)
 
 
 def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Ints:

@@ -198,7 +198,7 @@ class _S3(Store):
         self.system.retries = 1
 
     async def _call(self, method: str, url: str, **more: str) -> Any:
-        from botocore import exceptions  # type: ignore[import-untyped]
+        from botocore import exceptions
 
         bucket, key, version = self.system.split_path(url)
         if not key:
