@@ -174,6 +174,15 @@ def test_a_chain_eg_can_be_trimmed_and_renamed():
     np.testing.assert_array_equal(eg["input"].matrix, old["input"].dense()[3:])
 
 
+def test_trimming_takes_rows_in_any_order():
+    eg = next(plain_egs(1))
+    eg["input"].indexes = np.roll(eg["input"].indexes, 5, axis=0)
+    egs.write("ark:in", [eg])
+    egs.copy("ark:in", "ark:out", left_context=1)
+    kept = eg["input"].dense()[eg["input"].indexes[:, 1] >= -1]
+    np.testing.assert_array_equal(next(egs.read("ark:out"))["input"].matrix, kept)
+
+
 def test_commands_in_an_scp_run_only_when_allowed():
     Path("one").write_bytes(Path("chain").read_bytes()[5:])
     Path("piped.scp").write_text("a cat one |\nb one\n")

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stoker.core.errors import FormatError
+from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import sparse
 from stoker.formats.kaldi.egs.cursor import float32
 from stoker.formats.kaldi.egs.indexes import decode_indexes, encode_indexes
@@ -88,13 +89,17 @@ def trim(eg: Eg, times: Times) -> Eg:
     payloads = list(eg[1])
     for i, rows in kept.items():
         io = eg[0].ios[i]
+        first, stop = rows[0], rows[-1] + 1
         if io.form == SPARSE:
-            stored = sparse.split_rows(payloads[i])
+            stored = sparse.split_rows(payloads[i], stop)
             payloads[i] = b"".join([stored[row] for row in rows])
+            continue
+        size = 4 * io.columns
+        if io.form == DENSE:
+            span = payloads[i][first * size : stop * size]
         else:
-            from stoker.formats.kaldi.egs.matrices import dense
-
-            matrix = dense(io.form, io.indexes.rows, io.columns, payloads[i])
-            adjacent = rows[-1] - rows[0] < len(rows)
-            payloads[i] = (matrix[rows[0] : rows[-1] + 1] if adjacent else matrix[rows]).tobytes()
+            span = compression.decode_matrix(payloads[i], compression.KINDS[io.form], first, stop).tobytes()
+        if len(rows) < stop - first:
+            span = b"".join([span[(row - first) * size : (row - first + 1) * size] for row in rows])
+        payloads[i] = span
     return outline, payloads

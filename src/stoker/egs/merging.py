@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from stoker.core import memory
 from stoker.core.errors import FormatError
 from stoker.egs.minibatches import MinibatchRules
 from stoker.egs.summary import Summary, open_egs
@@ -80,7 +81,7 @@ def _merge_io(egs: Sequence[Eg], i: int, stride: int, compress: bool) -> tuple[I
     if forms.count(SPARSE) == len(forms):
         form, payload = SPARSE, b"".join(payloads)
     else:
-        stack = np.empty((len(egs), io.indexes.rows, io.columns), np.float32)
+        stack = memory.empty((len(egs), io.indexes.rows, io.columns), np.float32)
         matrices.decode_into(stack, forms, payloads)
         matrix = stack.reshape(len(egs) * io.indexes.rows, io.columns)
         form, payload = matrices.store_dense(matrix, compress=compress)

@@ -7,8 +7,11 @@ value, by rows.
 
 from __future__ import annotations
 
+import functools
+import importlib
 import itertools
 import struct
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from stoker.core.errors import FormatError
@@ -26,6 +29,11 @@ class BadMatrixError(FormatError):
     """Matrix number `item` of a call cannot be decoded or encoded. The caller knows its file and key."""
 
     item = 0
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    return importlib.import_module("stoker.formats.kaldi._compression")
 
 
 def stored_size(kind: int, rows: int, columns: int) -> int:
@@ -50,14 +58,16 @@ def decode(
     """
     import numpy as np
 
-    from stoker.formats.kaldi._compression import decode_matrices
-
     if out.dtype != np.float32 or out.ndim != 2 or not out.flags.c_contiguous:
         raise ValueError("out must be a C-contiguous float32 matrix")
     items = np.array((headers, kinds, first_rows, stop_rows, first_columns, destinations), np.int64)
     data = data.view()
     data.flags.writeable = False
-    item = decode_matrices(data, items, out.reshape(-1), *out.shape)
+    _decode(data, items, out)
+
+
+def _decode(data: Bytes, items: Ints, out: Array) -> None:
+    item = _kernels().decode_matrices(data, items, out.reshape(-1), *out.shape)
     if item < 0:
         return
     header, kind, first, stop, column, destination = items[:, item].tolist()
@@ -77,15 +87,16 @@ def decode(
     raise error
 
 
-def decode_matrix(stored: bytes | memoryview, kind: int) -> Array:
-    """Return as float32 the matrix whose header starts `stored`."""
+def decode_matrix(stored: bytes | memoryview, kind: int, first: int = 0, stop: int | None = None) -> Array:
+    """Return as float32 the rows `first:stop` of the matrix whose header starts `stored`."""
     import numpy as np
 
     rows, columns = HEADER.unpack_from(stored)[2:] if len(stored) >= HEADER.size else (0, 0)
-    whole = min(rows, columns) >= 0 and stored_size(kind, rows, columns) <= len(stored)
-    out = np.empty((rows, columns) if whole else (0, 0), np.float32)
-    zero, kinds, stops = np.array([[0], [kind], [rows]])
-    decode(np.frombuffer(stored, np.uint8), zero, kinds, zero, stops, zero, out, zero)
+    stop = rows if stop is None else stop
+    sound = 0 <= first <= stop <= rows and columns >= 0 and stored_size(kind, rows, columns) <= len(stored)
+    out = np.empty((stop - first, columns) if sound else (0, 0), np.float32)
+    data = np.frombuffer(memoryview(stored).toreadonly(), np.uint8)
+    _decode(data, np.array((0, kind, first, stop, 0, 0), np.int64).reshape(6, 1), out)
     return out
 
 
@@ -113,8 +124,6 @@ def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[In
     """
     import numpy as np
 
-    from stoker.formats.kaldi._compression import encode_matrices
-
     if frames.ndim != 2 or kind not in (None, *TOKENS):
         raise ValueError(f"cannot compress an array of shape {frames.shape} as kind {kind}")
     sizes, columns = counts.tolist(), frames.shape[1]
@@ -126,7 +135,9 @@ def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[In
     values = np.ascontiguousarray(frames, np.float32).reshape(-1)
     values.flags.writeable = False
     stored = np.empty(items[2, -1], np.uint8)
-    if (item := encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)) >= 0:
+    if (
+        item := _kernels().encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)
+    ) >= 0:
         error = BadMatrixError("cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38")
         error.item = item
         raise error

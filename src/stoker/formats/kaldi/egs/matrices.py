@@ -53,6 +53,8 @@ def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload])
 
 def dense(form: bytes, rows: int, columns: int, payload: Payload) -> Array:
     """Return a matrix of any form as a new float32 array."""
+    if form in compression.KINDS:
+        return compression.decode_matrix(payload, compression.KINDS[form])
     out = np.empty((1, rows, columns), np.float32)
     decode_into(out, [form], [payload])
     matrix: Array = out[0]

@@ -21,9 +21,10 @@ def row_entries(row: bytes) -> list[tuple[int, float]]:
     return [(column, value) for _, column, _, value in ENTRY.iter_unpack(row[ROW.size :])]
 
 
-def split_rows(payload: Payload) -> list[bytes]:
-    data, rows, at = bytes(payload), [], 0
-    while at < len(data):
+def split_rows(payload: Payload, most: int = 2**31) -> list[bytes]:
+    """Return the rows, or the first `most`."""
+    data, rows, at = bytes(payload), list[bytes](), 0
+    while at < len(data) and len(rows) < most:
         end = at + ROW.size + ENTRY.size * ROW.unpack_from(data, at)[4]
         rows.append(data[at:end])
         at = end

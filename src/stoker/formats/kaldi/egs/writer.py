@@ -14,6 +14,7 @@ from stoker.formats.kaldi.egs.tables import read_script
 from stoker.formats.kaldi.specifiers import WriteSpecifier, parse_wspecifier, parse_wxfilename
 
 _ALL_BUFFERS_BYTES, _MOST_BUFFER_BYTES = 1 << 24, 1 << 20
+_MOST_JOINED_BYTES = 1 << 16
 
 
 class _Streams(ExitStack):
@@ -75,7 +76,10 @@ class EgsWriter:
         if self._archive is None:
             self._write_apart(key, parts)
             return
-        size = self._archive.write(b"".join([key, b" ", *parts]))
+        if len(payloads[0]) < _MOST_JOINED_BYTES:
+            size = self._archive.write(b"".join([key, b" ", *parts]))
+        else:  # Copying a minibatch costs more than the extra calls.
+            size = sum(map(self._archive.write, [key + b" ", *parts]))
         if self._script:
             offset = self._written_bytes + len(key) + 1
             self._script.write(b"%s %s:%d\n" % (key, encode_name(self._specifier.archive or ""), offset))
