@@ -1,5 +1,6 @@
 """`from_config`: the `reader` block of a BrainScript config."""
 
+import io
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -93,7 +94,7 @@ def find_reader(path: Path, section: str | None, variables: Mapping[str, Any]) -
     with path.open("rb") as file:
         data = file.read(4 * brainscript.MOST_CHARACTERS + 4)
     refuse_wide_text(np.frombuffer(data, np.uint8), str(path))
-    text = data.decode("utf-8-sig", "surrogateescape")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
     top = brainscript.parse(text, str(path), {"ConfigDir": path.absolute().parent, **variables})
     top.check_syntax()
     if section is None and top.owns("reader"):

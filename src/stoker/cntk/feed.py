@@ -49,8 +49,9 @@ _Reads = list[tuple[Shelf, Window | None, Ints | slice]]  # Where each group of 
 class Feed:
     """Makes the tasks that fill minibatches. It knows no source, so its threads keep none alive."""
 
-    def __init__(self, forms: Mapping[str, Form], limit: Limit, *, skip: bool) -> None:
+    def __init__(self, forms: Mapping[str, Form], limit: Limit, *, skip: bool, holds: bool) -> None:
         self._forms, self._limit = forms, limit
+        self._split = 3 if holds else 1  # Where a whole window is in memory, smaller tasks add less to it.
         self._filler = Filler({name: 0 for name, form in forms.items() if not form.one_hot}, skip, HandOver())
 
     def minibatches(self, place: Place, request: Request, threads: int) -> Generator[Ready, None, None]:
@@ -72,7 +73,7 @@ class Feed:
             if length:
                 cut = cut_slots(place, self._limit, worker, share, length, pace.span * tasks)
             else:
-                cut = cut_sequences(place, self._limit, worker, share, pace.span)
+                cut = cut_sequences(place, self._limit, worker, share, -(-pace.span // self._split))
             if cut is None:
                 return
             start = 0

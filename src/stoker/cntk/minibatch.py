@@ -258,9 +258,8 @@ class Minibatch(dict[Any, MinibatchData]):
         streams = {name: data._as_native(label=name in wanted) for name, data in named.items()}
         batch = Batch(streams, self._native._ids, resets=self.resets)
         convert = _to_torch(device)
-        batch = convert(batch)
-        convert.deliver(batch)
-        return batch
+        convert.begin()
+        return convert.deliver(convert(batch))
 
 
 _to_torch = functools.cache(functools.partial(hand_over, "torch"))

@@ -125,7 +125,8 @@ class MinibatchSource(HasStreams):
         sweeps = open_sweeps()
         super().__init__(sweeps.forms)
         self._open_sweeps, self._sweeps, self._settings = open_sweeps, sweeps, settings
-        self._feed = Feed(sweeps.forms, settings.limit, skip=settings.max_errors > 0)
+        holds = settings.frame_mode or isinstance(sweeps, UserSweeps)
+        self._feed = Feed(sweeps.forms, settings.limit, skip=settings.max_errors > 0, holds=holds)
         self._invalid: set[str] = set()
         self._count_invalid(sweeps.faults.values())
         self._last: tuple[Cut, int] | Place | None = None  # The last minibatch, or where to go on from.
