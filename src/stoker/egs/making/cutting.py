@@ -21,7 +21,7 @@ from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputO
 from stoker.formats.kaldi.egs.parse import Supervision
 from stoker.plan.splitting import Cuts, Splitter
 
-_BLOCK_BYTES = 1 << 21  # Of egs that are made at once, and should stay in the processor's cache.
+_BLOCK_BYTES = 1 << 22  # Of egs that are made at once, and should stay in the processor's cache.
 
 
 class Contexts(NamedTuple):

@@ -15,7 +15,7 @@ from stoker.formats.kaldi.egs.tables import Table
 
 T = TypeVar("T")
 
-_BATCH_BYTES, _BATCH_UTTERANCES = 1 << 21, 2048
+_BATCH_BYTES, _BATCH_UTTERANCES = 1 << 22, 2048
 
 
 class Utterance(NamedTuple):
