@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stoker.formats.kaldi.tables import read_kaldi as read_kaldi
     from stoker.formats.webdataset import read_webdataset as read_webdataset
     from stoker.jobs.convert import convert as convert
+    from stoker.jobs.executors import indexing as indexing
     from stoker.plan.packers import Buckets as Buckets
     from stoker.plan.packers import Frames as Frames
     from stoker.plan.packers import Sequences as Sequences
@@ -49,6 +50,7 @@ _HOMES = {
     "convert": "jobs.convert",
     "from_arrays": "source.arrays",
     "from_iterable": "source.streaming",
+    "indexing": "jobs.executors",
     "join": "source.compose",
     "mix": "source.mixing",
     "read_audio": "formats.audio",

@@ -109,6 +109,29 @@ def check(
 
 
 @app.command()
+def index(
+    sources: Sources,
+    jobs: Jobs = 1,
+    scheduler: Scheduler = None,
+    pdfs_from: PdfsFrom = None,
+    states: States = None,
+    section: Section = None,
+    allow_commands: AllowCommands = False,
+) -> None:
+    """Build and cache the index of each source, so that training starts at once."""
+    from stoker.cli.sources import Opened, Opening
+    from stoker.core.urls import redact
+    from stoker.source.base import table_of
+
+    with stoker.indexing(jobs=jobs, scheduler=scheduler):
+        for source in sources:
+            opened = Opened(source, Opening(pdfs_from, states, section, allow_commands))
+            table = table_of(opened.source)
+            unreadable = f", {len(table.faults):,} of them unreadable" * bool(table.faults)
+            print(f"{redact(source)}: {len(table):,} records{unreadable}")
+
+
+@app.command()
 def convert(
     sources: Sources,
     destination: Annotated[
@@ -137,9 +160,8 @@ def convert(
 ) -> None:
     """Write sources as Kaldi tables, HTK, CTF, CBF or WebDataset shards."""
     from stoker.cli.sources import Opened, Opening, joined
-    from stoker.jobs.executors import executor_for
 
-    with executor_for(jobs, scheduler) as executor:
+    with stoker.indexing(jobs=jobs, scheduler=scheduler) as executor:
         source = joined(
             [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
         )

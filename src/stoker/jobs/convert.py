@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from stoker.core.arrays import Ints, offsets_of
 from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
 from stoker.core.files import PathLike
-from stoker.core.output import NamedOutput, Outputs
+from stoker.core.output import NamedOutput, Outputs, remove_drafts
 from stoker.core.pipes import write_command
 from stoker.core.progress import progress
 from stoker.core.stream import Stream
@@ -28,9 +28,9 @@ from stoker.formats.ctf.writer import CtfWriter, has_numeric_ids
 from stoker.formats.kaldi.specifiers import Place, parse_wxfilename
 from stoker.formats.writing import Writer, is_labels
 from stoker.jobs.destinations import Destination
-from stoker.jobs.executors import executor_for
+from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
-from stoker.jobs.tasks import Task, run_tasks
+from stoker.jobs.tasks import Task, refuse_leftover, run_tasks
 from stoker.plan.order import permutation
 from stoker.reader.prefetch import prefetch
 from stoker.source.base import Source, blocks_of, is_streaming, table_of
@@ -65,7 +65,7 @@ def convert(
         Destination.parse(os.fspath(destination), format, parts, compress),
         Draw(operator.index(seed)),
     )
-    with executor_for(jobs, scheduler, executor) as runner:
+    with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner:
         if isinstance(source, Source) and is_streaming(source) and parts == 1 and not shuffle:
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
@@ -130,22 +130,34 @@ class _Job:
     def run(self, executor: Executor | None) -> list[str]:
         parts = self.target.parts
         files, lists = [self.files(part) for part in range(parts)], self.target.whole_lists(self.streams)
-        if parts > 1 and os.path.exists(extra := self.files(parts)[0]):
-            raise StokerError(
-                f"{extra} is left from a run with more parts, and would be read with these. Remove it."
-            )
+        written, identity = [*itertools.chain(*files), *lists], Identity(self)
+        for path in filter(identity.reads, written):
+            raise StokerError(f"{path} is both read and written. Write to another place.")
+        if parts > 1:
+            refuse_leftover(self.files(parts)[0])
+        self.target.refuse_foreign_lists(self.streams)
+        version = identity.digest if self.target.writes_files else None
+        joining = Task(partial(_join, lists), list(lists), version)
         _make_folders(self.target, files[0])
         executor = executor if parts > 1 else None
         with shipped(self, files[0][0] if executor else None) as parcel:
-            tasks = [Task(partial(_write_part, parcel, part), files[part]) for part in range(parts)]
-            run_tasks("Converting", tasks, Identity(self), executor)
-        with Outputs() as outputs:
-            for whole, pieces in lists.items():
-                joined = outputs.open(whole)
-                for piece in pieces:
-                    with open(piece, "rb") as lines:
-                        shutil.copyfileobj(lines, joined)
-        return [*itertools.chain(*files), *lists]
+            tasks = [Task(partial(_write_part, parcel, part), files[part], version) for part in range(parts)]
+            if not all(task.earlier() for task in tasks):
+                for whole in lists:  # If this run fails, an old list would point amiss in the new parts.
+                    with suppress(FileNotFoundError):
+                        os.unlink(os.path.realpath(whole))
+            run_tasks("Converting", tasks, executor)
+        run_tasks("Joining lists", [joining], None)
+        return written
+
+
+def _join(lists: dict[str, list[str]]) -> None:
+    with Outputs() as outputs:
+        for whole, pieces in lists.items():
+            joined = outputs.open(whole)
+            for piece in pieces:
+                with open(piece, "rb") as lines:
+                    shutil.copyfileobj(lines, joined)
 
 
 def _write_part(parcel: Parcel[_Job], part: int) -> None:
@@ -163,17 +175,25 @@ def _convert_stream(tables: Iterator[Table], target: Destination) -> list[str]:
     first = next((table for table in tables if len(table)), None)
     if first is None:
         raise StokerError("the source has no records")
-    writers, count = target.writers(_checked(first, target).streams, 0), 0
+    writers, count, seen = target.writers(_checked(first, target).streams, 0), 0, set[str]()
+    target.refuse_foreign_lists(first.streams)
 
     def blocks() -> Iterator[Block]:
         nonlocal count
         for table in itertools.chain([first], (_checked(table, target) for table in tables)):
+            if target.kind.needs_distinct_ids:
+                for key in sorted(seen.intersection(table.ids))[:1]:
+                    raise StokerError(
+                        f"ids in {target.kind.name} must differ, but {key!r} occurs more than once"
+                    )
+                seen.update(table.ids)
             yield from blocks_in(table, np.arange(len(table)), count)
             count += len(table)
 
     _make_folders(target, _paths(writers))
     with progress("Writing", None) as advance:
         _write(target, writers, blocks(), advance)
+    remove_drafts(_paths(writers))
     return _paths(writers)
 
 
@@ -182,7 +202,7 @@ def _paths(writers: Iterable[Writer]) -> list[str]:
 
 
 def _make_folders(target: Destination, paths: list[str]) -> None:
-    if not target.specified:
+    if target.writes_files:
         os.makedirs(os.path.dirname(paths[0]) or ".", exist_ok=True)
 
 
@@ -200,6 +220,7 @@ def _write(
         def create(name: str) -> io.BufferedWriter:
             place = parse_wxfilename(name) if target.specified else Place("file", name)
             if place.kind == "standard":
+                sys.stdout.flush()
                 return pipes.enter_context(
                     io.BufferedWriter(NamedOutput(sys.stdout.fileno(), "w", "standard output"))
                 )

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
@@ -44,7 +44,8 @@ class Destination:
             raise ValueError("stoker writes to local or mounted folders only; upload the result afterwards")
         if is_specifier(name):
             table = parse_wspecifier(name)
-            if table.archive is None or (parts > 1 and parse_wxfilename(table.archive).kind != "file"):
+            places = [parse_wxfilename(place) for place in (table.archive, table.script) if place is not None]
+            if table.archive is None or (parts > 1 and any(place.kind != "file" for place in places)):
                 raise ValueError(
                     f"cannot write {name!r}: name an archive, which for several parts must be a file"
                 )
@@ -56,6 +57,10 @@ class Destination:
         prefix, _, rest = name.partition(":")
         form, name = (prefix, rest) if prefix in _FORMATS else (form, name)
         stem, ending = os.path.splitext(os.path.expanduser(name))
+        if ending in (".scp", ".gz", ".tgz", ".mlf", ".states"):
+            raise ValueError(
+                f"name the archive, not {name!r}: its lists are written beside it, and none is zipped"
+            )
         form = form or next((key for key, (usual, _) in _FORMATS.items() if ending == usual), None)
         if form not in _FORMATS:
             endings = ", ".join(usual for usual, _ in _FORMATS.values())
@@ -101,13 +106,33 @@ class Destination:
 
     def whole_lists(self, streams: Mapping[str, Stream]) -> dict[str, list[str]]:
         """Return the scps of all parts, by the name of the scp that joins them."""
-        whole = Destination(**{**vars(self), "parts": 1}).writers(streams, 0) if self.parts > 1 else []
+        whole = replace(self, parts=1).writers(streams, 0) if self.parts > 1 else []
         parts = [self.writers(streams, part) for part in range(self.parts * bool(whole))]
         return {
             w.files["scp"]: [each[i].files["scp"] for each in parts]
             for i, w in enumerate(whole)
             if "scp" in w.files
         }
+
+    @property
+    def writes_files(self) -> bool:
+        names = [self.stem + self.ending, *filter(None, [self.script])] if self.specified else []
+        return all(parse_wxfilename(name).kind == "file" for name in names)
+
+    def refuse_foreign_lists(self, streams: Mapping[str, Stream]) -> None:
+        """Raise if an scp that the caller has not named would replace a list of other files."""
+        for writer in () if self.specified else replace(self, parts=1).writers(streams, 0):
+            if os.path.isfile(path := writer.files.get("scp", "")):
+                stem, ending = (
+                    re.escape(os.fsencode(x))
+                    for x in os.path.splitext(os.path.basename(writer.files["data"]))
+                )
+                with open(path, "rb") as file:
+                    line = file.readline(1 << 16)
+                if line and not re.search(rb"/%s(\.\d+)?%s[:\[]" % (stem, ending), line):
+                    raise StokerError(
+                        f"{path} lists other files, and would be replaced. Remove it, or write elsewhere."
+                    )
 
     @property
     def _is_folder(self) -> bool:

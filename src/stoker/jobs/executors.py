@@ -1,27 +1,69 @@
 """Where tasks run: in this process, in others on this machine, or on a Dask cluster."""
 
-import multiprocessing
+import logging
 import operator
 import os
+import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import contextmanager
 
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.urls import redact
 
+log = logging.getLogger("stoker")
+
+_AGAIN = "Run the job again to finish it."
+
 
 def _start_worker(jobs: int) -> None:
+    from multiprocessing import parent_process
+
     def end_with_parent() -> None:
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        parent.join()
-        os._exit(1)
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
 
     os.environ["LOCAL_WORLD_SIZE"] = str(jobs)  # Gives each worker its share of the cores.
+    for number in (signal.SIGINT, signal.SIGTERM):  # End at once. The parent removes the drafts.
+        signal.signal(number, signal.SIG_DFL)
     threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+@contextmanager
+def _processes(jobs: int) -> Iterator[Executor]:
+    from concurrent.futures import ProcessPoolExecutor
+
+    pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(jobs,))
+    try:
+        yield pool
+    except BrokenExecutor as error:
+        raise StokerError(f"a worker died, perhaps for lack of memory. {_AGAIN}") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    with needs_extra("dask"):
+        from distributed import Client, KilledWorker
+    try:
+        client = Client(address, set_as_default=False)
+    except OSError as error:
+        raise StokerError(f"cannot reach a Dask scheduler at {redact(address)}. Is it running?") from error
+    with client:
+        if not client.nthreads():
+            log.warning("the scheduler has no workers yet; waiting for some")
+        try:
+            yield client.get_executor(pure=False)
+        except KilledWorker as error:
+            raise StokerError(
+                f"one task killed several workers, perhaps for lack of memory. {_AGAIN}"
+            ) from error
+        except CancelledError as error:
+            raise StokerError(f"the scheduler dropped the tasks, or has ended. {_AGAIN}") from error
 
 
 @contextmanager
@@ -33,22 +75,22 @@ def executor_for(
         raise ValueError(f"{jobs=} must be at least 1")
     if (jobs > 1) + (scheduler is not None) + (executor is not None) > 1:
         raise ValueError("give only one of jobs, scheduler and executor")
-    if scheduler is not None:
-        with needs_extra("dask"):
-            from distributed import Client
-        try:
-            client = Client(scheduler, set_as_default=False)
-        except OSError as error:
-            raise StokerError(
-                f"cannot reach a Dask scheduler at {redact(scheduler)}. Is it running?"
-            ) from error
-        with client:
-            yield client.get_executor(pure=False)
-    elif jobs > 1:
-        pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(jobs,))
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
-    else:
+    if scheduler is None and jobs == 1:
         yield executor
+        return
+    with _processes(jobs) if scheduler is None else _cluster(scheduler) as own:
+        yield own
+
+
+@contextmanager
+def indexing(
+    *, jobs: int = 1, scheduler: str | None = None, executor: Executor | None = None
+) -> Iterator[Executor | None]:
+    """Index the sources opened in the block on `jobs` processes, a Dask `scheduler` or any `executor`.
+
+    The indexes are those that a plain open builds, and are cached alike. The block is given the executor.
+    """
+    from stoker.core.scans import scanning_on
+
+    with executor_for(jobs, scheduler, executor) as runner, scanning_on(runner):
+        yield runner

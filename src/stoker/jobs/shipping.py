@@ -27,25 +27,27 @@ _KNOWN_CODE = (
     "copyreg",
     "cloudpickle",
     "dataclasses",
+    "scipy",
+    "types",
+    "typing",
 )
 
 
 class Identity(cloudpickle.Pickler):  # type: ignore[misc]
     """What a job reads and does.
 
-    `digest` changes with its files, options and code. It is `complete` unless the job runs a user's code, which
-    may read anything, or cannot be pickled at all.
+    `digest` changes with its files and options. It is `None` if the job runs a user's code, which may read
+    anything, or cannot be pickled at all.
     """
 
     def __init__(self, work: object) -> None:
-        self._pickled, self._stamps, self.complete = io.BytesIO(), set[tuple[int, ...]](), True
+        self._pickled, self._stamps, self._known = io.BytesIO(), set[tuple[int, ...]](), True
         super().__init__(self._pickled)
         try:
             self.dump(work)
         except (pickle.PicklingError, TypeError, AttributeError):
-            self._pickled.write(os.urandom(16))
-            self.complete = False
-        self.digest = hashlib.sha256(self._pickled.getvalue()).hexdigest()[:32]
+            self._known = False
+        self.digest = hashlib.sha256(self._pickled.getvalue()).hexdigest() if self._known else None
 
     def persistent_id(self, value: Any) -> bytes | None:
         # Pickle notes which equal values are one object. That differs between a fresh and a cached index.
@@ -57,7 +59,7 @@ class Identity(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Files):
             self._stamps.update(map(tuple, value.stamps[:, [SIZE, MODIFIED, INODE]].tolist()))
         code = value if isinstance(value, type | types.FunctionType) else type(value)
-        self.complete &= str(code.__module__).partition(".")[0] in _KNOWN_CODE
+        self._known &= str(code.__module__).partition(".")[0] in _KNOWN_CODE
         return None
 
     def reads(self, path: str) -> bool:
@@ -99,7 +101,13 @@ def shipped(value: T, beside: str | None) -> Iterator[Parcel[T]]:
         yield Parcel(value)
         return
     folder, name = os.path.split(os.path.abspath(beside))
-    data, path = cloudpickle.dumps(value), os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
+    path = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
+    try:
+        data = cloudpickle.dumps(value)
+    except (pickle.PicklingError, TypeError) as error:
+        raise TypeError(
+            f"the source cannot be sent to workers ({error}); convert it in this process"
+        ) from error
     try:
         with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(data)

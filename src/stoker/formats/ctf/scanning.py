@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.lines import refuse_wide_text
 from stoker.core.progress import progress
+from stoker.core.scans import Advance, map_scans
 from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_threads
 from stoker.formats.cbf.layout import MAGIC
@@ -80,15 +82,15 @@ class Scanner:
         sizes = self.files.sizes.tolist()
         blocks = [(file, at) for file, size in enumerate(sizes) for at in range(0, size, BLOCK_BYTES)]
         with progress("Indexing", sum(sizes)) as advance:
-
-            def scan(block: tuple[int, int]) -> list[_Part]:
-                file, start = block
-                parts = list(self._parts(file, start, start + BLOCK_BYTES, modes[file]))
-                advance(min(BLOCK_BYTES, sizes[file] - start))
-                return parts
-
-            parts = [part for parts in map_threads(scan, blocks) for part in parts]
+            scans = map_scans(partial(self._scan_block, modes), blocks, self.files, advance)
+            parts = [part for parts in scans for part in parts]
         return self._joined(parts, np.array(modes))
+
+    def _scan_block(self, modes: list[int], block: tuple[int, int], advance: Advance) -> "list[_Part]":
+        file, start = block
+        parts = list(self._parts(file, start, start + BLOCK_BYTES, modes[file]))
+        advance(min(BLOCK_BYTES, int(self.files.sizes[file]) - start))
+        return parts
 
     def _mode(self, file: int) -> int:
         """Return what the file's first line with data says about ids."""

@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +19,9 @@ from stoker.core.files import Files, PathLike, expand, open_lists
 from stoker.core.index import Index, cached_index
 from stoker.core.lines import line_number, split_lines
 from stoker.core.progress import progress
+from stoker.core.scans import Advance, map_scans
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.core.threads import map_threads
 from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
 from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
@@ -113,19 +115,24 @@ class _Block:
     problem_texts: Strings
 
 
+def _parse_span(
+    inputs: Files, options: tuple[Any, ...], span: tuple[int, int, int], advance: Advance
+) -> _Block:
+    block = _parse(inputs, *span, *options)
+    advance(span[2] - span[1])
+    return block
+
+
 def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
     """Index the first `count` files. One more is the state list."""
     from stoker.formats.htk._kernels import PROBLEMS, TOO_HIGH
 
     states = _read_states(inputs, count) if count < len(inputs) else None
-
-    def parse(span: tuple[int, int, int]) -> _Block:
-        block = _parse(inputs, *span, states, classes, keys)
-        advance(span[2] - span[1])
-        return block
-
+    spans = [span for file in range(count) for span in _spans(inputs, file)]
     with progress("Indexing labels", int(inputs.sizes[:count].sum())) as advance:
-        blocks = map_threads(parse, [span for file in range(count) for span in _spans(inputs, file)])
+        blocks = list(
+            map_scans(partial(_parse_span, inputs, (states, classes, keys)), spans, inputs, advance)
+        )
     ids = Strings.concat([block.ids for block in blocks])
     if not len(ids):
         raise FormatError("there are no utterances. Check the step that wrote it.", file=inputs.paths[0])

@@ -34,6 +34,7 @@ def _key(text: str) -> str:
 
 class TarWriter(Writer):
     name = "WebDataset"
+    needs_distinct_ids = True
 
     @classmethod
     def holds(cls, stream: Stream) -> bool:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePath
 
 import numpy as np
@@ -13,12 +14,13 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.index import Index
 from stoker.core.progress import progress
+from stoker.core.scans import map_scans
 from stoker.core.strings import Strings, decode
-from stoker.core.threads import map_threads
 from stoker.core.urls import is_url
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
-from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, detect_kind, is_keyless, walk
+from stoker.formats.kaldi.tables.kinds import detect_kind
+from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyless, walk
 from stoker.source.streaming import BLOCK_BYTES
 
 log = logging.getLogger("stoker")
@@ -37,20 +39,21 @@ def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
         keyed = bool(filled) and not is_keyless(files.read_range(filled[0], 0, 64))
         kind = kind_in_file(files, filled[0], 0, keyed=keyed) if filled else c.MATRIX
     with progress("Indexing", int(files.sizes.sum())) as advance:
-        results = map_threads(lambda file: _index_file(files, file, kind, permissive, advance), filled)
+        results = list(map_scans(partial(_index_file, files, kind, permissive), filled, files, advance))
     ids = Strings.concat([ids for parts, _ in results for ids, _ in parts])
     arrays = joined([entries for parts, _ in results for _, entries in parts])
     return Index(ids, files, arrays, {"kind": kind, "damage": [damage for _, damage in results if damage]})
 
 
 def kind_in_file(files: Files, file: int, offset: int, *, keyed: bool) -> int:
+    left = int(files.sizes[file]) - offset
     return detect_kind(
-        lambda size: (files.read_range(file, offset, size), int(files.sizes[file]) - offset), keyed=keyed
+        lambda size: (files.read_range(file, offset, size), left), files.paths[file], keyed=keyed
     )
 
 
 def _index_file(
-    files: Files, file: int, kind: int, permissive: bool, advance: Callable[[int], None]
+    files: Files, kind: int, permissive: bool, file: int, advance: Callable[[int], None]
 ) -> tuple[list[tuple[Strings, Entries]], str | None]:
     name, total = files.paths[file], int(files.sizes[file])
     parts, base, size = [], 0, _FIRST_BYTES
@@ -114,7 +117,7 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
         return np.frombuffer(pending[:size], np.uint8), len(pending) if ended else UNKNOWN_SIZE
 
     keyed, size = not is_keyless(read(64)[0]), BLOCK_BYTES
-    kind = detect_kind(read, keyed=keyed) if kind is None else kind
+    kind = detect_kind(read, name, keyed=keyed) if kind is None else kind
     while True:
         data, limit = read(size)
         found = walk(data, limit, kind, len(data) // 64 + 2, keyed=keyed)

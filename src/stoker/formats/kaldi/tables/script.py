@@ -1,7 +1,9 @@
 """Indexing scp lists: their lines, and the header of each object that they point to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -11,15 +13,20 @@ from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.lines import line_number, split_lines
 from stoker.core.progress import progress
+from stoker.core.scans import executor_of, map_scans
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.formats.kaldi.inputs import blocks_from
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import kind_in_file
+from stoker.formats.kaldi.tables.edges import misplaced
 from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
 from stoker.formats.kaldi.tables.objects import describe, read_objects
 
+R = TypeVar("R")
+
 _TEXT_BYTES = 1 << 22
+_TASK_BYTES = 1 << 18  # Smaller blocks give more workers something to do.
 _HEADER_BYTES = 32
 _READ_BYTES = 1 << 23
 _BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
@@ -52,9 +59,8 @@ def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_comman
     ranged = any(block.ranges is not None for block in blocks)
     ids, parts, faults = Strings.concat([block.ids for block in blocks]), [], dict[int, FormatError]()
     with progress("Indexing", len(ids)) as advance:
-        first = 0
-        while blocks:
-            entries, errors = _measure(files, blocks.pop(0), kind, ranged, advance)
+        first, measure = 0, partial(_measure, files, kind, ranged)
+        for entries, errors in map_scans(measure, blocks, files, advance, here=_in_turn):
             faults.update({first + i: error for i, error in errors.items()})
             if faults and not permissive and (len(faults) > MOST_FAULTS or len(faults) == len(ids)):
                 faults[min(faults)].key = ids[min(faults)]
@@ -64,12 +70,18 @@ def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_comman
     return Index(ids, files, joined(parts), {"kind": kind}, faults)
 
 
+def _in_turn(measure: Callable[[_Lines], R], blocks: Sequence[_Lines]) -> Iterator[R]:
+    """Measure one block at a time, as that uses all threads, and let go of each."""
+    while blocks:
+        yield measure(cast(list[_Lines], blocks).pop(0))
+
+
 def _text_blocks(lists: Files) -> Iterator[tuple[int, int, Bytes]]:
     """Yield the file, the offset and the bytes of each block of whole lines."""
     for file, total in enumerate(lists.sizes.tolist()):
         offset = 0
         while offset < total:
-            data = lists.read_range(file, offset, _TEXT_BYTES)
+            data = lists.read_range(file, offset, _TASK_BYTES if executor_of(lists) else _TEXT_BYTES)
             if offset + len(data) < total:
                 text = data.tobytes()
                 if not (size := max(text.rfind(b"\n"), text.rfind(b"\r")) + 1):
@@ -114,7 +126,7 @@ def _open(paths: Strings, lists: Files, allow_commands: bool) -> Files:
 
 
 def _measure(
-    files: Files, lines: _Lines, kind: int, ranged: bool, advance: Callable[[int], None]
+    files: Files, kind: int, ranged: bool, lines: _Lines, advance: Callable[[int], None]
 ) -> tuple[Entries, dict[int, FormatError]]:
     left = files.sizes[lines.file] - lines.offsets
     found, faults = np.zeros((len(left), c.FIELDS), np.int64), {}
@@ -135,6 +147,8 @@ def _measure(
             faults[i] = describe(rows[j], own, int(left[i]), kind, name, offset)
         found[part[good]] = rows[good]
         advance(int(good.sum()))
+    for i, error in misplaced(files, lines.file, lines.offsets, found, kind).items():
+        found[i], faults[i] = 0, error
     entries = entries_of(found, lines.file, lines.offsets)
     if ranged:
         faults = {**_apply_ranges(entries, lines, files, kind), **faults}

@@ -1,0 +1,103 @@
+"""Converting, checking, indexing and shuffling, as whole processes beside the tools that they replace."""
+
+import shlex
+import struct
+from functools import partial
+
+import numpy as np
+
+from benchmarks.chain_corpus import write_corpus
+from benchmarks.harness import CNTK_PYTHON, HERE, PEER_PYTHON, STOKER, Call, Command, Job, once
+from benchmarks.suites.ctf import digit, write_text
+
+OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
+ARCHIVES = 16
+
+
+def write_features(path, megabytes, longest=1200, dim=80):
+    """Write float matrices like log mel energies, and their scp."""
+    rng, count = np.random.default_rng(0), 0
+    frames = (rng.standard_normal((50_000, dim)) * 3 + np.linspace(12, 6, dim)).astype(np.float32)
+    with open(path, "wb") as archive, open(path.with_suffix(".scp"), "w") as script:
+        while archive.tell() < megabytes * 1e6:
+            rows, first = int(rng.integers(longest // 6, longest)), rng.integers(len(frames) - longest)
+            count += 1
+            archive.write(b"u%07d " % count)
+            script.write(f"u{count:07} {path}:{archive.tell()}\n")
+            archive.writelines([struct.pack("<5sbibi", b"\0BFM ", 4, rows, 4, dim), frames[first:][:rows]])
+
+
+def make(folder):
+    import stoker
+
+    for name, megabytes in {"1000": 1000, "30": 30, "tiny": 1}.items():
+        write_features(folder / f"{name}.ark", megabytes)
+    write_features(folder / "short.ark", 50, longest=12, dim=20)
+    write_text(digit, folder / "mnist.ctf", 100_000)
+    write_text(digit, folder / "few.ctf", 40)
+    stoker.convert(
+        stoker.read_kaldi(folder / "1000.ark"), folder / "split.ark", parts=ARCHIVES, compress=True
+    )
+    lengths = np.random.default_rng(0).integers(90, 440, 250).tolist()
+    write_corpus(folder, lengths, phones=40, dim=40, copies=6, tables=["cm", "supervision"])
+    tables = [f"ark:{folder}/{name}.ark" for name in ("cm", "supervision")]
+    options = {"num_frames": [150, 110, 90], "frame_subsampling_factor": 3, "left_context": 19}
+    for part in range(1, ARCHIVES + 1):
+        stoker.egs.get(*tables, f"ark:{folder}/cegs.{part}.ark", srand=part, **options)
+
+
+def kaldi_shuffle():
+    """Deal each archive out, then join and shuffle the pieces, two at a time, as Kaldi's recipes do."""
+    each = f"seq {ARCHIVES} | xargs -P 2 -I JOB sh -c"
+    pieces = " ".join(f"ark:{OUT}/JOB.{i}.piece" for i in range(1, ARCHIVES + 1))
+    return (
+        f"{each} 'nnet3-chain-copy-egs --random=true --srand=JOB ark:cegs.JOB.ark {pieces}'; {each} "
+        f"'cat {OUT}/*.JOB.piece | nnet3-chain-shuffle-egs --srand=JOB ark:- ark:{OUT}/JOB.ark'; rm {OUT}/*.piece"
+    )
+
+
+def jobs(work):
+    folder = work / "data"
+    loops = shlex.quote(str(HERE / "loops/convert.py"))
+    cntk, python = (f"{shlex.quote(program)} {loops}" for program in (CNTK_PYTHON, PEER_PYTHON))
+
+    def job(name, title, ours, peers, target=None):
+        peers = {key: Command(peer, folder) if isinstance(peer, str) else peer for key, peer in peers.items()}
+        ours = Command(f"{shlex.quote(STOKER)} {ours}", folder)
+        return Job(name, title, ours, peers, target, partial(once, folder, make))
+
+    def beside_copy_feats(name, title, source, flags="ark,scp", compress=False, target=None):
+        tables, option = f"ark:{source}.ark {flags}:{OUT}/a.ark,{OUT}/a.scp", "--compress " * compress
+        return job(
+            name, title, f"convert {option}{tables}", {"copy-feats": f"copy-feats {option}{tables}"}, target
+        )
+
+    yield beside_copy_feats("compress", "Compress 1 GB of features", "1000", compress=True, target=2)
+    big, small = ({"path": folder / f"{name}.ctf", "threads": "threads"} for name in ("mnist", "few"))
+    peers = {
+        "CNTK only reading": f"{cntk} read_digits mnist.ctf threads",
+        "the same without start-up": Call("convert.py", "read_digits", big, small, CNTK_PYTHON),
+    }
+    yield job("cbf", "100,000 MNIST-like rows from CTF to CBF", f"convert mnist.ctf {OUT}/a.cbf", peers, 1)
+    yield beside_copy_feats("ark", "Copy 1 GB of features", "1000")
+    yield beside_copy_feats("short", "Compress 100,000 short matrices", "short", compress=True)
+    yield beside_copy_feats("text", "Write 30 MB of features as text", "30", "ark,scp,t")
+    yield beside_copy_feats("tiny", "Compress 1 MB of features", "tiny", compress=True)
+    peers = {"copy-feats-to-htk": f"copy-feats-to-htk --output-dir={OUT} ark:1000.ark"}
+    yield job("htk", "1 GB of features to HTK", f"convert 1000.ark {OUT}/a.htk", peers)
+    peers = {"kaldiio, NumPy": f"{python} write_ctf 30.ark {OUT}/a.ctf"}
+    yield job("ctf", "30 MB of features to CTF", f"convert 30.ark {OUT}/a.ctf", peers)
+    for name, title in {"1000": "1 GB of features", "short": "100,000 short matrices"}.items():
+        peers = {"kaldiio, ShardWriter": f"{python} write_shards {name}.ark {OUT}/%06d.tar"}
+        yield job(f"shards-{name}", f"{title} to WebDataset", f"convert {name}.ark {OUT}/a.tar", peers)
+    peers = {"copy-feats": "copy-feats scp:split.scp ark:/dev/null"}
+    yield job("check", "Check 1 GB of features, stored compressed", "check split.scp", peers)
+    peers = {"feat-to-len": "feat-to-len scp:split.scp ark:/dev/null"}
+    yield job("index", f"Index those {ARCHIVES} archives", "index 'split.*.ark'", peers)
+    yield job("index-egs", f"Index {ARCHIVES} archives of egs", "index --jobs 2 'egs:cegs.*.ark'", {})
+    yield job(
+        "shuffle",
+        f"Shuffle {ARCHIVES} archives of chain egs into {ARCHIVES} others",
+        f"egs shuffle-all --parts={ARCHIVES} --jobs=2 'ark:cegs.*.ark' ark:{OUT}/JOB.ark",
+        {"Kaldi": kaldi_shuffle()},
+    )
