@@ -76,11 +76,8 @@ def _row(result):
     if peer:
         target, gain = result["target"], ratio(result)
         missed = " (missed)" if target and gain < target else ""
-        compared = [
-            f"{name}: {_figures(peer)}",
-            f"**{gain:.2g}x**" if gain < 1 else f"**{gain:.1f}x**",
-            f"{target:g}x{missed}" if target else "",
-        ]
+        shown = f"**{gain:.2f}x**" if gain < 3 else f"**{gain:.1f}x**"
+        compared = [f"{name}: {_figures(peer)}", shown, f"{target:g}x{missed}" if target else ""]
     cells = [result["title"], _figures(result["stoker"]), *compared, _seconds(result["reading"])]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
