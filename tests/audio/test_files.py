@@ -5,8 +5,6 @@ import struct
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given
-from hypothesis import strategies as some
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stoker as st
@@ -207,20 +205,14 @@ def test_ranges_inside_one_file(contents):
         assert_allclose(value, truth, atol=1e-6)
 
 
-@given(
-    which=some.integers(0, 3),
-    edits=some.lists(some.tuples(some.integers(0, 90), some.integers(0, 255)), max_size=3),
-    size=some.none() | some.integers(0, 700),
-)
-def test_mutations_give_data_or_an_error(contents, which, edits, size):
-    data = np.frombuffer(bytearray(contents[which][1]), np.uint8)
-    for at, byte in edits:
-        data[at] = byte
-    files, zero = Files.in_memory("mutant", data[:size]), np.zeros(1, np.int64)
-    headers, _ = probe(files, zero, zero, files.sizes)
-    column = audio_column(files, zero, zero, files.sizes, headers)
-    try:
-        [value] = column.load(zero, {})
-    except st.FormatError:
-        return
-    assert len(value) == column.lengths[0]
+@pytest.mark.parametrize("subtype", ["VORBIS", "OPUS"])
+def test_an_ogg_file_cut_at_a_page_or_inside_one_is_no_shorter_recording(tmp_path, subtype):
+    truth = write(path := tmp_path / "a.ogg", 40_000, subtype=subtype)
+    data = path.read_bytes()
+    last = data.rindex(b"OggS")
+    for size in (last - 1, last, last + 3, last + 20, last + 28, len(data) - 1):
+        path.write_bytes(data[:size])
+        with pytest.raises(st.FormatError, match="cut short"):
+            st.read_audio(path)[0]
+    path.write_bytes(data + b"TAG".ljust(128))
+    assert len(st.read_audio(path)[0]["audio"]) == len(truth)

@@ -163,7 +163,7 @@ def _lhotse(item: Mapping[str, Any], fields: Sequence[str], allow_commands: bool
         raise ValueError(
             f"audio can come from a file, URL or command, but not from {source.get('type')!r:.60}"
         )
-    start, duration = _number(item, "start", 0.0), _number(item, "duration")
+    start, duration = _number(item, "start", None if "recording" in item else 0.0), _number(item, "duration")
     whole = start == 0 and duration == recording.get("duration")
     stated = 0, 0, 0
     if piped or path.lower().endswith(_LOSSLESS):

@@ -16,6 +16,7 @@ from stoker.formats.audio.ranges import Ranges
 
 _HEAD_BUFFER_BYTES = 1 << 14
 _SEEK_BUFFER_BYTES = 1 << 16
+_OGG_TAIL_BYTES = 1 << 16  # More than the largest page.
 _UNKNOWN_FRAMES = 2**63 - 1
 _MP3_LEAD_FRAMES = 12 * 1152  # At low bit rates, an MP3 frame borrows bits from this far back.
 
@@ -47,6 +48,9 @@ def describe(ranges: Ranges, i: int) -> tuple[int, int, int]:
     """Return the frames, sample rate and channels of one recording."""
     with ranges.opened(i, _HEAD_BUFFER_BYTES) as stream, _decoder(ranges, i, stream) as decoder:
         frames = decoder.frames
+        if decoder.format == "OGG" and not _has_last_page(stream):
+            problem = "this Ogg stream lacks its last page. The file looks cut short; copy or write it again."
+            raise ranges.error(i, problem)
         guessed = decoder.format == "MP3" and not _states_length(stream)
         if guessed or frames == _UNKNOWN_FRAMES:
             block, frames = np.empty(((1 << 18) // decoder.channels, decoder.channels), np.float32), 0
@@ -59,6 +63,18 @@ def describe(ranges: Ranges, i: int) -> tuple[int, int, int]:
                 "Add the length with `ffmpeg -i OLD.mp3 -c copy NEW.mp3`.",
             )
         return frames, decoder.samplerate, decoder.channels
+
+
+def _has_last_page(stream: io.BufferedReader) -> bool:
+    """Tell whether the last page of an Ogg file is whole and ends the stream. Ogg states no total length."""
+    position = stream.tell()
+    stream.seek(-_OGG_TAIL_BYTES, io.SEEK_END)
+    _, found, page = stream.read().rpartition(b"OggS\0")
+    stream.seek(position)
+    if not found or len(page) < 22:
+        return False
+    body = 22 + page[21]  # After the sizes of the segments.
+    return bool(page[0] & 4) and len(page) >= body + sum(page[22:body])
 
 
 def _states_length(stream: io.BufferedReader) -> bool:
