@@ -338,3 +338,8 @@ def test_against_kaldi(kaldi_bin, tmp_path, monkeypatch, command):
     expected = st.read_kaldi("ark:out")
     for key, found in outputs(KALDI[command](), feats).items():
         assert_close(found, expected[key]["data"])
+
+
+def test_statistics_too_large_for_float32_are_refused():
+    with pytest.raises(st.StokerError, match="must be finite"):
+        Cmvn(np.array([[1e200, 1], [1, 0]]), variance=True)

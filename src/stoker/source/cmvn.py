@@ -139,7 +139,8 @@ def _norms_from(keys: Strings | None, matrices: Array, variance: bool) -> _Norms
     if variance and matrices.shape[1] < 2:
         raise StokerError(f"variance=True needs the sums of squares. {_LAYOUT}")
     counts = matrices[:, 0, -1]
-    for i in np.flatnonzero((counts < 1) | ~np.isfinite(matrices).all(axis=(1, 2)))[:1]:
+    finite = np.abs(matrices) <= np.finfo(np.float32).max  # Larger ones would overflow in the features.
+    for i in np.flatnonzero((counts < 1) | ~finite.all(axis=(1, 2)))[:1]:
         raise StokerError(
             f"the CMVN statistics{'' if keys is None else f' of {keys[i]!r}'} must be finite and count "
             f"at least one frame, but the count is {counts[i]:g}. Compute them again. {_LAYOUT}"
