@@ -99,6 +99,14 @@ def test_files_saved_on_windows_read_the_same(name):
     assert Path("out").read_bytes() == Path("clean").read_bytes()
 
 
+def test_bare_carriage_returns_end_lines_and_utf_16_is_named():
+    Path("weights").write_bytes(Path("weights").read_bytes().replace(b"\n", b"\r"))
+    assert egs.copy("ark:chain", "ark:out", weights="ark:weights").written == 12
+    Path("wide.scp").write_text(Path("chain.scp").read_text(), "utf-16")
+    with pytest.raises(StokerError, match="UTF-16"):
+        egs.copy("scp:wide.scp", "ark:out")
+
+
 def test_one_closing_warning_counts_all_that_was_skipped(capfd):
     Path("some.scp").write_text(Path("chain.scp").read_text() + "lost nowhere:5\n")
     assert run("copy --weights=ark:weights --outputs=ark:names scp,p:some.scp ark:out") == 0

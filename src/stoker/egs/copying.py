@@ -9,12 +9,10 @@ from stoker.egs import editing
 from stoker.egs.draws import Rand
 from stoker.egs.summary import Summary, logger, open_egs
 from stoker.formats.kaldi.egs.cursor import float32
-from stoker.formats.kaldi.egs.outline import Eg, Kind, decode_name
+from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
 from stoker.formats.kaldi.egs.tables import Lookup, Table, read_float, read_token
 from stoker.formats.kaldi.egs.writer import open_writers
-
-_MOST_WARNINGS = 10
 
 
 class _Framing:
@@ -56,12 +54,6 @@ class _Framing:
             self.warned.add(side)
             logger.warning("asked for a %s context of %d, but an eg has only %d", side, wanted, present)
         return present if wanted is None else min(wanted, present)
-
-
-def _skip(summary: Summary, key: bytes, reason: str) -> None:
-    summary.skipped[reason] += 1
-    if summary.skipped[reason] <= _MOST_WARNINGS:
-        logger.warning("skipping the eg %s, which is %s", decode_name(key), reason)
 
 
 def copy(
@@ -112,11 +104,11 @@ def copy(
             count = copies + rand.chance(chance_of_more) if chance_of_more else copies
             weight = weight_of.get(key) if weight_of else 1.0
             if weight is None:
-                _skip(summary, key, "not in the table of weights")
+                summary.skip(key, "not in the table of weights")
                 continue
             name = name_of.get(key) if name_of else ""
             if name is None:
-                _skip(summary, key, "not in the table of outputs")
+                summary.skip(key, "not in the table of outputs")
                 continue
             for _ in range(count):
                 writer = writers[(rand() if random else summary.written) % len(writers)]

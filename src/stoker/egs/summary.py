@@ -10,6 +10,8 @@ from stoker.formats.kaldi.egs.tables import Table
 
 logger = logging.getLogger("stoker")
 
+_MOST_NAMED = 10
+
 
 class Summary:
     """The numbers of records `read` and `written`, and of those `skipped` for each reason."""
@@ -20,6 +22,12 @@ class Summary:
 
     def __repr__(self) -> str:
         return f"Summary(read={self.read}, written={self.written}, skipped={dict(self.skipped)})"
+
+    def skip(self, key: bytes, reason: str) -> None:
+        """Count a record as skipped, and name the first few for each reason."""
+        self.skipped[reason] += 1
+        if self.skipped[reason] <= _MOST_NAMED:
+            logger.warning("skipping %s: %s", key.decode(errors="replace"), reason)
 
     def finish(self) -> Self:
         """Warn of what was skipped, and return the summary."""

@@ -17,7 +17,7 @@ MOST_BYTES = 2**31 - 1  # Of one matrix or graph.
 CUT_SHORT = "The file looks cut short; copy or write it again"
 
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
-_WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:\r?(?=\n)|[ \t])" % _MOST_WORD_BYTES)
+_WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:[ \t]|(?=[\r\n]))" % _MOST_WORD_BYTES)
 _PAIRS = rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}"
 _BOM = b"\xef\xbb\xbf"
 _SPACE = re.compile(rb"\s*")
@@ -130,6 +130,8 @@ class Cursor(ABC):
             self.fill(2 * (len(self.data) - self.at) + 1)
 
     def skip_byte_order_mark(self) -> None:
+        if self.peek(2) in (b"\xff\xfe", b"\xfe\xff"):
+            raise FormatError("this is UTF-16; save it as UTF-8", file=self.name)
         self.at += len(_BOM) * (self.peek(len(_BOM)) == _BOM)
 
     def skip_space(self) -> bytes:
