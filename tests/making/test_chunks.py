@@ -154,3 +154,12 @@ def test_short_records_are_reported(caplog):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError):
         chunks(corpus(records(), "feats", "speaker"), 10, **options)
+
+
+def test_a_window_decodes_each_record_once_for_all_its_chunks():
+    calls = []
+    corpus = st.from_arrays(x=[np.full((100, 1), i, np.float32) for i in range(6)])
+    cut = corpus.transform(x=lambda x, rng: calls.append(1) or x).chunks(10)
+    reader = st.Reader(cut, st.Sequences(4), window_frames=10_000, threads=0)
+    calls.clear()
+    assert sum(batch["x"].data.sum() for batch in reader) == 1500 and len(calls) == 6

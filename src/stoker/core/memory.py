@@ -21,14 +21,21 @@ _free: deque[Bytes] = deque(maxlen=12)
 
 
 def _free_block(size: int) -> Bytes | None:
+    """Return a block that fits. Failing that, give up one that is a little short: the new one replaces it."""
+    short = None
     for _ in range(len(_free)):
         try:
             block = _free.pop()  # The one freed last is the likeliest to be in the processor's cache.
         except IndexError:
             break
-        if size <= len(block) <= 2 * size:
+        if size <= len(block) <= 3 * size:
+            if short is not None:
+                _free.appendleft(short)
             return block
-        _free.appendleft(block)
+        if short is None and size // 3 < len(block) < size:
+            short = block
+        else:
+            _free.appendleft(block)
     return None
 
 

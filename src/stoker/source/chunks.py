@@ -113,6 +113,7 @@ class _Chunker:
             ids=taken.ids.numbered("-", cuts.starts),
             columns=columns,
             groups=groups,
+            cut=True,
             faults=dict(zip(np.searchsorted(records, list(faults)).tolist(), faults.values(), strict=True)),
             left_out=Counter(table.left_out) + Counter({"too short": len(short)}),
         )

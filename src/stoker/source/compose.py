@@ -133,6 +133,7 @@ class Joined(Composed):
             weights=next((table.weights for table in taken if table.weights is not None), None),
             salts=next((table.salts for table in taken if table.salts is not None), None),
             faults={record: error for table in reversed(taken) for record, error in table.faults.items()},
+            cut=any(table.cut for table in taken),
             steps=max(table.steps for table in taken),
         )
         spread = {name: self._over_frames(joined, name) for name in self._broadcast}

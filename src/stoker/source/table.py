@@ -30,6 +30,7 @@ class Table:
     salts: Hashes | None = None  # They give records with one id different random numbers.
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
+    cut: bool = False  # Whether records are parts of longer ones, which a window should decode only once.
     steps: int = 0  # The transforms applied so far. It keeps each one's random numbers apart.
 
     def __len__(self) -> int:
@@ -143,6 +144,7 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
         salts=joined([table.salts for table in tables], np.uint64(0)),
         faults={first + i: e for first, t in zip(firsts, tables, strict=False) for i, e in t.faults.items()},
         left_out=left_out,
+        cut=any(table.cut for table in tables),
         steps=max(table.steps for table in tables),
     )
 
