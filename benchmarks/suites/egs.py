@@ -97,6 +97,8 @@ def jobs(work):
     yield job("large-from-text", "The same from text", f"{copy} ark:140.txt {one}", 4)
     yield job("merge", "Merge 115 MB", f"{merge} --minibatch-size=64 ark:115.ark {one}", 2)
     yield job("pipe", "copy | shuffle | merge on 115 MB", f"{pipe} {one}", 2)
+    yield job("subset", "A subset of 312 MB", f"nnet3-chain-subset-egs ark:312.ark {one}", 2)
+    yield job("context", "Trim the context of 115 MB", f"{copy} --left-context=10 ark:115.ark {one}", 2)
     yield job("ten", "Copy 10 egs", f"{copy} ark:10-egs.ark {one}", 0.25)
     yield Job(
         "batches",
