@@ -1,6 +1,7 @@
 """Kernels for alignments and for the lines of an scp."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.core._numbers import parse_int
 from stoker.core.arrays import Bytes, Ints
@@ -39,6 +40,20 @@ def map_integers(out: Ints, at: Ints, counts: Ints, lowest: int, limit: int, tab
             if len(table):
                 target[i] = table[np.uint64(target[i])]
     return -1, 0
+
+
+@kernel
+def follow_keys(data: Bytes, bounds: Ints, keyed: NDArray[np.bool_]) -> None:
+    """Tell whether each range is empty, or ends with the first word of a line and the blanks after it."""
+    for i in range(len(keyed)):
+        at, words, in_word = bounds[i + 1], 0, False
+        while at > bounds[i] and (data[at - 1] >= 32 or data[at - 1] == 9):
+            at -= 1
+            words, in_word = words + (data[at] > 32 and not in_word), data[at] > 32
+        after_binary = at > bounds[i] and data[at - 1] not in (10, 13)
+        keyed[i] = bounds[i] == bounds[i + 1] or (
+            (words == 1 or after_binary) and data[bounds[i + 1] - 1] <= 32
+        )
 
 
 @inline

@@ -16,7 +16,7 @@ from stoker.formats.kaldi.tables import codes as c
 Numbers = NDArray[np.float64]
 Found = tuple[int, int, int, int, int, int]
 
-_OPEN, _CLOSE, _NEWLINE = 91, 93, 10
+_OPEN, _CLOSE, _NEWLINE, _RETURN = 91, 93, 10, 13
 
 
 @inline
@@ -56,11 +56,11 @@ def _printed(
         byte = data[np.uint64(at)]
         if byte == 32:
             at += 1
-        elif byte == _NEWLINE and not inside:
+        elif byte in (_NEWLINE, _RETURN) and not inside:
             break
         elif kind == c.TEXT:
             status, at = c.GOOD if byte else c.BAD_TYPE, at + 1
-        elif byte in (_NEWLINE, _CLOSE, 59) and inside:
+        elif byte in (_NEWLINE, _RETURN, _CLOSE, 59) and inside:
             size, inside = count - row_start, byte != _CLOSE
             if kind == c.MATRIX and size:
                 status, width, rows = c.BAD_ROW if rows and size != width else c.GOOD, size, rows + 1
@@ -238,7 +238,7 @@ def scan(
                 break
             if status == c.CUT and kind == c.TEXT:
                 status = c.GOOD  # A last line with no words and no newline.
-            at = key_end + (status == c.GOOD and key_end < end and data[key_end] != _NEWLINE)
+            at = key_end + (status == c.GOOD and key_end < end and data[key_end] not in (_NEWLINE, _RETURN))
         body, form, rows, columns = at, 0, 0, 0
         room, row_room = numbers[used:], row_ends[rows_used:]
         if status == c.GOOD:
@@ -267,9 +267,9 @@ def hop(
     for count in range(len(found)):
         data, limit = heads[count], total - base
         end = min(len(data), limit)
-        if not _libc.read_fully(descriptor, np.int64(data.ctypes.data), end, base):
+        if not _libc.read_fully(descriptor, int(np.int64(data.ctypes.data)), end, base):
             return count
-        status, key, key_end = _key(data, np.int64(0), end, limit)
+        status, key, key_end = _key(data, int(np.int64(0)), end, limit)
         if status != c.GOOD or key_end + 4 > end or data[key_end + 1] != 0 or data[key_end + 2] != 66:
             return count
         status, body, at, form, rows, columns = _fixed(data, key_end + 3, end, limit, kind)

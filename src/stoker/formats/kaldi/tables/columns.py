@@ -1,5 +1,6 @@
 """Reading the records of an indexed table into batches."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,6 @@ from stoker.core.errors import FormatError
 from stoker.core.index import Index
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.core.strings import Strings
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
@@ -201,4 +201,13 @@ class LineColumn(TableColumn, RecordColumn):
     """The rest of each line, as in `text` and `utt2spk`."""
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return [line.strip(" \t\r") for line in Strings.packed(*self.files.read(*self.ranges(records)))]
+        data, bounds = self.files.read(*self.ranges(records))
+        text, lines = data.tobytes(), []
+        for record, (start, end) in zip(records, itertools.pairwise(bounds.tolist()), strict=True):
+            try:
+                lines.append(text[start:end].decode().strip(" \t"))
+            except UnicodeDecodeError:
+                raise self.error(
+                    record, "this line is not UTF-8. Convert the file, with iconv for one."
+                ) from None
+        return lines

@@ -1,7 +1,4 @@
-"""Calling the object scanner, telling what a table holds, and wording what is wrong with a record."""
-
-import re
-from collections.abc import Callable
+"""Calling the object scanner, and wording what is wrong with a record."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +10,6 @@ from stoker.formats.kaldi.tables import codes as c
 
 _NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
 _NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
-_SAMPLE_BYTES = 1 << 14
-_SAMPLE_RECORDS = 64
 UNKNOWN_SIZE = 1 << 62
 
 
@@ -53,50 +48,6 @@ def is_keyless(data: Bytes) -> bool:
     """Tell whether a file starts with an object, as global CMVN statistics do, and not with a key."""
     start = data[:64].tobytes()
     return start.startswith(b"\0B") or start.split()[:1] == [b"["]
-
-
-def detect_kind(read: Callable[[int], tuple[Bytes, int]], *, keyed: bool) -> int:
-    """Return the kind that explains most of a table's first records.
-
-    `read(size)` returns that many of its first bytes or all, and how many there are in all.
-    """
-    size = _SAMPLE_BYTES
-    while True:
-        data, limit = read(size)
-        walks = [walk(data, limit, kind, _SAMPLE_RECORDS, keyed=keyed) for kind in range(c.TEXT + 1)]
-        if not len(walks[c.TEXT]):
-            return c.MATRIX
-        first = data[walks[c.TEXT][0, c.KEY_END] + keyed :][:64].tobytes()
-        token = first.removeprefix(b"\0B")[:3]
-        if first.startswith(b"<Nnet3") or (first.startswith(b"\0B") and token[:1] not in (b"\4", b"\10")):
-            return c.VECTOR if token[1:] == b"V " else c.MATRIX
-        if all(_settled(found) for found in walks) or len(data) >= min(limit, c.MOST_RECORD_BYTES):
-            break
-        size *= 8
-    if first.startswith(b"\0B"):  # The bits of a small integer make no likely float.
-        small = abs(int.from_bytes(first[3:7], "little", signed=True)) in range(1, 1 << 23)
-        kinds = [c.ALIGNMENT, c.POSTERIOR, *([c.INTEGER] if small else []), c.FLOAT]
-    elif re.match(rb"[ \t]*\[[-\s\d.]", first):  # A transcript may start with "[noise]".
-        kinds = [c.VECTOR, c.MATRIX, c.POSTERIOR]
-    else:
-        kinds = [c.INTEGER, c.FLOAT, c.ALIGNMENT, c.POSTERIOR]
-        if not any(_score(walks[kind])[0] and walks[kind][:, c.ROWS].any() for kind in kinds):
-            return c.TEXT
-    return max(kinds, key=lambda kind: _score(walks[kind]))
-
-
-def _settled(found: Ints) -> bool:
-    """Tell whether a walk has failed, or has seen enough: two records, or the whole file."""
-    return len(found) > 2 or not len(found) or bool(found[-1, c.STATUS] != c.MORE)
-
-
-def _score(found: Ints) -> tuple[int, bool, int]:
-    """Return what tells a likelier kind: good records, then no fault, then how far it got."""
-    good = found[:, c.STATUS] == c.GOOD
-    if len(found) > 1 and found[-1, c.STATUS] == c.BAD_KEY:
-        good[-2] = False  # What is not followed by a key did not end there.
-    sound = bool(found[-1, c.STATUS] <= c.MORE)
-    return int(good.sum()), sound, 0 if sound else int(min(found[-1, c.END], found[-1, c.BODY] + 16))
 
 
 def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int) -> FormatError:

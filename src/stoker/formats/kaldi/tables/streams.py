@@ -22,6 +22,8 @@ from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
+_ALIKE_SHARE = 0.9  # If this many vectors have one size, the others are more likely faults than frames.
+
 
 @dataclass(frozen=True, eq=False)
 class Reading:
@@ -45,9 +47,8 @@ class Reading:
             and kind not in (c.ALIGNMENT, c.POSTERIOR, c.INTEGER)
             and len(index.ids)
         ):
-            raise ValueError(
-                f"pdfs_from and classes are for alignments and posteriors; {index.files.paths[0]} has neither"
-            )
+            problem = "pdfs_from and classes are for alignments and posteriors, but this table holds neither."
+            raise FormatError(problem, file=index.files.paths[0])
         stream = stream or self._stream(index)
         column: TableColumn
         if stream.kind in ("integer", "sparse"):
@@ -84,7 +85,8 @@ class Reading:
             usual, alike = int(sizes.max(initial=0)), True
         else:
             values, firsts, counts = np.unique(sizes, return_index=True, return_counts=True)
-            usual, alike = int(values[np.lexsort((firsts, -counts))[0]]), False
+            usual = int(values[np.lexsort((firsts, -counts))[0]])
+            alike = counts.max() > _ALIKE_SHARE * len(sizes)
         if kind == c.VECTOR and (self.kind == "frame_values" or not (alike or self.kind)):
             return Stream.of_arrays((), dtype)
         return Stream.of_arrays(() if kind == c.FLOAT else (usual,), dtype, timed=kind == c.MATRIX)
