@@ -105,6 +105,15 @@ def test_what_is_no_checkpoint_is_refused(state):
         st.Reader(corpus(LENGTHS), st.Sequences(4)).load_state_dict(state)
 
 
+@pytest.mark.parametrize(
+    "damage", [{"epoch": float("inf")}, {"steps": [[2**32, 1]]}, {"steps": [[1, 2**70]]}]
+)
+def test_a_checkpoint_with_absurd_counts_is_refused(damage):
+    reader = st.Reader(corpus(LENGTHS), st.Sequences(4))
+    with pytest.raises(st.StokerError, match="not a state"):
+        reader.load_state_dict(reader.state_dict() | damage)
+
+
 def test_truncated_says_why_it_refuses_another_world_size():
     packer = st.Truncated(slots=2, length=3)
     reader = st.Reader(corpus(LENGTHS), packer, rank=0, world_size=2)

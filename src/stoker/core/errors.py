@@ -29,14 +29,14 @@ class FormatError(StokerError):
         self.file = file
         self.byte = None if byte is None else int(byte)
         self.line = None if line is None else int(line)
-        self.key = key
+        self.key = key or None  # A line may be too damaged to have one.
 
     def __str__(self) -> str:
         places = (
             self.file,
             None if self.line is None else f"line {self.line}",
             None if self.byte is None else f"byte {self.byte}",
-            None if self.key is None else f"key {self.key!r}",
+            f"key {self.key!r}" if self.key else None,
         )
         where = ", ".join(place for place in places if place is not None)
         return f"{where}: {self.problem}" if where else self.problem

@@ -14,6 +14,8 @@ from stoker.plan.layout import Turn
 from stoker.reader.packing import Options, Packed
 
 VERSION = 1
+_MOST_RANKS = 1 << 20
+_MOST_COUNT = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,10 @@ def from_state(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> Posi
             )
         turns = tuple(Turn(int(world_size), int(steps)) for world_size, steps in state["steps"])
         position, saved = Position(int(state["epoch"]), turns, str(state["seen"])), dict(state["plan"])
-        if position.epoch < 0 or any(min(turn) < 1 for turn in turns):
+        fits = (0 < turn.world_size <= _MOST_RANKS and 0 < turn.steps < _MOST_COUNT for turn in turns)
+        if not (0 <= position.epoch < _MOST_COUNT and all(fits)):
             raise ValueError("a count is out of range")
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
         raise StokerError(f"this is not a state from Reader.state_dict(): {error!r}") from None
     for name, value in fingerprint.items():
         if saved.get(name) != value:

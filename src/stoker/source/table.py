@@ -47,6 +47,8 @@ class Table:
 
     def counted(self, by: str | None = None) -> tuple[str, Ints]:
         """Return the name and lengths of the stream whose frames count: by default the first with a time axis."""
+        if not self.columns:
+            raise StokerError("the source has no streams, since none of its records could be read")
         if by is None:
             known = [name for name, column in self.columns.items() if column.lengths is not None]
             by = next(
