@@ -4,8 +4,6 @@ import logging
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import stoker
 from stoker import StokerError
@@ -254,37 +252,3 @@ def test_users_types_join_with_the_built_in_ones(load):
     assert rows(minibatch) == [[0, 1, 2], [200, 201]] and stream(
         minibatch, "w"
     ).asarray().ravel().tolist() == [-20.5, -10.5]
-
-
-PIECES = [
-    *"[]{}():;=\"'$#*\n -",
-    "$a$",
-    "a",
-    "0",
-    "9" * 30,
-    "1e999",
-    "reader",
-    "input",
-    "type",
-    "dim",
-    "\0",
-    "é",
-]
-
-
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 200), st.integers(0, 9), st.sampled_from(PIECES)), min_size=1, max_size=3
-    )
-)
-def test_a_damaged_config_gives_data_or_an_error(tmp_path_factory, edits):
-    folder = tmp_path_factory.mktemp("config")
-    text(folder, [2, 1])
-    content = f"a = 1; reader = [ randomizationWindow = $a$; deserializers = ( {TEXT} ) ]"
-    for at, removed, piece in edits:
-        content = content[:at] + piece + content[at + removed :]
-    try:
-        source = io.from_config(write(folder / "a.cntk", content))
-        assert source.next_minibatch(3)
-    except StokerError as error:
-        assert str(error)

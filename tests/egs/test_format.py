@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import stoker
 from stoker import egs
-from stoker.egs.explaining import survey
 from stoker.formats.kaldi.egs.indexes import decode_indexes, encode_indexes
 from tests.egs.corpus import at, chain_egs, graph_of
 
@@ -146,25 +145,3 @@ def test_a_cut_is_an_error_unless_it_falls_between_egs(name):
         if not whole[:size].endswith(b"Eg> ") or b"/" not in whole[size - 16 : size]:
             with pytest.raises(stoker.FormatError):
                 egs.copy("ark:in", "ark:/dev/null")
-
-
-USES = [
-    lambda: egs.copy("ark:in", "ark,t:/dev/null", frame_shift=1, left_context=1),
-    lambda: egs.merge("ark:in", "ark:/dev/null", minibatch_size="1:3", compress=True),
-    lambda: list(stoker.Reader(stoker.read_egs("ark:cat in |"), stoker.Sequences(3), threads=1)),
-    lambda: (list(egs.read("ark:in")), survey("ark:in")),
-]
-
-
-@pytest.mark.parametrize("name", [*ARCHIVES, "old", "e2e.txt", "plain.txt"])
-def test_damage_gives_data_or_a_stoker_error(name, rounds=40):
-    rng, whole, refused = np.random.default_rng(0), Path(name).read_bytes(), 0
-    for turn in range(rounds):
-        data = np.frombuffer(whole, np.uint8).copy()
-        data[rng.integers(len(data), size=2)] = rng.choice([0, 1, 10, 32, 57, 127, 128, 255], 2)
-        Path("in").write_bytes(data)
-        try:
-            USES[turn % len(USES)]()
-        except stoker.StokerError:
-            refused += 1
-    assert refused

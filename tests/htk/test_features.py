@@ -230,23 +230,6 @@ def test_htk_files_are_told_from_others(here, frames):
     assert is_htk("a.htk") and not is_htk("gone") and not is_htk(".")
 
 
-@given(some.data())
-def test_damaged_files_give_data_or_a_stoker_error(mixed, tmp_path_factory, data):
-    folder, victim = tmp_path_factory.mktemp("damaged"), data.draw(some.sampled_from(["0", "2", "a.scp"]))
-    for path in mixed[0].parent.iterdir():
-        content = bytearray(path.read_bytes())
-        if path.name == victim:
-            for at, byte in data.draw(some.lists(some.tuples(some.integers(0, 30), some.integers(0, 255)))):
-                content[at] = byte
-            content = content[: data.draw(some.integers(0, 2 * len(content)))]
-        write(folder / path.name, bytes(content))
-    try:
-        source = st.read_htk(folder / "a.scp")
-        assert all(record["data"].shape[1:] == source.streams["data"].shape for record in source)
-    except st.FormatError as error:
-        assert error.file
-
-
 def test_files_from_kaldi(here, kaldi_bin):
     frames = np.arange(12, dtype=np.float32).reshape(4, 3) / 8
     text = "u [\n" + "\n".join(" ".join(map(str, row)) for row in frames.tolist()) + " ]\n"

@@ -170,18 +170,6 @@ def test_any_pieces_from_any_blocks(tmp_path_factory, utterances, block_bytes, d
         assert out.tolist() == [value for r, start, n in picks for value in values[r][start : start + n]]
 
 
-@given(some.lists(some.tuples(some.integers(8, len(CLEAN) - 1), some.sampled_from(b'\n\0 ."09-e\xff'))))
-def test_damaged_files_give_data_or_a_stoker_error(tmp_path_factory, changes):
-    text = bytearray(CLEAN.encode())
-    for at, byte in changes:
-        text[at] = byte
-    try:
-        source = read(tmp_path_factory.mktemp("mlf"), bytes(text))
-        assert all(set(record["data"].tolist()) <= {0, 1, 2} for record in source)
-    except st.FormatError as error:
-        assert error.file
-
-
 @pytest.mark.parametrize("length", [2, 4])
 def test_frames_never_get_the_labels_of_another_utterance(tmp_path, length):
     write_htk(tmp_path / "v.fb", frames_of(length))

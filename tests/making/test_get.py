@@ -191,27 +191,6 @@ def test_graphs_that_cannot_be_cut_are_named(corpus, arcs):
         chain("ark:feats", "ark:graph", num_frames=3)
 
 
-@pytest.mark.parametrize("table", ["cm", "soft", "supervision", "ivectors"])
-def test_damage_gives_egs_or_an_error(corpus, table):
-    rng, size = (
-        np.random.default_rng(0),
-        int(Path(f"{table}.scp").read_text().split("\n")[2].rpartition(":")[2]),
-    )
-    sound, errors = Path(f"{table}.ark").read_bytes()[: size - 8], 0
-    Path(f"{table}.ark").unlink()
-    for _ in range(120):
-        data = bytearray(sound[: rng.integers(len(sound)) if rng.random() < 0.2 else None])
-        for at in rng.integers(min(len(data), rng.choice([200, 9999])), size=2 * bool(data)):
-            data[at] = rng.choice([0, 1, 127, 255])
-        Path(f"{table}.ark").write_bytes(data)
-        try:
-            make = chain if table == "supervision" else plain
-            make(num_frames=3, online_ivectors="ark:ivectors.ark", online_ivector_period=10)
-        except st.StokerError:
-            errors += 1
-    assert 20 < errors < 120
-
-
 @pytest.mark.parametrize(
     ("command", "status", "message"),
     [

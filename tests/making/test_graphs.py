@@ -186,25 +186,6 @@ def test_wrong_inputs_are_named(corpus):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("model", [None, "final.mdl"])
-def test_damaged_graphs_give_egs_or_an_error(corpus, model):
-    get("raw", transition_model=model)
-    egs.write("ark:one", itertools.islice(egs.read("ark:raw"), 1))
-    sound = {"eg": Path("one").read_bytes(), "fst": Path("normalization.fst").read_bytes()}
-    rng, errors = np.random.default_rng(0), 0
-    for turn in range(400):
-        for name, data in sound.items():
-            data, first = bytearray(data), data.index(b"standard")
-            for at in rng.integers(first, len(data), size=int((name == "eg") == (turn % 3 > 0))):
-                data[at] = rng.choice([0, 1, 2, 127, 255])
-            Path(name).write_bytes(data)
-        try:
-            egs.normalize("fst", "ark:eg", "ark:/dev/null")
-        except st.FormatError:
-            errors += 1
-    assert 50 < errors < 350
-
-
 def test_normalize_loads_no_numpy(corpus):
     get("raw")
     code = "import sys, stoker.egs as e; e.normalize('normalization.fst', 'ark:raw', 'ark:out'); "

@@ -14,8 +14,6 @@ import threading
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given, settings
-from hypothesis import strategies as some
 
 import stoker as st
 from stoker.formats.webdataset import streaming
@@ -372,33 +370,3 @@ print(json.dumps(records, default=np.ndarray.tolist))"""
     theirs = json.loads(subprocess.check_output([peer_python, "-c", code, tmp_path / "a.tar"]))
     ours = dict(read_all(st.read_webdataset(tmp_path / "a.tar")))
     assert json.loads(json.dumps(ours, default=lambda value: value.tolist())) == theirs
-
-
-SOUND = tar([*members_of(samples(3)), ("l" * 120 + ".txt", b"x")], tarfile.GNU_FORMAT)[:9728] + tar(
-    members_of(samples(2, 1))
-)
-
-
-@settings(max_examples=3 * settings().max_examples)
-@given(
-    some.lists(
-        some.tuples(
-            some.integers(0, 42), some.integers(0, 165), some.sampled_from(b"\0\n /.0179LKSx\x80\xff")
-        )
-    ),
-    some.booleans(),
-    some.sampled_from([bytes, gzip.compress]),
-)
-def test_mutations_give_data_or_a_clear_error(tmp_path, changes, skip, pack):
-    data = bytearray(SOUND)
-    for block, at, byte in changes:
-        header = memoryview(data)[block * 512 :][:512]
-        header[at] = byte
-        if header[257:262] == b"ustar":  # A right checksum lets the change reach further.
-            header[148:156] = b"%06o\0 " % (sum(header[:148]) + 256 + sum(header[156:]))
-    (tmp_path / "a.tar").write_bytes(pack(data))
-    try:
-        pairs = read_all(st.read_webdataset(tmp_path / "a.tar", on_error="skip" if skip else "raise"))
-    except st.StokerError:
-        return
-    assert len(pairs) <= len(data) // 512

@@ -62,6 +62,8 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
     except StokerError as error:
         whole, left_out = False, {}
         yield Problem("unreadable", str(error))
+    if whole and not ids:
+        yield Problem("empty", f"{label} has no records")
     for reason, count in left_out.items():
         yield Problem("left out", f"{label}: {count:,} records are left out when it is opened ({reason})")
     listing = Listing(

@@ -1,0 +1,194 @@
+"""Tiny sound files of every format. Each function writes into the working directory."""
+
+import gzip
+import io
+import json
+import shutil
+import struct
+import tarfile
+import zipfile
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+import stoker as st
+from benchmarks import chain_corpus
+from tests.audio import making as sounds
+from tests.ctf.plain import cbf_bytes
+from tests.ctf.test_binary import corpus as cbf_streams
+from tests.egs.recorded import DATA as EGS
+from tests.htk import writers
+from tests.images import making as pictures
+from tests.kaldi import writing
+from tests.shards import tars
+
+LENGTHS = (4, 2, 5)
+PHONES = 3
+
+
+def write(name, content):
+    writers.write(Path(name), content)
+
+
+def kaldi():
+    frames = writing.matrices(LENGTHS, dim=2)
+    objects = {
+        "fm": writing.floats,
+        "dm": lambda x: writing.floats(x.astype(float)),
+        **{f"cm{kind}": lambda x, kind=kind: b"\0B" + chain_corpus.matrix(x, kind) for kind in (1, 2, 3)},
+        "fv": lambda x: writing.floats(x[0]),
+        "dv": lambda x: writing.floats(x[:, 0].astype(float)),
+        "ali": lambda x: writing.alignment(range(1, len(x) + 1)),
+        "post": lambda x: writing.posterior([[(t + 1, 0.5), (7, 0.5)][: t % 3] for t in range(len(x))]),
+        "int": lambda x: b"\0B" + writing.integer(len(x)),
+        "float": lambda x: b"\0B\4" + x[0, 0].tobytes(),
+        "matrix-text": lambda x: writing.printed(x.astype(float).round(1)),
+        "vector-text": lambda x: writing.printed(x[:, 0].astype(float).round(1)),
+        "ali-text": lambda x: b"3 " * len(x) + b"\n",
+        "post-text": lambda x: b"[ 1 0.5 7 0.5 ] " * len(x) + b"\n",
+        "int-text": lambda x: b"%d\n" % len(x),
+        "float-text": lambda x: b"%.2f\n" % x[0, 0],
+        "words": lambda x: "[noise] ça va 12\n".encode(),
+    }
+    for name, stored in objects.items():
+        writing.write_table(Path(f"{name}.ark"), {key: stored(x) for key, x in frames.items()})
+    writing.write_table(
+        Path("large.ark"), {key: writing.floats(np.tile(x, 700)) for key, x in frames.items()}
+    )
+    write("keyless.ark", writing.floats(frames["utt0"]))
+    places = ("fm.ark:5[1:2]", "cm1.ark:5[0:3,0:1]", "matrix-text.ark:5[:,0:1]", "keyless.ark")
+    write("ranges.scp", "".join(f"u{i} {place}\n" for i, place in enumerate(places)))
+    for name in ("fm", "ali", "post-text"):
+        write(f"{name}.gz", gzip.compress(Path(f"{name}.ark").read_bytes(), mtime=0))
+    for path in writing.MADE_BY_KALDI.glob("*.mdl"):
+        shutil.copy(path, ".")
+
+
+def egs():
+    shutil.copytree(EGS, ".", dirs_exist_ok=True)
+    for name in ("chain", "plain", "e2e", "unnormalized", "merged", "plain-merged", "dense"):
+        examples = list(st.egs.read(f"ark:{name}"))[: 1 if "merged" in name else 2]
+        st.egs.write(f"ark,scp:{name}.egs,{name}.scp", examples)
+        st.egs.write(f"ark,t:{name}.txt", examples)
+    write("weights", "eg00 0.3\neg01 1\n")
+    write("names", "eg00 output-0\neg01 output-1\n")
+
+
+def egs_inputs():
+    chain_corpus.write_corpus(Path(), [9, 14], phones=PHONES, dim=2)
+    for name, model in (("raw.egs", None), ("unconverted.egs", "final.mdl")):
+        options = {"num_frames": 9, "frame_subsampling_factor": 3, "transition_model": model}
+        st.egs.get("ark:cm.ark", "ark:supervision.ark", f"ark:{name}", **options)
+
+
+def htk():
+    writers.write_htk(Path("a.htk"), writers.frames_of(4))
+    writers.write_htk(Path("b.htk"), writers.frames_of(2), "<")
+    writers.write_compressed(Path("c.htk"), 7)
+    write("a.scp", 'u0.mfc=a.htk[0,3]\n"u1.mfc"=.../b.htk\nu2.mfc=c.htk[2,6]\n')
+    write("states", "sil\nah\noh\n")
+    write("times.mlf", '#!MLF!#\n"*/u0.lab"\n0 100000 sil\n100000 400000 ah -1.5\n.\n"u1"\n0 200000 oh\n.\n')
+    write("frames.mlf", '#!MLF!#\n"u0"\n0 1 sil 0\n1 4 ah 1\n.\n"u1"\n0 2 a 2\n.\n"u2"\n0 5 a 0\n.\n')
+
+
+def ctf():
+    row = " ".join(["0", "-12.5", "255", "0.000125"] * 6)
+    lines = (
+        f"a |x {row} |y 2:1 |z 1:.5 0:1e3",
+        f"a |x {row} |# note\r",
+        f"b |z 4:2 |y 0:1 |x {row}",
+        "|y 1:1",
+    )
+    write("a.ctf", "\n".join(lines) + "\n")
+    write("floats.cbf", cbf_bytes(cbf_streams(4), 2))
+    write("doubles.cbf", cbf_bytes(cbf_streams(3), 2, "<f8"))
+
+
+def images():
+    picture = pictures.picture(0, 20, 9)
+    write("a.jpg", pictures.with_exif(pictures.encoded(picture, "jpg"), 6))
+    write("b.jpg", pictures.encoded(picture, "jpg", cv2.IMWRITE_JPEG_PROGRESSIVE, 1))
+    for extension in ("png", "bmp", "tiff", "webp", "ppm", "gif"):
+        write(f"a.{extension}", pictures.encoded(picture[:4, :4], extension))
+    for path in sorted(Path().glob("[ab].*")):
+        write(f"{path}.map", f"{path}\t0\n")
+    for kind in pictures.KINDS:
+        pictures.write_map(Path(kind), [pictures.encoded(picture[: i + 1, :2]) for i in range(3)], kind)
+    pictures.write_mean(Path("mean.xml"), picture[:3, :3])
+    pictures.write_matrices(Path("pca.xml"), EigVal=np.ones((1, 3)), EigVec=np.eye(3))
+
+
+def audio():
+    for name in ("a.wav", "a.flac", "a.ogg", "a.mp3"):
+        sounds.write(Path(name), 200)
+    sounds.write(Path("b.wav"), 40, subtype="PCM_24", format="WAVEX", channels=2)
+    sounds.write(Path("c.wav"), 40, subtype="FLOAT", format="RF64")
+    write("wav.ark", b"r2 " + Path("a.wav").read_bytes())
+    write("wav.scp", "r0 a.wav\nr1 a.flac\nr2 wav.ark:3\n")
+    write("utt2dur", "r0 0.02500\nr1 0.02500\nr2 0.025\n")
+    write("cuts", "u0 r0 0.0 0.01\nu1 r1 0.005 -1\nu2 r2 0.01 0.025 0\n")
+    write("text", "r0 good morning\nr1\nr2 ça va\n")
+    write("utt2spk", "r0 ann\nr1 ann\nr2 bob\n")
+    nemo = {"audio_filepath": "a.wav", "duration": 0.025, "text": "é"}
+    sounds.jsonl(Path("nemo.jsonl"), [nemo, {**nemo, "offset": 0.01, "duration": 0.01, "lang": "fr"}])
+    recording, said = sounds.lhotse_recording(Path("a.wav"), 200), {"start": 0, "text": "a", "custom": {}}
+    sounds.jsonl(
+        Path("recordings.jsonl"), [recording, sounds.lhotse_recording(Path("b.wav"), 40, 8000, (0, 1))]
+    )
+    cuts = [sounds.lhotse_cut(f"u{i}", recording, 0.01, 0.01, 0, [said] * i) for i in (1, 2)]
+    sounds.jsonl(Path("cuts.jsonl"), cuts)
+
+
+def data_directory():
+    frames = writing.matrices(LENGTHS, dim=2)
+    writing.write_table(Path("feats.ark"), {key: writing.floats(x) for key, x in frames.items()})
+    statistics = writing.floats(np.array([[1.0, 2, 4], [9, 8, 0]]))
+    writing.write_table(Path("cmvn.ark"), {"ann": statistics, "bob": statistics})
+    write("utt2spk", "utt0 ann\nutt1 ann\nutt2 bob\n")
+
+
+def shards():
+    members = tars.members_of(tars.samples(2, longest=4))
+    link = ("again.npy", {"type": tarfile.LNKTYPE, "linkname": members[1][0]})
+    for name, form in (("gnu", tarfile.GNU_FORMAT), ("pax", tarfile.PAX_FORMAT)):
+        renamed = [("l" * 110 + name, data) for name, data in members[3:]]
+        more = [link, ("again.cls", b"1"), ("again.txt", b"")]
+        write(f"{name}.tar", _trimmed(tars.tar([*members[:3], *renamed, *more], form)))
+    write("plain.tgz", gzip.compress(tars.tar(members), mtime=0))
+    array = np.arange(6, dtype="f4").reshape(3, 2)
+    write("a.npy", tars.npy(array))
+    write("b.npy", tars.npy(np.asfortranarray(array, ">i2"), version=(2, 0)))
+    with zipfile.ZipFile(npz := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo("x.npy"), tars.npy(array))
+    write("a.npz", npz.getvalue())
+    chunks = (struct.pack("<8s8sqqq", b"f4", b"", 2, 3, 2), array.tobytes())
+    write("a.ten", b"".join(b"~TenBin~" + struct.pack("<q", len(c)) + c.ljust(64, b"\0") for c in chunks))
+    write("a.json", json.dumps({"words": ["é", 1.5]}))
+    write("a.cls", "12")
+    write("a.txt.gz", gzip.compress(b"words", mtime=0))
+
+
+def _trimmed(tar):
+    """Return a tar with no more zeros than its end marker needs, so that mutations hit something."""
+    return tar[: -(-len(tar.rstrip(b"\0")) // 512) * 512 + 1024]
+
+
+def configs():
+    htk()
+    ctf()
+    write(
+        "text.cntk",
+        """n = 2; command = train
+train = [ reader = [ randomizationWindow = $n$; frameMode = false # A note.
+  deserializers = ( [ type = "CNTKTextFormatDeserializer"; file = "$ConfigDir$/a.ctf"
+    input = [ x = [ dim = 24; format = dense ]; w = { alias = 'y'; dim = 3; format = "sparse" } ] ] ) ] ]
+""",
+    )
+    write(
+        "speech.cntk",
+        """reader = [ readerType = HTKMLFReader; truncated = true; truncationLength = 3; frameMode = false
+  x = [ dim = 9; contextWindow = 1:1; type = real; scpFile = a.scp ]
+  y = [ mlfFile = frames.mlf; labelDim = 3 ] ]
+""",
+    )
