@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tarfile
 
 import numpy as np
 import pytest
@@ -213,3 +214,21 @@ def test_real_webdataset_reads_it(tmp_path, peer_python):
         [peer_python, "-c", program, *st.convert(speech(), tmp_path / "a.tar", parts=2)], capture_output=True
     )
     assert json.loads(done.stdout) == dict(zip(speech().ids, plain(speech()), strict=True))
+
+
+def test_tar_headers_are_those_that_tarfile_writes(tmp_path):
+    ids = ["a", "é", "b" * 96, "c" * 97, "d/e"]
+    [path] = st.convert(st.from_arrays(txt=["x" * 511, "", "y" * 513, "z", "w"], ids=ids), tmp_path / "a.tar")
+    with tarfile.open(path) as tar, open(path, "rb") as file:
+        assert tar.getnames() == [f"{key}.txt" for key in ids]
+        for member in tar:
+            blank = tarfile.TarInfo(member.name)
+            blank.size = member.size
+            file.seek(member.offset)
+            assert file.read(member.offset_data - member.offset) == blank.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+
+def test_text_is_short_where_that_is_exact(tmp_path):
+    words = "0.1 -12.5 3 -0 1e+20 1.401298e-45 3.40282347e38 11.8148355 -1.32071516e-2 inf"
+    st.convert(st.from_arrays(x=np.array([words.split()], np.float32)), tmp_path / "a.ctf")
+    assert (tmp_path / "a.ctf").read_text() == f"0 |x {words}\n"

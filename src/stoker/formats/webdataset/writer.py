@@ -24,12 +24,34 @@ from stoker.source.table import Table
 log = logging.getLogger("stoker")
 
 _LOWEST_AUDIO_RATE = 1000
+_HEADER = struct.Struct("100s24s11s13s6s358s")  # The name, size and checksum, and what follows each.
+_BLANK = _HEADER.unpack(tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT))
+_BLANK_SUM = int(_BLANK[4], 8) - sum(_BLANK[2])
 _IMAGE_TYPES = {b"\xff\xd8": "jpg", b"\x89P": "png"}
 
 
 def _key(text: str) -> str:
     """Return an id that readers will not cut at a dot, and that cannot lead out of a folder when unpacked."""
+    if "." not in text and "/" not in text and "\0" not in text and text[:2] != "__":
+        return text
     return re.sub(r"[.\0]|^/|/$|^_(?=_)", lambda found: "-" if found[0] == "_" else "_", text)
+
+
+@functools.cache
+def _ending(stream: str, extension: str) -> str:
+    named = stream.lower().rpartition(".")[2] in (extension, {"jpg": "jpeg"}.get(extension))
+    return f".{stream}" if named or not extension else f".{stream}.{extension}"
+
+
+def _tar_header(name: str, size: int) -> bytes:
+    """Fill in a blank header, which is twenty times as quick as `tarfile`, unless an extended one is needed."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        info = tarfile.TarInfo(name)
+        info.size = size
+        return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    stored, digits = name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(stored) + sum(digits))
+    return _HEADER.pack(stored, _BLANK[1], digits, _BLANK[3], checksum, _BLANK[5])
 
 
 class TarWriter(Writer):
@@ -62,26 +84,20 @@ class TarWriter(Writer):
     def encode(self, block: Block) -> bytes:
         parts: list[Any] = []
         fields = [list(self._members(block, name, stream)) for name, stream in self.streams.items()]
-        for key, *members in zip(block.ids, *fields, strict=True):
+        for key, *members in zip(map(_key, block.ids), *fields, strict=True):
             for name, (extension, head, body) in zip(self.streams, members, strict=True):
-                named = name.lower().rpartition(".")[2] in (extension, {"jpg": "jpeg"}.get(extension))
-                info = tarfile.TarInfo(
-                    f"{_key(key)}.{name}" + ("" if named or not extension else f".{extension}")
-                )
-                info.size = len(head) + memoryview(body).nbytes
-                parts += (
-                    info.tobuf(tarfile.PAX_FORMAT, "utf-8"),
-                    head,
-                    body,
-                    bytes(-info.size % tarfile.BLOCKSIZE),
-                )
+                size = len(head) + len(body)
+                header = _tar_header(key + _ending(name, extension), size)
+                parts += header, head, body, bytes(-size % tarfile.BLOCKSIZE)
         return b"".join(parts)
 
     def finish(self) -> None:
         self.out["data"].write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _members(self, block: Block, name: str, stream: Stream) -> Iterator[tuple[str, bytes, Any]]:
-        """Yield each record's extension, header and data."""
+        """Yield each record's extension, header and bytes."""
+        is_class = is_labels(stream) and not stream.timed
+        is_audio = (stream.rate or 0) >= _LOWEST_AUDIO_RATE and stream.dtype == np.float32
         for i, value in enumerate(_original_images(block, name) or block.values(name)):
             if isinstance(value, EncodedImage):
                 yield _IMAGE_TYPES[value.data[:2].tobytes()], b"", value.data
@@ -91,12 +107,12 @@ class TarWriter(Writer):
                 yield "", b"", value
             elif stream.kind == "object":
                 yield "json", b"", _as_json(value, block.ids[i], name)
-            elif is_labels(stream) and not stream.timed:
+            elif is_class:
                 yield "cls", b"", b"%d" % value
-            elif (stream.rate or 0) >= _LOWEST_AUDIO_RATE and stream.dtype == np.float32 and value.ndim <= 2:
+            elif is_audio and value.ndim <= 2:
                 yield "wav", *_as_wav(value, round(stream.rate or 0))
             else:
-                array = np.require(value, stream.dtype, "C")
+                array = np.asarray(value, stream.dtype, "C")
                 yield "npy", _npy_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8)
 
 
