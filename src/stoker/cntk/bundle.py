@@ -190,10 +190,7 @@ def _sample(table: Table, name: str, part: Part) -> tuple[Any, bool, bool]:
 
 def invalid_sequences(table: Table, *, frame_mode: bool, truncated: bool) -> dict[int, FormatError]:
     """Return an error for each sequence that is known to be invalid before it is read."""
-    faults = {
-        record: FormatError(**{**vars(error), "key": table.ids[record]})
-        for record, error in table.faults.items()
-    }
+    faults = {record: table.fault(record) for record in table.faults}
     names = [
         name for name, column in table.columns.items() if truncated or (frame_mode and column.stream.timed)
     ]

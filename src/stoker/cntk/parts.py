@@ -99,7 +99,7 @@ def text_format(options: Options) -> Iterator[Part]:
     )
     table = table_of(source)
     if table.faults:  # Such as a sequence that lacks a stream, which no `maxErrors` allows.
-        table.record(min(table.faults))
+        raise table.fault(min(table.faults))
     chunks = len(source.chunk_starts(options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))) - 1
     yield Part(source, inputs, chunks, shapes=shapes)
 

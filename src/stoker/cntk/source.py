@@ -17,7 +17,7 @@ from stoker.cntk.parts import Part
 from stoker.cntk.sweeps import FileSweeps, Settings, Sweeps
 from stoker.cntk.user import UserDeserializer, UserSweeps
 from stoker.core import memory, urls
-from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.errors import ChangedFileError, FormatError, StokerError, amended
 from stoker.core.threads import default_threads
 from stoker.plan.timeline import ENDLESS, Cut, Limit, Place, Worker
 
@@ -255,7 +255,7 @@ class MinibatchSource(HasStreams):
                 continue
             if len(self._invalid) >= most:
                 problem = f"{error.problem} That is one invalid sequence more than max_errors={most} allows."
-                raise FormatError(**{**vars(error), "problem": problem})
+                raise amended(error, problem=problem)
             self._invalid.add(str(error))
             log.warning("left out an invalid sequence: %s", error)
 

@@ -44,3 +44,18 @@ class FormatError(StokerError):
 
 class ChangedFileError(FormatError):
     """A file is no longer what was indexed. This is never skipped, since it is no fault of one record."""
+
+
+class ItemError(FormatError):
+    """Number `item` of the many in one call is bad. The caller knows its file and key, and adds them."""
+
+    def __init__(self, problem: str, item: int = 0) -> None:
+        super().__init__(problem)
+        self.item = int(item)
+
+
+def amended(error: FormatError, *, problem: str | None = None, key: str | None = None) -> FormatError:
+    """Return a new error about the same place, with another problem or key."""
+    return FormatError(
+        problem or error.problem, file=error.file, byte=error.byte, line=error.line, key=key or error.key
+    )

@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
-from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.errors import ChangedFileError, FormatError
 from stoker.core.spool import spool
 from stoker.core.strings import Strings, decode, encode
 
@@ -198,7 +198,7 @@ class Files:
         """Tell which of these files are read over the network."""
         return _is_remote(self.stamps[files]) & (self.spooled_at[files] < 0)
 
-    def fault(self, file: int, offset: int, size: int) -> StokerError:
+    def fault(self, file: int, offset: int, size: int) -> FormatError:
         """Return the error that explains why a range cannot be read."""
         name = self.paths[file]
         if self.remote and urls.is_url(name):

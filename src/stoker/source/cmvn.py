@@ -111,8 +111,8 @@ class Cmvn(Transform):
 def _only_column(table: Table, name: str) -> Column:
     if len(table.columns) != 1:
         raise ValueError(f"{name} must be a source with one stream, but has {list(table.columns)}")
-    for record in sorted(table.faults)[:1]:
-        table.record(record)  # Raises the fault.
+    if table.faults:
+        raise table.fault(min(table.faults))
     return next(iter(table.columns.values()))
 
 

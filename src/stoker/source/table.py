@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core.arrays import Array, Hashes, Ints, offsets_of
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.column import Column, Memo, RecordError
@@ -78,6 +78,10 @@ class Table:
             left_out=Counter(self.left_out) + lost,
         )
 
+    def fault(self, record: int) -> FormatError:
+        """Return the error of a record that is known to be unreadable, with its id."""
+        return amended(self.faults[record], key=self.ids[record])
+
     def value(self, name: str, record: int, memo: Memo) -> Any:
         """Return one stream of one record."""
         return self.naming(name, record, lambda: self.columns[name].load(np.array([record]), memo)[0])
@@ -89,7 +93,7 @@ class Table:
     def naming(self, name: str, record: int, read: Callable[[], T]) -> T:
         """Return `read()`, which reads one stream of one record, and make any error name them."""
         if record in self.faults:
-            raise FormatError(**{**vars(self.faults[record]), "key": self.ids[record]})
+            raise self.fault(record)
         try:
             return read()
         except FormatError as error:

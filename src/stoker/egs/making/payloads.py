@@ -142,12 +142,11 @@ class Supervisions:
         self.bases = offsets_of(np.minimum(frames, states) + 1)
         self.layers = np.empty(self.bases[-1], np.int64)
         if (bad := _kernels.find_layers(self.words, self.starts, frames, self.bases, self.layers)) >= 0:
-            error = graphs.BadGraphError(
+            raise graphs.BadGraphError(
                 f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its "
-                "states in time order, as chain-get-supervision makes it"
+                "states in time order, as chain-get-supervision makes it",
+                bad,
             )
-            error.item = bad
-            raise error
         self.frame_bytes = self.words.nbytes // int(frames.sum())
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, amended
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
@@ -90,7 +90,7 @@ def index_of(listing: Listing, read_headers: bool) -> Index:
         faults.setdefault(i, ranges.error(i, problem))
     starts, lengths = _in_samples(listing, ranges, headers, faults)
     if len(faults) == count or len(faults) > MOST_FAULTS:
-        raise FormatError(**{**vars(faults[min(faults)]), "key": listing.ids[min(faults)]})
+        raise amended(faults[min(faults)], key=listing.ids[min(faults)])
     bad = sorted(faults)
     headers[bad] = starts[bad] = lengths[bad] = ranges.sizes[bad] = 0
     arrays = {"file": ranges.file, "offsets": ranges.offsets, "sizes": ranges.sizes, "piped": prober.piped}

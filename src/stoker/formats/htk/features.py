@@ -123,7 +123,7 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
         if i in unopened:
             return copy.copy(unopened[i])
         if files.sizes[i] < 0:
-            return FormatError(**vars(files.fault(i, 0, 0)))
+            return files.fault(i, 0, 0)
         if not headers.readable[i]:
             problem = headers.problem(i)
         elif not fitting[i]:

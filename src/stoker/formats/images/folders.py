@@ -62,7 +62,6 @@ def index_folder(folder: str, options: Labels) -> Index:
     sizes, faults = files.sizes.copy(), {}
     for i in np.flatnonzero((sizes < 0) | (sizes > MOST_BYTES)).tolist():
         large = FormatError(f"has more than the limit of {MOST_BYTES:,} bytes.", file=files.paths[i])
-        error = files.fault(i, 0, 0) if sizes[i] < 0 else large
-        faults[i], sizes[i] = error if isinstance(error, FormatError) else FormatError(str(error)), 0
+        faults[i], sizes[i] = files.fault(i, 0, 0) if sizes[i] < 0 else large, 0
     arrays = {"labels": labels, "file": np.arange(len(ids)), "offsets": np.zeros_like(sizes), "sizes": sizes}
     return Index(Strings.of(ids), files, arrays, {"classes": len(names), "loose": len(loose)}, faults)

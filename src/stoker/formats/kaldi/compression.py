@@ -14,7 +14,7 @@ import struct
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from stoker.core.errors import FormatError
+from stoker.core.errors import ItemError
 
 if TYPE_CHECKING:
     from stoker.core.arrays import Array, Bytes, Ints
@@ -25,10 +25,8 @@ TOKENS = {kind: token for token, kind in KINDS.items()}
 HEADER = struct.Struct("<ffii")
 
 
-class BadMatrixError(FormatError):
-    """Matrix number `item` of a call cannot be decoded or encoded. The caller knows its file and key."""
-
-    item = 0
+class BadMatrixError(ItemError):
+    """A matrix cannot be decoded or encoded."""
 
 
 @functools.cache
@@ -82,9 +80,7 @@ def _decode(data: Bytes, items: Ints, out: Array) -> None:
             else f"cannot give rows {first}:{stop} and columns {column}:{column + out.shape[1]} "
             f"for row {destination} of {len(out)}"
         )
-    error = BadMatrixError(problem)
-    error.item = item
-    raise error
+    raise BadMatrixError(problem, item)
 
 
 def decode_matrix(stored: bytes | memoryview, kind: int, first: int = 0, stop: int | None = None) -> Array:
@@ -135,10 +131,9 @@ def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[In
     values = np.ascontiguousarray(frames, np.float32).reshape(-1)
     values.flags.writeable = False
     stored = np.empty(items[2, -1], np.uint8)
-    if (
-        item := _kernels().encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)
-    ) >= 0:
-        error = BadMatrixError("cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38")
-        error.item = item
-        raise error
+    item = _kernels().encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)
+    if item >= 0:
+        raise BadMatrixError(
+            "cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38", item
+        )
     return items[0, 1:], stored, items[2]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, runs
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, amended
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.pixels import ColorMode
@@ -203,9 +203,7 @@ def index_of(
         faults, bad = {**found, **faults}, bad | ~sound
     if earlier and options.fields is None:
         bad[records.with_other_fields([wanted.name for wanted in streams], faults)] = True
-    faults = {
-        record: FormatError(**{**vars(faults[record]), "key": ids[record]}) for record in sorted(faults)
-    }
+    faults = {record: amended(faults[record], key=ids[record]) for record in sorted(faults)}
     if faults and ((bad.all() and not earlier) or (bad.sum() > MOST_FAULTS and not options.skip)):
         raise next(iter(faults.values()))
     facts["left_out"] = +Counter({"damaged shard ends": len(damage), "bad": int(bad.sum()) * options.skip})

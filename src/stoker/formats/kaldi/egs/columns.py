@@ -107,7 +107,7 @@ class SparseMatrixColumn(_Payloads, SparseColumn):
             )
         except matrices.BadRowError as error:
             raise self.located(
-                error, pieces.records[np.searchsorted(firsts, error.row, "right") - 1]
+                error, pieces.records[np.searchsorted(firsts, error.item, "right") - 1]
             ) from None
         if pieces.counts.sum() == firsts[-1]:
             return whole

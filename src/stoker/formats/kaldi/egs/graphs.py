@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, ItemError
 from stoker.formats.kaldi.egs import _graphs
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC, Payload
 
@@ -16,10 +16,8 @@ _AT_ZERO = np.zeros(1, np.int64)
 _MOST_GROWTH = 64  # By removing epsilons.
 
 
-class BadGraphError(FormatError):
-    """Graph number `item` of a call is damaged. The caller knows its file and key."""
-
-    item = 0
+class BadGraphError(ItemError):
+    """A graph is damaged, or does not suit."""
 
 
 class StoredGraphs(NamedTuple):
@@ -49,9 +47,7 @@ def check_graphs(payloads: Sequence[Payload], count: int, most_label: int = ANY_
     words = np.frombuffer(b"".join(payloads), np.int32)
     starts, states, arcs = np.empty((3, count), np.int64)
     if (bad := _graphs.find_graphs(words, most_label, starts, states, arcs)) >= 0:
-        error = BadGraphError("a graph has a state or a label that is out of range; the file is damaged")
-        error.item = bad
-        raise error
+        raise BadGraphError("a graph has a state or a label that is out of range; the file is damaged", bad)
     return StoredGraphs(words, starts, states, arcs)
 
 
@@ -106,9 +102,7 @@ def join(payloads: Sequence[Payload]) -> bytes:
     """Return the graph whose paths run through each of these in turn, as Kaldi's merge makes it."""
     graphs = check_graphs(payloads, len(payloads))
     if not graphs.states.all():
-        error = BadGraphError("an empty graph cannot be merged")
-        error.item = int(graphs.states.argmin())
-        raise error
+        raise BadGraphError("an empty graph cannot be merged", int(graphs.states.argmin()))
     bases = offsets_of(graphs.states)
     offsets, size = np.empty(bases[-1] + 1, np.int32), len(graphs.words) // 3
     for growth in (2, 8, _MOST_GROWTH):

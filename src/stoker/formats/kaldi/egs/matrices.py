@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
-from stoker.core.errors import FormatError
+from stoker.core.errors import ItemError
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import sparse
 from stoker.formats.kaldi.egs.outline import DENSE, SPARSE, Payload
+
+
+class BadRowError(ItemError):
+    """A sparse row is damaged."""
 
 
 def sparse_arrays(payloads: Sequence[Payload], rows: int, columns: int) -> tuple[Ints, Array, Array]:
@@ -19,16 +23,8 @@ def sparse_arrays(payloads: Sequence[Payload], rows: int, columns: int) -> tuple
     count = max(len(data) - sparse.ROW.size * rows, 0) // sparse.ENTRY.size
     arrays = np.empty(rows + 1, np.int64), np.empty(count, np.int32), np.empty(count, np.float32)
     if (bad := read_sparse_rows(data, columns, *arrays)) >= 0:
-        error = BadRowError(f"a sparse row of {columns} columns has an entry outside them")
-        error.row = bad
-        raise error
+        raise BadRowError(f"a sparse row of {columns} columns has an entry outside them", bad)
     return arrays
-
-
-class BadRowError(FormatError):
-    """Row number `row` of a call is damaged. The caller knows its file and key."""
-
-    row = 0
 
 
 def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload]) -> None:

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from stoker.core.arrays import offsets_of
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
@@ -265,7 +265,7 @@ def index_scripts(inputs: Files, tables: EgsTables, allow_commands: bool) -> Ind
     index, faults = scan.index(files), dict(sorted(scan.faults.items()))
     if faults and not tables.permissive and (not found or len(faults) > MOST_FAULTS):
         entry, error = next(iter(faults.items()))
-        raise FormatError(**{**vars(error), "key": decode_name(lists.keys[entry])})
+        raise amended(error, key=decode_name(lists.keys[entry]))
     rows = np.zeros(len(lists.keys), np.int64)  # A faulty entry borrows the facts of a sound one.
     rows[np.array(found)] = np.arange(len(found))
     entries = np.arange(len(rows))

@@ -137,7 +137,7 @@ def _measure(
             problem = f"the list points past the file's {files.sizes[file]} bytes. The file looks cut short."
             faults[i] = FormatError(problem, file=files.paths[file], byte=offset)
         else:
-            faults[i] = explained[file] = explained.get(file) or _as_format_error(files.fault(file, 0, 0))
+            faults[i] = explained[file] = explained.get(file) or files.fault(file, 0, 0)
     for part, data, bounds, rows in _read_objects(files, lines, left, kind):
         rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
         good = rows[:, c.STATUS] == c.GOOD
@@ -178,12 +178,6 @@ def _read_objects(
         # Text and posteriors must be read to their end, which is most likely where the next entry starts.
         likely = np.append(np.diff(lines.offsets) * (np.diff(lines.file) == 0), 0) + _HEADER_BYTES
         sizes = np.where((sizes < likely) & (likely <= _READ_BYTES), likely, np.maximum(sizes * 4, 1 << 14))
-
-
-def _as_format_error(error: StokerError) -> FormatError:
-    if not isinstance(error, FormatError):
-        raise error
-    return error
 
 
 def _apply_ranges(entries: Entries, lines: _Lines, files: Files, kind: int) -> dict[int, FormatError]:
