@@ -1,13 +1,36 @@
-"""Reading one of `Files` from front to back, plain or gzipped."""
+"""Reading from front to back: files, pipes, and compressed data in either."""
 
+import bz2
+import logging
+import lzma
+import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, BinaryIO
 
 from stoker.core.errors import FormatError
 from stoker.core.files import Files
 
+log = logging.getLogger("stoker")
+
+Unpacker = Callable[[], Any]  # Makes a decompressor of the standard library.
+
 BLOCK_BYTES = 1 << 20
-_GZIP = 16 + zlib.MAX_WBITS
+MAGIC_BYTES = 10  # Enough for `unpacker_for`.
+GZIP: Unpacker = partial(zlib.decompressobj, 16 + zlib.MAX_WBITS)
+
+_UNPACKERS: dict[bytes, Unpacker] = {
+    rb"\x1f\x8b\x08": GZIP,
+    rb"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 31),
+    rb"BZh\d1AY&SY": bz2.BZ2Decompressor,
+}
+
+
+def is_single_use(name: str) -> bool:
+    """Tell whether this is standard input (`-`), a named pipe or a device."""
+    return name == "-" or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)))
 
 
 def blocks_of_file(files: Files, file: int, size: int = BLOCK_BYTES) -> Iterator[bytes]:
@@ -15,20 +38,37 @@ def blocks_of_file(files: Files, file: int, size: int = BLOCK_BYTES) -> Iterator
         yield files.read_range(file, offset, size).tobytes()
 
 
-def inflated(files: Files, file: int) -> Iterator[bytes]:
-    """Yield the content of a gzip file, or of several joined by `cat`."""
-    inflater, started = zlib.decompressobj(_GZIP), False
+def blocks_of_stream(stream: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """Yield the rest of a buffered stream, in blocks that do not depend on timing."""
+    while block := stream.read(size):
+        yield block
+
+
+def unpacker_for(start: bytes) -> Unpacker | None:
+    """Return what unpacks data that starts with these bytes, if it is compressed."""
+    return next((unpacker for magic, unpacker in _UNPACKERS.items() if re.match(magic, start)), None)
+
+
+def unpacked(
+    name: str, blocks: Iterator[bytes], new: Unpacker, size: int, *, forgive: bool = False
+) -> Iterator[bytes]:
+    """Yield the content of compressed data, or of several joined by `cat`, at most `size` bytes at a time.
+
+    With `forgive`, damage ends the content with a warning.
+    """
+    unpacker, problem = new(), None
     try:
-        for block in blocks_of_file(files, file, BLOCK_BYTES // 4):
-            while block:
-                if inflater.eof:
-                    inflater = zlib.decompressobj(_GZIP)
-                started = True
-                yield inflater.decompress(block, 4 * BLOCK_BYTES)
-                block = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-    except zlib.error as error:
-        raise FormatError(
-            f"this is not a sound gzip file ({error}). Copy or write it again.", file=files.paths[file]
-        ) from None
-    if not (started and inflater.eof):
-        raise FormatError("the gzip data is cut short. Copy or write it again.", file=files.paths[file])
+        for block in blocks:
+            full = False
+            while full or (block := block.lstrip(b"\0") if unpacker.eof else block):
+                unpacker = new() if unpacker.eof else unpacker
+                yield (data := unpacker.decompress(block, size))
+                full = len(data) == size and not unpacker.eof
+                block = unpacker.unused_data if unpacker.eof else getattr(unpacker, "unconsumed_tail", b"")
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        problem = f"damaged ({error})"
+    if problem or not unpacker.eof:
+        fault = FormatError(f"the compressed data is {problem or 'cut short'}. Copy it again.", file=name)
+        if not forgive:
+            raise fault
+        log.warning("%s", fault)

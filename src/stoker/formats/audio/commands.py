@@ -9,6 +9,7 @@ from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.files import Files
 from stoker.core.pipes import read_command
+from stoker.core.sequential import blocks_of_stream
 from stoker.formats.audio.headers import probe
 from stoker.formats.audio.ranges import Ranges
 
@@ -31,7 +32,7 @@ def simplified(path: str) -> tuple[str, bool]:
 def output_of(path: str) -> Iterator[bytes]:
     try:
         with read_command(path[:-1].strip()) as output:
-            yield from iter(lambda: output.read(1 << 20), b"")
+            yield from blocks_of_stream(output)
     except StokerError as error:
         raise FormatError(f"{error}.") from None
 

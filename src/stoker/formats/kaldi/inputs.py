@@ -2,14 +2,15 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from stoker.core.files import Files, open_lists
+from stoker.core import sequential
+from stoker.core.files import Files, PathLike, expand, open_lists
 from stoker.core.pipes import read_command
-from stoker.core.sequential import BLOCK_BYTES, blocks_of_file, inflated
-from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.core.sequential import BLOCK_BYTES, GZIP, blocks_of_file, blocks_of_stream, unpacked
+from stoker.formats.kaldi.specifiers import ReadSpecifier, is_specifier, parse_rspecifier, parse_rxfilename
 
 
 def is_command(name: str) -> bool:
@@ -17,8 +18,8 @@ def is_command(name: str) -> bool:
 
 
 def is_single_use(name: str) -> bool:
-    """Tell whether this is standard input, a named pipe or a device."""
-    return name in ("", "-") or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)))
+    """Tell whether the content can be read only once. To Kaldi, no name means standard input."""
+    return sequential.is_single_use(name or "-")
 
 
 def is_sequential(name: str) -> bool:
@@ -26,18 +27,35 @@ def is_sequential(name: str) -> bool:
     return is_command(name) or name.endswith(".gz") or is_single_use(name)
 
 
-def blocks_from(name: str) -> Iterator[bytes]:
+def specifier_of(table: PathLike) -> ReadSpecifier:
+    """Return the table that an rspecifier or a path names. A path's ending tells a list from an archive."""
+    name = os.fspath(table)
+    if isinstance(table, str) and is_specifier(name):
+        return parse_rspecifier(name)
+    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
+
+
+def inputs_named(name: str) -> list[str]:
+    """Return the inputs that the name in a specifier stands for. Unless it is a command, it may be a glob."""
+    return [name] if is_command(name) or not name else expand(name)
+
+
+def blocks_from(name: str) -> Generator[bytes, None, None]:
     """Yield the content of any input, in blocks that do not depend on timing."""
     if is_command(name):
         with read_command(parse_rxfilename(name).target) as output:
-            yield from iter(lambda: output.read(BLOCK_BYTES), b"")
+            yield from blocks_of_stream(output)
     elif name in ("", "-"):
-        yield from iter(lambda: sys.stdin.buffer.read(BLOCK_BYTES), b"")
+        yield from blocks_of_stream(sys.stdin.buffer)
     elif is_single_use(name):
         with open(name, "rb") as stream:
-            yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
+            yield from blocks_of_stream(stream)
+    elif name.endswith(".gz"):
+        yield from unpacked(
+            name, blocks_of_file(open_lists([name]), 0, BLOCK_BYTES // 4), GZIP, 4 * BLOCK_BYTES
+        )
     else:
-        yield from (inflated if name.endswith(".gz") else blocks_of_file)(open_lists([name]), 0)
+        yield from blocks_of_file(open_lists([name]), 0)
 
 
 def stamped(names: Sequence[str]) -> Files:

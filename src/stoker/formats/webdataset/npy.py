@@ -13,6 +13,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
 from stoker.core.index import MOST_FAULTS
+from stoker.core.sequential import GZIP
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.webdataset._kernels import HEAD_BYTES
@@ -79,7 +80,7 @@ def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
         head = data[start:end]
         if gzipped:
             with suppress(zlib.error):
-                head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, _LONG_HEAD_BYTES)
+                head = GZIP().decompress(head, _LONG_HEAD_BYTES)
         if found := _parse(head):
             rows.append((*found[:2], forms.setdefault(found[2], len(forms)), min(found[3], 1 << 62)))
         else:

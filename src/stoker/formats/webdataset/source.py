@@ -8,12 +8,13 @@ import numpy as np
 from stoker.core.files import Files, PathLike
 from stoker.core.index import Index, cached_index
 from stoker.core.pixels import ColorMode
+from stoker.core.sequential import MAGIC_BYTES, is_single_use, unpacker_for
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.formats.webdataset.decoders import KINDS, Decoder
 from stoker.formats.webdataset.names import is_command, shard_names
 from stoker.formats.webdataset.records import Options, in_records, index_of, table_of_index
 from stoker.formats.webdataset.scanning import scan
-from stoker.formats.webdataset.streaming import MAGIC_BYTES, Shards, is_single_use, unpacker_for
+from stoker.formats.webdataset.streaming import Shards
 from stoker.source.base import Indexed, Source
 from stoker.source.streaming import Streamed
 

@@ -1,20 +1,13 @@
 """Shards that can be read only from front to back: compressed tars, commands and standard input."""
 
-import bz2
 import itertools
-import logging
-import lzma
-import os
-import re
 import sys
-import zlib
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
@@ -22,6 +15,7 @@ from stoker.core.arrays import Bytes
 from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.pipes import read_command
+from stoker.core.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
 from stoker.formats.webdataset import _kernels as k
 from stoker.formats.webdataset import scanning
 from stoker.formats.webdataset.names import is_command
@@ -29,47 +23,10 @@ from stoker.formats.webdataset.records import Options, in_records, index_of, rec
 from stoker.source.streaming import BLOCK_BYTES
 from stoker.source.table import Table
 
-log = logging.getLogger("stoker")
-
 MOST_RECORD_BYTES = 1 << 31
-MAGIC_BYTES = 10
 
 _READ_BYTES = 1 << 20
 _SHARDS_AHEAD, _READS_AHEAD = 2, 64  # The start of the next compressed shards is unpacked on other cores.
-_UNPACKERS: dict[bytes, Callable[[], Any]] = {
-    rb"\x1f\x8b\x08": partial(zlib.decompressobj, 16 + zlib.MAX_WBITS),
-    rb"\xfd7zXZ\x00": partial(lzma.LZMADecompressor, memlimit=1 << 31),
-    rb"BZh\d1AY&SY": bz2.BZ2Decompressor,
-}
-
-
-def unpacker_for(start: bytes) -> Callable[[], Any] | None:
-    return next((unpacker for magic, unpacker in _UNPACKERS.items() if re.match(magic, start)), None)
-
-
-def is_single_use(name: str) -> bool:
-    """Tell whether this is standard input, a named pipe or a device."""
-    return name == "-" or (os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)))
-
-
-def _decompressed(name: str, blocks: Iterator[bytes], new: Callable[[], Any], skip: bool) -> Iterator[bytes]:
-    """Yield the content of compressed data, or of several joined by `cat`, a bounded part at a time."""
-    unpacker, problem = new(), None
-    try:
-        for block in blocks:
-            full = False
-            while full or (block := block.lstrip(b"\0") if unpacker.eof else block):
-                unpacker = new() if unpacker.eof else unpacker
-                yield (data := unpacker.decompress(block, 2 * _READ_BYTES))
-                full = len(data) == 2 * _READ_BYTES and not unpacker.eof
-                block = unpacker.unused_data if unpacker.eof else getattr(unpacker, "unconsumed_tail", b"")
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        problem = f"damaged ({error})"
-    if problem or not unpacker.eof:
-        fault = FormatError(f"the compressed data is {problem or 'cut short'}. Copy it again.", file=name)
-        if not skip:
-            raise fault
-        log.warning("%s", fault)  # The scan counts it, as a tar that is cut short.
 
 
 @dataclass(frozen=True)
@@ -137,17 +94,19 @@ class Shards:
         name = self.files.paths[shard]
         with ExitStack() as stack:
             if self.files.sizes[shard] >= 0:
-                starts = range(0, self.files.sizes[shard], _READ_BYTES)
-                blocks = (self.files.read_range(shard, at, _READ_BYTES).tobytes() for at in starts)
+                blocks = blocks_of_file(self.files, shard, _READ_BYTES)
             else:
                 if is_command(name):
                     stream: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
                 else:
                     stream = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-                blocks = (block for block in iter(lambda: stream.read(_READ_BYTES), b""))
+                blocks = blocks_of_stream(stream, _READ_BYTES)
             first = next(blocks, b"")
             whole, new = itertools.chain([first], blocks), unpacker_for(first)
-            yield from _decompressed(name, whole, new, self.options.skip) if new else whole
+            # If damage is forgiven here, the scan counts it, as a tar that is cut short.
+            yield from (
+                unpacked(name, whole, new, 2 * _READ_BYTES, forgive=self.options.skip) if new else whole
+            )
 
 
 def _blocks(

@@ -5,9 +5,8 @@ import re
 from typing import NamedTuple
 
 from stoker.core.errors import StokerError
-from stoker.core.files import PathLike, expand
-from stoker.formats.kaldi.inputs import is_command
-from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier
+from stoker.core.files import PathLike
+from stoker.formats.kaldi.inputs import inputs_named, specifier_of
 
 
 class EgsTables(NamedTuple):
@@ -69,7 +68,5 @@ def find_tables(egs: PathLike, subset: str | None = None) -> EgsTables:
         return _in_folder(os.path.expanduser(name), subset)
     if subset is not None:
         raise ValueError(f"{subset=} needs an egs directory, and {name!r} is none")
-    form, permissive = "scp" if name.removesuffix(".gz").endswith(".scp") else "ark", False
-    if isinstance(egs, str) and is_specifier(name):
-        form, name, permissive, *_ = parse_rspecifier(name)
-    return EgsTables(form, [name] if is_command(name) or not name else expand(name), permissive)
+    table = specifier_of(egs)
+    return EgsTables(table.kind, inputs_named(table.name), table.permissive)

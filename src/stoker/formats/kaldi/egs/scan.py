@@ -69,7 +69,7 @@ class _BlocksCursor(Cursor):
 def cursor_in(files: Files, file: int) -> Iterator[Cursor]:
     """Give a cursor in one of `files`, which may be gzipped, remote, a command or standard input."""
     if is_sequential(name := files.paths[file]):
-        with closing(blocks_from(name)) as blocks:  # type: ignore[type-var]
+        with closing(blocks_from(name)) as blocks:
             yield _BlocksCursor(name, blocks)
     else:
         yield _FilesCursor(files, file)

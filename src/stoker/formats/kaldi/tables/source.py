@@ -6,19 +6,19 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from stoker.core.files import Files, PathLike, expand
+from stoker.core.files import Files, PathLike
 from stoker.core.index import Index, cached_index
 from stoker.core.stream import Stream
 from stoker.formats.kaldi.inputs import (
     blocks_from,
-    is_command,
+    inputs_named,
     is_sequential,
     is_single_use,
+    specifier_of,
     spooled,
     stamped,
 )
 from stoker.formats.kaldi.model import read_transition_model
-from stoker.formats.kaldi.specifiers import ReadSpecifier, is_specifier, parse_rspecifier
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
 from stoker.formats.kaldi.tables.script import index_scripts
@@ -49,15 +49,13 @@ def read_kaldi(
     if classes is not None and (pdfs_from is not None or operator.index(classes) < 1):
         raise ValueError("classes must be positive, and cannot be given with pdfs_from")
     specifiers = [
-        _specifier(table) for table in ([tables] if isinstance(tables, str | os.PathLike) else tables)
+        specifier_of(table) for table in ([tables] if isinstance(tables, str | os.PathLike) else tables)
     ]
     model = None if pdfs_from is None else read_transition_model(pdfs_from)
     sources: list[Source] = []
     for (form, permissive), group in itertools.groupby(specifiers, lambda s: (s.kind, s.permissive)):
         patterns = [specifier.name for specifier in group]
-        names = [
-            path for name in patterns for path in ([name] if is_command(name) or not name else expand(name))
-        ]
+        names = [name for pattern in patterns for name in inputs_named(pattern)]
         opened = _Tables(
             form, names, stamped(names), Reading(kind, model, classes, permissive, allow_commands)
         )
@@ -68,13 +66,6 @@ def read_kaldi(
         else:
             sources.append(Indexed(opened.whole()))
     return sources[0] if len(sources) == 1 else concat(sources)
-
-
-def _specifier(table: PathLike) -> ReadSpecifier:
-    name = os.fspath(table)
-    if isinstance(table, str) and is_specifier(name):
-        return parse_rspecifier(name)
-    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
 
 
 @dataclass(frozen=True, eq=False)
