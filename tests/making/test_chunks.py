@@ -5,7 +5,6 @@ import pytest
 from scipy.sparse import csr_matrix
 
 import stoker as st
-from stoker.source.chunks import chunks
 
 LENGTHS = [5, 9, 14, 31, 47, 60, 100, 101, 233, 12, 77, 58]
 
@@ -40,7 +39,7 @@ def epoch(reader):
 def test_every_stream_is_cut_at_the_place_in_the_id(sliceable):
     data = records()
     source = corpus(data) if sliceable else corpus(data).map(dict)
-    source = chunks(source, [15, 11, 8], left=7, right=20, subsampling=3, overlap=3, weights="weight")
+    source = source.chunks([15, 11, 8], left=7, right=20, subsampling=3, overlap=3, weights="weight")
     totals = {key: np.zeros(len(record["slow"])) for key, record in data.items()}
     reader = st.Reader(source, st.Sequences(4), seed=3)
     for batch in reader:
@@ -65,7 +64,7 @@ def test_every_stream_is_cut_at_the_place_in_the_id(sliceable):
 
 
 def test_epochs_differ_but_are_equally_long():
-    source = chunks(corpus(records(range(20, 220)), "feats"), [15, 11, 8])
+    source = st.Source.chunks(corpus(records(range(20, 220)), "feats"), [15, 11, 8])
     reader = st.Reader(source, st.Buckets(max_frames=100), seed=5)
     passes = [epoch(reader) for _ in range(3)]
     ids = [[chunk for ids, _ in batches for chunk in ids] for batches in passes]
@@ -75,7 +74,7 @@ def test_epochs_differ_but_are_equally_long():
 
 
 def test_ranks_threads_and_resuming_agree():
-    source = chunks(corpus(records(), "feats", "labels"), [15, 11], left=2, right=2)
+    source = st.Source.chunks(corpus(records(), "feats", "labels"), [15, 11], left=2, right=2)
 
     def reader(source=source, **options):
         result = st.Reader(source, st.Sequences(4), seed=1, **options)
@@ -98,8 +97,8 @@ def test_ranks_threads_and_resuming_agree():
 
 def test_a_stream_gives_the_chunks_of_the_indexed_source():
     data = [{"feats": record["feats"]} for record in records().values()]
-    streamed = chunks(st.from_iterable(data), [15, 11], left=1)
-    indexed = chunks(st.from_arrays(feats=[record["feats"] for record in data]), [15, 11], left=1)
+    streamed = st.Source.chunks(st.from_iterable(data), [15, 11], left=1)
+    indexed = st.Source.chunks(st.from_arrays(feats=[record["feats"] for record in data]), [15, 11], left=1)
 
     def rows(source):
         reader = st.Reader(source, st.Sequences(3), window_frames=120)
@@ -109,19 +108,19 @@ def test_a_stream_gives_the_chunks_of_the_indexed_source():
 
 
 def test_single_frames_of_chunks_may_lie_wholly_in_the_context():
-    source = chunks(st.from_arrays(x=[np.arange(4.0)]), 4, left=3, right=2)
+    source = st.Source.chunks(st.from_arrays(x=[np.arange(4.0)]), 4, left=3, right=2)
     reader = st.Reader(source, st.Frames(2), shuffle=False)
     assert [x for batch in reader for x in batch["x"].data.tolist()] == [0, 0, 0, 0, 1, 2, 3, 3, 3]
 
 
 def test_chunks_of_one_frame_are_each_frame_once():
-    source = chunks(corpus(records(), "feats"), 1, left=2, right=2)
+    source = st.Source.chunks(corpus(records(), "feats"), 1, left=2, right=2)
     assert source.ids == [f"u{i}-{frame}" for i, length in enumerate(LENGTHS) for frame in range(length)]
 
 
 def test_inputs_and_periods_name_the_roles():
     source = st.from_arrays(clean=[np.arange(40.0)], noisy=[np.arange(40.0)], ivector=[np.eye(4)])
-    chunk = chunks(source, 20, left=2, inputs="noisy", periods={"ivector": 10})["0-20"]
+    chunk = source.chunks(20, left=2, inputs="noisy", periods={"ivector": 10})["0-20"]
     assert chunk["noisy"].tolist() == list(range(18, 40))
     assert chunk["clean"].tolist() == list(range(20, 40))
     assert chunk["ivector"].tolist() == [0, 0, 0, 1]
@@ -132,19 +131,19 @@ def test_unequal_lengths_are_named_skipped_or_tolerated():
     data["u2"]["labels"] = data["u2"]["labels"][:20]
     source = corpus(data, "feats", "labels")
     with pytest.raises(st.FormatError, match="'u2' has 22 frames of 'feats' and 20 of 'labels'"):
-        st.Reader(chunks(source, 10), st.Sequences(9))
-    [batch] = reader = st.Reader(chunks(source, 10), st.Sequences(9), on_error="skip")
+        st.Reader(source.chunks(10), st.Sequences(9))
+    [batch] = reader = st.Reader(source.chunks(10), st.Sequences(9), on_error="skip")
     assert sorted(batch.ids) == ["u0-0", "u0-10", "u1-0", "u1-10"] and reader.stats.left_out == {"bad": 1}
-    assert chunks(source, 10, tolerance=2).ids[4:] == ["u2-0", "u2-10"]
+    assert source.chunks(10, tolerance=2).ids[4:] == ["u2-0", "u2-10"]
     with pytest.raises(st.FormatError, match="3 of 3 records differ"):
-        chunks(corpus(data, "feats", "slow"), 10)
+        corpus(data, "feats", "slow").chunks(10)
 
 
 def test_short_records_are_reported(caplog):
-    chunks(corpus(records(), "feats"), 10)
+    st.Source.chunks(corpus(records(), "feats"), 10)
     assert "2 of 12 records are shorter" in caplog.text and "'u0', 'u1'" in caplog.text
     with pytest.raises(st.StokerError, match="the longest has 233"):
-        chunks(corpus(records(), "feats"), 300)
+        st.Source.chunks(corpus(records(), "feats"), 300)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +152,7 @@ def test_short_records_are_reported(caplog):
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError):
-        chunks(corpus(records(), "feats", "speaker"), 10, **options)
+        st.Source.chunks(corpus(records(), "feats", "speaker"), 10, **options)
 
 
 def test_a_window_decodes_each_record_once_for_all_its_chunks():

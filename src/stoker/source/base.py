@@ -122,24 +122,23 @@ class Source:
         weights: str | None = None,
         tolerance: int = 0,
     ) -> "Source":
-        """Return the records cut into chunks of these widths, with context, anew in each epoch.
+        """Return the records cut into chunks of these widths, as Kaldi cuts egs, and anew in each epoch.
 
-        The cuts are those of Kaldi's egs; see `stoker.source.chunks.chunks` for the options.
+        The streams in `inputs` (by default the dense ones) get `left` and `right` frames of context, with the
+        record's edges repeated. Other streams with a time axis get one frame for every `subsampling` input
+        frames, and may come at either rate. A stream in `periods` has a row every so many frames, like online
+        ivectors, and gives each chunk the row at its middle. `weights` names a new stream that makes the frames
+        which chunks share count once. Lengths may disagree by `tolerance` frames. A batch holds one width.
+
+        >>> from stoker import from_arrays
+        >>> corpus = from_arrays(x=[np.arange(8.0)], y=[np.arange(8)], ids=["utt"])
+        >>> corpus.chunks(4, left=1, right=1, subsampling=2)["utt-4"]
+        {'x': array([3., 4., 5., 6., 7., 7.]), 'y': array([4, 6])}
         """
-        from stoker.source.chunks import chunks
+        from stoker.source.chunks import Chunker
 
-        return chunks(
-            self,
-            widths,
-            left=left,
-            right=right,
-            subsampling=subsampling,
-            overlap=overlap,
-            inputs=inputs,
-            periods=periods,
-            weights=weights,
-            tolerance=tolerance,
-        )
+        options = left, right, subsampling, overlap, inputs, periods, weights, tolerance
+        return Derived(Chunker(widths, *options, in_blocks=self._streaming), self)
 
     def cache(self, *, max_bytes: int | None = None) -> "Source":
         """Return the source with decoded records kept in memory, until `max_bytes` are used.
@@ -192,10 +191,14 @@ class Source:
         return as_record(self.read(record), "read()")
 
 
-def table_of(source: Source, draw: Draw = Draw()) -> Table:  # noqa: B008 - a tuple
-    """Return `source` as it stands in one epoch. A streaming source is spooled, or refuses."""
+def check_source(source: object) -> None:
     if not isinstance(source, Source):
         raise TypeError(f"expected a source, such as read_kaldi() returns; got {source!r:.60}")
+
+
+def table_of(source: Source, draw: Draw = Draw()) -> Table:  # noqa: B008 - a tuple
+    """Return `source` as it stands in one epoch. A streaming source is spooled, or refuses."""
+    check_source(source)
     last = vars(source).get("_last_table")
     if last is None or last[0] != draw:
         last = vars(source)["_last_table"] = draw, source._table(draw)

@@ -1,6 +1,5 @@
 """`source.chunks`: records cut into chunks with context, on the index alone."""
 
-import copy
 import logging
 import operator
 from collections import Counter
@@ -16,69 +15,43 @@ from stoker.core.index import MOST_FAULTS
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
-from stoker.source.base import Derived, Source, is_streaming
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, View, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, View, ones
 from stoker.source.combined import Taken
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
 
-def chunks(
-    source: Source,
-    widths: int | Sequence[int],
-    *,
-    left: int = 0,
-    right: int = 0,
-    subsampling: int = 1,
-    overlap: int = 0,
-    inputs: str | Iterable[str] | None = None,
-    periods: Mapping[str, int] | None = None,
-    weights: str | None = None,
-    tolerance: int = 0,
-) -> Source:
-    """Return the records cut into chunks of these widths, as Kaldi cuts egs, and anew in each epoch.
+class Chunker:
+    """Turns a table into its chunks; `Source.chunks` explains the options.
 
-    The streams in `inputs` (by default the dense ones) get `left` and `right` frames of context, with the
-    record's edges repeated. Other streams with a time axis get one frame for every `subsampling` input
-    frames, and may come at either rate. A stream in `periods` has a row every so many frames, like online
-    ivectors, and gives each chunk the row at its middle. `weights` names a new stream that makes the frames
-    which chunks share count once. Lengths may disagree by `tolerance` frames. A batch holds one width.
-
-    >>> from stoker import from_arrays
-    >>> corpus = from_arrays(x=[np.arange(8.0)], y=[np.arange(8)], ids=["utt"])
-    >>> chunks(corpus, 4, left=1, right=1, subsampling=2)["utt-4"]
-    {'x': array([3., 4., 5., 6., 7., 7.]), 'y': array([4, 6])}
+    What role each stream has is settled on the first table. With `in_blocks`, that is only part of a source.
     """
-    for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
-        if not 0 <= operator.index(value) <= MOST_FRAMES:
-            raise ValueError(f"{name}={value} must be from 0 to {MOST_FRAMES:,}")
-    if any(operator.index(period) < 1 for period in (periods or {}).values()):
-        raise ValueError(f"{periods=} must all be at least 1")
-    widths = list(widths) if isinstance(widths, Iterable) else [widths]
-    splitter = Splitter(widths, overlap=overlap, subsampling=subsampling)
-    named = [inputs] if isinstance(inputs, str) else list(inputs or ())
-    options = (left, right, named, dict(periods or {}), weights, tolerance)
-    return Derived(_Chunker(splitter, *options, in_blocks=is_streaming(source)), source)
-
-
-class _Chunker:
-    """Turns a table into its chunks. What role each stream has is settled on the first table."""
 
     def __init__(
         self,
-        splitter: Splitter,
+        widths: int | Sequence[int],
         left: int,
         right: int,
-        inputs: list[str],
-        periods: dict[str, int],
+        subsampling: int,
+        overlap: int,
+        inputs: str | Iterable[str] | None,
+        periods: Mapping[str, int] | None,
         weights: str | None,
         tolerance: int,
         *,
         in_blocks: bool,
     ) -> None:
-        self.splitter, self.left, self.right, self.inputs = splitter, left, right, inputs
-        self.periods, self.weights, self.tolerance, self.in_blocks = periods, weights, tolerance, in_blocks
+        for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
+            if not 0 <= operator.index(value) <= MOST_FRAMES:
+                raise ValueError(f"{name}={value} must be from 0 to {MOST_FRAMES:,}")
+        if any(operator.index(period) < 1 for period in (periods or {}).values()):
+            raise ValueError(f"{periods=} must all be at least 1")
+        widths = list(widths) if isinstance(widths, Iterable) else [widths]
+        self.splitter = Splitter(widths, overlap=overlap, subsampling=subsampling)
+        self.inputs = [inputs] if isinstance(inputs, str) else list(inputs or ())
+        self.left, self.right, self.periods = left, right, dict(periods or {})
+        self.weights, self.tolerance, self.in_blocks = weights, tolerance, in_blocks
         self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
         self.warned = False
 
@@ -199,7 +172,7 @@ class _Chunker:
         return kind(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
 
 
-class _Cut(Column):
+class _Cut(Rearranged):
     """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
 
     def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
@@ -228,14 +201,6 @@ class _Cut(Column):
     def view(self, name: View) -> Column | None:
         view = self.base.view(name) if name == "place" or (name == "rate" and self.step == 1) else None
         return view and Taken(view, self.records)
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.base = self.base.held(everything)
-        return twin
-
-    def held_bytes(self) -> int:
-        return self.base.held_bytes() * self.step
 
 
 class _DenseCut(_Cut, DenseColumn):

@@ -12,6 +12,7 @@ Columns are called from many threads at once, and are pickled for worker process
 `FormatError`; the caller finds out which record it was and adds the key.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -158,6 +159,33 @@ class RecordColumn(Column):
         for value, length in zip(values, self.lengths[records].tolist(), strict=True):
             check_value(value, self.stream, length)
         return [values[i] for i in which.tolist()]
+
+
+class Computed(Column):
+    """A column that is worked out from the same records of `base`. It is mixed into one of those above."""
+
+    base: Column
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(records, memo)
+
+    def view(self, name: View) -> Column | None:
+        return None if name == "undecoded" else self.base.view(name)
+
+
+class Rearranged(Column):
+    """A column that only picks or repeats the frames of `base`, so that it is `base` which is worth holding."""
+
+    base: Column
+    step = 1  # The frames of `base` for each of its own.
+
+    def held(self, everything: bool) -> Column:
+        twin = copy.copy(self)
+        twin.base = self.base.held(everything)
+        return twin
+
+    def held_bytes(self) -> int:
+        return self.base.held_bytes() * self.step
 
 
 def _lists(*arrays: Ints) -> list[list[int]]:

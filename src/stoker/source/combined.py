@@ -10,13 +10,13 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, View, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, View, ones
+from stoker.source.stored import ArrayColumn
 
 
-class Taken(Column):
+class Taken(Rearranged):
     """Record `i` is record `records[i]` of `base`."""
 
-    base: Column
     records: Ints
 
     def __init__(self, base: Column, records: Ints) -> None:
@@ -44,14 +44,6 @@ class Taken(Column):
     def view(self, name: View) -> Column | None:
         view = self.base.view(name)
         return view and Taken(view, self.records)
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.base = self.base.held(everything)
-        return twin
-
-    def held_bytes(self) -> int:
-        return self.base.held_bytes()
 
 
 class Chained(Column):
@@ -110,9 +102,21 @@ class Chained(Column):
             part.warm(local, memo)
 
     def view(self, name: View) -> Column | None:
-        # Places in different parts cannot be compared.
-        views = [] if name == "place" else [view for part in self.parts if (view := part.view(name))]
+        if name == "place":
+            return self._places()
+        views = [view for part in self.parts if (view := part.view(name))]
         return Chained(views, self.sizes) if len(views) == len(self.parts) else None
+
+    def _places(self) -> Column:
+        """Return places that put each part after the one before. One without any keeps its order."""
+        places, end = [], 0
+        for part, size in zip(self.parts, self.sizes, strict=True):
+            own = np.arange(size)
+            if view := part.view("place"):
+                own = view.gather(view.whole(own, {}))[0]
+            places.append(own + end)
+            end += int(own.max(initial=0)) + 1
+        return ArrayColumn(np.concatenate(places))
 
     def held(self, everything: bool) -> Column:
         twin = copy.copy(self)
@@ -130,7 +134,7 @@ def in_order(rows: SparseRows, counts: Ints, order: Ints) -> SparseRows:
     return rows.take(spread(firsts, counts))
 
 
-class Broadcast(DenseColumn):
+class Broadcast(Rearranged, DenseColumn):
     """The one frame of each record of `base`, repeated `lengths` times."""
 
     def __init__(self, base: Column, lengths: Ints, rate: float | None) -> None:
@@ -143,8 +147,3 @@ class Broadcast(DenseColumn):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(records, memo)
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.base = self.base.held(everything)
-        return twin

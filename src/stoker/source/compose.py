@@ -13,7 +13,7 @@ from stoker.core.arrays import Ints
 from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
 from stoker.core.strings import Strings
-from stoker.source.base import Source, blocks_of, table_of
+from stoker.source.base import Source, blocks_of, check_source, table_of
 from stoker.source.column import Column
 from stoker.source.combined import Broadcast
 from stoker.source.table import Table, chain
@@ -60,8 +60,7 @@ class Composed(Source):
         if not parts:
             raise ValueError("expected at least one source")
         for part in parts:
-            if not isinstance(part, Source):
-                raise TypeError(f"expected a source, such as read_kaldi() returns; got {part!r:.60}")
+            check_source(part)
         self._parts = list(parts)
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, spread
 from stoker.source.arrays import column_of
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, View
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
 from stoker.source.stored import ArrayColumn
 from stoker.source.transform import Scope
 
@@ -24,7 +24,7 @@ def check_stream(transform: object, column: Column, scope: Scope, *, sparse: boo
         )
 
 
-class FrameColumn(Column):
+class FrameColumn(Computed):
     """Frames computed from those of `base`. It is mixed into a `DenseColumn` or a `SparseColumn`."""
 
     def __init__(self, base: Column, scope: Scope) -> None:
@@ -51,12 +51,6 @@ class FrameColumn(Column):
         assert twin.base.lengths is not None
         twin.lengths, twin.exact, twin._numbers = self.lengths_after(twin.base.lengths), True, records
         return twin.load(np.arange(len(records)), memo)
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
-
-    def view(self, name: View) -> Column | None:
-        return None if name == "undecoded" else self.base.view(name)
 
 
 class InPlaceColumn(FrameColumn, DenseColumn):

@@ -1,6 +1,7 @@
 """Keeping decoded records in memory: for a shuffle window, or for `source.cache()`."""
 
 import copy
+import os
 import sys
 import threading
 from typing import Any
@@ -10,26 +11,31 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, View
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, View
 from stoker.source.combined import in_order
 
 _ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
+
+_granting = threading.Lock()  # No worker may be forked while a thread that it will lack holds this.
+os.register_at_fork(
+    before=_granting.acquire, after_in_parent=_granting.release, after_in_child=_granting.release
+)
 
 
 class Budget:
     """The bytes that several columns may still keep. `None` means no limit."""
 
     def __init__(self, max_bytes: int | None = None) -> None:
-        self.max_bytes, self.left, self._lock = max_bytes, max_bytes, threading.Lock()
+        self.max_bytes, self.left = max_bytes, max_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Budget, (self.max_bytes,)
 
     def grant(self, sizes: Ints) -> int:
         """Return how many of these items fit, from the first, and count them as kept."""
-        with self._lock:
-            if self.left is None:
-                return len(sizes)
+        if self.left is None:
+            return len(sizes)
+        with _granting:
             totals = offsets_of(sizes)
             count = int(np.searchsorted(totals, self.left, "right")) - 1
             self.left -= int(totals[count])
@@ -47,7 +53,7 @@ def held(base: Column, budget: Budget | None = None) -> Column:
     return _HeldValues(base, budget or Budget())
 
 
-class _Held(Column):
+class _Held(Computed):
     def __init__(self, base: Column, budget: Budget) -> None:
         self.base, self.budget = base, budget
         self.stream, self.lengths, self.exact = base.stream, base.lengths, base.exact
@@ -56,9 +62,6 @@ class _Held(Column):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.base, self.budget)  # Another process starts empty.
-
-    def view(self, name: View) -> Column | None:
-        return None if name == "undecoded" else self.base.view(name)
 
 
 class _HeldFrames(_Held):
@@ -70,7 +73,8 @@ class _HeldFrames(_Held):
         self._addresses = np.zeros(len(base.lengths), np.int64)  # Pages that stay zero take no memory.
 
     def _missing(self, records: Ints) -> Ints:
-        return np.unique(records[self._addresses[records] == 0])
+        missing = records[self._addresses[records] == 0]
+        return missing[np.sort(np.unique(missing, return_index=True)[1])]  # A window gives the order on disk.
 
     def _keep(self, records: Ints, slab: Array, at: Ints) -> None:
         self._kept[id(slab)] = slab
@@ -154,7 +158,7 @@ class _HeldValues(_Held, RecordColumn):
         return _Borrowed(self) if name == "undecoded" else super().view(name)
 
     def _values(self, records: Ints, memo: Memo) -> list[Any]:
-        missing = sorted(set(records.tolist()).difference(self._kept))
+        missing = [record for record in dict.fromkeys(records.tolist()) if record not in self._kept]
         values = self.base.load(np.array(missing), memo) if missing else []
         count = self.budget.grant(np.array([_size(value) for value in values], np.int64))
         fresh = dict(zip(missing, values, strict=True))

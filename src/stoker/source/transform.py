@@ -10,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Hashes, Ints
 from stoker.core.draws import Draw
 from stoker.core.stream import Stream
-from stoker.source.column import Column, Memo, RecordColumn, View, ones
+from stoker.source.column import Column, Computed, Memo, RecordColumn, ones
 from stoker.source.table import Table
 from stoker.source.values import FieldColumn, as_array, as_record, conform, owned, stream_of
 
@@ -42,7 +42,7 @@ class Transform(ABC):
         """Return the transformed column, or raise if `column` does not suit. This runs for every epoch."""
 
 
-class MappedColumn(RecordColumn):
+class MappedColumn(Computed, RecordColumn):
     """A function of each whole record of `base`. Subclasses write `apply`, and set what it changes."""
 
     def __init__(self, base: Column, scope: Scope) -> None:
@@ -58,12 +58,6 @@ class MappedColumn(RecordColumn):
             self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist(), strict=True
         )
         return [self.apply(*arguments) for arguments in inputs]
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
-
-    def view(self, name: View) -> Column | None:
-        return None if name == "undecoded" else self.base.view(name)
 
 
 class _FunctionColumn(MappedColumn):

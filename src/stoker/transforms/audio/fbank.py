@@ -12,7 +12,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, View
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, View
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
 
@@ -139,7 +139,7 @@ def _design(options: Fbank, rate: float) -> _Design:
     return _Design(window, order, cosines, sines, firsts, offsets_of(stops - firsts), weights)
 
 
-class _FbankColumn(DenseColumn):
+class _FbankColumn(Computed, DenseColumn):
     def __init__(self, base: Column, scope: Scope, options: Fbank, rate: float) -> None:
         self.base, self.scope, self.options, self.design = base, scope, options, _design(options, rate)
         self.size, self.shift = len(self.design.window), _samples(rate, options.frame_shift_ms)
@@ -202,9 +202,6 @@ class _FbankColumn(DenseColumn):
             out,
             at.copy(),
         )
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
 
     def view(self, name: View) -> Column | None:
         return self.base.view(name) if name == "place" else None

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.draws import uniform
 from stoker.core.extras import needs_extra
-from stoker.source.column import Column, Memo, RecordColumn, View
+from stoker.source.column import Column, Computed, Memo, RecordColumn, View
 from stoker.source.stored import ArrayColumn
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
@@ -78,7 +78,7 @@ class SpeedPerturb(Transform):
         return _Stretched(column, np.array(self.factors)[choices], 1, None, self.quality)
 
 
-class _Stretched(RecordColumn):
+class _Stretched(Computed, RecordColumn):
     """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
 
     def __init__(self, base: Column, before: Array, after: int, rate: int | None, quality: Quality) -> None:
@@ -86,7 +86,7 @@ class _Stretched(RecordColumn):
         self.lengths = None if base.lengths is None else _scaled(base.lengths, before, after)
         self.exact, self.quality = base.exact, quality
         self.steps: list[tuple[Array, int]] = [(before, after)]
-        self.base: Column = base
+        self.base = base
         if isinstance(base, _Stretched) and base.quality == quality:
             self.base, self.steps = base.base, base.steps + self.steps
 
@@ -111,13 +111,10 @@ class _Stretched(RecordColumn):
             return np.concatenate([samples, silence])
         return samples[:length]
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
-
     def view(self, name: View) -> Column | None:
         if name == "rate" and self.stream.rate:
             return ArrayColumn(np.full(len(self.steps[0][0]), self.stream.rate, np.int64))
-        return None if name == "undecoded" else self.base.view(name)
+        return super().view(name)
 
 
 def _scaled(lengths: Ints, before: Array, after: int) -> Ints:

@@ -1,13 +1,12 @@
 """`Context` and `Subsample`. Both pick frames, so that one after the other is a single step."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, DenseColumn, Pieces, SparseColumn, View
+from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn, View
 from stoker.source.frames import FrameColumn, check_stream
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.features.columns import Reach, check_count, widened
@@ -61,7 +60,7 @@ class Subsample(Transform):
         return (_SparseSteps if column.stream.kind == "sparse" else _Spliced)(column, scope, step, offset)
 
 
-class _Picked(FrameColumn):
+class _Picked(Rearranged, FrameColumn):
     """Frame `t` is made of `width` frames of `base`, from `offset + t * step - left` on."""
 
     def __init__(
@@ -81,14 +80,6 @@ class _Picked(FrameColumn):
 
     def view(self, name: View) -> Column | None:
         return None if name == "rate" and self.step > 1 else super().view(name)
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.base = self.base.held(everything)
-        return twin
-
-    def held_bytes(self) -> int:
-        return self.base.held_bytes() * self.step
 
 
 class _Spliced(_Picked, DenseColumn):

@@ -11,7 +11,7 @@ from stoker.core import draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
-from stoker.source.column import Column, Memo, Pieces, RecordColumn, RecordError, View, ones
+from stoker.source.column import Column, Computed, Memo, Pieces, RecordColumn, RecordError, ones
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
 
@@ -68,7 +68,7 @@ class Transpose(ImageTransform):
         return picture  # The write to the batch does it.
 
 
-class _Chain(RecordColumn):
+class _Chain(Computed, RecordColumn):
     def __init__(self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: Form) -> None:
         self.base, self.steps, self.form = base, steps, form
         self.inputs = base.view("undecoded") or base
@@ -84,12 +84,6 @@ class _Chain(RecordColumn):
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         write(self._pictures(pieces.records, pieces.memo), out, at.tolist(), transposed=self.form.transposed)
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
-
-    def view(self, name: View) -> Column | None:
-        return None if name == "undecoded" else self.base.view(name)
 
     def _pictures(self, records: Ints, memo: Memo) -> Iterator[Picture]:
         steps = [(step._apply, step._choices(scope, records)) for step, scope in self.steps]
