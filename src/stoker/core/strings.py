@@ -46,9 +46,13 @@ class Strings(Sequence[str]):
     def of(cls, strings: Iterable[str]) -> "Strings":
         if isinstance(strings, Strings):
             return strings
-        encoded = [string.encode("utf-8", "surrogateescape") for string in strings]
-        sizes = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        return cls.packed(np.frombuffer(bytearray().join(encoded), np.uint8), offsets_of(sizes))
+        return cls.of_bytes([string.encode("utf-8", "surrogateescape") for string in strings])
+
+    @classmethod
+    def of_bytes(cls, parts: Sequence[bytes | memoryview]) -> "Strings":
+        """Return a copy of the parts, end to end."""
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        return cls.packed(np.frombuffer(bytearray().join(parts), np.uint8), offsets_of(sizes))
 
     @classmethod
     def numbers(cls, numbers: Ints) -> "Strings":
@@ -110,6 +114,10 @@ class Strings(Sequence[str]):
         memory.copy_from(self.starts + self.data.ctypes.data, sizes, data, offsets)
         return data, offsets
 
+    def compact(self) -> "Strings":
+        """Return the same strings end to end, so that they keep no other bytes alive."""
+        return Strings.packed(*self.pack())
+
     def numbered(self, glue: str, numbers: Ints) -> "Strings":
         """Return each string followed by `glue` and a non-negative number."""
         from stoker.core._string_kernels import append_numbers
@@ -170,4 +178,4 @@ class Strings(Sequence[str]):
         """Return the distinct strings in order of appearance, and the number of each string among them."""
         first = self.find(self)
         distinct = np.flatnonzero(first == np.arange(len(self)))
-        return Strings.packed(*self.take(distinct).pack()), np.searchsorted(distinct, first)
+        return self.take(distinct).compact(), np.searchsorted(distinct, first)

@@ -11,7 +11,6 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.strings import Strings
-from stoker.egs.making.payloads import laid_out
 from stoker.formats.kaldi.egs.outline import Outline
 from stoker.formats.kaldi.egs.writer import EgsWriter
 
@@ -42,7 +41,10 @@ class _Records:
 
     def __init__(self, block: Block) -> None:
         templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in block.outlines]
-        fixed, count = laid_out([part for parts in templates for part in parts]), len(block.payloads) + 1
+        fixed, count = (
+            Strings.of_bytes([part for parts in templates for part in parts]),
+            len(block.payloads) + 1,
+        )
         addresses, sizes = np.empty((2, len(block.keys), 2 * count), np.int64)
         for i, column in enumerate((block.keys, *block.payloads)):
             addresses[:, 2 * i] = column.starts + column.data.ctypes.data

@@ -12,7 +12,7 @@ from stoker.core.draws import Draw
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
 from stoker.egs.making.blocks import Block
-from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats, laid_out
+from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats
 from stoker.egs.making.tables import Posterior
 from stoker.egs.making.utterances import Inputs, Utterance
 from stoker.formats.kaldi.egs.graphs import BadGraphError
@@ -89,14 +89,14 @@ class _Batch:
     def __init__(self, cutter: Cutter, utterances: Sequence[Utterance]) -> None:
         self.cutter, self.num_pdfs, self.factor = cutter, cutter.inputs.num_pdfs, cutter.inputs.subsampling
         keys = [utterance.key for utterance in utterances]
-        self.keys = laid_out(keys)
+        self.keys = Strings.of_bytes(keys)
         self.features = Matrices(keys, [u.features for u in utterances], compress=cutter.compress)
         ivectors = [u.ivectors for u in utterances if u.ivectors]
         self.ivectors = (
             Matrices(keys, ivectors, compress=cutter.compress, as_floats=True) if ivectors else None
         )
         deriv_weights = [u.deriv_weights for u in utterances if u.deriv_weights is not None]
-        self.deriv_weights = laid_out(deriv_weights) if deriv_weights else None
+        self.deriv_weights = Strings.of_bytes(deriv_weights) if deriv_weights else None
         self.targets: Posteriors | Supervisions
         if self.num_pdfs:
             self.targets = Posteriors(

@@ -8,8 +8,8 @@ import numpy as np
 
 from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
+from stoker.core.strings import Strings
 from stoker.egs.making.blocks import Block, items_of
-from stoker.egs.making.payloads import laid_out
 from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
 from stoker.egs.making.skipping import skip
 from stoker.egs.making.workers import map_in_order
@@ -44,8 +44,8 @@ class Finisher:
                     if result.dropped:
                         skip(summary, key, result.dropped)
                 payloads, first = list(block.payloads), block.outlines[0].first_payload(0)
-                payloads[first + GRAPHS] = laid_out([result.stored for result in made])
-                payloads[first + ALIGNMENT] = laid_out([result.alignment for result in made])
+                payloads[first + GRAPHS] = Strings.of_bytes([result.stored for result in made])
+                payloads[first + ALIGNMENT] = Strings.of_bytes([result.alignment for result in made])
                 yield replace(block, payloads=payloads).take(np.flatnonzero([not r.dropped for r in made]))
 
     def _task(self, block: Block) -> tuple[Block, list[Graphs]]:

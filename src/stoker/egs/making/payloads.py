@@ -16,18 +16,13 @@ from stoker.egs.making.tables import Posterior
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import graphs, sparse
 from stoker.formats.kaldi.egs.matrices import dense
-from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE, Payload, decode_name
+from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE, decode_name
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision
 from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import read_objects
 
 _HEADER_WORDS = GRAPH_HEADER.size // 4
 _FEWEST_CM_ROWS = 8  # With fewer, the column headers would outweigh the data.
-
-
-def laid_out(parts: Sequence[Payload]) -> Strings:
-    sizes = np.fromiter(map(len, parts), np.int64, len(parts))
-    return Strings.packed(np.frombuffer(bytearray().join(parts), np.uint8), offsets_of(sizes))
 
 
 def floats(values: Array, counts: Ints) -> Strings:
@@ -47,7 +42,7 @@ class Matrices:
         self.form, _, self.columns, _ = matrices[0]
         self.rows = np.array([matrix[1] for matrix in matrices])
         stored = [matrix[3] for matrix in matrices]
-        self.stored = laid_out(
+        self.stored = Strings.of_bytes(
             [row for m in stored for row in sparse.split_rows(m)] if self.form == SPARSE else stored
         )
         self.row_bytes = len(self.stored.data) // int(self.rows.sum())
@@ -107,7 +102,7 @@ class Matrices:
 
 class Posteriors:
     def __init__(self, posteriors: Sequence[Posterior], columns: int) -> None:
-        stored = laid_out([posterior.stored for posterior in posteriors])
+        stored = Strings.of_bytes([posterior.stored for posterior in posteriors])
         self.columns, self.firsts = (
             columns,
             offsets_of(np.array([posterior.frames for posterior in posteriors])),
@@ -137,7 +132,7 @@ class Supervisions:
         stored = [supervision.graphs for supervision in supervisions]
         frames = np.array([supervision.frames_per_sequence for supervision in supervisions])
         self.label_dim = supervisions[0].label_dim
-        self.weights = laid_out([supervision.weight for supervision in supervisions])
+        self.weights = Strings.of_bytes([supervision.weight for supervision in supervisions])
         self.words, self.starts, states, _ = graphs.check_graphs(stored, len(stored), self.label_dim)
         self.bases = offsets_of(np.minimum(frames, states) + 1)
         self.layers = np.empty(self.bases[-1], np.int64)

@@ -5,6 +5,7 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, offsets_of
 from stoker.core.files import Files
+from stoker.core.strings import Strings
 from stoker.formats.cntk_streams import MOST_DIM as MOST_DIM
 
 MARGIN = 128  # The spare bytes that kernels may look at, on either side of the text.
@@ -50,14 +51,8 @@ def read_padded(files: Files, file: Ints, offsets: Ints, sizes: Ints) -> tuple[B
 
 def pack_fields(names: list[str], kinds: list[int], dims: list[int]) -> tuple[Bytes, Array]:
     """Return the names end to end, and a `FIELD` for each."""
-    spelt = [name.encode("utf-8", "surrogateescape") for name in names]
-    bounds = offsets_of(np.array([len(name) for name in spelt], np.int64))
-    fields = np.zeros(len(names), FIELD)
-    fields["name_start"], fields["name_end"], fields["kind"], fields["dim"] = (
-        bounds[:-1],
-        bounds[1:],
-        kinds,
-        dims,
-    )
+    spelt, fields = Strings.of(names), np.zeros(len(names), FIELD)
+    fields["name_start"], fields["name_end"] = spelt.starts, spelt.ends
+    fields["kind"], fields["dim"] = kinds, dims
     fields["narrowest"], fields["top"], fields["one_hot"] = MOST_DIM, -1, 1
-    return np.frombuffer(bytearray().join(spelt), np.uint8), fields
+    return spelt.data, fields

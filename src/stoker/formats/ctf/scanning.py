@@ -170,7 +170,7 @@ class Scanner:
                 _compact(runs["line"]),
                 _compact(runs["lines"]),
                 _compact(runs["errors"]),
-                Strings.packed(*ids.pack()) if mode == IDS else None,
+                ids.compact() if mode == IDS else None,
                 {name: _compact(row[:found]) for name, row in zip(known, counts, strict=True)},
                 {name: fields[i : i + 1] for i, name in enumerate(known)},
             )

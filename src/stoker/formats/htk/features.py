@@ -86,7 +86,7 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
         script = Script.of_files(list(inputs.paths))
     else:
         script = Script.concat([read_script(inputs, file, prefix) for file in range(len(inputs))])
-    ids = Strings.packed(*keys_of(script.names, keys).pack())
+    ids = keys_of(script.names, keys).compact()
     if not len(ids):
         raise FormatError("the list is empty. Check the step that wrote it.", file=inputs.paths[0])
     repeats = ids.take(ids.repeats()).unique()[0]

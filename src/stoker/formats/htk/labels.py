@@ -220,7 +220,7 @@ def _parse(
     return _Block(
         file,
         int(np.count_nonzero(text == 10)),
-        Strings.packed(*keys_of(Strings(text, name_starts, name_ends), keys).pack()),
+        keys_of(Strings(text, name_starts, name_ends), keys).compact(),
         lengths * ~bad,
         sizes,
         ends.astype(np.int32),
@@ -228,5 +228,5 @@ def _parse(
         in_ticks,
         problems,
         np.searchsorted(np.flatnonzero(text == 10), starts) if bad.any() else blamed,
-        Strings.packed(*Strings(text, starts, np.where(bad, lines.ends[blamed], starts)).pack()),
+        Strings(text, starts, np.where(bad, lines.ends[blamed], starts)).compact(),
     )

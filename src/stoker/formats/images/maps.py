@@ -37,7 +37,7 @@ class _Scan(NamedTuple):
 def _scan(file: Files, head: int, keep: Callable[[Lines], list[Strings]]) -> _Scan:
     def block(offset: int) -> tuple[_Scan, int]:
         lines = read_lines(file, offset, head)
-        columns = [Strings.concat([column]) for column in keep(lines)]  # Copies, so that the block can go.
+        columns = [column.compact() for column in keep(lines)]  # So that the block can go.
         last = lines.column(np.minimum(lines.counts, 3) - 1).starts
         advance(1)
         places = (lines.starts + offset, last + offset, lines.breaks + offset)

@@ -167,7 +167,7 @@ def index_of(
     for error in damage:
         log.warning("skipped the rest of a shard: %s", error)
     records = _Records(files, members)
-    ids = Strings.packed(*records.firsts.strings(k.NAME, k.DOT).pack())
+    ids = records.firsts.strings(k.NAME, k.DOT).compact()
     if earlier:
         streams = earlier["streams"]
     elif options.fields is None and len(records.numbers) > MOST_FIELDS:

@@ -284,10 +284,7 @@ def index_scripts(inputs: Files, tables: EgsTables, allow_commands: bool) -> Ind
         numbers = {name: number for number, name in enumerate(facts["languages"])}
         arrays["language"] = np.array([numbers[name] for name in names], np.int64)
         arrays["weight"] = np.array(weights, np.float32)
-    ids = Strings.packed(
-        np.frombuffer(bytearray().join(lists.keys), np.uint8),
-        offsets_of(np.fromiter(map(len, lists.keys), np.int64)),
-    )
+    ids = Strings.of_bytes(lists.keys)
     return replace(index, ids=ids.take(entries), arrays=arrays, facts=facts, faults=faults)
 
 

@@ -100,7 +100,7 @@ def _hop(files: Files, file: int, start: int, kind: int, parts: list[tuple[Strin
 
 def _keys(data: Bytes, found: Ints, keyless_file: str | None) -> Strings:
     """Return the keys of scanned records. The first object of a keyless file is named after the file."""
-    keys = Strings.packed(*Strings(data, found[:, c.KEY].copy(), found[:, c.KEY_END].copy()).pack())
+    keys = Strings(data, found[:, c.KEY].copy(), found[:, c.KEY_END].copy()).compact()
     return Strings.of([PurePath(keyless_file).stem, *keys[1:]]) if keyless_file and len(keys) else keys
 
 

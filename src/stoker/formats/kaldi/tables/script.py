@@ -112,7 +112,7 @@ def _parse(lists: Files, file: int, offset: int, data: Bytes) -> _Lines:
         )
     paths, numbers = Strings(data, places.starts, fields[c.PATH_END]).unique()
     ranges = fields[c.FIRST_ROW :].copy() if fields[c.FIRST_ROW :].max(initial=-1) >= 0 else None
-    return _Lines(Strings.packed(*ids.pack()), paths, numbers, np.maximum(fields[c.OFFSET], 0), ranges)
+    return _Lines(ids.compact(), paths, numbers, np.maximum(fields[c.OFFSET], 0), ranges)
 
 
 def _open(paths: Strings, lists: Files, allow_commands: bool) -> Files:
