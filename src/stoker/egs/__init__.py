@@ -3,7 +3,6 @@
 Names load on first use, so that the commands that only move bytes never import NumPy.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -39,12 +38,15 @@ _HOMES = {
     **dict.fromkeys(("ChainOutput", "Compressed", "Example", "Graph", "Io", "read", "write"), "examples"),
 }
 
+if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
+    __all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
 
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
-def __dir__() -> list[str]:
-    return sorted(_HOMES)
+    def __dir__() -> list[str]:
+        return __all__

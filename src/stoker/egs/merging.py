@@ -130,13 +130,13 @@ class _Queue:
         self.rules, self.eg_size, self.suffix = rules, eg_size, suffix
         self.full = rules.largest(eg_size)
         self.egs: list[Eg] = []
-        self.places: list[tuple[bytes, str, int]] = []
+        self.places: list[tuple[bytes, tuple[str, int]]] = []
 
     def pop(self, count: int, compress: bool) -> Eg:
         try:
             merged = merge_egs(self.egs[:count], compress=compress)
         except FormatError as error:
-            key, file, byte = self.places[getattr(error, "item", 0)]
+            key, (file, byte) = self.places[getattr(error, "item", 0)]
             raise FormatError(error.problem, file=file, byte=byte, key=key.decode(errors="replace")) from None
         del self.egs[:count], self.places[:count]
         return merged
@@ -184,7 +184,7 @@ def merge(
             if (queue := queues.get(group)) is None:
                 queue = queues[group] = _Queue(rules[outline.kind], size, language and b"?lang=" + language)
             queue.egs.append((outline, payloads))
-            queue.places.append((key, egs.cursor.name if egs.cursor else egs.name, egs.offset))
+            queue.places.append((key, egs.place))
             if len(queue.egs) == queue.full:
                 write(queues.pop(group), queue.full)
         for queue in queues.values():

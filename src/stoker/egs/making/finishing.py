@@ -11,7 +11,6 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.core.strings import Strings
 from stoker.egs.making.blocks import Block, items_of
 from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
-from stoker.egs.making.skipping import skip
 from stoker.egs.making.workers import map_in_order
 from stoker.egs.summary import Summary
 from stoker.formats.kaldi.egs.outline import ALIGNMENT, GRAPHS, Outline, outline_of
@@ -42,7 +41,7 @@ class Finisher:
                     if result.damage:
                         raise FormatError(result.damage.problem, key=block.keys[i])
                     if result.dropped:
-                        skip(summary, key, result.dropped)
+                        summary.skip(key, result.dropped)
                 payloads, first = list(block.payloads), block.outlines[0].first_payload(0)
                 payloads[first + GRAPHS] = Strings.of_bytes([result.stored for result in made])
                 payloads[first + ALIGNMENT] = Strings.of_bytes([result.alignment for result in made])

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from stoker.core.errors import FormatError
 from stoker.egs.making.openfst import HAS_EPSILONS
 from stoker.egs.making.recipes import GRAPHS_PER_TASK, Graphs, Recipe, read_normalization
-from stoker.egs.making.skipping import skip
 from stoker.egs.making.workers import map_in_order
 from stoker.egs.summary import Summary, logger, open_egs
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg, decode_name
@@ -52,7 +51,7 @@ def normalize(
                 if result.damage:
                     raise FormatError(result.damage.problem, file=file, byte=byte, key=decode_name(key))
                 if result.dropped:
-                    skip(summary, key, result.dropped)
+                    summary.skip(key, result.dropped)
                     continue
                 at = outline.first_payload(0) + GRAPHS
                 writer.write(key, (outline, [*payloads[:at], result.stored, *payloads[at + 1 :]]))
@@ -77,7 +76,7 @@ def _tasks(egs: Table[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
                     "normalizing twice spoils the objective",
                     decode_name(key),
                 )
-            waiting.append(_Waiting(key, eg, egs.cursor.name if egs.cursor else egs.name, egs.offset))
+            waiting.append(_Waiting(key, eg, *egs.place))
             task.append(graphs)
         if not task:
             return

@@ -29,7 +29,6 @@ logger = logging.getLogger("stoker")
 _KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 _OPENING_BYTES, _CLOSING = 97, b"</Supervision> "  # What stands around a binary supervision's graph.
 _MOST_OPENINGS = 1 << 14
-_ROWS_PAST_END = 3  # Kaldi allows for the rounding of segment times.
 
 
 class Posterior(NamedTuple):
@@ -119,7 +118,7 @@ class MatrixTable(Table[Matrix]):
         if self._range is None:
             return matrix
         (_, rows, columns, _), (first_row, last_row, first_column, last_column) = matrix, self._range
-        if first_row >= rows or last_row >= rows + _ROWS_PAST_END or last_column >= columns:
+        if first_row >= rows or last_row >= rows + codes.ROWS_PAST_END or last_column >= columns:
             raise FormatError(
                 f"the range does not fit a {rows} x {columns} matrix; both its ends are included"
             )

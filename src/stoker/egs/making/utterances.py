@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from typing import NamedTuple, TypeVar
 
 from stoker.core.errors import FormatError
-from stoker.egs.making.skipping import skip
 from stoker.egs.making.tables import Keyed, MatrixTable, Posterior, PosteriorAt, SupervisionAt, vector_at
 from stoker.egs.summary import Summary
 from stoker.formats.kaldi.egs.cursor import Cursor
@@ -76,7 +75,7 @@ class Utterances:
             self._summary.read += 1
             found = self._match(key, features)
             if isinstance(found, str):
-                skip(self._summary, key, found)
+                self._summary.skip(key, found)
                 continue
             targets, ivectors = found.targets, found.ivectors
             stored, labels = (
@@ -129,5 +128,4 @@ class Utterances:
             raise table.locate(FormatError(problem), key)
         if frames < inputs.shortest:
             return f"shorter than {inputs.shortest} frames"
-        file = table.cursor.name if table.cursor else table.name
-        return Utterance(key, frames, features, targets, ivectors, deriv_weights, file, table.offset)
+        return Utterance(key, frames, features, targets, ivectors, deriv_weights, *table.place)

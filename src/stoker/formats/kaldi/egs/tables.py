@@ -137,15 +137,14 @@ class Table(Generic[T]):
         return self._passes[-1]
 
     @property
-    def offset(self) -> int:
-        """The byte at which the latest object started."""
-        return self.cursor.mark if self.cursor else 0
+    def place(self) -> tuple[str, int]:
+        """The file and the byte at which the latest object started."""
+        return (self.cursor.name, self.cursor.mark) if self.cursor else (self.name, 0)
 
     def locate(self, error: StokerError, key: bytes) -> FormatError:
         """Return `error` with the place of the latest object in it."""
-        problem = error.problem if isinstance(error, FormatError) else str(error)
-        file = self.cursor.name if self.cursor else self.name
-        return FormatError(problem, file=file, byte=self.offset, key=key.decode(errors="replace"))
+        problem, (file, byte) = error.problem if isinstance(error, FormatError) else str(error), self.place
+        return FormatError(problem, file=file, byte=byte, key=key.decode(errors="replace"))
 
     def _forgive(self, error: StokerError, reason: str) -> None:
         if not self.specifier.permissive:

@@ -31,7 +31,6 @@ _HEADER_BYTES = 32
 _READ_BYTES = 1 << 23
 _BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
 _PARTS_AT_ONCE = 8
-_ROWS_PAST_END = 3  # Kaldi allows for the rounding of segment times.
 
 
 @dataclass(eq=False)
@@ -185,7 +184,7 @@ def _apply_ranges(entries: Entries, lines: _Lines, files: Files, kind: int) -> d
     rows, columns = entries["rows"], entries["columns"].astype(np.int64)
     ranges = np.full((4, len(rows)), -1) if lines.ranges is None else lines.ranges
     first_row, last_row, first_column, last_column = ranges
-    bad = (first_row >= rows) | (last_row >= rows + _ROWS_PAST_END) | (last_column >= columns)
+    bad = (first_row >= rows) | (last_row >= rows + c.ROWS_PAST_END) | (last_column >= columns)
     bad |= (kind != c.MATRIX) & (ranges >= 0).any(axis=0)
     faults = {
         i: FormatError(
