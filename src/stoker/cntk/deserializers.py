@@ -1,13 +1,12 @@
 """CNTK's deserializers. Each is a dict of the options that a config would give it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stoker.cntk import transforms as xforms
 from stoker.cntk.options import Default
+from stoker.core.files import PathLike
 
-PathLike = str | os.PathLike[str]
 Streams = Mapping[str, Mapping[str, Any]]
 
 _ANY_LENGTH = Default(65535)

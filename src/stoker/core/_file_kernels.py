@@ -6,11 +6,11 @@ from stoker.core import _libc
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 
-_PATH_BYTES = 8192  # Twice what any system allows, so that a path cut to this size names no file.
+PATH_BYTES = 8192  # Twice what any system allows, so that a path cut to this size names no file.
 
 
 @inline
-def _spell_path(folder: Bytes, names: Bytes, start: int, end: int, path: Bytes) -> None:
+def spell_path(folder: Bytes, names: Bytes, start: int, end: int, path: Bytes) -> None:
     size = 0 if start < end and names[start] == 47 else min(len(folder), len(path) - 1)
     _libc.memmove(path.ctypes.data, folder.ctypes.data, size)
     for at in range(start, min(end, start + len(path) - 1 - size)):
@@ -21,9 +21,9 @@ def _spell_path(folder: Bytes, names: Bytes, start: int, end: int, path: Bytes) 
 
 @kernel
 def stamp_files(folder: Bytes, names: Bytes, starts: Ints, ends: Ints, stamps: Ints) -> None:
-    path, status = np.empty(_PATH_BYTES, np.uint8), np.empty(_libc.STATUS_WORDS, np.int64)
+    path, status = np.empty(PATH_BYTES, np.uint8), np.empty(_libc.STATUS_WORDS, np.int64)
     for i in range(len(starts)):
-        _spell_path(folder, names, starts[i], ends[i], path)
+        spell_path(folder, names, starts[i], ends[i], path)
         stamps[i, 0], stamps[i, 1], stamps[i, 2], stamps[i, 3] = _libc.stamp(-1, path, status)
 
 
@@ -50,14 +50,14 @@ def read_ranges(
             return int(i)
         if sizes[i] > file_sizes[files[i]] - offsets[i]:
             return int(i)
-    path, status = np.empty(_PATH_BYTES, np.uint8), np.empty(_libc.STATUS_WORDS, np.int64)
+    path, status = np.empty(PATH_BYTES, np.uint8), np.empty(_libc.STATUS_WORDS, np.int64)
     target, source = np.int64(out.ctypes.data), np.int64(spool.ctypes.data)
     n = 0
     while n < len(order):
         i = order[n]
         file, descriptor, good = files[i], -1, True
         if spooled_at[file] < 0:
-            _spell_path(folder, names, starts[file], ends[file], path)
+            spell_path(folder, names, starts[file], ends[file], path)
             descriptor = _libc.open_file(path)
             if descriptor < 0:
                 return int(i)

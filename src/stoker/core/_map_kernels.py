@@ -6,7 +6,7 @@ import numpy as np
 from numba import types
 
 from stoker.core import _libc
-from stoker.core._file_kernels import _PATH_BYTES, _spell_path
+from stoker.core._file_kernels import PATH_BYTES, spell_path
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 
@@ -23,9 +23,9 @@ _MOST_VECTORS = 1024  # IOV_MAX
 @kernel
 def map_files(folder: Bytes, names: Bytes, starts: Ints, ends: Ints, sizes: Ints, addresses: Ints) -> None:
     """Set the address of each file's map, or -1. No file stays open."""
-    path = np.empty(_PATH_BYTES, np.uint8)
+    path = np.empty(PATH_BYTES, np.uint8)
     for i in range(len(starts)):
-        _spell_path(folder, names, starts[i], ends[i], path)
+        spell_path(folder, names, starts[i], ends[i], path)
         descriptor, addresses[i] = _libc.open_file(path), -1
         if descriptor >= 0:
             addresses[i] = _mmap(0, sizes[i], _READ, _SHARED, descriptor, 0)

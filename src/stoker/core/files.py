@@ -120,9 +120,12 @@ class Files:
 
         return replace(self, spool=spool(blocks()), sizes=sizes, spooled_at=spooled_at)
 
+    def current_stamps(self) -> Ints:
+        return _stamp(self.folder, self.paths, self.remote)
+
     def unchanged(self) -> bool:
         """Tell whether every file is still as it was when stamped."""
-        return np.array_equal(self.stamps, _stamp(self.folder, self.paths, self.remote))
+        return np.array_equal(self.stamps, self.current_stamps())
 
     def repeatable(self) -> bool:
         """Tell whether unchanged stamps will prove unchanged content, and the paths may be stored."""

@@ -12,7 +12,7 @@ from dataclasses import fields
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, as_bytes
-from stoker.core.files import MODIFIED, SIZE, Files, _stamp
+from stoker.core.files import MODIFIED, SIZE, Files
 
 # For each process. Mapped pages are only the page cache's, but they count towards its resident size.
 MOST_MAPPED_BYTES = 1 << 28
@@ -53,7 +53,7 @@ class MappedFiles(Files):
 
             copied = copy_ranges(maps.addresses, self.sizes, files, offsets, sizes, as_bytes(out), at)
             compared = np.s_[:, [SIZE, MODIFIED]]
-            if copied and np.array_equal(_stamp(self.folder, self.paths)[compared], self.stamps[compared]):
+            if copied and np.array_equal(self.current_stamps()[compared], self.stamps[compared]):
                 return
         super().read_into(files, offsets, sizes, out, at)  # It says what is wrong, if anything is.
 

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 
 from stoker.core.arrays import Bytes, Ints
+from stoker.core.checks import check_choice
 from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
@@ -43,8 +44,7 @@ def read_images(
     the map file holds the images themselves; by default its start tells. `ten_views` lists every image ten
     times, for `Crop("ten_views")`.
     """
-    if color not in get_args(ColorMode):
-        raise ValueError(f"{color=} must be one of {get_args(ColorMode)}")
+    check_choice("color", color, get_args(ColorMode))
     if classes is not None and (classes := operator.index(classes)) < 1:
         raise ValueError(f"{classes=} must be at least 1")
     name, options = os.path.expanduser(path), Labels(bool(labels), classes)

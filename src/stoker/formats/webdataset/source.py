@@ -5,6 +5,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from stoker.core.checks import check_choice
 from stoker.core.files import Files, PathLike
 from stoker.core.index import Index, cached_index
 from stoker.core.pixels import ColorMode
@@ -38,14 +39,12 @@ def read_webdataset(
     function of bytes. `split` is the dot of a member's name that ends the id. Pickles stay bytes without
     `allow_pickle`. `on_error="skip"` leaves out and counts bad records, and what follows damage in a tar.
     """
-    for name, value, allowed in (
-        ("split", split, ("first", "last")),
-        ("color", color, get_args(ColorMode)),
-        ("on_error", on_error, ("raise", "skip")),
-        *(("decode", way, KINDS) for way in (decode or {}).values() if not callable(way)),
-    ):
-        if value not in allowed:
-            raise ValueError(f"{name} must be one of {list(allowed)}; got {value!r}")
+    check_choice("split", split, ("first", "last"))
+    check_choice("color", color, get_args(ColorMode))
+    check_choice("on_error", on_error, ("raise", "skip"))
+    for way in (decode or {}).values():
+        if not callable(way):
+            check_choice("decode", way, KINDS)
     pick_of(channel)
     last_dot, skip = split == "last", on_error == "skip"
     options = Options(

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, View
@@ -61,8 +62,7 @@ class Fbank(Transform):
             raise ValueError(f"num_mel_bins={self.num_mel_bins} must be from 3 to 1024")
         if not all(0 < ms < math.inf for ms in (self.frame_length_ms, self.frame_shift_ms)):
             raise ValueError("frame_length_ms and frame_shift_ms must be above 0")
-        if self.window_type not in _WINDOWS:
-            raise ValueError(f"window_type={self.window_type!r} must be one of {list(_WINDOWS)}")
+        check_choice("window_type", self.window_type, _WINDOWS)
         if not 0 <= self.preemphasis <= 1:
             raise ValueError(f"preemphasis={self.preemphasis} must be from 0 to 1")
         if not 0 <= self.dither < math.inf:

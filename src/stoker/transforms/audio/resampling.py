@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
+from stoker.core.checks import check_choice
 from stoker.core.draws import uniform
 from stoker.core.extras import needs_extra
 from stoker.source.column import Column, Computed, Memo, RecordColumn, View
@@ -16,11 +17,6 @@ from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
 
 Quality = Literal["low", "medium", "high", "very high"]
 _RECIPES = {"low": "LQ", "medium": "MQ", "high": "HQ", "very high": "VHQ"}
-
-
-def _check_quality(quality: str) -> None:
-    if quality not in _RECIPES:
-        raise ValueError(f"{quality=} must be one of {list(_RECIPES)}")
 
 
 @dataclass(frozen=True)
@@ -43,7 +39,7 @@ class Resample(Transform):
     def __post_init__(self) -> None:
         check_rate("rate", self.rate or 0)
         check_rate("input_rate", self.input_rate)
-        _check_quality(self.quality)
+        check_choice("quality", self.quality, _RECIPES)
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         require_waveform(self, column, scope)
@@ -70,7 +66,7 @@ class SpeedPerturb(Transform):
             raise ValueError(
                 f"factors={self.factors} must be numbers from 0.1 to 10, such as (0.9, 1.0, 1.1)"
             )
-        _check_quality(self.quality)
+        check_choice("quality", self.quality, _RECIPES)
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         require_waveform(self, column, scope)

@@ -5,10 +5,10 @@ from numbers import Real
 from typing import Literal
 
 from stoker.core.arrays import Array, Ints
+from stoker.core.checks import check_count
 from stoker.source.column import Column, Pieces
 from stoker.source.frames import InPlaceColumn, as_floats, frame_size
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import check_count
 
 _PAPER_BINS, _PAPER_MASK_BINS = 80, 27  # Park et al. (2019), the policy "LibriSpeech double".
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
+from stoker.core.checks import check_count
 from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.frames import FrameColumn, as_floats, frame_size
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import Reach, check_count, widened
+from stoker.transforms.features.reach import Reach, widened
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
+from stoker.core.checks import check_count
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn, View
 from stoker.source.frames import FrameColumn, check_stream
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.features.columns import Reach, check_count, widened
+from stoker.transforms.features.reach import Reach, widened
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stoker.core import draws
 from stoker.core.arrays import Array, Ints
+from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.pixels import MOST_PIXELS, opencv
 from stoker.source.transform import Scope
@@ -23,11 +24,6 @@ Ratio = float | Sequence[float]
 _ATTEMPTS = 10
 _VIEWS = [(0, 0), (0, 2), (2, 0), (2, 2), (1, 1)]  # Top and left, in halves of the room that is left.
 _OPENCV_NAMES = {"linear": "LINEAR", "nearest": "NEAREST", "cubic": "CUBIC", "lanczos": "LANCZOS4"}
-
-
-def _check_choice(name: str, value: str, choices: Any) -> None:
-    if value not in get_args(choices):
-        raise ValueError(f"{name}={value!r} must be one of {get_args(choices)}")
 
 
 def _pair(name: str, value: Any) -> tuple[Any, Any]:
@@ -69,7 +65,7 @@ class Crop(ImageTransform):
         area_ratio: Ratio | None = None,
         aspect_ratio: Ratio = 1.0,
     ) -> None:
-        _check_choice("position", position, Position)
+        check_choice("position", position, get_args(Position))
         self.position = position
         self.size = None if size is None else _sides(*_pair("size", size))
         self.side_ratio = None if side_ratio is None else _range("side_ratio", side_ratio, 1)
@@ -93,7 +89,8 @@ class Crop(ImageTransform):
         numbers = draws.uniform(scope.keys(records), 2 if self.size else 2 + 3 * _ATTEMPTS)
         if self.position == "ten_views":
             numbers[:, 0] = _views(scope, records)
-        return numbers.tolist()  # type: ignore[no-any-return]
+        choices: list[list[float]] = numbers.tolist()
+        return choices
 
     def _size(self, height: int, width: int, numbers: list[float]) -> tuple[int, int]:
         if self.size:
@@ -155,8 +152,8 @@ class Scale(ImageTransform):
         interpolation: Interpolation = "linear",
         pad_value: int | None = None,
     ) -> None:
-        _check_choice("mode", mode, Mode)
-        _check_choice("interpolation", interpolation, Interpolation)
+        check_choice("mode", mode, get_args(Mode))
+        check_choice("interpolation", interpolation, get_args(Interpolation))
         if pad_value is not None and not 0 <= pad_value <= 255:
             raise ValueError(f"{pad_value=} must be from 0 to 255, or None to repeat the edge")
         self.width, self.height = _sides(width, height)

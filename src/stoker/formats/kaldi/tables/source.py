@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from stoker.core.checks import check_choice
 from stoker.core.files import Files, PathLike
 from stoker.core.index import Index, cached_index
 from stoker.core.stream import Stream
@@ -44,8 +45,8 @@ def read_kaldi(
     transition ids into pdfs. `classes` is the number of classes of alignments or posteriors; without it, a
     posterior's dimension is its largest id plus 1. Commands inside an scp run only with `allow_commands`.
     """
-    if kind is not None and kind not in c.KINDS:
-        raise ValueError(f"{kind=} must be one of {list(c.KINDS)}")
+    if kind is not None:
+        check_choice("kind", kind, c.KINDS)
     if classes is not None and (pdfs_from is not None or operator.index(classes) < 1):
         raise ValueError("classes must be positive, and cannot be given with pdfs_from")
     specifiers = [

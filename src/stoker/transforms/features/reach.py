@@ -1,6 +1,5 @@
-"""What the feature transforms share: checking options, and reading beyond the ends of a record."""
+"""Reading the frames around those of a piece, even beyond the ends of its record."""
 
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,15 +7,6 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
 from stoker.source.column import Column, Pieces
-
-
-def check_count(name: str, value: int, least: int = 0) -> None:
-    try:
-        operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name}={value!r} must be a whole number") from None
-    if value < least:
-        raise ValueError(f"{name}={value} must be at least {least}")
 
 
 def widened(shape: tuple[int, ...], times: int) -> tuple[int, ...]:
