@@ -8,6 +8,7 @@ from hypothesis import strategies as hs
 
 import stoker as st
 from stoker.formats.ctf import scanning
+from stoker.formats.ctf.source import chunk_starts
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from tests.ctf.plain import contents, dim_of, parse_ctf, through_reader, to_array
@@ -141,8 +142,8 @@ def test_defines_size_drops_sequences_without_that_stream(ctf):
 
 def test_chunks_hold_whole_sequences(ctf):
     source = ctf("0 |x 1\n1 |x 1\n2 |x 1\n2 |x 1\n2 |x 1\n3 |x 1\n")
-    assert source.chunk_starts(14).tolist() == [0, 2, 3, 4]
-    assert source.chunk_starts().tolist() == source.chunk_starts(2**64 - 1).tolist() == [0, 4]
+    assert chunk_starts(source, 14).tolist() == [0, 2, 3, 4]
+    assert chunk_starts(source, 1 << 25).tolist() == chunk_starts(source, 2**64 - 1).tolist() == [0, 4]
 
 
 def test_every_spelling_of_a_number(ctf):

@@ -42,10 +42,10 @@ def test_errors_name_the_file_line_and_key(write, line, words, csr):
 
 
 @pytest.mark.parametrize("line", FAULTS)
-def test_max_errors_leaves_out_the_sample_and_skipping_the_record(ctf, line):
+def test_max_errors_leaves_out_the_sample_and_skipping_the_record(ctf, line, caplog):
     source = ctf(f"{BEFORE}b {line}{AFTER}", max_errors=1, **STATED)
     assert through_reader(source) == contents(ctf(BEFORE + AFTER))
-    assert source.tolerated == 1
+    assert "passed over 1 errors" in caplog.text
     assert [key for key, _ in through_reader(ctf(f"{BEFORE}b {line}{AFTER}", **STATED), on_error="skip")] == [
         "a",
         "c",

@@ -75,7 +75,7 @@ def _select(names: Mapping[str, str], table: Table, draw: Draw) -> Table:
 
 
 def text_format(options: Options) -> Iterator[Part]:
-    from stoker.formats.ctf import read_ctf
+    from stoker.formats.ctf.source import chunk_starts, read_ctf
 
     inputs = inputs_of(options)
     fields: dict[str, str] = {}
@@ -100,12 +100,12 @@ def text_format(options: Options) -> Iterator[Part]:
     table = table_of(source)
     if table.faults:  # Such as a sequence that lacks a stream, which no `maxErrors` allows.
         raise table.fault(min(table.faults))
-    chunks = len(source.chunk_starts(options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))) - 1
+    chunks = len(chunk_starts(source, options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))) - 1
     yield Part(source, inputs, chunks, shapes=shapes)
 
 
 def binary_format(options: Options) -> Iterator[Part]:
-    from stoker.formats.cbf import read_cbf
+    from stoker.formats.cbf.source import read_cbf, sizes_and_chunks
 
     inputs = {child.name: child for child in options.block("input").children()} if "input" in options else {}
     for stream in inputs.values():
@@ -121,9 +121,10 @@ def binary_format(options: Options) -> Iterator[Part]:
         keep_others=True,
     )
     table, name = table_of(source), f"size of {', '.join(source.streams)}"
-    sizes = ArrayColumn(np.empty((int(source.sizes.sum()), 0), np.float32), source.sizes)
+    counts, chunks = sizes_and_chunks(source)
+    sizes = ArrayColumn(np.empty((int(counts.sum()), 0), np.float32), counts)
     with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}))
-    yield Part(with_sizes, inputs, len(source.chunk_starts()) - 1, shapes=shapes, sizes=name)
+    yield Part(with_sizes, inputs, len(chunks) - 1, shapes=shapes, sizes=name)
 
 
 def htk_features(stream: Options) -> Part:

@@ -14,7 +14,7 @@ from stoker.formats import cntk_streams
 from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
 from stoker.formats.cbf.header import StoredStream
 from stoker.formats.cbf.indexing import build_index
-from stoker.source.base import Indexed
+from stoker.source.base import Indexed, Source
 from stoker.source.column import Column, ones
 from stoker.source.table import Table
 
@@ -25,17 +25,19 @@ _COLUMNS: dict[str, type[DenseStream | ClassStream | SparseStream]] = {
 }
 
 
-class CbfSource(Indexed):
-    """The sequences of CBF files. `sizes` holds what each counts towards one of CNTK's minibatches."""
-
+class _CbfSource(Indexed):
     def __init__(self, table: Table, index: Index) -> None:
         super().__init__(table)
-        self.sizes: Ints = index.arrays.get("sizes", ones(len(table)))
-        self._chunk_starts: Ints = index.arrays["chunk_starts"]
+        self._arrays = index.arrays
 
-    def chunk_starts(self) -> Ints:
-        """Return the first record of each chunk that has any, followed by the number of records."""
-        return self._chunk_starts.copy()
+
+def sizes_and_chunks(source: Source) -> tuple[Ints, Ints]:
+    """Return, for what `read_cbf` gave, what each record counts towards one of CNTK's minibatches.
+
+    With that comes the first record of each chunk that has any, followed by the number of records.
+    """
+    assert isinstance(source, _CbfSource)
+    return source._arrays.get("sizes", ones(len(source))), source._arrays["chunk_starts"]
 
 
 def read_cbf(
@@ -47,7 +49,7 @@ def read_cbf(
     time_axis: bool = False,
     dtype: DTypeLike = "float32",
     keep_others: bool = False,
-) -> CbfSource:
+) -> Source:
     """Return the sequences of files in CNTK's binary format: a path, a glob or a list of them.
 
     `streams` lists the streams to read, or maps new names to them; with `keep_others`, the rest come too.
@@ -78,7 +80,7 @@ def read_cbf(
             dtype=dtype,
         )
         columns[name] = _COLUMNS[stream.kind](index, number, stream)
-    return CbfSource(Table(index.ids, columns), index)
+    return _CbfSource(Table(index.ids, columns), index)
 
 
 def _numbers(chosen: Mapping[str, str], present: list[str], keep_others: bool, file: str) -> dict[str, int]:

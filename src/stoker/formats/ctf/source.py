@@ -17,27 +17,27 @@ from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN
 from stoker.formats.ctf.indexing import Options, build_index, text_of
 from stoker.formats.ctf.scanning import Field
 from stoker.formats.ctf.text import Text
-from stoker.source.base import Indexed
+from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
 
-class CtfSource(Indexed):
-    """The sequences of CTF files. `tolerated` counts the errors that `max_errors` let pass."""
-
-    def __init__(self, table: Table, text: Text, tolerated: int) -> None:
+class _CtfSource(Indexed):
+    def __init__(self, table: Table, text: Text) -> None:
         super().__init__(table)
-        self._text, self.tolerated = text, tolerated
+        self._text = text
 
-    def chunk_starts(self, chunk_bytes: int = 1 << 25) -> Ints:
-        """Return the first record of each of CNTK's chunks, followed by the number of records."""
-        totals, starts = offsets_of(self._text.sizes), [0]
-        while starts[-1] < len(self):
-            fitting = int(np.searchsorted(totals, totals[starts[-1]] + min(chunk_bytes, totals[-1]), "right"))
-            starts.append(max(fitting - 1, starts[-1] + 1))
-        return np.array(starts)
+
+def chunk_starts(source: Source, chunk_bytes: int) -> Ints:
+    """Return the first record of each of CNTK's chunks in what `read_ctf` gave, and then their number."""
+    assert isinstance(source, _CtfSource)
+    totals, starts = offsets_of(source._text.sizes), [0]
+    while starts[-1] < len(source):
+        fitting = int(np.searchsorted(totals, totals[starts[-1]] + min(chunk_bytes, totals[-1]), "right"))
+        starts.append(max(fitting - 1, starts[-1] + 1))
+    return np.array(starts)
 
 
 def read_ctf(
@@ -52,7 +52,7 @@ def read_ctf(
     skip_ids: bool = False,
     max_errors: int = 0,
     defines_size: str | None = None,
-) -> CtfSource:
+) -> Source:
     r"""Return the sequences of files in CNTK's text format: a path, a glob or a list of them.
 
     `streams` lists the fields to read, or maps new names to them; by default all are read. Dimensions and
@@ -120,7 +120,7 @@ def read_ctf(
             "%s: passed over %d errors, as max_errors=%d allows", files.paths[0], tolerated, max_errors
         )
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
-    return CtfSource(table, text, tolerated)
+    return _CtfSource(table, text)
 
 
 def _check_fields(chosen: Mapping[str, str]) -> None:
