@@ -64,7 +64,7 @@ def test_every_stream_is_cut_at_the_place_in_the_id(sliceable):
 
 
 def test_epochs_differ_but_are_equally_long():
-    source = st.Source.chunks(corpus(records(range(20, 220)), "feats"), [15, 11, 8])
+    source = corpus(records(range(20, 220)), "feats").chunks([15, 11, 8])
     reader = st.Reader(source, st.Buckets(max_frames=100), seed=5)
     passes = [epoch(reader) for _ in range(3)]
     ids = [[chunk for ids, _ in batches for chunk in ids] for batches in passes]
@@ -74,7 +74,7 @@ def test_epochs_differ_but_are_equally_long():
 
 
 def test_ranks_threads_and_resuming_agree():
-    source = st.Source.chunks(corpus(records(), "feats", "labels"), [15, 11], left=2, right=2)
+    source = corpus(records(), "feats", "labels").chunks([15, 11], left=2, right=2)
 
     def reader(source=source, **options):
         result = st.Reader(source, st.Sequences(4), seed=1, **options)
@@ -97,8 +97,8 @@ def test_ranks_threads_and_resuming_agree():
 
 def test_a_stream_gives_the_chunks_of_the_indexed_source():
     data = [{"feats": record["feats"]} for record in records().values()]
-    streamed = st.Source.chunks(st.from_iterable(data), [15, 11], left=1)
-    indexed = st.Source.chunks(st.from_arrays(feats=[record["feats"] for record in data]), [15, 11], left=1)
+    streamed = st.from_iterable(data).chunks([15, 11], left=1)
+    indexed = st.from_arrays(feats=[record["feats"] for record in data]).chunks([15, 11], left=1)
 
     def rows(source):
         reader = st.Reader(source, st.Sequences(3), window_frames=120)
@@ -108,13 +108,13 @@ def test_a_stream_gives_the_chunks_of_the_indexed_source():
 
 
 def test_single_frames_of_chunks_may_lie_wholly_in_the_context():
-    source = st.Source.chunks(st.from_arrays(x=[np.arange(4.0)]), 4, left=3, right=2)
+    source = st.from_arrays(x=[np.arange(4.0)]).chunks(4, left=3, right=2)
     reader = st.Reader(source, st.Frames(2), shuffle=False)
     assert [x for batch in reader for x in batch["x"].data.tolist()] == [0, 0, 0, 0, 1, 2, 3, 3, 3]
 
 
 def test_chunks_of_one_frame_are_each_frame_once():
-    source = st.Source.chunks(corpus(records(), "feats"), 1, left=2, right=2)
+    source = corpus(records(), "feats").chunks(1, left=2, right=2)
     assert source.ids == [f"u{i}-{frame}" for i, length in enumerate(LENGTHS) for frame in range(length)]
 
 
@@ -140,10 +140,10 @@ def test_unequal_lengths_are_named_skipped_or_tolerated():
 
 
 def test_short_records_are_reported(caplog):
-    st.Source.chunks(corpus(records(), "feats"), 10)
+    corpus(records(), "feats").chunks(10)
     assert "2 of 12 records are shorter" in caplog.text and "'u0', 'u1'" in caplog.text
     with pytest.raises(st.StokerError, match="the longest has 233"):
-        st.Source.chunks(corpus(records(), "feats"), 300)
+        corpus(records(), "feats").chunks(300)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_short_records_are_reported(caplog):
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError):
-        st.Source.chunks(corpus(records(), "feats", "speaker"), 10, **options)
+        corpus(records(), "feats", "speaker").chunks(10, **options)
 
 
 def test_a_window_decodes_each_record_once_for_all_its_chunks():
