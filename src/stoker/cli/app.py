@@ -1,10 +1,12 @@
 """The commands of `stoker`. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import json
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,7 +15,12 @@ import stoker
 from stoker.cli.options import AllowCommands, Jobs, PdfsFrom, Scheduler, Section, Sources, States
 from stoker.core.errors import StokerError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+_UsageError: Any = typer.BadParameter.__base__  # Click's or Typer's own, by version.
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,26 +67,32 @@ def inspect(
 @app.command()
 def bench(
     sources: Sources,
-    max_frames: Annotated[int | None, Option(min=1, help="Buckets of at most so many padded frames.")] = None,
-    size: Annotated[int | None, Option(min=1, help="Batches of so many records.")] = None,
-    frames: Annotated[int | None, Option(min=1, help="Batches of so many single frames.")] = None,
+    max_frames: Annotated[
+        int | None, Option(min=1, metavar="N", help="Buckets of at most N padded frames.")
+    ] = None,
+    size: Annotated[int | None, Option(min=1, metavar="N", help="Batches of N records.")] = None,
+    frames: Annotated[int | None, Option(min=1, metavar="N", help="Batches of N single frames.")] = None,
     truncate: Annotated[
-        int | None, Option(min=1, help="Cut records to this length, in --size slots.")
+        int | None, Option(min=1, metavar="N", help="Cut records into pieces of N frames, in --size slots.")
     ] = None,
     shuffle: Annotated[bool, Option(help="Read in random order.")] = True,
-    window_frames: Annotated[int | None, Option(min=1, help="Shuffle within windows of this size.")] = None,
-    threads: Annotated[int | None, Option(min=0, help="Default: one for each core.")] = None,
+    window_frames: Annotated[
+        int | None, Option(min=1, metavar="N", help="Shuffle within windows of N frames.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(min=0, metavar="N", help="Reading threads; by default one for each core.")
+    ] = None,
     pdfs_from: PdfsFrom = None,
     states: States = None,
     section: Section = None,
     allow_commands: AllowCommands = False,
 ) -> None:
     """Read one epoch and print its statistics."""
-    from stoker.cli.bench import choose_packer, read_epoch
+    from stoker.cli.bench import batchable, choose_packer, read_epoch
     from stoker.cli.sources import Opened, Opening, joined
 
     opened = [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
-    source = joined(opened)
+    source = batchable(joined(opened))
     if (
         opened[0].format == "cntk"
         and (config := opened[0].config)
@@ -145,9 +158,9 @@ def convert(
     stream: Annotated[
         list[str] | None, Option(metavar="NAME", help="Write only this stream; repeatable.")
     ] = None,
-    parts: Annotated[int, Option(min=1, help="Split into so many parts, each a task.")] = 1,
+    parts: Annotated[int, Option(min=1, metavar="N", help="Split into N parts, each a task.")] = 1,
     shuffle: Annotated[bool, Option("--shuffle", help="Write the records in random order.")] = False,
-    seed: Annotated[int, Option(help="The seed of that order.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed of that order.")] = 0,
     compress: Annotated[
         bool, Option("--compress", help="Compress Kaldi matrices, which rounds them.")
     ] = False,
@@ -193,12 +206,26 @@ def egs(context: typer.Context) -> None:
 
 def run() -> None:
     """Run a command, and turn the mistakes that users make into one line."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Our own threads use the cores.
+    gc.set_threshold(100_000)  # Importing Numba makes many objects and next to no garbage.
+    atexit.register(gc.freeze)  # Spares a last collection.
     logging.basicConfig(format="warning: %(message)s")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # Ids can be in any encoding.
     try:
-        app(prog_name="stoker")
+        status = app(sys.argv[1:] or ["--help"], prog_name="stoker", standalone_mode=False)
+        sys.stdout.flush()
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "stoker"
+        print(f"error: {error.format_message()} (see {command} --help)", file=sys.stderr)
+        status = 2
+    except BrokenPipeError:  # As under `| head`. Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
     except (StokerError, ValueError, OSError, ModuleNotFoundError) as error:
         if os.environ.get("STOKER_TRACEBACK"):
             raise
+        if isinstance(error, OSError) and error.filename and error.strerror:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
         sys.exit(f"error: {error}")
+    sys.exit(status)
