@@ -115,6 +115,7 @@ def test_formats_are_told_by_name_or_content(stoker, tmp_path):
     ("arguments", "said"),
     [
         (["inspect", "nowhere.scp"], "nowhere.scp: cannot be read: No such file"),
+        (["inspect", "nowhere.cntk"], "nowhere.cntk: No such file"),
         (["inspect", "scp:feats.ark"], "this is an archive"),
         (["inspect", "cbf:feats.ark"], "feats.ark"),
         (["inspect", "feats.ark", "--key", "x"], "no record has the id 'x'"),
@@ -165,3 +166,67 @@ def test_check_lists_every_problem(stoker, tmp_path, capsys):
         "Read 14 records: 1 not finite, 2 bad record,",
     ]
     assert [line[: len(start)] for line, start in zip(found, wanted, strict=True)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"", "is empty"),
+        (b"\0B<TransitionModel> ", "--pdfs-from"),
+        (b"<TransitionModel> \n", "--pdfs-from"),
+        (b"\x89PNG\r\n", "Name its folder"),
+        (b"PK\3\4", "zip file"),
+        (b'<?xml version="1.0"?>\n', "XML"),
+    ],
+)
+def test_a_file_that_is_no_corpus_is_named_for_what_it_is(stoker, tmp_path, content, said):
+    (tmp_path / "file").write_bytes(content)
+    assert said in stoker("inspect", "file")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["inspect", "feats.ark", "--bogus"], "stoker inspect --help"),
+        (["bench", "feats.ark", "--size", 0], "--size"),
+        (["inspect", "feats.ark", "--key"], "--key"),
+        (["check"], "SOURCE"),
+        (["insepct"], "stoker --help"),
+    ],
+)
+def test_a_wrong_option_gets_one_line(stoker, capsys, arguments, said):
+    assert stoker(*arguments) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and said in line
+
+
+def test_help_and_version(stoker):
+    assert stoker() == stoker("-h") == stoker("--help") and "inspect" in stoker()
+    assert stoker("--version").startswith("stoker 0.")
+
+
+def test_a_folder_of_images_of_several_sizes_needs_no_classes(stoker, tmp_path):
+    import cv2
+
+    (tmp_path / "pictures").mkdir()
+    for side in (4, 9):
+        cv2.imwrite(f"pictures/{side}.png", np.zeros((side, 6, 3), np.uint8))
+    assert list(json.loads(stoker("inspect", "--json", "pictures"))["streams"]) == ["image"]
+    assert "2 rows" in stoker("bench", "pictures")
+
+
+def test_a_record_with_nan_gives_valid_json(stoker, tmp_path):
+    (tmp_path / "nan.ark").write_text("a [\n 1 nan\n inf 3 ]\n")
+    (tmp_path / "counts.ark").write_text("a 7\n")
+    facts = json.loads(stoker("inspect", "--json", "--key", "a", "nan.ark", "counts.ark"))
+    matrix, count = (source["streams"]["data"] for source in facts["sources"])
+    assert (matrix["range"], matrix["not_finite"], count) == ([1, 3], 2, {"value": 7})
+
+
+@pytest.mark.processes
+def test_a_closed_pipe_ends_the_command_quietly(stoker, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-m", "stoker", "inspect", "feats.ark"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)

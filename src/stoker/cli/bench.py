@@ -1,5 +1,7 @@
 """`stoker bench`: one epoch, as fast as it comes."""
 
+import numpy as np
+
 from stoker.core.progress import progress
 from stoker.plan.packers import Buckets, Frames, Packer, Sequences, Truncated
 from stoker.reader.reader import Reader
@@ -8,6 +10,18 @@ from stoker.source.base import Source, is_streaming, table_of
 _FRAMES = 20_000
 _SAMPLES = 1_600_000  # Of audio.
 _RECORDS = 256
+_SIDE = 224
+
+
+def batchable(source: Source) -> Source:
+    """Scale images that may differ in size, as a training script would have to."""
+    for name, stream in source.streams.items():
+        if stream.is_array and stream.shape is None and stream.dtype == np.uint8:
+            from stoker.transforms import Scale
+
+            print(f"Scaling {name} to {_SIDE} x {_SIDE}")
+            source = source.transform({name: Scale(_SIDE, _SIDE)})
+    return source
 
 
 def choose_packer(

@@ -1,5 +1,6 @@
 """What `stoker inspect` says about any source."""
 
+import reprlib
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -64,11 +65,27 @@ def _length_facts(lengths: Ints, rate: float | None) -> dict[str, Any]:
 
 
 def _value_facts(value: Any) -> dict[str, Any]:
+    if isinstance(value, np.ndarray | np.generic) and not value.ndim:
+        value = value.item()
     if not (isinstance(value, np.ndarray) or is_sparse(value)):
-        return {"value": value if isinstance(value, str) else repr(value)}
+        exact = isinstance(value, str | int) or (isinstance(value, float) and np.isfinite(value))
+        return {"value": value if exact else reprlib.repr(value)}
     numbers = value.data if is_sparse(value) else value
-    result = {"type": f"{'sparse ' * is_sparse(value)}{value.dtype}", "shape": list(value.shape)}
-    return result | ({"range": [numbers.min().item(), numbers.max().item()]} if numbers.size else {})
+    result: dict[str, Any] = {
+        "type": f"{'sparse ' * is_sparse(value)}{value.dtype}",
+        "shape": list(value.shape),
+    }
+    if numbers.dtype.kind in "biuf":
+        finite = numbers[np.isfinite(numbers)]  # JSON has no NaN or infinity.
+        if finite.size:
+            result["range"] = [finite.min().item(), finite.max().item()]
+        if finite.size < numbers.size:
+            result["not_finite"] = numbers.size - finite.size
+    return result
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def words(found: dict[str, Any]) -> str:
@@ -83,13 +100,13 @@ def words(found: dict[str, Any]) -> str:
             [f"record {found['id']}", *(f"  {name:{width}}  {text}" for name, text in shown.items())]
         )
     lines = [
-        f"{found['records']:,} records"
+        _counted(found["records"], "record")
         + (f", such as {', '.join(found['first_ids'])}" if found["records"] else "")
     ]
     lines += [f"  {name:{width}}  {_stream_words(stream)}" for name, stream in streams.items()]
     lines += [f"  left out: {count:,} ({reason})" for reason, count in found["left_out"].items()]
     if found["bad"]:
-        lines.append(f"  {len(found['bad']):,} bad records, the first being {found['bad'][0]}")
+        lines.append(f"  {_counted(len(found['bad']), 'bad record')}, the first being {found['bad'][0]}")
     for name, stream in streams.items():
         if histogram := stream.get("histogram"):
             most, digits = max(count for *_, count in histogram), len(f"{histogram[-1][1]:,}")

@@ -12,6 +12,7 @@ from stoker.cli import describe
 from stoker.cli.sources import Opened, Opening, joined
 from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.urls import redact
 from stoker.source.base import blocks_of
 
 
@@ -43,7 +44,7 @@ def _report(opened: Sequence[Opened], key: str | None, plot: str | None) -> tupl
     reports = [_inspect(part, key, plot) for part in opened]
     if len(opened) == 1:
         return reports[0]
-    texts = [f"{part.path}: {text}" for part, (_, text) in zip(opened, reports, strict=True)]
+    texts = [f"{redact(part.path)}: {text}" for part, (_, text) in zip(opened, reports, strict=True)]
     try:
         shared: int | None = len(joined(opened, drop=True))
         texts.append(f"Joined by id: {shared:,} records")
@@ -74,4 +75,4 @@ def _plot_images(opened: Opened, key: str | None, file: str) -> None:
     for name, stream in source.streams.items():
         if stream.kind in ("dense", "integer") and (stream.shape is None or len(stream.shape) == 3):
             return plot_images(source, name, file, bgr=opened.format == "cntk")
-    raise ValueError(f"--plot draws egs and images, but {opened.path} has neither")
+    raise ValueError(f"--plot draws egs and images, but {redact(opened.path)} has neither")

@@ -28,7 +28,7 @@ Section = Annotated[
     Option(metavar="NAME", help="The block of a CNTK config that has the reader.", rich_help_panel=_PANEL),
 ]
 Jobs = Annotated[
-    int, Option(min=1, help="Run the tasks on so many processes here.", rich_help_panel="Running")
+    int, Option(min=1, metavar="N", help="Run the tasks on N processes here.", rich_help_panel="Running")
 ]
 Scheduler = Annotated[
     str | None,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
 import stoker
@@ -33,6 +33,13 @@ _BY_CONTENT = {
     "webdataset": rb"(?s:.{257})ustar",
     "kaldi": rb"\S* ?\0B",
     "ctf": rb"([^\s|]*[ \t]*)\|",
+}
+_NO_CORPUS = {
+    rb"\Z": "the file is empty. Check the step that wrote it.",
+    rb"(\0B)?<TransitionModel>": "this is a Kaldi model. Name the alignments, and give it as --pdfs-from.",
+    rb"\xff\xd8\xff|\x89PNG": "this is an image. Name its folder, or a map file that lists it.",
+    rb"PK\x03\x04": "this is a zip file. Name a map file that lists its images, or unpack it.",
+    rb"<\?xml": "this is XML, which holds no records.",
 }
 
 
@@ -109,6 +116,9 @@ def _detect(path: str) -> str:
             return form
     first = expand(path)[0]
     head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip()
+    for start, problem in _NO_CORPUS.items():
+        if re.match(start, head):
+            raise FormatError(problem, file=first)
     for form, start in _BY_CONTENT.items():
         if re.match(start, head):
             return form
@@ -139,7 +149,8 @@ def _detect_folder(folder: str) -> str:
             if re.search(r"(?i)\.(wav|flac|ogg|opus|mp3)$", name):
                 return "audio"
     problem = (
-        "this folder is no Kaldi data or egs directory, and has no images or audio. Name the files in it."
+        "this folder is no Kaldi data or egs directory, and has no images or audio. "
+        "Name files in it, as in 'FOLDER/*.tar'."
     )
     raise FormatError(problem, file=folder)
 
@@ -155,6 +166,9 @@ def _read(form: str, path: str, opening: Opening) -> Source:
             )
     elif form == "mlf":
         source = stoker.read_mlf(path, opening.states)
+    elif form == "images" and os.path.isdir(path):
+        has_classes = any(entry.is_dir() and not entry.name.startswith(".") for entry in Path(path).iterdir())
+        source = stoker.read_images(path, labels=has_classes)
     elif form in ("audio", "egs", "kaldi-dir"):
         source = getattr(stoker, f"read_{form.replace('-', '_')}")(
             path, allow_commands=opening.allow_commands

@@ -12,6 +12,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"this needs {error.name}, which comes with stoker's '{extra}' extra: "
-            f"run pip install '.[{extra}]' in the stoker checkout",
+            f"run pip install '.[{extra}]' in the stoker checkout, or add [{extra}] to the wheel or URL "
+            "that you installed",
             name=error.name,
         ) from None

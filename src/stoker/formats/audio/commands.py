@@ -19,7 +19,7 @@ _PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.
 def refusal(path: str) -> str:
     return (
         f"the audio comes from the command {path!r}, and commands in data files run only with "
-        "allow_commands=True. Pass that if you trust this file."
+        "allow_commands=True (--allow-commands). Pass that if you trust this file."
     )
 
 

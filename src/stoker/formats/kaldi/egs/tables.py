@@ -97,7 +97,7 @@ def read_object(cursor: Cursor, parse: Callable[[Cursor], T], key: bytes) -> T:
 
 
 def command_refusal(command: str) -> str:
-    return f"this runs the command {command!r}; if you trust it, pass allow_commands=True"
+    return f"this runs the command {command!r}; if you trust it, pass allow_commands=True (--allow-commands)"
 
 
 class Table(Generic[T]):

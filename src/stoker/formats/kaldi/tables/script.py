@@ -119,7 +119,7 @@ def _open(paths: Strings, lists: Files, allow_commands: bool) -> Files:
     if commands and not allow_commands:
         raise StokerError(
             f"{lists.paths[0]} holds commands, such as {paths[commands[0]]!r}. They run only with "
-            "allow_commands=True; pass that if you trust the file."
+            "allow_commands=True (--allow-commands); pass that if you trust the file."
         )
     return Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
 
