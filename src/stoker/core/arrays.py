@@ -29,7 +29,8 @@ def spread(starts: Ints, counts: Ints) -> Ints:
     array([10, 11,  5,  6,  7])
     """
     offsets = offsets_of(counts)
-    return np.arange(offsets[-1], dtype=np.int64) + (starts - offsets[:-1]).repeat(counts)
+    shifts: Ints = (starts - offsets[:-1]).repeat(counts)
+    return np.arange(offsets[-1], dtype=np.int64) + shifts
 
 
 def runs(values: Array) -> Ints:

@@ -39,7 +39,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
-    __all__ = sorted(_HOMES)
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
@@ -49,4 +49,4 @@ if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
         return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted(_HOMES)

@@ -30,10 +30,8 @@ def from_arrays(
     >>> source["1"]["feats"].shape, int(source["1"]["speaker"])
     ((3, 2), 9)
     """
-    if not isinstance(streams, Mapping | None):
-        named = {"data": streams, **named}
-    else:
-        named = {**(streams or {}), **named}
+    given = streams if isinstance(streams, Mapping | None) else {"data": streams}
+    named = {**(given or {}), **named}
     sizes = {name: values.shape[0] if is_sparse(values) else len(values) for name, values in named.items()}
     if len(set(sizes.values())) != 1:
         raise ValueError(f"expected one or more streams with the same number of records; got {sizes}")

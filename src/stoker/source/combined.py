@@ -21,7 +21,8 @@ class Taken(Rearranged):
 
     def __init__(self, base: Column, records: Ints) -> None:
         if isinstance(base, Taken):
-            base, records = base.base, base.records[records]
+            records = base.records[records]
+            base = base.base
         self.base, self.records = base, records
         self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
         if base.lengths is None or base.stream.timed:

@@ -73,8 +73,9 @@ class _HeldFrames(_Held):
         self._addresses = np.zeros(len(base.lengths), np.int64)  # Pages that stay zero take no memory.
 
     def _missing(self, records: Ints) -> Ints:
-        missing = records[self._addresses[records] == 0]
-        return missing[np.sort(np.unique(missing, return_index=True)[1])]  # A window gives the order on disk.
+        missing: Ints = records[self._addresses[records] == 0]
+        _, firsts = np.unique(missing, return_index=True)
+        return missing[np.sort(firsts)]  # A window gives the order on disk.
 
     def _keep(self, records: Ints, slab: Array, at: Ints) -> None:
         self._kept[id(slab)] = slab

@@ -38,7 +38,7 @@ def read_transition_model(name: PathLike) -> TransitionModel:
         end = _END.search(data, max(len(data) - len(block) - 16, 0))
         if end or b"<TransitionModel>" not in data[:4096] or len(data) > MOST_MODEL_BYTES:
             break
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise FormatError("this is UTF-16; save it as UTF-8.", file=name)
     try:
         text = bytes(data[: end.start()] if data and end else b"")
