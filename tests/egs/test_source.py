@@ -9,6 +9,7 @@ import pytest
 
 import stoker as st
 from stoker import egs
+from stoker.core.files import Files
 from tests.egs.corpus import LEFT, PDFS, STEP, chain_egs, egs_directory, plain_egs
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -206,3 +207,22 @@ def test_a_damaged_graph_is_named():
 def test_refusals(table, message):
     with pytest.raises(st.StokerError, match=message):
         batches(st.read_egs(table))
+
+
+@pytest.mark.parametrize("table", ["scp:net.scp", "scp,p:net.scp", "ark,p:net.*.ark"])
+def test_a_failing_network_loses_no_egs(table, monkeypatch):
+    examples, read_range = list(plain_egs()), Files.read_range
+    for i in range(2):
+        egs.write(f"ark,scp:net.{i}.ark,net.{i}.scp", examples[i::2])
+    Path("net.scp").write_text(Path("net.0.scp").read_text() + Path("net.1.scp").read_text())
+
+    def failing(files, file, *span):
+        if files.paths[file] == "net.1.ark":
+            raise st.StokerError("7 attempts failed")
+        return read_range(files, file, *span)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Files, "read_range", failing)
+        with pytest.raises(st.StokerError, match="attempts failed"):
+            st.read_egs(table)
+    assert len(st.read_egs(table)) == len(examples)

@@ -33,7 +33,7 @@ from stoker.formats.kaldi.egs.tables import (
     script_lines,
     walk_archive,
 )
-from stoker.formats.kaldi.inputs import blocks_from, is_sequential
+from stoker.formats.kaldi.inputs import blocks_from, is_command, is_sequential
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
 logger = logging.getLogger("stoker")
@@ -141,6 +141,11 @@ class Scan:
             logger.warning("%s (going on, as the flag 'p' asks)", error)
 
 
+def _is_damage(error: StokerError, name: str) -> bool:
+    """Tell a fault of the input, or its failed command, from one of the network, which must lose no egs."""
+    return isinstance(error, FormatError) or is_command(name)
+
+
 def walk(
     files: Files, file: int, parser: EgParser, forgive: Callable[[StokerError], None] | None
 ) -> Iterator[tuple[bytes, Eg, Cursor]]:
@@ -150,7 +155,7 @@ def walk(
             for key, eg in walk_archive(cursor, parser):
                 yield key, eg, cursor
     except StokerError as error:
-        if forgive is None:
+        if forgive is None or not _is_damage(error, files.paths[file]):
             raise
         forgive(error)
 
@@ -249,6 +254,8 @@ def _scan_entries(scan: Scan, lists: _Lists, files: Files, found: "array[int]") 
                         eg = read_object(cursor, scan.parser, key)
                         cursor.fill(1 << 20)  # A command's status counts once its output has ended.
             except StokerError as error:
+                if not _is_damage(error, files.paths[file]):
+                    raise
                 scan.faults[entry] = error if isinstance(error, FormatError) else FormatError(str(error))
                 continue
             found.append(entry)
