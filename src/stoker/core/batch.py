@@ -1,7 +1,10 @@
 """One training step's arrays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+T = TypeVar("T")
 
 
 class StreamData(NamedTuple):
@@ -11,39 +14,49 @@ class StreamData(NamedTuple):
     lengths: Any
 
 
+class _Names(Generic[T]):
+    """A string for each row, made into a list only if somebody looks."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"_{name}"
+
+    def __get__(self, batch: "Batch | None", owner: type) -> T:
+        names = getattr(batch, self._name, None)
+        if not (names is None or isinstance(names, list)):
+            setattr(batch, self._name, names := list(names))
+        return cast(T, names)
+
+    def __set__(self, batch: "Batch", names: Sequence[str] | None) -> None:
+        setattr(batch, self._name, names)
+
+
+# Lightning and FSDP cast a dataclass field by field. Any other mapping they rebuild from its items alone.
+@dataclass(init=False, repr=False, eq=False)
 class Batch(Mapping[str, StreamData]):
     """Maps stream names to `(data, lengths)`. It belongs to the caller and is never overwritten.
 
     `data` is (rows, frames, ...) for sequences, and (rows, ...) under `Frames` and for streams without
     a time axis. Sparse data is one CSR matrix with a row per real frame. Text is a list of `str`.
-    `weights` (from a mix or multilingual egs) and `resets` (under `Truncated`) have one value per row,
-    or are `None`.
+    `ids` has the id of each row's record, and the empty string for a row without one. `corpus` and `weights`
+    (from a mix or multilingual egs) and `resets` (under `Truncated`) have one value per row, or are `None`.
     """
+
+    _streams: Mapping[str, StreamData]
+    ids: _Names[list[str]] = _Names()
+    corpus: _Names[list[str] | None] = _Names()
+    weights: Any = None
+    resets: Any = None
 
     def __init__(
         self,
-        streams: Mapping[str, StreamData],
+        _streams: Mapping[str, StreamData],
         ids: Sequence[str] = (),
         corpus: Sequence[str] | None = None,
         weights: Any = None,
         resets: Any = None,
     ) -> None:
-        self._streams, self._ids, self._corpus = streams, ids, corpus
+        self._streams, self._ids, self._corpus = _streams, ids, corpus
         self.weights, self.resets = weights, resets
-
-    @property
-    def ids(self) -> list[str]:
-        """The id of each row's record. An idle slot of `Truncated` has the empty string."""
-        if not isinstance(self._ids, list):
-            self._ids = list(self._ids)
-        return self._ids
-
-    @property
-    def corpus(self) -> list[str] | None:
-        """The name of each row's corpus in a mix, or of its output in multilingual egs."""
-        if not (self._corpus is None or isinstance(self._corpus, list)):
-            self._corpus = list(self._corpus)
-        return self._corpus
 
     def map_arrays(self, function: Callable[[Any], Any]) -> "Batch":
         """Return the batch with `function` applied to all data, lengths, weights and resets."""

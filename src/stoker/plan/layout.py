@@ -25,6 +25,7 @@ class Layout:
     multiple: int = 1  # That longest is rounded up to a multiple of this.
     single_frames: bool = False  # Every row is one frame, and the batch has no time axis.
     resets: NDArray[np.bool_] | None = None
+    keeps_shape: bool = False  # A batch never loses a row, and is never 0 frames wide.
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -43,7 +44,7 @@ class Layout:
     def without(self, records: list[int]) -> "Layout":
         """Return the layout without these records. Slots keep their rows, and are left empty."""
         gone = np.isin(self.records, records)
-        if self.resets is not None:
+        if self.resets is not None or self.keeps_shape:
             return replace(self, records=np.where(gone, -1, self.records))
         return self.rows(~gone, offsets_of(~gone)[self.bounds])
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from stoker.plan.frames import plan_frames
 from stoker.plan.layout import Plan
 from stoker.plan.order import Records
-from stoker.plan.sequences import plan_buckets, plan_sequences
+from stoker.plan.sequences import FullRows, plan_buckets, plan_sequences
 from stoker.plan.slots import plan_slots
 
 _LARGEST = 2**40
@@ -22,7 +22,7 @@ class Packer(ABC):
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name == "by" or value is None:
+            if name in ("by", "pad_rows") or value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, numbers.Real):
                 raise TypeError(f"{name} must be a number; got {value!r}")
@@ -53,6 +53,7 @@ class _WholeRecords(Packer):
     _: KW_ONLY
     max_frames: int | None = None
     pad_to_multiple: int = 1
+    pad_rows: bool = False
 
     def longest_record(self) -> int | None:
         return self.max_frames and self.max_frames // self.pad_to_multiple * self.pad_to_multiple
@@ -62,7 +63,8 @@ class _WholeRecords(Packer):
 class Sequences(_WholeRecords):
     """Batches of `size` records as they come, or of as many as fit in `max_frames` with their padding.
 
-    `pad_to_multiple` rounds every time axis up, which bounds the number of shapes.
+    `pad_to_multiple` rounds every time axis up, and `pad_rows` fills each batch up with empty rows. Together
+    they leave one shape for each padded length, which is what a compiled model needs.
     """
 
     size: int | None = None
@@ -73,7 +75,9 @@ class Sequences(_WholeRecords):
             raise ValueError("Sequences needs a size or max_frames")
 
     def plan(self, records: Records) -> Plan:
-        return plan_sequences(records, self.size, self.max_frames, self.pad_to_multiple)
+        plan = plan_sequences(records, self.size, self.max_frames, self.pad_to_multiple)
+        rows = FullRows(records.lengths, self.size, self.max_frames)
+        return replace(plan, full_rows=rows) if self.pad_rows else plan
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,6 +87,7 @@ class Buckets(_WholeRecords):
     `max_seconds` gives that cap for streams whose rate is known. `max_records` caps the rows. For attention
     models, `quadratic_frames` is the length at which a record costs twice its frames, so that long records get
     smaller batches: a row of n frames counts as `n + n * n / quadratic_frames`. Try 1500 for 10 ms frames.
+    `pad_to_multiple` and `pad_rows` are as for `Sequences`.
     """
 
     _: KW_ONLY
@@ -107,9 +112,11 @@ class Buckets(_WholeRecords):
 
     def plan(self, records: Records) -> Plan:
         assert self.max_frames is not None
-        return plan_buckets(
+        plan = plan_buckets(
             records, self.max_frames, self.max_records, self.quadratic_frames, self.pad_to_multiple
         )
+        rows = FullRows(records.lengths, self.max_records, self.max_frames, self.quadratic_frames)
+        return replace(plan, full_rows=rows) if self.pad_rows else plan
 
 
 @dataclass(frozen=True, repr=False)

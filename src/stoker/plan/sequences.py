@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core.arrays import Ints, runs
+from stoker.core.arrays import Ints, offsets_of, runs, spread
 from stoker.plan.dealing import Batches, BatchPlan
 from stoker.plan.layout import Layout, Plan
 from stoker.plan.order import Records, permutation, shuffle_within, stable_order
@@ -13,18 +13,43 @@ _NO_LIMIT = 2**62
 
 
 @dataclass(frozen=True, eq=False)
+class FullRows:
+    """Adds empty rows to each batch, up to the most that its padded length allows."""
+
+    lengths: Ints
+    max_records: int | None
+    max_frames: int | None
+    quadratic_frames: float | None = None
+
+    def pad(self, layout: Layout) -> Layout:
+        counts, longest = np.diff(layout.bounds), np.ones(len(layout), np.int64)
+        np.maximum.at(longest, np.repeat(np.arange(len(layout)), counts), self.lengths[layout.records])
+        widths, rows = padded(longest, layout.multiple), np.full(len(layout), self.max_records or _NO_LIMIT)
+        if self.max_frames:
+            costs = widths + widths * widths * (1 / self.quadratic_frames if self.quadratic_frames else 0.0)
+            rows = np.clip((self.max_frames / costs).astype(np.int64), 1, rows)
+        bounds = offsets_of(rows)
+        records = np.full(bounds[-1], -1)
+        records[spread(bounds[:-1], counts)] = layout.records
+        return replace(layout, records=records, bounds=bounds, keeps_shape=True)
+
+
+@dataclass(frozen=True, eq=False)
 class RecordPlan(BatchPlan):
     order: Ints  # Item `i` is record `order[i]`.
     multiple: int
+    full_rows: FullRows | None = None
     unit = "records"
 
     def lay_out(self, items: Ints, bounds: Ints) -> Layout:
-        return Layout(self.order[items], bounds, multiple=self.multiple)
+        layout = Layout(self.order[items], bounds, multiple=self.multiple)
+        return self.full_rows.pad(layout) if self.full_rows else layout
 
     def hold_back(self, world_size: int) -> tuple[Plan, Ints]:
         # The spare step lets the stream's last batches be split, however few records follow.
         used, unused = self.batches.whole_steps(world_size, spare_steps=int(world_size > 1))
-        return replace(self, batches=self.batches.take(used)), self.layout(self.batches.take(unused)).records
+        kept = self.layout(self.batches.take(unused)).records
+        return replace(self, batches=self.batches.take(used)), kept[kept >= 0]
 
 
 def padded(lengths: Ints, multiple: int) -> Ints:

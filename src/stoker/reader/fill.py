@@ -168,7 +168,9 @@ class _Filling:
             self.widths = [width] * len(layout)
             at = np.arange(0, (len(self.counts) + 1) * width, width)
         else:
-            longest = (int(self.counts[start:stop].max(initial=0)) for start, stop in rows.spans)
+            longest = (
+                int(self.counts[start:stop].max(initial=layout.keeps_shape)) for start, stop in rows.spans
+            )
             self.widths = [-(-frames // layout.multiple) * layout.multiple for frames in longest]
             at = offsets_of(np.array(self.widths).repeat(rows.sizes))
         out = memory.empty((int(at[-1]), *shape), self.stream.dtype)
@@ -195,21 +197,26 @@ class _Filling:
         rows = self.rows
         values = self.column.load(rows.records, rows.memo)
         self.counts = rows.spread(np.ones(len(values), np.int64))
+        if self.stream.collate:  # What it makes has no place for an empty row.
+            return [
+                self.stream.collate(values[a:b]) for a, b in itertools.pairwise(rows.busy_bounds.tolist())
+            ]
         if rows.busy is not None:
             by_row = dict(zip(rows.busy.tolist(), values, strict=True))
             values = [
                 by_row.get(row, "" if self.stream.kind == "text" else None) for row in range(len(self.counts))
             ]
-        collate = self.stream.collate or (list if self.stream.kind in ("text", "object") else self._stacked)
+        collate = list if self.stream.kind in ("text", "object") else self._stacked
         return [collate(part) for part in rows.split(values)]
 
     def _stacked(self, values: list[Any]) -> Array:
-        if len(shapes := {np.shape(value) for value in values}) > 1:
+        if len(shapes := {np.shape(value) for value in values if value is not None}) > 1:
             raise RecordError(
                 f"the records of a batch must have one shape, but these have {sorted(shapes)[:3]}. "
                 "Give them one size, for images with stoker.transforms.Scale."
             )
-        return np.array(values, self.stream.dtype)
+        empty = np.zeros(next(iter(shapes), ()), self.stream.dtype)
+        return np.array([empty if value is None else value for value in values], self.stream.dtype)
 
 
 def _steps(totals: list[int]) -> list[int]:

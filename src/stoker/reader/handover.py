@@ -1,6 +1,5 @@
 """Handing batches to PyTorch and JAX. This runs on the filling threads."""
 
-import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +17,12 @@ class HandOver:
     def __call__(self, batch: Batch) -> Batch:
         return batch
 
-    def deliver(self, batch: Batch) -> None:
+    def begin(self) -> None:
+        """Note the settings of the training loop's thread, before a pass."""
+
+    def deliver(self, batch: Batch) -> Batch:
         """Do what must happen on the training loop's own thread."""
+        return batch
 
 
 def _converter(dense: Callable[[Any], Any], sparse: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -49,41 +52,45 @@ class _ToTorch(HandOver):
 
         self.device = None if device is None else torch.device(device)
         self._convert = _converter(torch.from_numpy, sparse_to_torch)
-        self._local = threading.local()
+        self._stream: Any = None  # For CUDA. A stream of our own lets copies overlap compute.
         with warnings.catch_warnings():  # PyTorch says once that CSR is in beta. Users did not choose it.
             warnings.simplefilter("ignore", UserWarning)
             torch.zeros(1, 1).to_sparse_csr()
-        if self.device is not None and self.device.type == "cuda":
-            if not torch.cuda.is_available():
-                raise ValueError(f"device={device!r}, but PyTorch finds no CUDA device")
-            if self.device.index is None:  # The current device is a setting of each thread.
-                self.device = torch.device("cuda", torch.cuda.current_device())
+        # Counting devices leaves CUDA unstarted, so that the process can still fork its ranks.
+        if self.device is not None and self.device.type == "cuda" and not torch.cuda.device_count():
+            raise ValueError(f"device={device!r}, but PyTorch finds no CUDA device")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ToTorch, (self.device,)
 
-    def __call__(self, batch: Batch) -> Batch:
-        batch = batch.map_arrays(self._convert)
-        if self.device is None:
-            return batch
-        if self.device.type != "cuda":
-            return batch.to(self.device)
-        import torch
-
-        # A stream of this thread's own lets the copy overlap compute. Only this thread waits for it.
-        if not hasattr(self._local, "stream"):
-            self._local.stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(self.device), torch.cuda.stream(self._local.stream):
-            batch = batch.pin_memory().to(self.device, non_blocking=True)
-        self._local.stream.synchronize()
-        return batch
-
-    def deliver(self, batch: Batch) -> None:
+    def begin(self) -> None:
         if self.device is None or self.device.type != "cuda":
             return
         import torch
 
-        stream = torch.cuda.current_stream(self.device)
+        # The current device belongs to the loop's thread, and launchers often set it after the reader is made.
+        index = torch.cuda.current_device() if self.device.index is None else self.device.index
+        if self._stream is None or self._stream.device.index != index:  # Each stream keeps its own memory.
+            self._stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+    def __call__(self, batch: Batch) -> Batch:
+        batch, stream = batch.map_arrays(self._convert), self._stream
+        if stream is None:
+            return batch
+        import torch
+
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            batch = batch.pin_memory().to(stream.device, non_blocking=True)
+            # Only this thread waits for the copy, and it sleeps rather than spins.
+            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]
+        return batch
+
+    def deliver(self, batch: Batch) -> Batch:
+        if self._stream is None:  # Other kinds of device may not be safe to use from several threads.
+            return batch if self.device is None else batch.to(self.device)
+        import torch
+
+        stream = torch.cuda.current_stream(self._stream.device)
 
         def lend(value: Any) -> None:
             """Keep the allocator from reusing the memory while the loop's stream still works on it."""
@@ -95,6 +102,7 @@ class _ToTorch(HandOver):
                     part.record_stream(stream)
 
         batch.map_arrays(lend)
+        return batch
 
 
 class _ToJax(HandOver):
@@ -106,9 +114,10 @@ class _ToJax(HandOver):
         self.device = device
 
         def put(value: Any) -> Any:
-            return jax.device_put(value, jax.devices(device)[0] if isinstance(device, str) else device)
+            place = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+            return jax.device_put(value, place)
 
-        self._convert = _converter(put, lambda matrix: put(BCSR.from_scipy_sparse(matrix)))
+        self._convert = _converter(put, lambda matrix: put(BCSR.from_scipy_sparse(matrix)))  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ToJax, (self.device,)

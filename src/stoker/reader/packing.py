@@ -42,6 +42,12 @@ class Packed:
     faults: dict[int, FormatError]  # The records that were left out, by their old numbers.
 
     @property
+    def reads_ahead(self) -> bool:
+        """Whether the records of a window are read in their order on disk before its first batch."""
+        slots = self.plan.cuts_records and self.plan.held_frames is None  # Their windows are no runs on disk.
+        return self.records.shuffle and self.records.window_frames is not None and not slots
+
+    @property
     def holds_everything(self) -> bool:
         """Whether a window is small enough to keep in memory, which is quicker than reading single frames."""
         frames = self.plan.held_frames

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 from typing import NamedTuple
 
 
@@ -42,6 +43,11 @@ def resolve(rank: int | None, world_size: int | None) -> Share:
     if not 0 <= rank < world_size:
         raise ValueError(f"{rank=} must be at least 0 and below {world_size=}")
     return Share(rank, world_size)
+
+
+def called_from(*modules: str) -> bool:
+    """Tell whether code of one of these modules is waiting for this call."""
+    return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
 
 
 def in_loader_worker() -> bool:

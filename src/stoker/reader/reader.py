@@ -3,12 +3,11 @@
 import logging
 import operator
 import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -26,6 +25,7 @@ from stoker.reader import checkpoint, ranks
 from stoker.reader.checkpoint import Position
 from stoker.reader.epochs import Epochs
 from stoker.reader.handover import hand_over
+from stoker.reader.lightning import Expected, Sampler
 from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
 from stoker.reader.ranks import Share
@@ -34,6 +34,11 @@ from stoker.reader.stretch import Done, Filler
 from stoker.source.base import Source, is_single_pass
 
 log = logging.getLogger("stoker")
+
+_NO_DATA_LOADER = (
+    "a Reader makes its own batches, and inside a DataLoader it would repeat records or their order, or lose "
+    "some. Iterate over the reader itself, or over reader.dataloader(workers=N)."
+)
 
 
 class Reader:
@@ -91,8 +96,12 @@ class Reader:
         self._position = Position()
         self._pass: object | None = None  # The pass that began the epoch, if one has.
         self._finished = False  # Whether that pass has handed over the epoch's last batch.
+        self._before = self._position  # Where that pass was before the batch that it handed over last.
+        self._looks_ahead = False  # Whether the loop holds that batch back for its next step.
+        self._resolved: Share | None = None
         self._process = os.getpid()
         self.stats = Stats()
+        self._expected = Expected()
         if None not in self._given:
             ranks.resolve(*self._given)
         self._check_before_training(ranks.likely_world_size(self._given[1]))
@@ -109,11 +118,20 @@ class Reader:
         if world_size > 1 and options.remainder == "split" and getattr(options.packer, "size", None) == 1:
             raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
 
-    @cached_property
+    @property
     def _share(self) -> Share:
-        share = ranks.resolve(*self._given)
-        log.info("reading as rank %d of %d", *share)
-        return share
+        # A reader that seemed alone asks again: the ranks may be started after its first use, from copies of it.
+        if self._resolved is None or self._resolved.world_size == 1:
+            share = ranks.resolve(*self._given)
+            if share != self._resolved:
+                log.info("reading as rank %d of %d", *share)
+            self._resolved = share
+        return self._resolved
+
+    @property
+    def batch_sampler(self) -> Sampler:
+        """For Lightning, which keeps the reader's epoch in step with its own through this."""
+        return Sampler(self, sized=True)
 
     @property
     def rank(self) -> int:
@@ -136,6 +154,8 @@ class Reader:
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed over, as a few hundred bytes of JSON."""
         position = Position(self.epoch + 1) if self._finished else self._position
+        if self._looks_ahead and self._pass is not None:
+            position = self._before
         return checkpoint.to_state(position, self._fingerprint)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -154,57 +174,68 @@ class Reader:
 
     def __getitem__(self, k: int) -> Batch:
         """Return batch `k` of the epoch in progress, or else of the next one. The position does not move."""
-        self._refuse_data_loader(sys._getframe(1).f_globals.get("__name__", ""))
+        if ranks.called_from("torch.utils.data._utils.fetch"):
+            raise TypeError(_NO_DATA_LOADER)
+        self._hand_over.begin()
         whole, rest = self._epochs.dealt(self._position, self._share)
         k = range(whole.schedule.steps)[operator.index(k)]
         skipped = whole.schedule.steps - rest.schedule.steps
         filled = whole.fill(self._filler, k) if k < skipped else rest.fill(self._filler, k - skipped)
         for error in filled.skipped.values():
             log.warning("skipped a bad record: %s", error)
-        self._hand_over.deliver(filled.batch)
-        return filled.batch
+        return self._hand_over.deliver(filled.batch)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        self._refuse_data_loader()
         threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
-        return self._run(
+        return self._new_pass(
             lambda: prefetch(self._epochs.tasks(self._position, self._share, self._filler), threads)
         )
 
     def __repr__(self) -> str:
         return f"<Reader of {self._epochs.options.packer}, epoch {self.epoch}>"
 
-    def dataloader(self, workers: int, *, multiprocessing_context: Any = None) -> "Loader":
+    def dataloader(
+        self, workers: int, *, multiprocessing_context: Any = None, sized: bool = True
+    ) -> "Loader":
         """Return the same batches, filled by worker processes. That gives slow Python functions more cores.
 
         The epoch, the position and the statistics stay in this reader. `multiprocessing_context` is as for
-        PyTorch's `DataLoader`, such as "spawn", for which the source and its functions must pickle.
+        PyTorch's `DataLoader`, such as "spawn", for which the source and its functions must pickle. `sized=False`
+        hides the length, for a trainer that would take every epoch to be as long as the first.
         """
         if _at_least(0, workers=workers) and is_single_pass(self._epochs.source):
             raise ValueError("each worker must open the stream itself, but this one can be read only once")
         with needs_extra("torch"):
             from stoker.reader.workers import results_from_workers
 
-        def results() -> Generator[Done, None, None]:
-            work = (self._epochs, self._position, self._share, self._filler)
-            return results_from_workers(*work, workers, multiprocessing_context)
+        start = partial(self._start, results_from_workers, workers, multiprocessing_context)
+        return Loader(self, partial(self._new_pass, start) if workers else self.__iter__, sized)
 
-        return Loader(self, (lambda: self._run(results)) if workers else self.__iter__)
+    def _start(
+        self, results: Callable[..., Generator[Done, None, None]], *options: Any
+    ) -> Generator[Done, None, None]:
+        return results(self._epochs, self._position, self._share, self._filler, *options)
 
-    def _refuse_data_loader(self, caller: str = "") -> None:
-        if caller.startswith("torch.utils.data.") or (
-            os.getpid() != self._process and ranks.in_loader_worker()
+    def _refuse_data_loader(self) -> None:
+        """Refuse to be wrapped where every worker would read the same, or where the batches are dealt again."""
+        shared_by_workers = os.getpid() != self._process or self._given[0] is None
+        if (shared_by_workers and ranks.in_loader_worker()) or (
+            self.world_size > 1 and ranks.called_from("accelerate.data_loader")
         ):
-            raise TypeError(
-                "a Reader makes its own batches, and inside a DataLoader it would repeat records or their order. "
-                "Iterate over the reader itself, or over reader.dataloader(workers=N)."
-            )
+            raise TypeError(_NO_DATA_LOADER)
+
+    def _new_pass(self, start: Callable[[], Generator[Done, None, None]]) -> Generator[Batch, None, None]:
+        if self._finished:  # A loop that counts its steps never asks for the batch after the last.
+            self._move_to(Position(self.epoch + 1))
+        return self._run(start)
 
     def _move_to(self, position: Position) -> None:
         self._position, self._pass, self._finished = position, None, False
 
     def _run(self, start: Callable[[], Generator[Done, None, None]]) -> Generator[Batch, None, None]:
         """Hand over the batches of one pass, and keep the position and the statistics."""
+        self._refuse_data_loader()
+        self._hand_over.begin()
         if self._pass is not None:
             self._move_to(Position(self.epoch + 1))
         this, world_size, number = object(), self.world_size, -1
@@ -221,13 +252,15 @@ class Reader:
                     for step, filled in enumerate(batches, first):
                         if filled.skipped:
                             self._count_skipped(filled.skipped.values())
-                        self._hand_over.deliver(filled.batch)
+                        batch, self._before = self._hand_over.deliver(filled.batch), self._position
                         self._position = self._position.advanced(world_size, 1, outline.seen)
                         self._pass, self._finished = this, step == last_step
                         self.stats._add(filled, began, resumed)
-                        yield filled.batch
+                        yield batch
                         resumed = time.perf_counter()
                         if self._pass is not this:
+                            if step == last_step:
+                                return
                             raise RuntimeError(
                                 "the reader was moved or iterated anew while this pass was running"
                             )
@@ -236,6 +269,7 @@ class Reader:
                     if outline.idle_steps and first + len(batches) >= outline.steps:
                         self._position = self._position.advanced(world_size, outline.idle_steps, outline.seen)
             self._move_to(Position(self.epoch + 1))
+            self._looks_ahead = False
         finally:
             if self._pass is this and self._finished:
                 self._move_to(Position(self.epoch + 1))
@@ -259,14 +293,23 @@ class Reader:
 class Loader:
     """A reader's batches from worker processes. It is no `DataLoader`, so no framework shards it again."""
 
-    def __init__(self, reader: Reader, batches: Callable[[], Iterator[Batch]]) -> None:
-        self.reader, self._batches = reader, batches
+    def __init__(self, reader: Reader, batches: Callable[[], Iterator[Batch]], sized: bool) -> None:
+        self.reader, self._batches, self._sized = reader, batches, sized
+        self.batch_sampler = Sampler(reader, sized=sized)
 
     def __iter__(self) -> Iterator[Batch]:
         return self._batches()
 
     def __len__(self) -> int:
+        if not self._sized:
+            raise TypeError("this loader was made with sized=False; ask its reader for the length")
         return len(self.reader)
+
+    def __getitem__(self, k: int) -> Batch:
+        return self.reader[k]
+
+    def __bool__(self) -> bool:
+        return True
 
     def set_epoch(self, epoch: int) -> None:
         self.reader.set_epoch(epoch)

@@ -21,6 +21,7 @@ from stoker.source.table import Table
 _TASK_SECONDS = 0.008
 _TASK_BYTES = 14 << 20
 _TASK_BATCHES = 256
+_STEPS_LOOKED_AT = 32  # At a time, to find a window's records.
 
 
 @dataclass(frozen=True)
@@ -151,19 +152,31 @@ class Stretch:
 
     def _window(self, step: int, *, read_ahead: bool) -> Window | None:
         """Return the window of a step, and forget those that are not in use at that step."""
-        packed, hold = self.packed, self.packed.plan.cuts_records
-        if self.schedule.windows is None or not (hold or (packed.records.shuffle and read_ahead)):
+        packed, hold = self.packed, self.packed.plan.cuts_records or self.packed.table.cut
+        if self.schedule.windows is None or not (hold or (packed.reads_ahead and read_ahead)):
             return None
         spans, number = self._runs_of, int(self.schedule.windows[step])
         self._windows = {n: w for n, w in self._windows.items() if spans[n][0][0] <= step < spans[n][-1][1]}
         if number not in self._windows:
             records = None
-            if not hold:
-                layouts = (self.schedule.layout(max(a, step), b) for a, b in spans[number] if b > step)
-                records = self._as_on_disk(np.concatenate([layout.records for layout in layouts]))
+            if read_ahead and packed.reads_ahead:
+                left = [(max(start, step), stop) for start, stop in spans[number] if stop > step]
+                records = self._as_on_disk(self._records_in(left))
             options = {"hold": hold, "everything": packed.holds_everything}
             self._windows[number] = Window(packed.table, packed.records.lengths, records=records, **options)
         return self._windows[number]
+
+    def _records_in(self, spans: list[tuple[int, int]]) -> Ints:
+        """Return the records that these steps read. Of frames in random order, a few steps show nearly all."""
+        needed, found = np.zeros(len(self.packed.table), np.bool_), [np.zeros(0, np.int64)]
+        for start, stop in spans:
+            for first in range(start, stop, _STEPS_LOOKED_AT):
+                records = self.schedule.layout(first, min(first + _STEPS_LOOKED_AT, stop)).records
+                found.append(records[(records >= 0) & ~needed[records]])
+                needed[found[-1]] = True
+                if self.packed.plan.cuts_records and not len(found[-1]):
+                    return np.unique(np.concatenate(found))
+        return np.unique(np.concatenate(found))
 
     def _as_on_disk(self, records: Ints) -> Ints:
         return records[np.argsort(records if self._places is None else self._places[records])]

@@ -61,6 +61,15 @@ class TableColumn(InFiles):
 class FloatColumn(TableColumn, DenseColumn):
     """Matrices, vectors and single floats. A vector is read as a matrix of one column."""
 
+    def warm(self, records: Ints, memo: Memo) -> None:
+        files, offsets, sizes = self.ranges(records)
+        if "first_rows" in self.arrays:  # A range may be a small part of a long recording.
+            plain = np.isin(self.forms[records], (c.FLOATS, c.DOUBLES))
+            row_bytes = sizes // np.maximum(self.arrays["stored_rows"][records], 1)
+            offsets = offsets + plain * row_bytes * self.arrays["first_rows"][records]
+            sizes = np.where(plain, row_bytes * self.arrays["rows"][records], sizes)
+        self.files.warm(files, offsets, sizes)
+
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not out.size:
             return
