@@ -211,7 +211,7 @@ def test_refusals(table, message):
 
 @pytest.mark.parametrize("table", ["scp:net.scp", "scp,p:net.scp", "ark,p:net.*.ark"])
 def test_a_failing_network_loses_no_egs(table, monkeypatch):
-    examples, read_range = list(plain_egs()), Files.read_range
+    examples, read_range = list(plain_egs(6)), Files.read_range
     for i in range(2):
         egs.write(f"ark,scp:net.{i}.ark,net.{i}.scp", examples[i::2])
     Path("net.scp").write_text(Path("net.0.scp").read_text() + Path("net.1.scp").read_text())

@@ -186,7 +186,8 @@ class Run:
         """Return `cursor(i, after=after).sweeps` for several items."""
         facts = np.array([(leg.mark.sweep, leg.end.sweep, len(leg.items)) for leg in self.legs])
         sweep, next_sweep, count = facts[self.leg[which]].T
-        return np.where(self.items[which] + after == count, next_sweep, sweep)
+        ended: Flags = self.items[which] + after == count
+        return np.where(ended, next_sweep, sweep)
 
     def by_leg(self) -> Iterator[tuple[Leg, Ints | slice]]:
         """Yield each leg that has items, and which they are."""

@@ -63,7 +63,7 @@ def cut_slots(place: Place, limit: Limit, worker: Worker, slots: int, length: in
         busy = np.flatnonzero((stops[:joined] > boundary) & (left[:joined] > 0))
         given = boundary - starts[busy]
         facts = (done[busy] + given).tolist(), closes[busy].tolist(), (given == 0).tolist()
-        going_on = map(Queued, slot[busy].tolist(), map(run.cursor, busy), *facts)
+        going_on = map(Queued, slot[busy].tolist(), map(run.cursor, busy.tolist()), *facts)
         cursor = run.cursor(joined - 1, after=True) if joined > old else place.cursor
         return Place(cursor, (*going_on, *(queued._replace(slot=-1) for queued in queue[joined:])))
 
