@@ -87,9 +87,9 @@ def jobs(work):
     yield job("htk", "1 GB of features to HTK", f"convert 1000.ark {OUT}/a.htk", peers)
     peers = {"kaldiio, NumPy": f"{python} write_ctf 30.ark {OUT}/a.ctf"}
     yield job("ctf", "30 MB of features to CTF", f"convert 30.ark {OUT}/a.ctf", peers)
-    for name, title in {"1000": "1 GB of features", "short": "100,000 short matrices"}.items():
-        peers = {"kaldiio, ShardWriter": f"{python} write_shards {name}.ark {OUT}/%06d.tar"}
-        yield job(f"shards-{name}", f"{title} to WebDataset", f"convert {name}.ark {OUT}/a.tar", peers)
+    peers = {"kaldiio, ShardWriter": f"{python} write_shards 1000.ark {OUT}/%06d.tar"}
+    yield job("shards", "1 GB of features to WebDataset", f"convert 1000.ark {OUT}/a.tar", peers)
+    yield job("shards-short", "100,000 short matrices to WebDataset", f"convert short.ark {OUT}/a.tar", {})
     peers = {"copy-feats": "copy-feats scp:split.scp ark:/dev/null"}
     yield job("check", "Check 1 GB of features, stored compressed", "check split.scp", peers)
     peers = {"feat-to-len": "feat-to-len scp:split.scp ark:/dev/null"}
