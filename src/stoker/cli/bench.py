@@ -16,7 +16,7 @@ _SIDE = 224
 def batchable(source: Source) -> Source:
     """Scale images that may differ in size, as a training script would have to."""
     for name, stream in source.streams.items():
-        if stream.is_array and stream.shape is None and stream.dtype == np.uint8:
+        if stream.shape is None and stream.dtype == np.uint8:
             from stoker.transforms import Scale
 
             print(f"Scaling {name} to {_SIDE} x {_SIDE}")
