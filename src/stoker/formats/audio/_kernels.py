@@ -6,16 +6,27 @@ from numpy.typing import NDArray
 from stoker.core._numbers import parse_float
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
-
-# The columns of a header. DATA is the byte at which PCM starts.
-CODING, FRAMES, RATE, CHANNELS, DATA = range(5)
-# Codings: from a manifest, so not known yet; PCM of each type; anything that libsndfile decodes.
-UNREAD, UINT8, INT16, INT24, INT32, FLOAT32, FLOAT64, LIBRARY = range(8)
-SAMPLE_BYTES = np.array([0, 1, 2, 3, 4, 4, 8, 0])
-# What became of a header. FOREIGN ones are left to libsndfile.
-PARSED, NEEDS_MORE, FOREIGN, CUT_SHORT = range(4)
-# In place of a channel's number.
-ALL_CHANNELS, MEAN_CHANNEL = -1, -2
+from stoker.formats.audio.codes import (
+    ALL_CHANNELS,
+    CHANNELS,
+    CODING,
+    CUT_SHORT,
+    DATA,
+    FLOAT32,
+    FLOAT64,
+    FOREIGN,
+    FRAMES,
+    INT16,
+    INT32,
+    LIBRARY,
+    MEAN_CHANNEL,
+    NEEDS_MORE,
+    PARSED,
+    RATE,
+    SAMPLE_BYTES,
+    UINT8,
+    UNREAD,
+)
 
 _RIFF, _WAVE, _FMT, _DATA, _FLAC = (
     int.from_bytes(tag, "little") for tag in (b"RIFF", b"WAVE", b"fmt ", b"data", b"fLaC")

@@ -9,7 +9,7 @@ from stoker.core.arrays import Array, Ints, as_bytes
 from stoker.core.errors import StokerError
 from stoker.core.files import Files
 from stoker.core.stream import Stream
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
@@ -36,7 +36,7 @@ class Cuts(NamedTuple):
 def pick_of(channel: Channel) -> int:
     """Return the `channel` option as a number."""
     if channel is None or channel == "mean":
-        return k.ALL_CHANNELS if channel is None else k.MEAN_CHANNEL
+        return c.ALL_CHANNELS if channel is None else c.MEAN_CHANNEL
     if not isinstance(channel, int | np.integer) or not 0 <= channel < 1 << 16:
         raise ValueError(f"{channel=} must be a number from 0, 'mean', or None for all channels")
     return int(channel)
@@ -48,7 +48,7 @@ def audio_column(
     """Return the whole recordings in these byte ranges, given their headers from `probe`."""
     starts, picks = np.zeros(len(file), np.int64), np.full(len(file), pick_of(channel))
     ranges = Ranges(files, *(np.asarray(array, np.int64) for array in (file, offsets, sizes)))
-    return AudioColumn(ranges, headers, Cuts(starts, headers[:, k.FRAMES].copy(), picks))
+    return AudioColumn(ranges, headers, Cuts(starts, headers[:, c.FRAMES].copy(), picks))
 
 
 class AudioColumn(InFiles, DenseColumn):
@@ -58,19 +58,19 @@ class AudioColumn(InFiles, DenseColumn):
         self.files, self.file, self.offsets, self.sizes = self._ranges = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
         self.piped = piped if piped is not None and piped.any() else None
-        good = np.flatnonzero(headers[:, k.RATE])
-        rates, width = headers[good, k.RATE], self._width(good)
+        good = np.flatnonzero(headers[:, c.RATE])
+        rates, width = headers[good, c.RATE], self._width(good)
         rate = int(rates[0]) if len(good) and (rates == rates[0]).all() else None
         self.stream = Stream("dense", () if width == 1 else (width,), rate=rate)
-        self.sliceable = self.piped is None and bool(k.SAMPLE_BYTES[headers[good, k.CODING]].all())
+        self.sliceable = self.piped is None and bool(c.SAMPLE_BYTES[headers[good, c.CODING]].all())
 
     def _width(self, good: Ints) -> int:
         """Return the channels that each record has. It is the option, not a file, that is wrong otherwise."""
-        channels, picks = self.headers[good, k.CHANNELS], self.cuts.picks[good]
+        channels, picks = self.headers[good, c.CHANNELS], self.cuts.picks[good]
         for i in np.flatnonzero(picks >= channels)[:1]:
             problem = f"there is no channel {picks[i]}: the audio has {channels[i]}, counted from 0."
             raise self._ranges.error(good[i], problem)
-        widths = np.where(picks == k.ALL_CHANNELS, channels, 1)
+        widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
         for i in np.flatnonzero(widths != widths[:1])[:1]:
             first, other = (self.files.paths[self.file[good[j]]] for j in (0, i))
             raise StokerError(
@@ -92,7 +92,7 @@ class AudioColumn(InFiles, DenseColumn):
                 _check(output, headers[one], found)
                 _decode(output, found, cuts.take(one), out, at[one])
             ranges, headers, cuts, at = ranges.take(~piped), headers[~piped], cuts.take(~piped), at[~piped]
-        if len(unread := np.flatnonzero(headers[:, k.CODING] == k.UNREAD)):
+        if len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
             found, faults = probe(*ranges.take(unread))
             if faults:
                 raise faults[min(faults)]
@@ -105,19 +105,19 @@ class AudioColumn(InFiles, DenseColumn):
         if self.piped is not None:
             records = records[~self.piped[self.file[records]]]
         file, offsets, sizes = super().ranges(records)
-        starts, frames = self.cuts.starts[records], np.maximum(self.headers[records, k.FRAMES], 1)
+        starts, frames = self.cuts.starts[records], np.maximum(self.headers[records, c.FRAMES], 1)
         first, last = (
             (sizes * (n / frames)).astype(np.int64) for n in (starts, starts + self.cuts.counts[records])
         )
         return file, offsets + first, last - first
 
     def view(self, name: View) -> Column | None:
-        return ArrayColumn(self.headers[:, k.RATE]) if name == "rate" else super().view(name)
+        return ArrayColumn(self.headers[:, c.RATE]) if name == "rate" else super().view(name)
 
 
 def _check(ranges: Ranges, stated: Ints, found: Ints) -> None:
     """Raise unless recordings are what the plan took them for."""
-    facts = [k.FRAMES, k.RATE, k.CHANNELS]
+    facts = [c.FRAMES, c.RATE, c.CHANNELS]
     for i in np.flatnonzero((stated[:, facts] != found[:, facts]).any(axis=1))[:1]:
         said, real = (
             "{} samples at {} Hz in {} channels".format(*rows[i, facts]) for rows in (stated, found)
@@ -130,24 +130,24 @@ def _check(ranges: Ranges, stated: Ints, found: Ints) -> None:
 
 
 def _decode(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
-    coded = headers[:, k.CODING] == k.LIBRARY
+    coded = headers[:, c.CODING] == c.LIBRARY
     if coded.any():
         _decode_coded(ranges.take(coded), headers[coded], cuts.take(coded), out, at[coded])
         ranges, headers, cuts, at = ranges.take(~coded), headers[~coded], cuts.take(~coded), at[~coded]
     if len(at):
         size = frame_bytes(headers)
-        offsets = ranges.offsets + headers[:, k.DATA] + cuts.starts * size
+        offsets = ranges.offsets + headers[:, c.DATA] + cuts.starts * size
         data, bounds = ranges.files.read(ranges.file, offsets, cuts.counts * size)
         _convert(
-            data, bounds, headers[:, k.CODING].copy(), headers[:, k.CHANNELS].copy(), cuts.picks, out, at
+            data, bounds, headers[:, c.CODING].copy(), headers[:, c.CHANNELS].copy(), cuts.picks, out, at
         )
 
 
 def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
-    whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * cuts.counts * headers[:, k.CHANNELS]
+    whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * cuts.counts * headers[:, c.CHANNELS]
     data, bounds = ranges.files.read(ranges.file[whole], ranges.offsets[whole], ranges.sizes[whole])
     contents = iter(np.split(data, bounds[1:-1]))
-    rows = np.column_stack([cuts.starts, cuts.counts, headers[:, [k.RATE, k.CHANNELS]], at]).tolist()
+    rows = np.column_stack([cuts.starts, cuts.counts, headers[:, [c.RATE, c.CHANNELS]], at]).tolist()
     width = out[0].size
     for i, (start, count, rate, channels, first) in enumerate(rows):
         direct = channels == width
@@ -156,7 +156,7 @@ def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Int
             ranges, i, next(contents) if whole[i] else None, start, rate, samples.reshape(count, -1)
         )
         if not direct:
-            piece = np.array([[k.FLOAT32], [channels], [cuts.picks[i]]])
+            piece = np.array([[c.FLOAT32], [channels], [cuts.picks[i]]])
             _convert(
                 as_bytes(samples),
                 np.array([0, samples.nbytes]),
@@ -171,5 +171,7 @@ def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Int
 def _convert(
     data: Array, bounds: Ints, codings: Ints, channels: Ints, picks: Ints, out: Array, at: Ints
 ) -> None:
-    if not k.convert_pcm(data, bounds, codings, channels, picks, out.reshape(-1), at * out[0].size):
+    from stoker.formats.audio._kernels import convert_pcm
+
+    if not convert_pcm(data, bounds, codings, channels, picks, out.reshape(-1), at * out[0].size):
         raise IndexError("audio would be written past the end of its array")

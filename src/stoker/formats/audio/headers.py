@@ -1,6 +1,6 @@
 """The length, sample rate and channels of many recordings, from their first bytes.
 
-Headers are the rows of one integer array, whose columns are named in `_kernels`. A row of zeros stands for a
+Headers are the rows of one integer array, whose columns are named in `codes`. A row of zeros stands for a
 recording that cannot be read.
 """
 
@@ -12,7 +12,7 @@ from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS
 from stoker.core.progress import progress
 from stoker.core.threads import map_threads
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio import sndfile
 from stoker.formats.audio.ranges import Ranges
 
@@ -25,7 +25,7 @@ Faults = dict[int, FormatError]
 
 
 def blank_headers(count: int) -> Ints:
-    return np.zeros((count, k.DATA + 1), np.int64)
+    return np.zeros((count, c.DATA + 1), np.int64)
 
 
 def probe(
@@ -64,21 +64,23 @@ def probe(
 
 
 def _probe(ranges: Ranges, heads: tuple[Bytes, Ints, Ints] | None, piped: bool) -> tuple[Ints, Faults]:
-    headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), k.NEEDS_MORE)
+    from stoker.formats.audio._kernels import parse_headers
+
+    headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.NEEDS_MORE)
     faults = Faults()
     if heads:
-        k.parse_headers(*heads, ranges.sizes, piped, headers, outcomes)
+        parse_headers(*heads, ranges.sizes, piped, headers, outcomes)
     for size in (HEAD_BYTES, _LONG_HEAD_BYTES):
-        if len(which := np.flatnonzero(outcomes == k.NEEDS_MORE)):
+        if len(which := np.flatnonzero(outcomes == c.NEEDS_MORE)):
             headers[which], outcomes[which] = _parse(ranges.take(which), size, piped)
-    for i in np.flatnonzero(outcomes != k.PARSED).tolist():
+    for i in np.flatnonzero(outcomes != c.PARSED).tolist():
         try:
-            headers[i] = _odd_header(ranges, i, headers[i] if outcomes[i] == k.CUT_SHORT else None)
+            headers[i] = _odd_header(ranges, i, headers[i] if outcomes[i] == c.CUT_SHORT else None)
         except FormatError as error:
             faults[i] = error.with_traceback(None)
-    absurd = (headers[:, k.RATE] <= 0) | (headers[:, k.FRAMES] // _MOST_FRAMES_PER_BYTE > ranges.sizes)
+    absurd = (headers[:, c.RATE] <= 0) | (headers[:, c.FRAMES] // _MOST_FRAMES_PER_BYTE > ranges.sizes)
     for i in set(np.flatnonzero(absurd).tolist()).difference(faults):
-        frames, rate = headers[i, [k.FRAMES, k.RATE]]
+        frames, rate = headers[i, [c.FRAMES, c.RATE]]
         problem = (
             f"the header is damaged: it states {frames} samples at {rate} Hz in {ranges.sizes[i]} bytes."
         )
@@ -89,7 +91,9 @@ def _probe(ranges: Ranges, heads: tuple[Bytes, Ints, Ints] | None, piped: bool) 
 
 def _parse(ranges: Ranges, size: int, piped: bool) -> tuple[Ints, Ints]:
     """Read and parse the first bytes of each range. One that cannot be read comes back as FOREIGN."""
-    headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), k.FOREIGN)
+    from stoker.formats.audio._kernels import parse_headers
+
+    headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.FOREIGN)
     counts = np.minimum(ranges.sizes, size)
     try:
         data, starts = ranges.files.read(ranges.file, ranges.offsets, counts)
@@ -97,7 +101,7 @@ def _parse(ranges: Ranges, size: int, piped: bool) -> tuple[Ints, Ints]:
         for half in np.array_split(np.arange(len(counts)), 2) if len(counts) > 1 else ():
             headers[half], outcomes[half] = _parse(ranges.take(half), size, piped)
     else:
-        k.parse_headers(data, starts[:-1], counts, ranges.sizes, piped, headers, outcomes)
+        parse_headers(data, starts[:-1], counts, ranges.sizes, piped, headers, outcomes)
     return headers, outcomes
 
 
@@ -111,13 +115,13 @@ def _odd_header(ranges: Ranges, i: int, cut_short: Ints | None) -> tuple[int, ..
     if cut_short is not None:
         raise ranges.error(
             i,
-            f"{cut_short[k.FRAMES]} samples need {cut_short[k.FRAMES] * frame_bytes(cut_short)} bytes, "
-            f"but only {size - cut_short[k.DATA]} remain. The file looks cut short; copy or write it again.",
+            f"{cut_short[c.FRAMES]} samples need {cut_short[c.FRAMES] * frame_bytes(cut_short)} bytes, "
+            f"but only {size - cut_short[c.DATA]} remain. The file looks cut short; copy or write it again.",
         )
-    return k.LIBRARY, *sndfile.describe(ranges, i), 0
+    return c.LIBRARY, *sndfile.describe(ranges, i), 0
 
 
 def frame_bytes(headers: Ints) -> Ints:
     """Return the bytes in one sample of all channels of PCM, and 0 for any other coding."""
-    sizes: Ints = k.SAMPLE_BYTES[headers[..., k.CODING]] * headers[..., k.CHANNELS]
+    sizes: Ints = c.SAMPLE_BYTES[headers[..., c.CODING]] * headers[..., c.CHANNELS]
     return sizes

@@ -19,7 +19,7 @@ from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.headers import Faults, blank_headers, frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
@@ -82,10 +82,10 @@ def index_of(listing: Listing, read_headers: bool) -> Index:
     for i in np.flatnonzero(np.isin(recording, list(prober.faults)))[: MOST_FAULTS + 1].tolist():
         faults.setdefault(i, prober.faults[int(recording[i])])
     ranges = prober.ranges.take(recording)
-    channels = np.full(count, k.ALL_CHANNELS) if listing.channels is None else listing.channels
-    for i in np.flatnonzero(channels >= headers[:, k.CHANNELS])[: MOST_FAULTS + 1].tolist():
+    channels = np.full(count, c.ALL_CHANNELS) if listing.channels is None else listing.channels
+    for i in np.flatnonzero(channels >= headers[:, c.CHANNELS])[: MOST_FAULTS + 1].tolist():
         problem = (
-            f"there is no channel {channels[i]}: the audio has {headers[i, k.CHANNELS]}, counted from 0."
+            f"there is no channel {channels[i]}: the audio has {headers[i, c.CHANNELS]}, counted from 0."
         )
         faults.setdefault(i, ranges.error(i, problem))
     starts, lengths = _in_samples(listing, ranges, headers, faults)
@@ -103,7 +103,7 @@ def index_of(listing: Listing, read_headers: bool) -> Index:
 
 def _in_samples(listing: Listing, ranges: Ranges, headers: Ints, faults: Faults) -> tuple[Ints, Ints]:
     """Return the start and length of each record, and add those that miss their recording to `faults`."""
-    frames, rates = headers[:, k.FRAMES], headers[:, k.RATE]
+    frames, rates = headers[:, c.FRAMES], headers[:, c.RATE]
     if listing.starts is None:
         return np.zeros_like(frames), frames.copy()
     spans = listing.durations if listing.ends is None else listing.ends
@@ -154,13 +154,13 @@ class _Prober:
     def settle(self, *, believe: bool) -> None:
         stated, seconds = self.recordings.stated, self.recordings.seconds
         if believe and (stated is not None or seconds is not None):
-            claimed = np.zeros(len(self.needed), bool) if stated is None else stated[:, k.RATE] > 0
+            claimed = np.zeros(len(self.needed), bool) if stated is None else stated[:, c.RATE] > 0
             claimed = claimed if seconds is None else claimed | (seconds > 0)
             present = (self.ranges.sizes > 0) & ~self.commands | self.piped[self.ranges.file]
             candidates = np.flatnonzero(self.needed & claimed & present)
             spots = candidates[:: max(math.ceil(len(candidates) / _SPOT_CHECKS), 1)]
             self._read(spots)
-            spots = spots[self.headers[spots, k.RATE] > 0]
+            spots = spots[self.headers[spots, c.RATE] > 0]
             if len(spots):
                 self._believe(candidates[self.needed[candidates]], spots)
         self._read(np.flatnonzero(self.needed))
@@ -172,15 +172,15 @@ class _Prober:
         if stated is None:
             assert seconds is not None
             stated = np.tile(first, (len(seconds), 1))
-            stated[:, k.FRAMES] = np.floor(np.nan_to_num(seconds) * first[k.RATE] + 0.5)
+            stated[:, c.FRAMES] = np.floor(np.nan_to_num(seconds) * first[c.RATE] + 0.5)
             # With fewer decimals than the rate has digits, rounding may have moved a duration by a sample.
-            sure = np.round(seconds, len(str(first[k.RATE])) - 1) != seconds
-            sure &= stated[:, k.FRAMES] < _MOST_PRECISE_FRAMES
+            sure = np.round(seconds, len(str(first[c.RATE])) - 1) != seconds
+            sure &= stated[:, c.FRAMES] < _MOST_PRECISE_FRAMES
             if size := int(frame_bytes(first)):  # The size of a PCM file betrays another rate or length.
-                spare = self.ranges.sizes - stated[:, k.FRAMES] * size
+                spare = self.ranges.sizes - stated[:, c.FRAMES] * size
                 sure &= (spare == spare[spots[0]]) | self.commands
-            stated[:, [k.CODING, k.DATA]] = 0
-        facts = [k.FRAMES, k.RATE, k.CHANNELS]
+            stated[:, [c.CODING, c.DATA]] = 0
+        facts = [c.FRAMES, c.RATE, c.CHANNELS]
         wrong = stated[spots][:, facts] != self.headers[spots][:, facts]
         if not wrong.any():
             believed = candidates[sure[candidates]]

@@ -16,7 +16,7 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.lines import refuse_wide_text
 from stoker.core.strings import Strings
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.headers import blank_headers
 from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings, ids_of
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     duration: float
     values: list[str | None]  # One for each field.
     rounded: bool = False
-    channel: int = k.ALL_CHANNELS
+    channel: int = c.ALL_CHANNELS
     piped: bool = False
     stated: tuple[int, int, int] = (0, 0, 0)  # Frames, rate and channels of the recording.
 
@@ -71,7 +71,7 @@ def read_manifest(inputs: Files, fields: Sequence[str] | None, allow_commands: b
         recordings.seconds = np.where(whole, durations, np.nan)[last]
     else:
         recordings.stated = blank_headers(len(last))
-        recordings.stated[:, [k.FRAMES, k.RATE, k.CHANNELS]] = np.array(stated)[last]
+        recordings.stated[:, [c.FRAMES, c.RATE, c.CHANNELS]] = np.array(stated)[last]
     return Listing(
         _ids(ids, distinct, recording, starts),
         recordings,
@@ -184,7 +184,7 @@ def _source(recording: Mapping[str, Any], channel: Any) -> tuple[Mapping[str, An
     for source in sources:
         channels = _get(source.get("channels"), list, "'channels'")
         if channels and (channels == wanted or (channel is None and len(sources) == 1)):
-            return source, k.ALL_CHANNELS
+            return source, c.ALL_CHANNELS
         if len(wanted) == 1 and wanted[0] in channels:
             return source, channels.index(wanted[0])
     raise ValueError("a record must be one channel of its recording, or all the channels of one file")

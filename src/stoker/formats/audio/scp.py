@@ -8,7 +8,7 @@ from stoker.core.files import Files
 from stoker.core.index import MOST_FAULTS
 from stoker.core.lines import line_number, split_lines
 from stoker.core.strings import Strings
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings
 from stoker.formats.kaldi.specifiers import parse_rxfilename
@@ -40,8 +40,10 @@ class _List:
 
 
 def _numbers(strings: Strings) -> Array:
+    from stoker.formats.audio._kernels import parse_numbers
+
     numbers = np.empty(len(strings))
-    k.parse_numbers(strings.data, strings.starts, strings.ends, numbers)
+    parse_numbers(strings.data, strings.starts, strings.ends, numbers)
     return numbers
 
 
@@ -99,7 +101,7 @@ def _segments(segments: _List, scp: _List, recordings: Recordings) -> Listing:
         problem = f"a segment cannot run from {start[i]} s to {end[i]} s."
         problem = f"the recording {names[i]!r} is not in {scp.name}." if recording[i] < 0 else problem
         faults[i] = FormatError(problem, file=segments.name)
-    picks = np.where(plain, k.ALL_CHANNELS, channels).astype(np.int64)
+    picks = np.where(plain, c.ALL_CHANNELS, channels).astype(np.int64)
     return Listing(
         segments.keys, recordings, np.maximum(recording, 0), starts, ends, channels=picks, faults=faults
     )

@@ -11,7 +11,7 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files, PathLike, expand, open_lists
 from stoker.core.index import cached_index
 from stoker.core.strings import Strings
-from stoker.formats.audio import _kernels as k
+from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import AudioColumn, Channel, Cuts, pick_of
 from stoker.formats.audio.listing import Listing, Recordings, ids_of, index_of
 from stoker.formats.audio.manifests import read_manifest
@@ -122,7 +122,7 @@ def _table(
         index = build()  # No stamp tells that a command's output has changed, or that it now works.
     arrays = index.arrays
     ranges = Ranges(index.files, arrays["file"], arrays["offsets"], arrays["sizes"])
-    picks = np.where(arrays["channels"] == k.ALL_CHANNELS, pick, arrays["channels"])
+    picks = np.where(arrays["channels"] == c.ALL_CHANNELS, pick, arrays["channels"])
     cuts = Cuts(arrays["starts"], arrays["lengths"], picks)
     columns: dict[str, Column] = {"audio": AudioColumn(ranges, arrays["headers"], cuts, arrays["piped"])}
     for i, field in enumerate(index.facts["fields"]):

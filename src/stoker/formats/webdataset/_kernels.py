@@ -6,19 +6,29 @@ from stoker.core import _libc
 from stoker.core._numbers import parse_int
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
-
-# A member's row. START is its first header. The last four are places in `text`, which holds for each member
-# its name (NAME to NAME_END), and then a link's target or the first bytes of a file (to TEXT_END).
-SHARD, START, DATA, SIZE, NAME, DOT, NAME_END, TEXT_END = range(8)
-LINK = -1  # The size of a hard link.
-IGNORED = -1  # The dot of a member that belongs to no record.
-
-# A tar's row: where its next member starts, how many bytes from there it takes to go on, and what came last.
-POSITION, NEEDED, STATE = range(3)
-IN_MEMBERS, AT_END, BAD_HEADER, BAD_EXTENSION, SPARSE = range(5)
-
-MOST_EXTENSION_BYTES = 1 << 20
-SMALL_BYTES, HEAD_BYTES = 1024, 128  # What is kept of a small file (all of it), and of a larger one.
+from stoker.formats.webdataset.codes import (
+    AT_END,
+    BAD_EXTENSION,
+    BAD_HEADER,
+    DATA,
+    DOT,
+    HEAD_BYTES,
+    IGNORED,
+    IN_MEMBERS,
+    LINK,
+    MOST_EXTENSION_BYTES,
+    NAME,
+    NAME_END,
+    NEEDED,
+    POSITION,
+    SHARD,
+    SIZE,
+    SMALL_BYTES,
+    SPARSE,
+    START,
+    STATE,
+    TEXT_END,
+)
 
 _PATH, _LINK_PATH, _SIZE, _SPARSE, _USTAR = (
     np.frombuffer(word, np.uint8) for word in (b"path=", b"linkpath=", b"size=", b"GNU.sparse.", b"ustar\0")

@@ -16,7 +16,7 @@ from stoker.core.index import MOST_FAULTS
 from stoker.core.sequential import GZIP
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.webdataset._kernels import HEAD_BYTES
+from stoker.formats.webdataset.codes import HEAD_BYTES
 from stoker.formats.webdataset.columns import Field, FieldColumn
 from stoker.source.column import DenseColumn, Pieces
 

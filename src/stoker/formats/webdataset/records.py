@@ -17,7 +17,7 @@ from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
 from stoker.formats.audio import audio_column, probe
 from stoker.formats.audio.column import Channel
-from stoker.formats.webdataset import _kernels as k
+from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import npy
 from stoker.formats.webdataset.columns import Field, IntegerColumn, PictureColumn, ValueColumn
 from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, Decoder, kind_of
@@ -75,24 +75,24 @@ class Options:
 
 def record_bounds(members: Members) -> Ints:
     """Return the first member of each record, followed by their number."""
-    keys = members.strings(k.NAME, k.DOT).hashes(np.uint64(0))
-    return runs(keys + members.rows[:, k.SHARD].astype(np.uint64))
+    keys = members.strings(c.NAME, c.DOT).hashes(np.uint64(0))
+    return runs(keys + members.rows[:, c.SHARD].astype(np.uint64))
 
 
 def in_records(members: Members) -> Members:
     """Return the members that belong to a record. A hard link stands for its target, if that is here."""
     rows = members.rows
-    for shard in np.unique(rows[rows[:, k.SIZE] == k.LINK, k.SHARD]).tolist():
-        mine = members.take(slice(*np.searchsorted(rows[:, k.SHARD], [shard, shard + 1])))
+    for shard in np.unique(rows[rows[:, c.SIZE] == c.LINK, c.SHARD]).tolist():
+        mine = members.take(slice(*np.searchsorted(rows[:, c.SHARD], [shard, shard + 1])))
         latest: dict[str, Ints] = {}
         for row, name, target in zip(
-            mine.rows, mine.strings(k.NAME, k.NAME_END), mine.strings(k.NAME_END, k.TEXT_END), strict=True
+            mine.rows, mine.strings(c.NAME, c.NAME_END), mine.strings(c.NAME_END, c.TEXT_END), strict=True
         ):
-            if row[k.SIZE] == k.LINK and target in latest:
-                row[[k.DATA, k.SIZE]] = latest[target][[k.DATA, k.SIZE]]
-                row[k.TEXT_END] = row[k.NAME_END]  # None of its bytes are kept here.
+            if row[c.SIZE] == c.LINK and target in latest:
+                row[[c.DATA, c.SIZE]] = latest[target][[c.DATA, c.SIZE]]
+                row[c.TEXT_END] = row[c.NAME_END]  # None of its bytes are kept here.
             latest[name] = row
-    ignored = rows[:, k.DOT] == k.IGNORED
+    ignored = rows[:, c.DOT] == c.IGNORED
     return members.take(np.flatnonzero(~ignored)) if ignored.any() else members
 
 
@@ -103,7 +103,7 @@ class _Records:
         self.files, self.members, self.bounds = files, members, record_bounds(members)
         self.firsts = members.take(self.bounds[:-1])
         self.record = np.repeat(np.arange(len(self.firsts.rows)), np.diff(self.bounds))
-        spellings, spelling = members.strings(k.DOT, k.NAME_END, 1).unique()
+        spellings, spelling = members.strings(c.DOT, c.NAME_END, 1).unique()
         self.numbers: dict[str, int] = {}
         numbers = [self.numbers.setdefault(field.lower(), len(self.numbers)) for field in spellings]
         self.field = np.array(numbers, np.int64)[spelling]
@@ -116,7 +116,7 @@ class _Records:
             records = self.record[found]
             chosen[records] = found
             repeated[records[1:][records[1:] == records[:-1]]] = True
-        dangling = (chosen >= 0) & (self.members.rows[chosen, k.SIZE] == k.LINK)
+        dangling = (chosen >= 0) & (self.members.rows[chosen, c.SIZE] == c.LINK)
         bad, named = repeated | dangling | (chosen < 0), repr(";".join(fields))
         for record in np.flatnonzero(bad)[: MOST_FAULTS + 1].tolist():
             if record in faults:
@@ -128,7 +128,7 @@ class _Records:
                 problem += "Unpack a compressed shard, or write it again with tar --hard-dereference."
             else:
                 present = self.members.take(slice(*self.bounds[record : record + 2])).strings(
-                    k.DOT, k.NAME_END, 1
+                    c.DOT, c.NAME_END, 1
                 )
                 problem = (
                     f"this record has no field {named}, only {present}. A record's members must be adjacent "
@@ -141,7 +141,7 @@ class _Records:
     def with_other_fields(self, known: Sequence[str], faults: dict[int, FormatError]) -> Ints:
         """Return the records that have a field which is not `known`. Each gets a fault."""
         others = np.flatnonzero(~np.isin(self.field, [self.numbers.get(name, -1) for name in known]))
-        fields = self.members.take(others).strings(k.DOT, k.NAME_END, 1)
+        fields = self.members.take(others).strings(c.DOT, c.NAME_END, 1)
         for record, field in zip(self.record[others].tolist(), fields, strict=True):
             problem = (
                 f"the field {field!r} is not in the first records. {_DOTS} To leave it out, pass fields=."
@@ -150,7 +150,7 @@ class _Records:
         return self.record[others]
 
     def _error(self, record: int, problem: str) -> FormatError:
-        shard, start = self.firsts.rows[record, [k.SHARD, k.START]]
+        shard, start = self.firsts.rows[record, [c.SHARD, c.START]]
         return FormatError(problem, file=self.files.paths[shard], byte=start)
 
 
@@ -167,7 +167,7 @@ def index_of(
     for error in damage:
         log.warning("skipped the rest of a shard: %s", error)
     records = _Records(files, members)
-    ids = records.firsts.strings(k.NAME, k.DOT).compact()
+    ids = records.firsts.strings(c.NAME, c.DOT).compact()
     if earlier:
         streams = earlier["streams"]
     elif options.fields is None and len(records.numbers) > MOST_FIELDS:
@@ -175,16 +175,16 @@ def index_of(
         raise FormatError(problem, file=files.paths[0])
     else:
         streams = options.wanted(list(records.numbers)) if len(ids) or options.fields else []
-    arrays: dict[str, Array] = {"file": records.firsts.rows[:, k.SHARD].copy()}
+    arrays: dict[str, Array] = {"file": records.firsts.rows[:, c.SHARD].copy()}
     facts: dict[str, Any] = {"streams": streams}
     faults: dict[int, FormatError] = {}
     bad = np.zeros(len(ids), bool)
     for i, wanted in enumerate(streams):
         chosen = records.choose(wanted.fields, faults)
         mine, present = members.take(chosen), np.flatnonzero(chosen >= 0)
-        sizes = arrays[f"{i}.sizes"] = mine.rows[:, k.SIZE] * (chosen >= 0)
-        arrays[f"{i}.offsets"] = mine.rows[:, k.DATA].copy()
-        heads = mine.strings(k.NAME_END, k.TEXT_END) if members.kept else None
+        sizes = arrays[f"{i}.sizes"] = mine.rows[:, c.SIZE] * (chosen >= 0)
+        arrays[f"{i}.offsets"] = mine.rows[:, c.DATA].copy()
+        heads = mine.strings(c.NAME_END, c.TEXT_END) if members.kept else None
         if (
             heads is not None
             and wanted.kind != "audio"

@@ -19,15 +19,15 @@ from stoker.core.progress import progress
 from stoker.core.scans import executor_of, map_scans
 from stoker.core.strings import Strings
 from stoker.core.threads import default_threads
-from stoker.formats.webdataset import _kernels as k
+from stoker.formats.webdataset import codes as c
 
 _HOP_BYTES = 1 << 13  # Enough for the headers of a few short members and a long one.
 _TASKS = 256  # For an executor, whose number of workers is not known.
 _AGAIN = "Copy or write it again, or pass on_error='skip' to read_webdataset."
 _PROBLEMS = {
-    k.BAD_HEADER: "expected a tar header, but its checksum or size is wrong. The shard is damaged. " + _AGAIN,
-    k.BAD_EXTENSION: "an extended tar header is damaged or longer than 1 MB. " + _AGAIN,
-    k.SPARSE: "sparse tar members cannot be read. Write the shard again without tar's --sparse.",
+    c.BAD_HEADER: "expected a tar header, but its checksum or size is wrong. The shard is damaged. " + _AGAIN,
+    c.BAD_EXTENSION: "an extended tar header is damaged or longer than 1 MB. " + _AGAIN,
+    c.SPARSE: "sparse tar members cannot be read. Write the shard again without tar's --sparse.",
 }
 
 
@@ -41,7 +41,7 @@ _LOCAL, _REMOTE = _Pace(32, 1 << 21, 1 << 18), _Pace(8, 1 << 23, 1 << 21)
 
 
 class Members(NamedTuple):
-    """Files and hard links, in rows as `_kernels` describes. If `kept`, `text` has their first bytes."""
+    """Files and hard links, in rows as `codes` describes. If `kept`, `text` has their first bytes."""
 
     rows: Ints
     text: Bytes
@@ -51,7 +51,7 @@ class Members(NamedTuple):
     def concat(cls, parts: Sequence["Members"]) -> "Members":
         rows, first, used = np.concatenate([part.rows for part in parts]), 0, 0
         for part in parts:
-            places = rows[first : first + len(part.rows), k.NAME :]
+            places = rows[first : first + len(part.rows), c.NAME :]
             np.add(places, used, out=places, where=places >= 0)
             first, used = first + len(part.rows), used + len(part.text)
         return cls(rows, np.concatenate([part.text for part in parts]), parts[0].kept)
@@ -65,12 +65,14 @@ class Members(NamedTuple):
 
 
 def new_tars(count: int) -> Ints:
-    return np.tile(np.array([0, 512, k.IN_MEMBERS]), (count, 1))
+    return np.tile(np.array([0, 512, c.IN_MEMBERS]), (count, 1))
 
 
 def scan_blocks(data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: bool, keep: bool) -> Members:
-    rows, text = memory.empty((len(data) // 512, k.TEXT_END + 1), np.int64), memory.empty((len(data),))
-    count, used = k.scan_blocks(data, bounds, shards, tars, last_dot, keep, rows, text)
+    from stoker.formats.webdataset import _kernels
+
+    rows, text = memory.empty((len(data) // 512, c.TEXT_END + 1), np.int64), memory.empty((len(data),))
+    count, used = _kernels.scan_blocks(data, bounds, shards, tars, last_dot, keep, rows, text)
     return Members(rows[:count].copy(), text[:used].copy(), keep)
 
 
@@ -94,13 +96,13 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
     finally:
         stopped = True
         pool.shutdown(cancel_futures=True)
-    suspect = np.flatnonzero((tars[:, k.STATE] != k.AT_END) | (tars[:, k.POSITION] != files.sizes)).tolist()
+    suspect = np.flatnonzero((tars[:, c.STATE] != c.AT_END) | (tars[:, c.POSITION] != files.sizes)).tolist()
     errors = [
-        damage(files.paths[i], tars[i], int(files.sizes[i]), files.read_range(i, tars[i, k.POSITION], 512))
+        damage(files.paths[i], tars[i], int(files.sizes[i]), files.read_range(i, tars[i, c.POSITION], 512))
         for i in suspect
     ]
     if suspect:
-        members = whole(members, files.sizes[members.rows[:, k.SHARD]])
+        members = whole(members, files.sizes[members.rows[:, c.SHARD]])
     return members, [error for error in errors if error]
 
 
@@ -111,20 +113,20 @@ def _scan_group(
     shards, tars, pace = group, new_tars(len(files)), _REMOTE if remote else _LOCAL
     parts, windows = [], np.full(len(shards), _HOP_BYTES)
     while True:
-        positions, needed = tars[shards, k.POSITION], tars[shards, k.NEEDED]
+        positions, needed = tars[shards, c.POSITION], tars[shards, c.NEEDED]
         counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
         data, bounds = files.read(shards, positions, counts)
         parts.append(scan_blocks(data, bounds, shards, tars, last_dot, pace is _REMOTE))
         after, needed, state = tars[shards].T
         passed = int((after - positions).sum())
-        live = (state <= k.AT_END) & (after + needed <= files.sizes[shards])
+        live = (state <= c.AT_END) & (after + needed <= files.sizes[shards])
         if not (go_on(passed) and live.any()):
             break
         shards = shards[live]
-        hop = _hop_length(parts[-1].rows[:, k.SIZE], passed) * len(shards) > pace.hop_bytes
+        hop = _hop_length(parts[-1].rows[:, c.SIZE], passed) * len(shards) > pace.hop_bytes
         windows = np.full(len(shards), _HOP_BYTES if hop else pace.round_bytes // len(shards))
     members = Members.concat(parts)
-    return members.take(np.argsort(members.rows[:, k.SHARD], kind="stable")), tars[group]
+    return members.take(np.argsort(members.rows[:, c.SHARD], kind="stable")), tars[group]
 
 
 def _hop_length(sizes: Ints, passed: int) -> float:
@@ -135,15 +137,15 @@ def _hop_length(sizes: Ints, passed: int) -> float:
 
 def whole(members: Members, sizes: Ints | int) -> Members:
     """Return the members that end within tars of these sizes."""
-    return members.take(np.flatnonzero(members.rows[:, k.DATA] + members.rows[:, k.SIZE] <= sizes))
+    return members.take(np.flatnonzero(members.rows[:, c.DATA] + members.rows[:, c.SIZE] <= sizes))
 
 
 def damage(name: str, tar: Ints, size: int, rest: Bytes, base: int = 0) -> FormatError | None:
     """Return what is wrong with a tar whose scan began at byte `base` and has stopped before `rest`."""
     position, _, state = tar.tolist()
-    if state == k.AT_END and not rest.any():
+    if state == c.AT_END and not rest.any():
         return None
-    if position + base == 0 and (state == k.BAD_HEADER or 0 < size < 512):
+    if position + base == 0 and (state == c.BAD_HEADER or 0 < size < 512):
         problem = "expected a tar, plain or compressed by gzip, xz or bzip2. For others, use 'pipe:COMMAND'."
     elif state in _PROBLEMS:
         problem = _PROBLEMS[state]

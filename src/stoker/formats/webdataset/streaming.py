@@ -16,7 +16,7 @@ from stoker.core.errors import FormatError
 from stoker.core.files import Files
 from stoker.core.pipes import read_command
 from stoker.core.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
-from stoker.formats.webdataset import _kernels as k
+from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
 from stoker.formats.webdataset.names import is_command
 from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
@@ -114,7 +114,7 @@ def _blocks(
 ) -> Iterator[tuple[Files, scanning.Members, Sequence[FormatError]]]:
     """Cut a tar between records. Yield each piece, its members, and for the last one any damage."""
     data: Bytes = np.zeros(0, np.uint8)
-    base, state, wanted = 0, k.IN_MEMBERS, BLOCK_BYTES
+    base, state, wanted = 0, c.IN_MEMBERS, BLOCK_BYTES
     while True:
         parts, size = [data], len(data)
         while size < wanted and (block := next(content, None)) is not None:
@@ -122,22 +122,22 @@ def _blocks(
             size += len(block)
         data, tars = np.concatenate(parts), scanning.new_tars(1)
         del parts
-        tars[0, k.STATE] = state
+        tars[0, c.STATE] = state
         found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, False)
-        members, position = in_records(found), int(tars[0, k.POSITION])
+        members, position = in_records(found), int(tars[0, c.POSITION])
         files = Files.in_memory(f"{name} (counting from its unpacked byte {base})" if base else name, data)
-        if size < wanted or tars[0, k.STATE] > k.AT_END:
+        if size < wanted or tars[0, c.STATE] > c.AT_END:
             error = scanning.damage(name, tars[0], size, data[position:], base)
             yield files, scanning.whole(members, size), [error] if error else []
             return
         if len(members.rows):  # The last record may go on.
             last = record_bounds(members)[-2]
-            cut = int(members.rows[last, k.START])
+            cut = int(members.rows[last, c.START])
             if last:
                 yield files, members.take(slice(last)), []
         else:
             cut = position if position <= size else 0
-        state = tars[0, k.STATE] if cut == position else k.IN_MEMBERS
+        state = tars[0, c.STATE] if cut == position else c.IN_MEMBERS
         data, base = data[cut:], base + cut
         if len(data) > MOST_RECORD_BYTES:
             problem = (
