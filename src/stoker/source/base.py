@@ -63,6 +63,10 @@ class Source:
         """Return the record with this id, or at this position. Random transforms use seed 0 and epoch 0."""
         table = table_of(self)
         if not isinstance(key, str):
+            if isinstance(key, slice):
+                raise TypeError("a source cannot be sliced; use source.filter(ids=source.ids[a:b])")
+            if not -len(table) <= key < len(table):
+                raise IndexError(f"there is no record {key}; the source has {len(table):,}")
             return table.record(range(len(table))[key])
         if (record := table.ids.position(key)) < 0:
             raise KeyError(f"no record has the id {key!r}; the ids are {table.ids}")
