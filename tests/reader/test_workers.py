@@ -14,6 +14,12 @@ LENGTHS = [3, 9, 4, 7, 1, 8, 2, 6, 5, 10, 3, 4] * 3
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
 
 
+@pytest.fixture
+def others():
+    """The child processes that were there before the test."""
+    return set(multiprocessing.active_children())
+
+
 def noise(x, rng):
     return x + rng.random(x.shape, np.float32)
 
@@ -28,7 +34,7 @@ def noise(x, rng):
         (Counting, st.Sequences(4), "spawn"),
     ],
 )
-def test_workers_give_the_same_batches_and_the_parent_keeps_the_position(make, packer, context):
+def test_workers_give_the_same_batches_and_the_parent_keeps_the_position(make, packer, context, others):
     options = {"rank": 1, "world_size": 2, "window_frames": 80}
     plain, reader = (st.Reader(make(LENGTHS).transform(x=noise), packer, **options) for _ in range(2))
     loader, first = reader.dataloader(2, multiprocessing_context=context), bits(plain)
@@ -40,7 +46,7 @@ def test_workers_give_the_same_batches_and_the_parent_keeps_the_position(make, p
         bits(loader if context == "fork" else reader) == bits(plain)
         and reader.stats.frames == plain.stats.frames
     )
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_large_batches_arrive_whole_and_the_users_random_numbers_are_left_alone():
@@ -59,7 +65,7 @@ def test_large_batches_arrive_whole_and_the_users_random_numbers_are_left_alone(
     )
 
 
-def test_errors_cross_over_from_workers():
+def test_errors_cross_over_from_workers(others):
     with pytest.raises(st.FormatError) as caught:
         list(st.Reader(Counting(LENGTHS, bad=[7]), st.Sequences(4)).dataloader(2))
     assert (caught.value.file, caught.value.key) == ("corpus.bin", "u7")
@@ -68,7 +74,7 @@ def test_errors_cross_over_from_workers():
     failing = corpus(LENGTHS).transform(x=lambda x, rng: x if len(x) != 7 else 1 / 0)
     with pytest.raises(ZeroDivisionError, match="record 'u"):
         list(st.Reader(failing, st.Sequences(4)).dataloader(2))
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= others
 
 
 def test_streams_that_workers_cannot_share_are_refused():

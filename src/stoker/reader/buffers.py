@@ -85,14 +85,17 @@ def _buffers(
     """Yield the blocks of each buffer, and whether it is the last."""
     blocks: list[Table] = []
     shares: list[float] = []
+    filled = 0.0  # By all blocks but those that are only looked ahead at.
     for block in blocks_of(source, draw):
         if stop.is_set():
             return
         for part in _at_most_one_buffer(block, options):
             blocks.append(part)
             shares.append(_share(part, options))
-            if sum(shares[:-_BLOCKS_AHEAD]) >= 1:
+            filled += shares[-_BLOCKS_AHEAD - 1] if len(shares) > _BLOCKS_AHEAD else 0
+            if filled >= 1:
                 yield blocks[:-_BLOCKS_AHEAD], False
+                filled = 0.0
                 del blocks[:-_BLOCKS_AHEAD], shares[:-_BLOCKS_AHEAD]
     if blocks:
         yield blocks, True

@@ -58,9 +58,7 @@ def pack(table: Table, options: Options, draw: Draw) -> Packed:
     """Check `table` against the packer, and plan one pass over it."""
     by, lengths = table.counted(options.packer.by)
     packer = options.packer.in_frames(table.columns[by].stream.rate)
-    faults = {
-        record: FormatError(**{**vars(e), "key": table.ids[record]}) for record, e in table.faults.items()
-    }
+    faults = {record: table.fault(record) for record in table.faults}
     if isinstance(packer, Frames | Truncated):
         faults = {**_unequal_lengths(table, by, lengths, packer, every=options.skip), **faults}
     if faults and not options.skip:

@@ -14,7 +14,7 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.batch import Batch
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.extras import needs_extra
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads
@@ -287,7 +287,7 @@ class Reader:
     def _check_limit(self, errors: list[FormatError]) -> None:
         if self._max_errors is not None and len(errors) > self._max_errors:
             problem = f"{errors[-1].problem} That makes {len(errors)} bad records, above max_errors={self._max_errors}."
-            raise FormatError(**{**vars(errors[-1]), "problem": problem})
+            raise amended(errors[-1], problem=problem)
 
 
 class Loader:
