@@ -65,9 +65,8 @@ class Records:
         With `fixed_windows`, every epoch has the same records in each window, and only their order changes.
         """
         if self.window_frames is None:
-            return permutation(len(self), self.draw.key("order")) if self.shuffle else np.arange(
-                len(self)
-            ), None
+            order = permutation(len(self), self.draw.key("order")) if self.shuffle else np.arange(len(self))
+            return order, None
         draw = Draw(self.draw.seed) if fixed_windows else self.draw
         order = self.in_blocks(draw) if self.shuffle else np.arange(len(self))
         counts = np.diff(runs(offsets_of(self.lengths[order])[:-1] // self.window_frames))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -60,9 +61,8 @@ class Block:
             pieces = column.whole(self.records, self._memo)
             return column.gather(pieces)[0], pieces.counts
         values = self._values(name)
-        return np.concatenate(values, dtype=column.stream.dtype, casting="unsafe"), np.array(
-            [*map(len, values)]
-        )
+        frames = np.concatenate(values, dtype=column.stream.dtype, casting="unsafe")
+        return frames, np.array([*map(len, values)])
 
     def _rows(self, name: str) -> tuple[SparseRows, Ints]:
         column = self.table.columns[name]
@@ -70,9 +70,8 @@ class Block:
             pieces = column.whole(self.records, self._memo)
             return column.rows(pieces), pieces.counts
         values = self._values(name)
-        return SparseRows.concat([*map(SparseRows.of, values)]), np.array(
-            [value.shape[0] for value in values]
-        )
+        counts = np.array([value.shape[0] for value in values])
+        return SparseRows.concat([*map(SparseRows.of, values)]), counts
 
     def _named(self, name: str, read: "Callable[[Block], T]") -> T:
         """Return `read(self)`. If that fails, find the record to blame."""
@@ -80,7 +79,7 @@ class Block:
             return read(self)
         except Exception:
             for record in self.records.tolist():
-                self.table.naming(name, record, lambda: read(Block(self.table, np.array([record]))))  # noqa: B023
+                self.table.naming(name, record, partial(read, Block(self.table, np.array([record]))))
             raise
 
 

@@ -133,9 +133,8 @@ class RecordFunction:
 
     def __init__(self, function: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
         self.function = function
-        self._streams: dict[
-            str, tuple[Stream, str | None]
-        ] = {}  # Also the input whose lengths it likely has.
+        # With each stream comes the input whose lengths it likely has.
+        self._streams: dict[str, tuple[Stream, str | None]] = {}
 
     def __call__(self, table: Table, draw: Draw) -> Table:
         if not self._streams:

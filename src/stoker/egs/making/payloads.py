@@ -103,13 +103,10 @@ class Matrices:
 class Posteriors:
     def __init__(self, posteriors: Sequence[Posterior], columns: int) -> None:
         stored = Strings.of_bytes([posterior.stored for posterior in posteriors])
-        self.columns, self.firsts = (
-            columns,
-            offsets_of(np.array([posterior.frames for posterior in posteriors])),
-        )
-        self.pairs = memory.empty(
-            (len(stored.data) // 2 + 2,), np.float64
-        )  # A number takes two bytes or more.
+        self.columns = columns
+        self.firsts = offsets_of(np.array([posterior.frames for posterior in posteriors]))
+        room = len(stored.data) // 2 + 2  # A number takes two bytes or more.
+        self.pairs = memory.empty((room,), np.float64)
         self.row_ends = np.zeros(self.firsts[-1] + 1, np.int64)
         bounds = np.append(0, stored.ends)
         read_objects(stored.data, bounds, bounds[1:], codes.POSTERIOR, self.pairs, self.row_ends[1:])
