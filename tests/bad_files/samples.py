@@ -188,7 +188,7 @@ train = [ reader = [ randomizationWindow = $n$; frameMode = false # A note.
     write(
         "speech.cntk",
         """reader = [ readerType = HTKMLFReader; truncated = true; truncationLength = 3; frameMode = false
-  x = [ dim = 9; contextWindow = 1:1; type = real; scpFile = a.scp ]
+  x = [ dim = 3; contextWindow = 1:1; type = real; scpFile = a.scp ]
   y = [ mlfFile = frames.mlf; labelDim = 3 ] ]
 """,
     )

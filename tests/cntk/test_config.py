@@ -252,3 +252,30 @@ def test_users_types_join_with_the_built_in_ones(load):
     assert rows(minibatch) == [[0, 1, 2], [200, 201]] and stream(
         minibatch, "w"
     ).asarray().ravel().tolist() == [-20.5, -10.5]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("= 20", "= 65536"),
+        ("contextWindow = 1", "contextWindow = 1:100000000"),
+        ("dim = 1", "dim = 100000001"),
+    ],
+)
+def test_sizes_that_would_exhaust_memory_are_refused(load, old, new):
+    reader = f"readerType = HTKMLFReader; frameMode = false; truncated = true; truncationLength = 20 {SPEECH}"
+    with pytest.raises(StokerError, match="must be a whole number up to 4,096"):
+        load(f"reader = [ {reader.replace(old, new)} ]")
+
+
+@pytest.mark.parametrize(
+    ("stated", "problem"),
+    [
+        ("dim = 2000000000", "up to 16,777,216"),
+        ("dim = 9999:9999", "multiply"),
+        ("dim = 1; alias = 'a b'", "field"),
+    ],
+)
+def test_a_text_stream_that_cannot_exist_is_refused_with_its_line(load, stated, problem):
+    with pytest.raises(StokerError, match=f"line 2.*{problem}"):
+        load(f"reader = [ deserializers = ( {TEXT.replace('dim = 1', stated)} ) ]")

@@ -22,6 +22,8 @@ from stoker.source.base import Source
 
 log = logging.getLogger("stoker")
 
+_MOST_TRUNCATION = 4096  # Each piece is padded to it, so short sequences take memory by its square.
+_MOST_SLOTS = 1 << 16
 _READER = (
     "randomize", "randomizationSeed", "randomizationWindow", "sampleBasedRandomizationWindow", "frameMode",
     "truncated", "truncationLength", "maxErrors", "precision", "useNumericSequenceKeys", "verbosity",
@@ -121,10 +123,10 @@ def _settings(reader: Options, kind: str) -> Settings:
     length = slots = 0
     if truncated and kind in _SPEECH and not reader.integer("truncationLength", 0):
         slots = next(
-            iter(reader.integers("nbruttsineachrecurrentiter", 1, least=1)), 1
+            iter(reader.integers("nbruttsineachrecurrentiter", 1, least=1, most=_MOST_SLOTS)), 1
         )  # One for each epoch.
     elif truncated:
-        length = reader.integer("truncationLength", least=1)
+        length = reader.integer("truncationLength", least=1, most=_MOST_TRUNCATION)
 
     word, window = reader.text("randomize", "auto").lower(), None
     if kind in _SPEECH and word.isdecimal():

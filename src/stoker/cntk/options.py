@@ -162,14 +162,16 @@ class Options(Mapping[str, Any]):
     def number(self, name: str, default: float | None = None) -> float:
         return self._number(name, self._single(name, default))
 
-    def integer(self, name: str, default: int | None = None, *, least: int = 0) -> int:
-        return self._integer(name, self._single(name, default), least)
+    def integer(self, name: str, default: int | None = None, *, least: int = 0, most: int = 2**64 - 1) -> int:
+        return self._integer(name, self._single(name, default), least, most)
 
     def numbers(self, name: str, default: float | None = None) -> list[float]:
         return [self._number(name, item) for item in self.array(name, default)]
 
-    def integers(self, name: str, default: int | None = None, *, least: int = 0) -> list[int]:
-        return [self._integer(name, item, least) for item in self.array(name, default)]
+    def integers(
+        self, name: str, default: int | None = None, *, least: int = 0, most: int = 2**64 - 1
+    ) -> list[int]:
+        return [self._integer(name, item, least, most) for item in self.array(name, default)]
 
     def _number(self, name: str, value: Any) -> float:
         with suppress(TypeError, ValueError, OverflowError):
@@ -177,11 +179,13 @@ class Options(Mapping[str, Any]):
                 return number
         raise self.error(f"{name} is {value!r:.60}, but must be a number", name)
 
-    def _integer(self, name: str, value: Any, least: int) -> int:
+    def _integer(self, name: str, value: Any, least: int, most: int) -> int:
         exact = isinstance(value, numbers.Integral) or re.fullmatch(r"[0-9]{1,20}", str(value))
         number = int(value) if exact else self._number(name, value)
-        if number != int(number) or not least <= number < 2**64:
+        if number != int(number) or number < least:
             raise self.error(f"{name} is {value!r}, but must be a whole number from {least}", name)
+        if number > most:
+            raise self.error(f"{name} is {value!r}, but must be a whole number up to {most:,}", name)
         return int(number)
 
     def array(self, name: str, default: Any = None) -> list[Any]:

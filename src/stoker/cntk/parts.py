@@ -29,6 +29,9 @@ CTF = ("file", "skipSequenceIds", "chunkSizeInBytes")
 HTK = ("scpFile", "dim", "contextWindow", "prefixPathInSCP", "expandToUtterance")
 MLF = ("mlfFile", "mlfFileList", "labelMappingFile", "labelDim", "dim", "phoneBoundaries", "labelType")
 
+_MOST_CONTEXT = 4096
+_MOST_DENSE_DIM = 1 << 24  # Short CTF samples are filled up, so no file size bounds it.
+
 
 @dataclass(eq=False)
 class Part:
@@ -74,8 +77,18 @@ def _select(names: Mapping[str, str], table: Table, draw: Draw) -> Table:
     return replace(table, columns={new: table.column(old) for new, old in names.items()})
 
 
+def _shape(stream: Options, *, sparse: bool) -> tuple[int, ...]:
+    from stoker.formats.cntk_streams import MOST_DIM
+
+    most = MOST_DIM - 1 if sparse else _MOST_DENSE_DIM
+    shape = tuple(stream.integers("dim", least=1, most=most))
+    if math.prod(shape) > most:
+        raise stream.error(f"the sizes in dim multiply to more than {most:,}", "dim")
+    return shape
+
+
 def text_format(options: Options) -> Iterator[Part]:
-    from stoker.formats.ctf.source import chunk_starts, read_ctf
+    from stoker.formats.ctf.source import chunk_starts, is_field_name, read_ctf
 
     inputs = inputs_of(options)
     fields: dict[str, str] = {}
@@ -83,15 +96,18 @@ def text_format(options: Options) -> Iterator[Part]:
         stream.expect(INPUT, ("dim", "format", "alias"))
         if (alias := stream.text("alias", name)) in fields.values():
             raise stream.error(f"two streams cannot share the field {alias!r}", "alias")
+        if not is_field_name(alias):
+            raise stream.error(f"{alias!r:.60} cannot be the name of a field", "alias")
         fields[name] = alias
-    shapes = {name: tuple(stream.integers("dim", least=1)) for name, stream in inputs.items()}
+    sparse = {
+        name: stream.choice("format", ("dense", "sparse")) == "sparse" for name, stream in inputs.items()
+    }
+    shapes = {name: _shape(stream, sparse=sparse[name]) for name, stream in inputs.items()}
     source = read_ctf(
         options.text("file"),
         fields,
         dims={name: math.prod(shape) for name, shape in shapes.items()},
-        sparse={
-            name: stream.choice("format", ("dense", "sparse")) == "sparse" for name, stream in inputs.items()
-        },
+        sparse=sparse,
         dtype=precision(options),
         skip_ids=options.flag("skipSequenceIds"),
         max_errors=options.integer("maxErrors", 0),
@@ -110,9 +126,7 @@ def binary_format(options: Options) -> Iterator[Part]:
     inputs = {child.name: child for child in options.block("input").children()} if "input" in options else {}
     for stream in inputs.values():
         stream.expect(INPUT, ("dim", "format", "alias"))
-    shapes = {
-        name: tuple(stream.integers("dim", least=1)) for name, stream in inputs.items() if stream.owns("dim")
-    }
+    shapes = {name: _shape(stream, sparse=True) for name, stream in inputs.items() if stream.owns("dim")}
     source = read_cbf(
         options.text("file"),
         {name: stream.text("alias", name) for name, stream in inputs.items()} or None,
@@ -137,7 +151,7 @@ def htk_features(stream: Options) -> Part:
     [stored] = source.streams["data"].frame_shape
     left, right = _context(stream)
     if left == right == 0 and dim % stored == 0 and dim // stored % 2:
-        left = right = dim // stored // 2
+        left = right = stream.integer("dim", most=stored * _MOST_CONTEXT) // stored // 2
     elif dim != stored:
         rule = "With a context, give exactly that" if left or right else "Give that, or an odd multiple of it"
         raise stream.error(
@@ -149,7 +163,7 @@ def htk_features(stream: Options) -> Part:
 
 
 def _context(stream: Options) -> tuple[int, int]:
-    match stream.integers("contextWindow", 1):
+    match stream.integers("contextWindow", 1, most=_MOST_CONTEXT):
         case [left, right]:
             return left, right
         case [width] if width % 2:

@@ -123,9 +123,13 @@ def read_ctf(
     return _CtfSource(table, text)
 
 
+def is_field_name(text: str) -> bool:
+    return bool(text) and not text.startswith("#") and not set(text) & set(" \t\r\n|")
+
+
 def _check_fields(chosen: Mapping[str, str]) -> None:
     if not chosen:
         raise ValueError("streams is empty; leave it out to read every field")
     for field in chosen.values():
-        if not field or field.startswith("#") or set(field) & set(" \t\r\n|"):
+        if not is_field_name(field):
             raise ValueError(f"{field!r} cannot be the name of a field. Give it without the bar.")
