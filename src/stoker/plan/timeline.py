@@ -185,9 +185,8 @@ class Run:
     def sweeps(self, which: Ints, after: Flags | bool) -> Ints:
         """Return `cursor(i, after=after).sweeps` for several items."""
         facts = np.array([(leg.mark.sweep, leg.end.sweep, len(leg.items)) for leg in self.legs])
-        sweep, next_sweep, count = facts[self.leg[which]].T
-        ended: Flags = self.items[which] + after == count
-        return np.where(ended, next_sweep, sweep)
+        own: Ints = facts[self.leg[which]]
+        return np.where(self.items[which] + after == own[:, 2], own[:, 1], own[:, 0])
 
     def by_leg(self) -> Iterator[tuple[Leg, Ints | slice]]:
         """Yield each leg that has items, and which they are."""
