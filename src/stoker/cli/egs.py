@@ -23,7 +23,7 @@ _OF_PROGRAMS = {
     "help": Option(boolean, "show this text", passed=False),
 }
 
-logger = logging.getLogger("stoker")
+log = logging.getLogger("stoker")
 
 
 def _overview() -> str:
@@ -60,10 +60,10 @@ def _exit_by_signal(number: int, _: object) -> NoReturn:
 @contextmanager
 def _as_process(name: str) -> Iterator[None]:
     """Log in Kaldi's manner, and turn a request to end into an exit that removes unfinished files."""
-    handler, level = logging.StreamHandler(), logger.level
+    handler, level = logging.StreamHandler(), log.level
     handler.setFormatter(_KaldiFormatter(name))
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
     ends = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     for number in ends:
         signal.signal(number, _exit_by_signal)
@@ -77,8 +77,8 @@ def _as_process(name: str) -> Iterator[None]:
         gc.set_threshold(*thresholds)
         for number in ends:
             signal.signal(number, signal.SIG_DFL)
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def _run(name: str, command: Command, kind: str | None, arguments: list[str]) -> int:
@@ -93,11 +93,11 @@ def _run(name: str, command: Command, kind: str | None, arguments: list[str]) ->
         sys.stderr.write(_usage(name, command, options))
         return 0 if values.get("help") else _NOTHING_DONE
     if values.get("verbose", 0) > 0:
-        logger.setLevel(logging.DEBUG)
+        log.setLevel(logging.DEBUG)
     passed = {key.replace("-", "_"): value for key, value in values.items() if options[key].passed}
-    logger.debug("options: %s", passed)
+    log.debug("options: %s", passed)
     summary = command.run(*positional, kind=kind, **passed)
-    logger.info("read %d, wrote %d", summary.read, summary.written)
+    log.info("read %d, wrote %d", summary.read, summary.written)
     return 0 if command.succeeded(summary) else _NOTHING_DONE
 
 
@@ -133,5 +133,5 @@ def main(argv: list[str]) -> int:
             return 128 + signal.SIGINT
         except Exception as error:  # Status 1 would pass for "nothing written".
             foreseen = isinstance(error, StokerError | ValueError | OSError | ModuleNotFoundError)
-            logger.error("%s", error, exc_info=not foreseen or logger.level == logging.DEBUG)
+            log.error("%s", error, exc_info=not foreseen or log.level == logging.DEBUG)
             return 1 if command and command.script else _FAILED

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.output import Outputs
-from stoker.egs.summary import Summary, logger
+from stoker.egs.summary import Summary, log
 from stoker.formats.kaldi.egs.outline import Kind, decode_name
 
 _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
@@ -45,7 +45,7 @@ def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
     for folder in folders[1:]:
         for name, wanted in settings.items():
             if not (folder / name).is_file():
-                logger.warning(
+                log.warning(
                     "%s is missing, so it cannot be compared with %s", folder / name, folders[0] / name
                 )
             elif (found := _clean(_read(folder / name))) != _clean(wanted):
@@ -100,7 +100,7 @@ def _deal_to_all(totals: list[int], archives: int, block_size: int, name: str) -
     while not all(dealt := _deal(totals, archives, size)):
         size = min(size // 2, sum(totals) // archives)
     if size < block_size:
-        logger.warning("blocks of %d egs would leave a list empty; using blocks of %d", block_size, size)
+        log.warning("blocks of %d egs would leave a list empty; using blocks of %d", block_size, size)
     return dealt
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 from stoker.core.errors import FormatError
 from stoker.egs import editing
 from stoker.egs.draws import Rand
-from stoker.egs.summary import Summary, logger, open_egs
+from stoker.egs.summary import Summary, log, open_egs
 from stoker.formats.kaldi.egs.cursor import float32
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
@@ -52,7 +52,7 @@ class _Framing:
     def _context(self, side: str, wanted: int | None, present: int) -> int:
         if wanted is not None and wanted > present and side not in self.warned:
             self.warned.add(side)
-            logger.warning("asked for a %s context of %d, but an eg has only %d", side, wanted, present)
+            log.warning("asked for a %s context of %d, but an eg has only %d", side, wanted, present)
         return present if wanted is None else min(wanted, present)
 
 

@@ -30,7 +30,7 @@ from stoker.core.errors import StokerError
 from stoker.core.files import expand
 from stoker.core.output import open_output
 from stoker.egs.parts import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
-from stoker.egs.summary import Summary, logger, open_egs
+from stoker.egs.summary import Summary, log, open_egs
 from stoker.formats.kaldi.egs.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.egs.parse import EgParser
@@ -112,7 +112,7 @@ def shuffle_all(
                 counts = run_tasks("Merging egs", merges(list(found), dict(lost)), runner)
         except BaseException:
             if any(task.earlier() for task in sorts):
-                logger.warning("%s is kept for the next run; remove it if there will be none", scratch)
+                log.warning("%s is kept for the next run; remove it if there will be none", scratch)
             else:
                 shutil.rmtree(scratch, ignore_errors=True)
             raise

@@ -9,7 +9,7 @@ from inspect import signature
 from typing import Any
 
 from stoker.core.errors import StokerError
-from stoker.egs.summary import Summary, logger
+from stoker.egs.summary import Summary, log
 from stoker.formats.kaldi.egs.tables import read_script
 from stoker.formats.kaldi.specifiers import (
     is_specifier,
@@ -121,7 +121,7 @@ def run_parts(
     check_outputs(destinations, parts, stamps.values())
     for name in names[-1]:
         if name not in stamps and is_specifier(name) and os.path.isfile(path := parse_rspecifier(name).name):
-            logger.warning("%s is not read, as there are only %d parts", path, parts)
+            log.warning("%s is not read, as there are only %d parts", path, parts)
     tasks = []
     for part in range(1, parts + 1):
         own = {name: numbered(value, part) for name, value in options.items()}
@@ -138,7 +138,7 @@ def run_parts(
         tasks.append(Task(run, outputs_of(filled[first_output:]), version))
     counts = run_tasks(title, tasks, executor)
     if empty := [part for part, (_, written, _) in enumerate(counts, 1) if not written]:
-        logger.warning("%d of %d parts have no egs; the first is part %d", len(empty), parts, empty[0])
+        log.warning("%d of %d parts have no egs; the first is part %d", len(empty), parts, empty[0])
     return total_of(counts)
 
 

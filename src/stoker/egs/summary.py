@@ -8,7 +8,7 @@ from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.tables import Table
 
-logger = logging.getLogger("stoker")
+log = logging.getLogger("stoker")
 
 _MOST_NAMED = 10
 
@@ -27,12 +27,12 @@ class Summary:
         """Count a record as skipped, and name the first few for each reason."""
         self.skipped[reason] += 1
         if self.skipped[reason] <= _MOST_NAMED:
-            logger.warning("skipping %s: %s", key.decode(errors="replace"), reason)
+            log.warning("skipping %s: %s", key.decode(errors="replace"), reason)
 
     def finish(self) -> Self:
         """Warn of what was skipped, and return the summary."""
         if reasons := "; ".join(f"{count} {reason}" for reason, count in self.skipped.items() if count):
-            logger.warning("skipped %d (read %d): %s", self.skipped.total(), self.read, reasons)
+            log.warning("skipped %d (read %d): %s", self.skipped.total(), self.read, reasons)
         return self
 
 

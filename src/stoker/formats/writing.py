@@ -16,7 +16,7 @@ from stoker.core.strings import Strings
 from stoker.source.blocks import Block
 from stoker.source.table import Table
 
-Files = Mapping[str, str]  # Paths by role.
+Paths = Mapping[str, str]  # By role.
 
 
 class Writer(ABC):
@@ -28,7 +28,7 @@ class Writer(ABC):
     needs_frames: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
 
-    def __init__(self, streams: Mapping[str, Stream], files: Files) -> None:
+    def __init__(self, streams: Mapping[str, Stream], files: Paths) -> None:
         self.streams, self.files = streams, files
 
     @classmethod

@@ -78,7 +78,7 @@ def _check_block(block: Block) -> tuple[Block, list[Problem], dict[str, Ints]]:
     table, problems, lengths = block.table, [], {}
     try:
         for record in block.records[np.isin(block.records, list(table.faults))][:1].tolist():
-            table.record(record)  # Raises.
+            raise table.fault(record)
         for name, stream in table.streams.items():
             if stream.kind == "sparse":
                 rows, counts = block.rows(name)

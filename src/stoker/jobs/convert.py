@@ -91,7 +91,7 @@ def _chosen(table: Table, names: Sequence[str] | None) -> Table:
 
 def _checked(table: Table, target: Destination) -> Table:
     for record in table.faults:
-        table.record(record)  # Raises.
+        raise table.fault(record)
     target.kind.check(table)
     return table
 

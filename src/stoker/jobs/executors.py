@@ -4,13 +4,13 @@ import logging
 import operator
 import os
 import signal
-import threading
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import contextmanager
 
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
+from stoker.core.threads import end_with_parent
 from stoker.core.urls import redact
 
 log = logging.getLogger("stoker")
@@ -19,17 +19,10 @@ _AGAIN = "Run the job again to finish it."
 
 
 def _start_worker(jobs: int) -> None:
-    from multiprocessing import parent_process
-
-    def end_with_parent() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)
-
     os.environ["LOCAL_WORLD_SIZE"] = str(jobs)  # Gives each worker its share of the cores.
     for number in (signal.SIGINT, signal.SIGTERM):  # End at once. The parent removes the drafts.
         signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from stoker.egs.making.blocks import Block, write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
 from stoker.egs.making.utterances import Inputs, Utterances
-from stoker.egs.summary import Summary, logger
+from stoker.egs.summary import Summary, log
 from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.plan.splitting import MOST_FRAMES, Splitter
 
@@ -107,5 +107,5 @@ def _splitter(num_frames: int | Sequence[int] | None, overlap: int, factor: int)
     widths = list(num_frames) if isinstance(num_frames, Iterable) else [num_frames]
     splitter = Splitter(widths, overlap=overlap, subsampling=factor)
     if splitter.widths != widths:
-        logger.info("rounding the widths up to multiples of %d: %s", factor, splitter.widths)
+        log.info("rounding the widths up to multiples of %d: %s", factor, splitter.widths)
     return splitter

@@ -10,7 +10,7 @@ from stoker.core.errors import FormatError
 from stoker.egs.making.openfst import HAS_EPSILONS
 from stoker.egs.making.recipes import GRAPHS_PER_TASK, Graphs, Recipe, read_normalization
 from stoker.egs.making.workers import map_in_order
-from stoker.egs.summary import Summary, logger, open_egs
+from stoker.egs.summary import Summary, log, open_egs
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg, decode_name
 from stoker.formats.kaldi.egs.tables import Table
 from stoker.formats.kaldi.egs.writer import open_writers
@@ -71,7 +71,7 @@ def _tasks(egs: Table[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
             graphs = Graphs(bytes(payloads[outline.first_payload(0) + GRAPHS]), outline.outputs[0].end_to_end)
             if not (warned or graphs.end_to_end or GRAPH_HEADER.unpack_from(graphs.stored)[1] & HAS_EPSILONS):
                 warned = True
-                logger.warning(
+                log.warning(
                     "the eg %s has no epsilons, so it looks normalized already; "
                     "normalizing twice spoils the objective",
                     decode_name(key),

@@ -24,7 +24,7 @@ from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, read_objects
 
 T = TypeVar("T")
-logger = logging.getLogger("stoker")
+log = logging.getLogger("stoker")
 
 _KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 _OPENING_BYTES, _CLOSING = 97, b"</Supervision> "  # What stands around a binary supervision's graph.
@@ -123,7 +123,7 @@ class MatrixTable(Table[Matrix]):
                 f"the range does not fit a {rows} x {columns} matrix; both its ends are included"
             )
         if last_row >= rows:
-            logger.warning("%s: a range ends at row %d of %d rows, and is cut", self.name, last_row, rows)
+            log.warning("%s: a range ends at row %d of %d rows, and is cut", self.name, last_row, rows)
         part = dense(*matrix)[
             max(first_row, 0) : last_row + 1 or None, max(first_column, 0) : last_column + 1 or None
         ]

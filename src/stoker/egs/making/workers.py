@@ -1,14 +1,13 @@
 """Running tasks that hold the GIL on several processes, with the results in order."""
 
 import itertools
-import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar
 
 from stoker.core.errors import StokerError
+from stoker.core.threads import end_with_parent
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -21,18 +20,11 @@ _function: Callable[[Any], Any]  # Set in worker processes only.
 
 
 def _begin(function: Callable[[Any], Any]) -> None:
-    from multiprocessing import parent_process
-
-    def end_with_parent() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)  # An orphan would wait for tasks for ever, and keep a pipeline's pipes open.
-
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    end_with_parent()
 
 
 def _call(task: Any) -> Any:

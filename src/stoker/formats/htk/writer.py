@@ -1,6 +1,7 @@
 """Writing a stream as an HTK archive with its SCP, or as an MLF with its state list."""
 
 import io
+import math
 import os
 import struct
 from abc import abstractmethod
@@ -32,7 +33,7 @@ class HtkFormat(Writer):
         return (
             stream.is_array
             and len(stream.frame_shape) <= 1
-            and 0 < np.prod(stream.frame_shape) <= _MOST_COLUMNS
+            and 0 < math.prod(stream.frame_shape) <= _MOST_COLUMNS
         )
 
     def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
@@ -51,7 +52,7 @@ class HtkWriter(HtkFormat):
     def _header(self) -> bytes:
         [stream] = self.streams.values()
         period = round(1e7 / stream.rate) if stream.rate else _TICKS
-        return struct.pack(">iihh", self.frames, period, 4 * int(np.prod(stream.frame_shape)), _USER_KIND)
+        return struct.pack(">iihh", self.frames, period, 4 * math.prod(stream.frame_shape), _USER_KIND)
 
     def encode(self, block: Block) -> tuple[Strings, Array, Ints]:
         [name] = self.streams

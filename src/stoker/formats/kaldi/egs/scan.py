@@ -36,7 +36,7 @@ from stoker.formats.kaldi.egs.tables import (
 from stoker.formats.kaldi.inputs import blocks_from, is_command, is_sequential
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
-logger = logging.getLogger("stoker")
+log = logging.getLogger("stoker")
 
 
 class _FilesCursor(Cursor):
@@ -138,7 +138,7 @@ class Scan:
     def forgive(self, error: StokerError) -> None:
         self.left_out += 1
         if self.left_out <= 10:
-            logger.warning("%s (going on, as the flag 'p' asks)", error)
+            log.warning("%s (going on, as the flag 'p' asks)", error)
 
 
 def _is_damage(error: StokerError, name: str) -> bool:

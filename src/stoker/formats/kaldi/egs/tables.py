@@ -12,7 +12,7 @@ from stoker.formats.kaldi.egs.outline import decode_name
 from stoker.formats.kaldi.specifiers import Place, parse_rspecifier, parse_rxfilename
 
 T = TypeVar("T")
-logger = logging.getLogger("stoker")
+log = logging.getLogger("stoker")
 
 _MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
 
@@ -149,7 +149,7 @@ class Table(Generic[T]):
     def _forgive(self, error: StokerError, reason: str) -> None:
         if not self.specifier.permissive:
             raise error
-        logger.warning("%s (going on, as the flag 'p' asks)", error)
+        log.warning("%s (going on, as the flag 'p' asks)", error)
         self.skipped[reason] += 1
 
     def _archive(self) -> Generator[tuple[bytes, T]]:

@@ -10,7 +10,7 @@ from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings, encode
 from stoker.formats.kaldi import compression
-from stoker.formats.writing import Files, Writer, glued, is_labels, merged, narrowed, printed, raw
+from stoker.formats.writing import Paths, Writer, glued, is_labels, merged, narrowed, printed, raw
 from stoker.source.blocks import Block
 
 _TOKENS = Strings.of(
@@ -32,7 +32,7 @@ class KaldiWriter(Writer):
     forbidden_in_ids = b""
 
     def __init__(
-        self, streams: Mapping[str, Stream], files: Files, listed_as: str, *, text: bool, compress: bool
+        self, streams: Mapping[str, Stream], files: Paths, listed_as: str, *, text: bool, compress: bool
     ) -> None:
         super().__init__(streams, files)
         [(self.stream_name, self.stream)] = streams.items()
