@@ -230,3 +230,18 @@ def test_a_closed_pipe_ends_the_command_quietly(stoker, monkeypatch):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+def test_a_kind_says_what_a_kaldi_table_holds(stoker, tmp_path):
+    (tmp_path / "digits").write_text("a 1 2\nb 3\n")
+    for prefix, kind in (("", "integer"), ("text:", "text"), ("text:ark:", "text")):
+        assert json.loads(stoker("inspect", "--json", f"{prefix}digits"))["streams"]["data"]["kind"] == kind
+
+
+def test_check_shows_no_password(stoker, tmp_path, capsys):
+    from tests.shards.servers import serving
+
+    with serving(tmp_path) as web:
+        assert stoker("check", f"{web.url}/feats.ark".replace("://", "://me:secret@"), "ali.ark") == 1
+    said = capsys.readouterr().out
+    assert "missing partner: 'utt3'" in said and "secret" not in said

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from stoker.cli.sources import Opened, Opening
 from stoker.core.errors import StokerError
+from stoker.core.urls import redact
 from stoker.jobs.check import Listing, Problem, check_source, compare
 
 
@@ -19,7 +20,7 @@ def check_sources(arguments: Sequence[str], opening: Opening) -> int:
             except StokerError as error:
                 yield Problem("unreadable", str(error))
             else:
-                listings.append((yield from check_source(argument, source)))
+                listings.append((yield from check_source(redact(argument), source)))
         yield from compare(listings)
 
     counts = Counter[str]()

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ import stoker
 from stoker.core.errors import FormatError
 from stoker.core.files import expand, open_lists
 from stoker.formats.kaldi.specifiers import is_specifier
+from stoker.formats.kaldi.tables.codes import KINDS
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
 from stoker.source.base import Source
 
@@ -63,7 +64,9 @@ class Opened:
         self.name: str | None = named[1] if named else None
         path = named[2] if named else argument
         form, _, rest = path.partition(":")
-        self.format, self.path = (form, rest) if form in FORMATS and rest else (_detect(path), path)
+        self.format, self.path = (
+            (form, rest) if form in (*FORMATS, *KINDS) and rest else (_detect(path), path)
+        )
         self.opening = opening
         if self.format == "kaldi":
             try:
@@ -157,13 +160,13 @@ def _detect_folder(folder: str) -> str:
 
 def _read(form: str, path: str, opening: Opening) -> Source:
     source: Source
-    if form == "kaldi":
-        source = stoker.read_kaldi(path, allow_commands=opening.allow_commands)
+    if form == "kaldi" or form in KINDS:
+        kind = next((kind for kind in KINDS if kind == form), None)
+        read = partial(stoker.read_kaldi, path, kind=kind, allow_commands=opening.allow_commands)
+        source = read()
         stream = source.streams["data"] if opening.pdfs_from else None
         if stream and stream.timed and stream.kind in ("integer", "sparse"):
-            source = stoker.read_kaldi(
-                path, pdfs_from=opening.pdfs_from, allow_commands=opening.allow_commands
-            )
+            source = read(pdfs_from=opening.pdfs_from)
     elif form == "mlf":
         source = stoker.read_mlf(path, opening.states)
     elif form == "images" and os.path.isdir(path):
