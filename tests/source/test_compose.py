@@ -108,6 +108,14 @@ def test_functions_cannot_change_the_source():
         assert [source.transform(y=in_place)[0]["y"].tolist() for _ in range(2)] == [[1, 2]] * 2
 
 
+@pytest.mark.parametrize("by", ["x", "y"])
+def test_a_function_may_return_the_same_buffer_again(by):
+    buffer = np.empty(2, np.int64)
+    source = corpus([2, 2, 2]).transform(y=lambda y, rng: np.add(y, 1, out=buffer))
+    batch = st.Reader(source, st.Sequences(3, by=by), shuffle=False)[0]
+    assert batch["y"].data.tolist() == [[1, 2], [1001, 1002], [2001, 2002]]
+
+
 def test_a_function_may_resize_only_streams_that_are_not_packed():
     source = corpus([4, 6]).transform(y=lambda y, rng: y[::2], x=lambda x, rng: x[:, :1].astype(np.float16))
     batch = st.Reader(source, st.Sequences(2), shuffle=False)[0]

@@ -14,6 +14,7 @@ Columns are called from many threads at once, and are pickled for worker process
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -144,21 +145,31 @@ class RecordColumn(Column):
     """Values that are decoded whole. Subclasses write `load`."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        values = self._checked(pieces)
-        for value, start, count, first in zip(values, *_lists(pieces.starts, pieces.counts, at), strict=True):
-            out[first : first + count] = value[start : start + count] if self.stream.timed else value
+        starts, counts, firsts = _lists(pieces.starts, pieces.counts, at)
+        for i, value in self._checked(pieces):
+            frames = value[starts[i] : starts[i] + counts[i]] if self.stream.timed else value
+            out[firsts[i] : firsts[i] + counts[i]] = frames
 
     def rows(self, pieces: Pieces) -> SparseRows:
-        spans = zip(self._checked(pieces), *_lists(pieces.starts, pieces.counts), strict=True)
-        return SparseRows.concat([SparseRows.of(value).slice(start, start + n) for value, start, n in spans])
+        starts, stops = _lists(pieces.starts, pieces.starts + pieces.counts)
+        parts = {i: SparseRows.of(value).slice(starts[i], stops[i]) for i, value in self._checked(pieces)}
+        return SparseRows.concat([parts[i] for i in range(len(parts))])
 
-    def _checked(self, pieces: Pieces) -> list[Any]:
-        records, which = np.unique(pieces.records, return_inverse=True)
-        values = self.lend(records, pieces.memo)
+    def each(self, records: Ints, memo: Memo) -> Iterable[Any]:
+        """Yield what `lend` returns. A value need last only until the next is asked for."""
+        return self.lend(records, memo)
+
+    def _checked(self, pieces: Pieces) -> Iterator[tuple[int, Any]]:
+        """Yield each piece's number and its record's value, which is decoded once."""
         assert self.lengths is not None
-        for value, length in zip(values, self.lengths[records].tolist(), strict=True):
+        wanted: dict[int, list[int]] = {}
+        for i, record in enumerate(pieces.records.tolist()):
+            wanted.setdefault(record, []).append(i)
+        records = np.fromiter(wanted, np.int64, len(wanted))
+        values, lengths = self.each(records, pieces.memo), self.lengths[records].tolist()
+        for value, length, numbers in zip(values, lengths, wanted.values(), strict=True):
             check_value(value, self.stream, length)
-        return [values[i] for i in which.tolist()]
+            yield from ((i, value) for i in numbers)
 
 
 class Computed(Column):

@@ -1,7 +1,7 @@
 """Applying transforms and users' functions to a table."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,11 +53,14 @@ class MappedColumn(Computed, RecordColumn):
     def apply(self, value: Any, record: int, key: int) -> Any:
         """Return the new value. `value` may be changed in place; `key` is the record's random key."""
 
-    def load(self, records: Ints, memo: Memo) -> list[Any]:
-        inputs = zip(
-            self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist(), strict=True
+    def each(self, records: Ints, memo: Memo) -> Iterator[Any]:
+        # One at a time, so that each result is copied while it is in the processor's cache.
+        return map(
+            self.apply, self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist()
         )
-        return [self.apply(*arguments) for arguments in inputs]
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        return list(self.each(records, memo))
 
 
 class _FunctionColumn(MappedColumn):
@@ -70,11 +73,8 @@ class _FunctionColumn(MappedColumn):
     def apply(self, value: Any, record: int, key: int) -> Any:
         return conform(self.function(value, np.random.default_rng(key)), self.stream)
 
-    def lend(self, records: Ints, memo: Memo) -> list[Any]:
-        return super().load(records, memo)
-
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return owned(self.lend(records, memo))
+        return owned(self.each(records, memo))
 
 
 class PlainFunction(Transform):

@@ -1,7 +1,7 @@
 """Columns for what users' code returns: its streams are learnt from one record and checked on all."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ def conform(value: Any, stream: Stream) -> Any:
     return value if stream.kind in ("text", "object") else as_array(value)
 
 
-def owned(values: list[Any]) -> list[Any]:
+def owned(values: Iterable[Any]) -> list[Any]:
     """Return copies of the arrays among users' values, which their code may still refer to."""
     return [value.copy() if isinstance(value, np.ndarray) or is_sparse(value) else value for value in values]
 
