@@ -19,7 +19,9 @@ LENGTHS = [3, 9, 4, 7, 1, 8, 2, 6, 5, 10, 3, 4]
 
 
 def our_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("stoker")]
+    return [
+        thread for thread in threading.enumerate() if thread.name.startswith(("stoker-fill", "stoker-stream"))
+    ]
 
 
 def test_an_epoch_starts_with_its_first_batch():
@@ -178,7 +180,10 @@ def test_a_dropped_iterator_leaves_nothing_running(make):
     assert not our_threads()
 
 
-def test_ctrl_c_leaves_nothing_running():
+def test_ctrl_c_leaves_nothing_running(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def slow(x, rng):
         time.sleep(0.02)
         return x

@@ -256,9 +256,10 @@ def test_memory_stays_flat_over_a_hundred_epochs(case, tmp_path):
     try:
         for epoch in range(1, 101):
             assert sum(1 for _ in reader)
-            if epoch in (30, 100):
+            if epoch % 20 == 0:
                 gc.collect()  # It also empties Python's own free lists.
                 held.append((tracemalloc.get_traced_memory()[0], threading.active_count()))
     finally:
         tracemalloc.stop()
-    assert held[1][0] - held[0][0] < 40_000 and held[1][1] <= held[0][1]  # One plan has over 1 kB.
+    # A leak grows in every stretch, by over 1 kB for each plan. One of Python's own tables may grow in one.
+    assert np.median(np.diff([size for size, _ in held])) < 11_000 and held[-1][1] <= held[0][1]

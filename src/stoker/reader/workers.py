@@ -102,10 +102,8 @@ def results_from_workers(
             "multiprocessing_context": context,
             "generator": torch.Generator(),
         }
-        results, seen = (
-            iter(DataLoader(work, batch_size=None, num_workers=workers, **options)),
-            dict[int, str](),
-        )
+        results: Any = iter(DataLoader(work, batch_size=None, num_workers=workers, **options))
+        seen: dict[int, str] = {}
         try:
             for done in results:
                 if isinstance(done, Exception):
@@ -116,6 +114,7 @@ def results_from_workers(
                     )
                 yield partial(hand_over, done)
         finally:
-            del results  # An error's traceback would keep the workers alive.
+            # PyTorch has no public way, and otherwise waits until no traceback refers to the iterator.
+            results._shutdown_workers()
 
     return prefetch(arrivals(), 1)
