@@ -1,4 +1,4 @@
-"""Millions of records. The hundred million need 10 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1."""
+"""Millions of records. The hundred million need 25 GB of disk and 16 GB of memory, and run only with STOKER_BENCHMARK_HUGE=1."""
 
 import os
 from functools import partial
@@ -10,21 +10,23 @@ from benchmarks.harness import Call, Job, once
 
 def make_corpus(count, folder):
     """Records of 70 bytes on average: a key of 11, and 1 to 10 frames of 2 floats."""
-    import stoker as st
+    from stoker.core.strings import Strings
+    from stoker.formats.writing import glued, raw
 
     rng = np.random.default_rng(0)
-    for part, first in enumerate(range(0, count, 1_000_000)):
-        lengths = rng.integers(1, 11, min(count - first, 1_000_000))
-        values = np.split(np.ones((lengths.sum(), 2), np.float32), np.cumsum(lengths)[:-1])
-        source = st.from_arrays(data=values, ids=(f"u{i:09}" for i in range(first, first + len(lengths))))
-        st.convert(source, f"ark:{folder}/{part}.part")
-        with open(folder / "a.ark", "ab") as archive, open(folder / "a.scp", "a") as script:
-            offsets = archive.tell() + np.cumsum(26 + 8 * lengths) - (15 + 8 * lengths)
-            script.writelines(
-                f"{key} {archive.name}:{at}\n" for key, at in zip(source.ids, offsets.tolist(), strict=True)
+    with open(folder / "a.ark", "wb") as archive, open(folder / "a.scp", "wb") as script:
+        for first in range(0, count, 1_000_000):
+            lengths = rng.integers(1, 11, min(count - first, 1_000_000))
+            keys, values = (
+                Strings.numbers(10**9 + first + np.arange(len(lengths))),
+                np.ones((lengths.sum(), 2), "<f4"),
             )
-            archive.write((folder / f"{part}.part").read_bytes())
-        (folder / f"{part}.part").unlink()
+            records = glued(
+                keys, b" \0BFM \4", raw(lengths.astype("<i4")), b"\4\2\0\0\0", raw(values, lengths)
+            )
+            offsets = Strings.numbers(archive.tell() + records.starts + 11)
+            script.write(glued(keys, f" {archive.name}:".encode(), offsets, b"\n").data)
+            archive.write(records.data)
 
 
 def jobs(work):
