@@ -1,4 +1,4 @@
-"""Millions of records. The hundred million need 25 GB of disk and 16 GB of memory, and run only with STOKER_BENCHMARK_HUGE=1."""
+"""Millions of records. The hundred million need 25 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1."""
 
 import os
 from functools import partial
