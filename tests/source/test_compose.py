@@ -116,6 +116,13 @@ def test_a_function_may_return_the_same_buffer_again(by):
     assert batch["y"].data.tolist() == [[1, 2], [1001, 1002], [2001, 2002]]
 
 
+def test_a_functions_stop_iteration_is_an_error_and_not_the_end_of_the_batch():
+    source = corpus([2, 3, 2]).transform(y=lambda y, rng: y if len(y) == 2 else next(iter(())))
+    with pytest.raises(RuntimeError) as caught:
+        st.Reader(source, st.Sequences(3), shuffle=False)[0]
+    assert isinstance(caught.value.__cause__, StopIteration) and "'u1'" in caught.value.__notes__[0]
+
+
 def test_a_function_may_resize_only_streams_that_are_not_packed():
     source = corpus([4, 6]).transform(y=lambda y, rng: y[::2], x=lambda x, rng: x[:, :1].astype(np.float16))
     batch = st.Reader(source, st.Sequences(2), shuffle=False)[0]

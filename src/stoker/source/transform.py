@@ -55,9 +55,9 @@ class MappedColumn(Computed, RecordColumn):
 
     def each(self, records: Ints, memo: Memo) -> Iterator[Any]:
         # One at a time, so that each result is copied while it is in the processor's cache.
-        return map(
-            self.apply, self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist()
-        )
+        inputs = self.base.load(records, memo), records.tolist(), self.scope.keys(records).tolist()
+        # Not `map`, which would take a function's StopIteration for the end of the records.
+        return (self.apply(*arguments) for arguments in zip(*inputs, strict=True))
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         return list(self.each(records, memo))
