@@ -14,6 +14,7 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.batch import Batch
+from stoker.core.checks import check_choice, check_count
 from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.extras import needs_extra
 from stoker.core.stream import Stream
@@ -80,10 +81,8 @@ class Reader:
             raise TypeError(
                 f"expected a packer, such as Sequences(32) or Buckets(max_frames=20_000); got {packer!r}"
             )
-        if remainder not in ("split", "drop", "uneven"):
-            raise ValueError(f"{remainder=} must be 'split', 'drop' or 'uneven'")
-        if on_error not in ("raise", "skip"):
-            raise ValueError(f"{on_error=} must be 'raise' or 'skip'")
+        check_choice("remainder", remainder, ("split", "drop", "uneven"))
+        check_choice("on_error", on_error, ("raise", "skip"))
         window, skip = _at_least(1, window_frames=window_frames), on_error == "skip"
         self._epochs = Epochs(
             source, Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip)
@@ -323,8 +322,8 @@ class Loader:
 
 def _at_least(lowest: int, **option: int | None) -> int | None:
     [(name, value)] = option.items()
-    if value is not None and operator.index(value) < lowest:
-        raise ValueError(f"{name}={value} must be at least {lowest}")
+    if value is not None:
+        check_count(name, value, lowest)
     return None if value is None else operator.index(value)
 
 
