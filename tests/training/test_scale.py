@@ -258,8 +258,10 @@ def test_memory_stays_flat_over_a_hundred_epochs(case, tmp_path):
             assert sum(1 for _ in reader)
             if epoch % 20 == 0:
                 gc.collect()  # It also empties Python's own free lists.
+                sys._clear_type_cache()  # Python keeps up to 4,096 attribute names there.
+                memory.release()  # The last batch's block returns to the bounded pool after the pass ends.
                 held.append((tracemalloc.get_traced_memory()[0], threading.active_count()))
     finally:
         tracemalloc.stop()
-    # A leak grows in every stretch, by over 1 kB for each plan. Pooled blocks only come and go.
+    # A leak grows in every stretch, by over 1 kB for each plan. One of Python's own tables may grow in one.
     assert np.diff([size for size, _ in held]).min() < 11_000 and held[-1][1] <= held[0][1]
