@@ -45,12 +45,12 @@ def timed(plan, kind, count):
 
 def stoker(kind, count):
     import stoker as st
-    from stoker.core.draws import Draw
+    from stoker.core.seeds import EpochSeed
     from stoker.plan.order import Records
 
     def plan(lengths, epoch):
         schedule = (
-            st.Buckets(max_frames=BUDGET).plan(Records(lengths, Draw(0, epoch))).schedule(0, 1, "split")
+            st.Buckets(max_frames=BUDGET).plan(Records(lengths, EpochSeed(0, epoch))).schedule(0, 1, "split")
         )
         layout = schedule.layout(0, schedule.steps)
         return lambda: np.split(layout.records, layout.bounds[1:-1])

@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from stoker.core.batch import Batch as Batch
     from stoker.core.errors import FormatError as FormatError
     from stoker.core.errors import StokerError as StokerError
+    from stoker.corpora.kaldi_dir import read_kaldi_dir as read_kaldi_dir
     from stoker.formats.audio import read_audio as read_audio
     from stoker.formats.cbf import read_cbf as read_cbf
     from stoker.formats.ctf import read_ctf as read_ctf
     from stoker.formats.htk import read_htk as read_htk
     from stoker.formats.htk import read_mlf as read_mlf
     from stoker.formats.images import read_images as read_images
-    from stoker.formats.kaldi.data_dir import read_kaldi_dir as read_kaldi_dir
     from stoker.formats.kaldi.egs.source import read_egs as read_egs
     from stoker.formats.kaldi.tables import read_kaldi as read_kaldi
     from stoker.formats.webdataset import read_webdataset as read_webdataset
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from stoker.source.compose import concat as concat
     from stoker.source.compose import join as join
     from stoker.source.mixing import mix as mix
-    from stoker.source.streaming import from_iterable as from_iterable
+    from stoker.source.sequential import from_iterable as from_iterable
 
 __version__ = "0.1.0"
 
@@ -49,7 +49,7 @@ _HOMES = {
     "concat": "source.compose",
     "convert": "jobs.convert",
     "from_arrays": "source.arrays",
-    "from_iterable": "source.streaming",
+    "from_iterable": "source.sequential",
     "indexing": "jobs.executors",
     "join": "source.compose",
     "mix": "source.mixing",
@@ -60,7 +60,7 @@ _HOMES = {
     "read_htk": "formats.htk",
     "read_images": "formats.images",
     "read_kaldi": "formats.kaldi.tables",
-    "read_kaldi_dir": "formats.kaldi.data_dir",
+    "read_kaldi_dir": "corpora.kaldi_dir",
     "read_mlf": "formats.htk",
     "read_webdataset": "formats.webdataset",
 }

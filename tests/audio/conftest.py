@@ -1,6 +1,6 @@
 import pytest
 
-from stoker.core.files import Files
+from stoker.io.files import Files
 
 
 @pytest.fixture

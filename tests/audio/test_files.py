@@ -8,8 +8,8 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stoker as st
-from stoker.core.files import Files
 from stoker.formats.audio import audio_column, probe
+from stoker.io.files import Files
 from tests.audio.making import jsonl, rows, write
 
 CODINGS = [

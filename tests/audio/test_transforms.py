@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import stoker as st
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from stoker.transforms import Fbank, Resample, SpeedPerturb
@@ -125,7 +125,7 @@ def test_speed_changes_pitch_and_length_anew_in_each_epoch():
     assert 70 < sum(len(first[key]) != len(second[key]) for key in first) < 130
     for row in first.values():
         assert_allclose(row[300:-300], tone(500 * 1980 / len(row), len(row), 16000)[300:-300], atol=1e-3)
-    assert table_of(source, Draw(3, 1)).columns["audio"].lengths.tolist() == [
+    assert table_of(source, EpochSeed(3, 1)).columns["audio"].lengths.tolist() == [
         len(second[key]) for key in source.ids
     ]
     assert_equal(rows(st.Reader(source, st.Sequences(7), seed=3, threads=0)), first)

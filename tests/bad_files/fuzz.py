@@ -26,7 +26,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import stoker as st
-from stoker.core import files
+from stoker.io import files
 from tests.bad_files.targets import TARGETS
 
 MOST_BYTES = 1 << 30  # On top of what the process holds when a target starts.

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.core import index as index_module
-from stoker.core import spool
-from stoker.core.files import CHANGED, Files
 from stoker.formats.kaldi.tables import source as kaldi
+from stoker.io import index as index_module
+from stoker.io import spool
+from stoker.io.files import CHANGED, Files
 from tests.kaldi.writing import floats, matrices, write_table
 
 

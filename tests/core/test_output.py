@@ -4,7 +4,7 @@ import stat
 import pytest
 
 from stoker.core.errors import StokerError
-from stoker.core.output import Outputs, open_output
+from stoker.io.output import Outputs, open_output
 
 
 def test_files_appear_together_at_the_end(tmp_path):

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.pipes import read_command, write_command
+from stoker.io.pipes import read_command, write_command
 
 
 def test_output_is_read_and_input_written(tmp_path):

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as some
 
-from stoker.core.lines import split_lines
 from stoker.core.strings import Strings, encode
+from stoker.io.lines import split_lines
 
 words = some.lists(some.text("abé\n", max_size=3), max_size=30)
 

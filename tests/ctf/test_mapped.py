@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.core import mapped
-from stoker.core.files import Files
+from stoker.io import mapped
+from stoker.io.files import Files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux copies from maps")
 

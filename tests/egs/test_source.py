@@ -9,7 +9,7 @@ import pytest
 
 import stoker as st
 from stoker import egs
-from stoker.core.files import Files
+from stoker.io.files import Files
 from tests.egs.corpus import LEFT, PDFS, STEP, chain_egs, egs_directory, plain_egs
 
 pytestmark = pytest.mark.usefixtures("data")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import stoker as st
-from stoker.core.files import Files
 from stoker.formats.htk import is_htk
+from stoker.io.files import Files
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from tests.htk.writers import CHECKSUM, USER, contents, frames_of, write, write_compressed, write_htk

@@ -18,7 +18,7 @@ def only_loopback(monkeypatch):
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setattr("stoker.core.urls._named", set())
-    monkeypatch.setattr("stoker.core.remote_client._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("stoker.io.remote_client._FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

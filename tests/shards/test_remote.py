@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.core import remote_stores, urls
+from stoker.core import urls
 from stoker.core.errors import ChangedFileError
-from stoker.core.files import Files, expand, open_lists
-from stoker.core.index import Index, cached_index
-from stoker.core.remote_cache import Spans
 from stoker.core.strings import Strings
+from stoker.io import remote_stores
+from stoker.io.files import Files, expand, open_lists
+from stoker.io.index import Index, cached_index
+from stoker.io.remote_cache import Spans
 from tests.shards.servers import serving
 
 DATA = np.random.default_rng(0).bytes(9_000_000)

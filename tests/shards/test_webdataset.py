@@ -16,7 +16,7 @@ import pytest
 import soundfile
 
 import stoker as st
-from stoker.formats.webdataset import streaming
+from stoker.formats.webdataset import sequential as streaming
 from stoker.formats.webdataset.names import expand_braces, shard_names
 from tests.shards.tars import assert_holds, members_of, npy, read_all, samples, tar, write_shards
 

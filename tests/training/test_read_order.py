@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.core.files import Files
+from stoker.io.files import Files
 from stoker.reader import packing
 from tests.training.archives import write_archive
 

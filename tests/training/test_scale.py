@@ -48,7 +48,7 @@ def test_processes_that_start_together_on_cold_caches_build_the_index_once(tmp_p
     program = """
         import os
         import stoker as st
-        from stoker.core import index
+        from stoker.io import index
 
         save = index._save
         index._save = lambda *arguments: (print("built"), save(*arguments))

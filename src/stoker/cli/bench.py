@@ -5,7 +5,7 @@ import numpy as np
 from stoker.core.progress import progress
 from stoker.plan.packers import Buckets, Frames, Packer, Sequences, Truncated
 from stoker.reader.reader import Reader
-from stoker.source.base import Source, is_streaming, table_of
+from stoker.source.base import Source, is_sequential, table_of
 
 _FRAMES = 20_000
 _SAMPLES = 1_600_000  # Of audio.
@@ -38,7 +38,7 @@ def choose_packer(
     if size or not (timed or max_frames):
         return Sequences(size or _RECORDS)
     if max_frames is None:
-        longest = 0 if is_streaming(source) else int(table_of(source).counted()[1].max(initial=0))
+        longest = 0 if is_sequential(source) else int(table_of(source).counted()[1].max(initial=0))
         usual = _SAMPLES if timed and (timed[0].rate or 0) > 1000 else _FRAMES
         max_frames = max(usual, longest)
     return Buckets(max_frames=max_frames)
@@ -46,7 +46,7 @@ def choose_packer(
 
 def read_epoch(reader: Reader, source: Source) -> str:
     """Read one epoch with a progress bar, and return the statistics."""
-    with progress("Reading", None if is_streaming(source) else len(reader), after=0) as advance:
+    with progress("Reading", None if is_sequential(source) else len(reader), after=0) as advance:
         for _ in reader:
             advance(1)
     return str(reader.stats)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stoker.cli.egs_commands import LINKS
 from stoker.core.errors import StokerError
-from stoker.core.output import Outputs
+from stoker.io.output import Outputs
 
 _HEAD = b"#!/bin/sh\n# Written by `stoker egs link`.\n"
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from stoker.cli import describe
 from stoker.cli.sources import Opened, Opening, joined
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.urls import redact
 from stoker.source.base import blocks_of
 
@@ -62,7 +62,7 @@ def _inspect(opened: Opened, key: str | None, plot: str | None) -> tuple[dict[st
         if plot:
             plotting.plot(example, plot)
         return {"format": "egs", **facts}, explaining.words(facts)
-    facts = describe.facts(blocks_of(opened.source, Draw()), key)
+    facts = describe.facts(blocks_of(opened.source, EpochSeed()), key)
     if plot:
         _plot_images(opened, key, plot)
     return {"format": opened.format, **facts}, describe.words(facts)

@@ -7,11 +7,11 @@ import os
 import numpy as np
 
 from stoker.core.arrays import Array
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
-from stoker.core.files import PathLike
-from stoker.core.output import open_output
+from stoker.core.seeds import EpochSeed
+from stoker.io.files import PathLike
+from stoker.io.output import open_output
 from stoker.source.base import Source, blocks_of
 
 _MOST_IMAGES = 24
@@ -20,11 +20,11 @@ _LONGEST_TITLE = 22
 
 
 def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = False) -> None:
-    """Draw a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
+    """EpochSeed a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 
-    table = next(blocks_of(source, Draw()), None)
+    table = next(blocks_of(source, EpochSeed()), None)
     if table is None or not len(table):
         raise StokerError("the source has no records, so there is nothing to draw")
     records = np.linspace(0, len(table) - 1, min(len(table), _MOST_IMAGES)).round().astype(int).tolist()

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import stoker
 from stoker.core.errors import FormatError
-from stoker.core.files import expand, open_lists
 from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.codes import KINDS
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
+from stoker.io.files import expand, open_lists
 from stoker.source.base import Source
 
 if TYPE_CHECKING:

@@ -14,9 +14,9 @@ from stoker.cntk.custom import Types, custom_source
 from stoker.cntk.minibatch import Form, StreamInformation
 from stoker.cntk.options import OptionError, Options
 from stoker.cntk.parts import Part
-from stoker.core.arrays import Ints
-from stoker.core.draws import Draw
+from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import FormatError
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.source.base import Derived, Source, table_of
 from stoker.source.column import ones
@@ -43,7 +43,7 @@ class Bundle:
     chunks: int | None
     varies: bool  # Whether sweeps differ in more than their order.
 
-    def sweep(self, draw: Draw) -> tuple[Table, Ints]:
+    def sweep(self, draw: EpochSeed) -> tuple[Table, Ints]:
         """Return the streams to deliver in one sweep, and the size of each sequence, which is at least 1."""
         table = table_of(self.source, draw)
         sizes = reduce(np.maximum, (table.counted(name)[1] for name in self.counted), ones(len(table)))
@@ -130,7 +130,7 @@ class _NumericKeys:
 
     _last: tuple[Strings, Strings] | None = None
 
-    def __call__(self, table: Table, draw: Draw) -> Table:
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
         ids = table.ids
         if self._last is None or self._last[0] is not ids:
             padded = np.flatnonzero(ids.ends - ids.starts > 1)
@@ -158,13 +158,13 @@ def _without_long(source: Source, name: str, longest: int) -> Source:
     return source.filter(max_frames=longest, by=name)
 
 
-def single_samples(names: Sequence[str], table: Table, draw: Draw) -> Table:
+def single_samples(names: Sequence[str], table: Table, draw: EpochSeed) -> Table:
     """Return the table without the time axis of these streams, which frame mode does not split."""
     columns = dict(table.columns)
     for name in names:
         if columns[name].stream.timed:
             lengths = table.counted(name)[1]
-            for record in np.flatnonzero(lengths > 1)[:1]:
+            if (record := first_true(lengths > 1)) is not None:
                 raise FormatError(
                     f"frame mode splits only HTK and MLF utterances, but {name!r} has a sequence of "
                     f"{lengths[record]} samples. Turn frame mode off.",

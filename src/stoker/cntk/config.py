@@ -17,7 +17,7 @@ from stoker.cntk.options import OptionError, Options
 from stoker.cntk.parts import Part
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
 from stoker.cntk.sweeps import FileSweeps, Settings
-from stoker.core.lines import refuse_wide_text
+from stoker.io.lines import refuse_wide_text
 from stoker.source.base import Source
 
 log = logging.getLogger("stoker")

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.cntk import transforms as xforms
 from stoker.cntk.options import Default
-from stoker.core.files import PathLike
+from stoker.io.files import PathLike
 
 Streams = Mapping[str, Mapping[str, Any]]
 

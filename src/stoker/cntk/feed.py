@@ -11,15 +11,15 @@ import numpy as np
 
 from stoker.cntk.minibatch import Form, Minibatch, MinibatchData
 from stoker.cntk.sweeps import Shelf
+from stoker.cntk.timeline import Cut, Limit, Pieces, Place, Worker, cut_sequences
+from stoker.cntk.timeline_slots import cut_slots
 from stoker.core.arrays import Ints
 from stoker.core.batch import Batch
 from stoker.core.errors import FormatError
 from stoker.plan.layout import Layout
-from stoker.plan.timeline import Cut, Limit, Pieces, Place, Worker, cut_sequences
-from stoker.plan.timeline_slots import cut_slots
 from stoker.reader.handover import HandOver
 from stoker.reader.prefetch import prefetch
-from stoker.reader.stretch import Filler, Pace
+from stoker.reader.tasks import Filler, Pace
 from stoker.reader.windows import Window
 from stoker.source.table import Table, chain
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from stoker.cntk.timeline import Pieces
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.batch import Batch, StreamData
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
-from stoker.plan.timeline import Pieces
 from stoker.reader.fill import IGNORED_CLASS
 from stoker.reader.handover import hand_over
 

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 
 from stoker.cntk.options import Options
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.source.base import Derived, Indexed, Source, table_of
-from stoker.source.stored import ArrayColumn
+from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
 
 CHUNK_BYTES = 32 << 20
@@ -73,7 +73,7 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
     return Derived(partial(_select, names), source)
 
 
-def _select(names: Mapping[str, str], table: Table, draw: Draw) -> Table:
+def _select(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
     return replace(table, columns={new: table.column(old) for new, old in names.items()})
 
 

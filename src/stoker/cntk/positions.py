@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from stoker.cntk.sweeps import Sweeps
+from stoker.cntk.timeline import ENDLESS, Cursor, Mark, Place, Queued, seek
 from stoker.core.errors import StokerError
-from stoker.plan.timeline import ENDLESS, Cursor, Mark, Place, Queued, seek
 
 _POSITION = "minibatchSourcePosition"
 START = {_POSITION: 0}

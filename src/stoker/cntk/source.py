@@ -15,11 +15,11 @@ from stoker.cntk.minibatch import Form, Minibatch, StreamInformation
 from stoker.cntk.options import Default, OptionError, Options, closest
 from stoker.cntk.parts import Part
 from stoker.cntk.sweeps import FileSweeps, Settings, Sweeps
+from stoker.cntk.timeline import ENDLESS, Cut, Limit, Place, Worker
 from stoker.cntk.user import UserDeserializer, UserSweeps
 from stoker.core import memory, urls
 from stoker.core.errors import ChangedFileError, FormatError, StokerError, amended
 from stoker.core.threads import default_threads
-from stoker.plan.timeline import ENDLESS, Cut, Limit, Place, Worker
 
 log = logging.getLogger("stoker")
 

@@ -9,12 +9,7 @@ import numpy as np
 
 from stoker.cntk.bundle import Bundle, invalid_sequences
 from stoker.cntk.minibatch import Form
-from stoker.core.arrays import Ints
-from stoker.core.draws import Draw
-from stoker.core.errors import FormatError, StokerError
-from stoker.plan.frames import plan_frames
-from stoker.plan.order import Records
-from stoker.plan.timeline import (
+from stoker.cntk.timeline import (
     Cursor,
     Items,
     Leg,
@@ -25,6 +20,11 @@ from stoker.plan.timeline import (
     seek,
     sequence_windows,
 )
+from stoker.core.arrays import Ints
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.seeds import EpochSeed
+from stoker.plan.frames import plan_frames
+from stoker.plan.order import Records
 from stoker.reader.packing import Packed
 from stoker.reader.windows import Window
 from stoker.source.table import Table
@@ -50,9 +50,9 @@ class Settings:
     def truncated(self) -> bool:
         return bool(self.truncation_length or self.slots)
 
-    def order(self, sweep: int) -> Draw:
+    def order(self, sweep: int) -> EpochSeed:
         """Return what shuffles a sweep. As in CNTK, the next sweep has the next seed."""
-        return Draw(self.seed + sweep)
+        return EpochSeed(self.seed + sweep)
 
 
 @dataclass(eq=False)
@@ -100,7 +100,7 @@ class FileSweeps(Sweeps):
 
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._bundle, self._settings, self.forms = bundle, settings, bundle.forms
-        self._table, self._first_sizes = bundle.sweep(Draw(settings.seed))
+        self._table, self._first_sizes = bundle.sweep(EpochSeed(settings.seed))
         self.faults = invalid_sequences(
             self._table, frame_mode=settings.frame_mode, truncated=settings.truncated
         )
@@ -144,7 +144,7 @@ class FileSweeps(Sweeps):
     def _plan(self, sweep: int) -> tuple[int, Table, list[Items], bool]:
         settings, table = self._settings, self._table
         if self._bundle.varies and sweep:
-            table, sizes = self._bundle.sweep(Draw(settings.seed, sweep))
+            table, sizes = self._bundle.sweep(EpochSeed(settings.seed, sweep))
             if not np.array_equal(sizes, self._first_sizes):
                 raise StokerError(
                     f"the sequences of sweep {sweep} differ in number or length from the first's"

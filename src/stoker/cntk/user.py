@@ -14,16 +14,16 @@ from stoker.cntk.deserializers import Record
 from stoker.cntk.minibatch import Form, StreamInformation
 from stoker.cntk.options import OptionError
 from stoker.cntk.sweeps import Settings, Shelf, Sweeps
+from stoker.cntk.timeline import Cursor, Leg, Mark, SequenceItems, seek
 from stoker.core.arrays import Ints, offsets_of
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.sparse import SparseRows, is_sparse
 from stoker.core.strings import Strings
 from stoker.plan.order import permutation
-from stoker.plan.timeline import Cursor, Leg, Mark, SequenceItems, seek
 from stoker.reader.prefetch import read_ahead
 from stoker.source.column import Column, ones
-from stoker.source.stored import ArrayColumn, SparseArrayColumn
+from stoker.source.memory_columns import ArrayColumn, SparseArrayColumn
 from stoker.source.table import Table
 
 
@@ -152,7 +152,7 @@ class _Chunks:
         sizes: Ints = np.max(lengths, axis=0, initial=1)
         table = Table(Strings.numbers(np.arange(len(sizes))), columns)
         if self._settings.frame_mode:
-            table = single_samples(list(columns), table, Draw())
+            table = single_samples(list(columns), table, EpochSeed())
         invalid_sequences(table, frame_mode=False, truncated=self._settings.truncated)
         return Shelf(table, sizes)
 

@@ -44,6 +44,15 @@ def runs(values: Array) -> Ints:
     return np.concatenate(([0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]))
 
 
+def first_true(flags: Array) -> int | None:
+    """Return the position of the first flag that is set, if any is.
+
+    >>> first_true(np.array([False, True, True])), first_true(np.array([False]))
+    (1, None)
+    """
+    return int(flags.argmax()) if flags.any() else None
+
+
 def as_bytes(array: Array) -> Bytes:
     """Return the memory of a contiguous array as a flat view of bytes."""
     return array.reshape(-1).view(np.uint8)

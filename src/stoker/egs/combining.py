@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.output import Outputs
 from stoker.egs.summary import Summary, log
 from stoker.formats.kaldi.egs.outline import Kind, decode_name
+from stoker.io.output import Outputs
 
 _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
 _SUBSETS = ("combine", "train_diagnostic", "valid_diagnostic")

@@ -27,8 +27,6 @@ import numpy as np
 
 from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import StokerError
-from stoker.core.files import expand
-from stoker.core.output import open_output
 from stoker.egs.parts import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
 from stoker.egs.summary import Summary, log, open_egs
 from stoker.formats.kaldi.egs.cursor import Cursor
@@ -37,6 +35,8 @@ from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.tables import walk_archive
 from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename
+from stoker.io.files import expand
+from stoker.io.output import open_output
 from stoker.jobs.executors import executor_for
 from stoker.jobs.tasks import Task, digest_of, run_tasks
 

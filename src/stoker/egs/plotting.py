@@ -7,9 +7,9 @@ import numpy as np
 
 from stoker.core.arrays import Array
 from stoker.core.extras import needs_extra
-from stoker.core.output import open_output
 from stoker.egs.examples import ChainOutput, Example, Graph, Io
 from stoker.egs.explaining import main_parts
+from stoker.io.output import open_output
 
 _MOST_LABELLED_PDFS = 45
 
@@ -96,7 +96,7 @@ def _draw_output(middle: Any, bottom: Any, output: Io | ChainOutput, step: int) 
 
 
 def plot(example: Example, path: str | os.PathLike[str]) -> None:
-    """Draw an eg, or the first sequence of a merged one, into a file whose extension names its format."""
+    """EpochSeed an eg, or the first sequence of a merged one, into a file whose extension names its format."""
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 

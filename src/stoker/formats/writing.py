@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
+from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
@@ -49,7 +49,7 @@ class Writer(ABC):
                 refuse_empty(cls.name, name, table.ids, column.lengths)
         if cls.forbidden_in_ids is not None:
             heads, _ = table.ids.split(bytes(range(33)) + cls.forbidden_in_ids)
-            for i in np.flatnonzero((heads.ends != table.ids.ends) | (heads.ends == heads.starts))[:1]:
+            if (i := first_true((heads.ends != table.ids.ends) | (heads.ends == heads.starts))) is not None:
                 others = f" or any of {cls.forbidden_in_ids.decode()}" * bool(cls.forbidden_in_ids)
                 raise StokerError(
                     f"an id in {cls.name} cannot be empty or hold blanks{others}, as {table.ids[i]!r} does"
@@ -72,7 +72,7 @@ class Writer(ABC):
 
 
 def refuse_empty(form: str, name: str, ids: Strings, counts: Ints) -> None:
-    for i in np.flatnonzero(counts == 0)[:1]:
+    if (i := first_true(counts == 0)) is not None:
         raise StokerError(
             f"{form} cannot hold record {ids[i]!r}, which has no frames of {name!r}. Filter it out."
         )
@@ -104,7 +104,7 @@ def narrowed(block: Block, name: str, dtype: Any) -> tuple[Array, Ints]:
 
 def class_numbers(block: Block, name: str, classes: int | None) -> tuple[Array, Ints]:
     labels, counts = narrowed(block, name, np.int32)
-    for row in np.flatnonzero((labels < 0) | (labels >= (classes or 2**31 - 1)))[:1]:
+    if (row := first_true((labels < 0) | (labels >= (classes or 2**31 - 1)))) is not None:
         key = block.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
         raise StokerError(f"record {key!r} has {labels[row, 0]} in {name!r}, which is no class number")
     return labels[:, 0], counts

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
-from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.progress import progress
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.core.threads import default_threads
 from stoker.reader.prefetch import prefetch
-from stoker.source.base import Source, blocks_of, is_streaming
+from stoker.source.base import Source, blocks_of, is_sequential
 from stoker.source.blocks import Block, blocks_in
 
 # Streams are meant to be aligned if most records agree in length. Those of different sources also if their
@@ -43,11 +43,11 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
     ids, lengths, whole = [], dict[str, list[Ints]](), True
 
     def tasks() -> Generator[Callable[[], tuple[Block, list[Problem], dict[str, Ints]]], None, None]:
-        for table in blocks_of(source, Draw()):
+        for table in blocks_of(source, EpochSeed()):
             yield from (partial(_check_block, block) for block in blocks_in(table, np.arange(len(table))))
 
     try:
-        total = None if is_streaming(source) else len(source)
+        total = None if is_sequential(source) else len(source)
         with (
             progress(f"Checking {label}", total) as advance,
             closing(prefetch(tasks(), default_threads())) as results,
@@ -58,7 +58,7 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
                 for name, values in counts.items():
                     lengths.setdefault(name, []).append(values)
                 advance(len(block))
-        left_out = {} if total is None else next(blocks_of(source, Draw())).left_out
+        left_out = {} if total is None else next(blocks_of(source, EpochSeed())).left_out
     except StokerError as error:
         whole, left_out = False, {}
         yield Problem("unreadable", str(error))

@@ -16,24 +16,24 @@ from typing import Any
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
-from stoker.core.files import PathLike
-from stoker.core.output import NamedOutput, Outputs, remove_drafts
-from stoker.core.pipes import write_command
 from stoker.core.progress import progress
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads
 from stoker.formats.ctf.writer import CtfWriter, has_numeric_ids
 from stoker.formats.kaldi.specifiers import Place, parse_wxfilename
 from stoker.formats.writing import Writer, is_labels
+from stoker.io.files import PathLike
+from stoker.io.output import NamedOutput, Outputs, remove_drafts
+from stoker.io.pipes import write_command
 from stoker.jobs.destinations import Destination
 from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
 from stoker.jobs.tasks import Task, refuse_leftover, run_tasks
 from stoker.plan.order import permutation
 from stoker.reader.prefetch import prefetch
-from stoker.source.base import Source, blocks_of, is_streaming, table_of
+from stoker.source.base import Source, blocks_of, is_sequential, table_of
 from stoker.source.blocks import Block, blocks_in, weights_of
 from stoker.source.table import Table
 
@@ -63,10 +63,10 @@ def convert(
         raise ValueError(f"{parts=} must be at least 1")
     target, draw = (
         Destination.parse(os.fspath(destination), format, parts, compress),
-        Draw(operator.index(seed)),
+        EpochSeed(operator.index(seed)),
     )
     with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner:
-        if isinstance(source, Source) and is_streaming(source) and parts == 1 and not shuffle:
+        if isinstance(source, Source) and is_sequential(source) and parts == 1 and not shuffle:
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
                 return _convert_stream((_chosen(table, streams) for table in blocks_of(source, draw)), target)

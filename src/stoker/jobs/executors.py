@@ -83,7 +83,7 @@ def indexing(
 
     The indexes are those that a plain open builds, and are cached alike. The block is given the executor.
     """
-    from stoker.core.scans import scanning_on
+    from stoker.io.scans import scanning_on
 
     with executor_for(jobs, scheduler, executor) as runner, scanning_on(runner):
         yield runner

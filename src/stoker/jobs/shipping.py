@@ -14,7 +14,7 @@ import cloudpickle
 import numpy as np
 
 from stoker.core.errors import StokerError
-from stoker.core.files import INODE, MODIFIED, SIZE, Files
+from stoker.io.files import INODE, MODIFIED, SIZE, Files
 
 T = TypeVar("T")
 

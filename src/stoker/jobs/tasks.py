@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from stoker import __version__
 from stoker.core.errors import StokerError
-from stoker.core.index import cache_folder, code_version
-from stoker.core.output import open_output, remove_drafts
 from stoker.core.progress import progress
+from stoker.io.index import cache_folder, code_version
+from stoker.io.output import open_output, remove_drafts
 
 log = logging.getLogger("stoker")
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.core.arrays import Hashes, Ints, offsets_of
-from stoker.core.draws import hashed
-from stoker.plan.dealing import Batches, BatchPlan
+from stoker.core.seeds import hashed
 from stoker.plan.layout import Layout
 from stoker.plan.order import Records, permutation
+from stoker.plan.sharing import Batches, BatchPlan
 
 _FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is held.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of, runs
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 
 _BLOCKS_PER_WINDOW = 16
 
@@ -39,7 +39,7 @@ class Records:
     """All that a packer knows: the records, and how to order them."""
 
     lengths: Ints
-    draw: Draw
+    draw: EpochSeed
     shuffle: bool = True
     groups: Ints | None = None  # Any numbers; a batch holds records of one group.
     window_frames: int | None = None  # Shuffle only within windows of this size, each a few runs on disk.
@@ -50,7 +50,7 @@ class Records:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def in_blocks(self, draw: Draw) -> Ints:
+    def in_blocks(self, draw: EpochSeed) -> Ints:
         """Return the records in runs that are contiguous on disk, with the runs shuffled."""
         assert self.window_frames is not None
         order = np.arange(len(self)) if self.on_disk is None else self.on_disk
@@ -67,7 +67,7 @@ class Records:
         if self.window_frames is None:
             order = permutation(len(self), self.draw.key("order")) if self.shuffle else np.arange(len(self))
             return order, None
-        draw = Draw(self.draw.seed) if fixed_windows else self.draw
+        draw = EpochSeed(self.draw.seed) if fixed_windows else self.draw
         order = self.in_blocks(draw) if self.shuffle else np.arange(len(self))
         counts = np.diff(runs(offsets_of(self.lengths[order])[:-1] // self.window_frames))
         if not self.shuffle:

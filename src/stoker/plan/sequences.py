@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of, runs, spread
-from stoker.plan.dealing import Batches, BatchPlan
 from stoker.plan.layout import Layout, Plan
 from stoker.plan.order import Records, permutation, shuffle_within, stable_order
+from stoker.plan.sharing import Batches, BatchPlan
 
 _NO_LIMIT = 2**62
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
-from stoker.plan.dealing import UNEVEN_ADVICE
 from stoker.plan.layout import Layout, Plan, Remainder, Schedule, Turn
 from stoker.plan.order import Records, stable_order
+from stoker.plan.sharing import UNEVEN_ADVICE
 
 
 @dataclass(frozen=True, eq=False)

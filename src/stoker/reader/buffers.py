@@ -13,13 +13,13 @@ from functools import partial
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.plan.layout import Turn
 from stoker.reader.checkpoint import Position, digest
 from stoker.reader.packing import Options, pack
 from stoker.reader.prefetch import read_ahead
-from stoker.reader.stretch import Stretch
+from stoker.reader.tasks import Stretch
 from stoker.source.base import Source, blocks_of
 from stoker.source.table import Table, chain
 
@@ -32,7 +32,7 @@ def stream_stretches(
     source: Source, options: Options, position: Position, rank: int, world_size: int
 ) -> Generator[Stretch, None, None]:
     """Yield the stretches of an epoch from `position`, replaying the plans of those before it."""
-    draw, within = Draw(options.seed, position.epoch), replace(options, window_frames=None)
+    draw, within = EpochSeed(options.seed, position.epoch), replace(options, window_frames=None)
     *earlier, (_, skip) = position.turns_for(world_size)
     carried: list[Table] = []
     seen, matched = "", not position.seen
@@ -80,7 +80,7 @@ def _parts(tables: list[Table], records: Ints) -> list[Table]:
 
 
 def _buffers(
-    source: Source, options: Options, draw: Draw, stop: threading.Event
+    source: Source, options: Options, draw: EpochSeed, stop: threading.Event
 ) -> Iterator[tuple[list[Table], bool]]:
     """Yield the blocks of each buffer, and whether it is the last."""
     blocks: list[Table] = []

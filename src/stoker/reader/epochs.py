@@ -4,18 +4,18 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any
 
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.reader.buffers import stream_stretches
 from stoker.reader.checkpoint import Position
 from stoker.reader.packing import Options, Packed, pack
 from stoker.reader.ranks import Share
-from stoker.reader.stretch import Done, Filler, Stretch
-from stoker.source.base import Source, is_streaming, table_of
+from stoker.reader.tasks import Done, Filler, Stretch
+from stoker.source.base import Source, is_sequential, table_of
 
 
 class Epochs:
     def __init__(self, source: Source, options: Options) -> None:
-        self.source, self.options, self.streaming = source, options, is_streaming(source)
+        self.source, self.options, self.sequential = source, options, is_sequential(source)
         self._packed: Packed | None = None
         self._dealt: tuple[object, Stretch, Stretch] | None = None
 
@@ -23,7 +23,7 @@ class Epochs:
         return Epochs, (self.source, self.options)
 
     def packed(self, epoch: int) -> Packed:
-        draw = Draw(self.options.seed, epoch)
+        draw = EpochSeed(self.options.seed, epoch)
         if self._packed is None or self._packed.records.draw != draw:
             self._packed = self._dealt = None  # Frees the old plan first.
             self._packed = pack(table_of(self.source, draw), self.options, draw)
@@ -31,7 +31,7 @@ class Epochs:
 
     def dealt(self, position: Position, share: Share) -> tuple[Stretch, Stretch]:
         """Return a rank's whole epoch, and what was left of it when this world size took over."""
-        if self.streaming:
+        if self.sequential:
             raise TypeError(
                 "a reader of a pipe or stream has no length and no random access; iterate over it"
             )
@@ -50,7 +50,7 @@ class Epochs:
         self, position: Position, share: Share, filler: Filler, *, paced: bool = True
     ) -> Generator[Callable[[], Done], None, None]:
         """Yield the tasks that fill the rest of an epoch. Unless `paced`, each fills one batch."""
-        if not self.streaming:
+        if not self.sequential:
             first = position.turns_for(share.world_size)[-1].steps
             yield from self.dealt(position, share)[1].from_step(first).tasks(filler, paced=paced)
             return

@@ -25,7 +25,7 @@ class Sampler:
     """
 
     def __init__(self, reader: "Reader", *, sized: bool) -> None:
-        self._reader, self._sized = reader, sized and not reader._epochs.streaming
+        self._reader, self._sized = reader, sized and not reader._epochs.sequential
 
     @property
     def sampler(self) -> "Sampler":

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
-from stoker.core.draws import Draw
+from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import FormatError, StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer, Truncated
-from stoker.source.column import Column
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -54,7 +53,7 @@ class Packed:
         return frames is not None and 0 < frames * _held_bytes(self.table) <= HELD_BYTES
 
 
-def pack(table: Table, options: Options, draw: Draw) -> Packed:
+def pack(table: Table, options: Options, draw: EpochSeed) -> Packed:
     """Check `table` against the packer, and plan one pass over it."""
     by, lengths = table.counted(options.packer.by)
     packer = options.packer.in_frames(table.columns[by].stream.rate)
@@ -71,8 +70,8 @@ def pack(table: Table, options: Options, draw: Draw) -> Packed:
     _check_cap(table, by, lengths, packer)
     _check_rates(table)
     records = Records(lengths, draw, options.shuffle, table.groups, options.window_frames)
-    if options.window_frames and options.shuffle and (places := table.columns[by].view("place")):
-        records = replace(records, on_disk=np.argsort(_values(places, len(table)), kind="stable"))
+    if options.window_frames and options.shuffle and (places := table.columns[by].places()):
+        records = replace(records, on_disk=np.argsort(places.positions, kind="stable"))
     if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
         records = replace(
             records, max_held_frames=max(HELD_BYTES // max(_held_bytes(table), 1) - packer.size, 1)
@@ -84,24 +83,18 @@ def _held_bytes(table: Table) -> int:
     return sum(column.held_bytes() for column in table.columns.values() if column.stream.timed)
 
 
-def _values(view: Column, count: int) -> Array:
-    return view.gather(view.whole(np.arange(count), {}))[0]
-
-
 def _check_rates(table: Table) -> None:
     for name, column in table.columns.items():
         if (
             column.stream.timed
             and column.stream.rate is None
             and len(table)
-            and (view := column.view("rate"))
-        ):
-            rates = _values(view, len(table))
-            for other in np.flatnonzero(rates != rates[0])[:1]:
-                raise StokerError(
-                    f"stream {name!r} mixes sample rates: {table.ids[0]!r} has {rates[0]} Hz, but "
-                    f"{table.ids[other]!r} has {rates[other]} Hz. Transform it with stoker.transforms.Resample."
-                )
+            and (rates := column.rates()) is not None
+        ) and (other := first_true(rates != rates[0])) is not None:
+            raise StokerError(
+                f"stream {name!r} mixes sample rates: {table.ids[0]!r} has {rates[0]} Hz, but "
+                f"{table.ids[other]!r} has {rates[other]} Hz. Transform it with stoker.transforms.Resample."
+            )
 
 
 def _check_cap(table: Table, by: str, lengths: Ints, packer: Packer) -> None:

@@ -19,9 +19,9 @@ from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.extras import needs_extra
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads
-from stoker.plan.dealing import UNEVEN_ADVICE
 from stoker.plan.layout import Remainder
 from stoker.plan.packers import Packer
+from stoker.plan.sharing import UNEVEN_ADVICE
 from stoker.reader import checkpoint, ranks
 from stoker.reader.checkpoint import Position
 from stoker.reader.epochs import Epochs
@@ -31,7 +31,7 @@ from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
 from stoker.reader.ranks import Share
 from stoker.reader.stats import Stats
-from stoker.reader.stretch import Done, Filler
+from stoker.reader.tasks import Done, Filler
 from stoker.source.base import Source, is_single_pass
 
 log = logging.getLogger("stoker")
@@ -107,7 +107,7 @@ class Reader:
 
     def _check_before_training(self, world_size: int) -> None:
         options = self._epochs.options
-        if not self._epochs.streaming:
+        if not self._epochs.sequential:
             packed = self._epochs.packed(0)
             self._check_limit(list(packed.faults.values()))
             packed.plan.schedule(0, world_size, options.remainder)
@@ -160,7 +160,7 @@ class Reader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank may have saved."""
         position = checkpoint.from_state(state, self._fingerprint)
-        if position.turns and not self._epochs.streaming:  # A refusal comes now.
+        if position.turns and not self._epochs.sequential:  # A refusal comes now.
             self._epochs.dealt(position, Share(self._given[0] or 0, ranks.likely_world_size(self._given[1])))
         self._move_to(position)
 

@@ -23,7 +23,7 @@ from stoker.reader.checkpoint import Position
 from stoker.reader.epochs import Epochs
 from stoker.reader.prefetch import prefetch
 from stoker.reader.ranks import Share
-from stoker.reader.stretch import Done, Filler
+from stoker.reader.tasks import Done, Filler
 
 _SHARED_BYTES = 1 << 18  # Above this, shared memory is quicker than a pipe.
 

@@ -12,7 +12,7 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column, RecordError, check_value
-from stoker.source.stored import ArrayColumn, ListColumn, SparseArrayColumn, TextColumn
+from stoker.source.memory_columns import ArrayColumn, ListColumn, SparseArrayColumn, TextColumn
 from stoker.source.table import Table
 from stoker.source.values import as_array, stream_of
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source import filtering
+from stoker.source.cache import Budget, held
 from stoker.source.column import Memo
-from stoker.source.held import Budget, held
 from stoker.source.table import Table
 from stoker.source.transform import Function, RecordFunction, Transform, as_transforms, transformed
 from stoker.source.values import FieldColumn, as_array, as_record, stream_of
@@ -34,7 +34,7 @@ class Source:
     {'x': array([0, 1])}
     """
 
-    _streaming = False  # Whether a reader takes `_blocks`, one after another, rather than `_table`.
+    _sequential = False  # Whether a reader takes `_blocks`, one after another, rather than `_table`.
     _once = False  # Whether its blocks can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
 
@@ -57,7 +57,7 @@ class Source:
     @property
     def streams(self) -> dict[str, Stream]:
         """The kind, shape and type of each stream."""
-        return (self._first_block() if self._streaming else table_of(self)).streams
+        return (self._first_block() if self._sequential else table_of(self)).streams
 
     def __getitem__(self, key: str | int) -> dict[str, Any]:
         """Return the record with this id, or at this position. Random transforms use seed 0 and epoch 0."""
@@ -73,14 +73,14 @@ class Source:
         return table.record(record)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for table in blocks_of(self, Draw()):
+        for table in blocks_of(self, EpochSeed()):
             yield from map(table.record, range(len(table)))
 
     def __contains__(self, key: object) -> bool:
         return key in self.ids
 
     def __repr__(self) -> str:
-        if self._streaming:
+        if self._sequential:
             return "<Source, read as a stream>"
         streams = "; ".join(f"{name}: {stream}" for name, stream in self.streams.items())
         return f"<Source of {len(self):,} records; {streams}>"
@@ -142,7 +142,7 @@ class Source:
         from stoker.source.chunks import Chunker
 
         options = left, right, subsampling, overlap, inputs, periods, weights, tolerance
-        return Derived(Chunker(widths, *options, in_blocks=self._streaming), self)
+        return Derived(Chunker(widths, *options, in_blocks=self._sequential), self)
 
     def cache(self, *, max_bytes: int | None = None) -> "Source":
         """Return the source with decoded records kept in memory, until `max_bytes` are used.
@@ -153,11 +153,11 @@ class Source:
             raise ValueError(f"{max_bytes=} cannot be negative")
         return _Cached(self, None if max_bytes is None else int(max_bytes))
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         """Return the source as it stands in one epoch."""
         return self._own_table
 
-    def _blocks(self, draw: Draw) -> Iterator[Table]:
+    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
         """Yield the records in order, as tables of bounded size. Every rank must get the same tables."""
         yield table_of(self, draw)
 
@@ -200,7 +200,7 @@ def check_source(source: object) -> None:
         raise TypeError(f"expected a source, such as read_kaldi() returns; got {source!r:.60}")
 
 
-def table_of(source: Source, draw: Draw = Draw()) -> Table:  # noqa: B008 - a tuple
+def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B008 - a tuple
     """Return `source` as it stands in one epoch. A streaming source is spooled, or refuses."""
     check_source(source)
     last = vars(source).get("_last_table")
@@ -210,13 +210,13 @@ def table_of(source: Source, draw: Draw = Draw()) -> Table:  # noqa: B008 - a tu
     return table
 
 
-def blocks_of(source: Source, draw: Draw) -> Iterator[Table]:
+def blocks_of(source: Source, draw: EpochSeed) -> Iterator[Table]:
     """Yield all records of any source in order, as one table or, if it streams, as many."""
     return source._blocks(draw)
 
 
-def is_streaming(source: Source) -> bool:
-    return source._streaming
+def is_sequential(source: Source) -> bool:
+    return source._sequential
 
 
 def is_single_pass(source: Source) -> bool:
@@ -233,17 +233,17 @@ class Indexed(Source):
 class Derived(Source):
     """A function of another source's table, or of each of its blocks."""
 
-    def __init__(self, function: Callable[[Table, Draw], Table], base: Source) -> None:
+    def __init__(self, function: Callable[[Table, EpochSeed], Table], base: Source) -> None:
         self._function, self._base = function, base
-        self._streaming, self._once, self._leaves = base._streaming, base._once, base._leaves
-        if not self._streaming:
+        self._sequential, self._once, self._leaves = base._sequential, base._once, base._leaves
+        if not self._sequential:
             table_of(self)  # Mistakes show where they were made.
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         return self._function(table_of(self._base, draw), draw)
 
-    def _blocks(self, draw: Draw) -> Iterator[Table]:
-        if not self._streaming:
+    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+        if not self._sequential:
             yield table_of(self, draw)
             return
         for table in blocks_of(self._base, draw):
@@ -251,7 +251,7 @@ class Derived(Source):
                 yield self._function(table, draw)
 
     def _first_block(self) -> Table:
-        return self._function(self._base._first_block(), Draw())
+        return self._function(self._base._first_block(), EpochSeed())
 
 
 class _Cached(Source):
@@ -260,9 +260,9 @@ class _Cached(Source):
         self._kept: tuple[int, Table] | None = None
         table_of(self)
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         if self._kept is None or self._kept[0] != draw.seed:
-            table, budget = table_of(self._base, Draw(draw.seed)), Budget(self._max_bytes)
+            table, budget = table_of(self._base, EpochSeed(draw.seed)), Budget(self._max_bytes)
             columns = {name: held(column, budget) for name, column in table.columns.items()}
             self._kept = draw.seed, replace(table, columns=columns)
         return self._kept[1]

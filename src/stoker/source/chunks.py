@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, spread
-from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.index import MOST_FAULTS
+from stoker.core.seeds import EpochSeed
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
+from stoker.io.index import MOST_FAULTS
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, View, ones
-from stoker.source.combined import Taken
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, ones
+from stoker.source.places import Places
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -55,14 +55,14 @@ class Chunker:
         self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
         self.warned = False
 
-    def __call__(self, table: Table, draw: Draw) -> Table:
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if not self.spans:
             self._settle_roles(table)
         lengths, faults = self._usable_lengths(table)
         lengths[list(faults)] = min(self.splitter.widths)  # One chunk stands for each bad record.
         choices = self.splitter.choices(lengths)
         # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
-        picks = table.ids.hashes(Draw().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
+        picks = table.ids.hashes(EpochSeed().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
         keys = table.ids.hashes(draw.key("chunks"))
         keys = keys if table.salts is None else keys ^ table.salts
         cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys).distinct()
@@ -198,9 +198,13 @@ class _Cut(Rearranged):
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(np.unique(self.records[records]), memo)
 
-    def view(self, name: View) -> Column | None:
-        view = self.base.view(name) if name == "place" or (name == "rate" and self.step == 1) else None
-        return view and Taken(view, self.records)
+    def places(self) -> Places | None:
+        places = self.base.places()
+        return places and places.take(self.records)
+
+    def rates(self) -> Array | None:
+        rates = self.base.rates() if self.step == 1 else None
+        return None if rates is None else rates[self.records]
 
 
 class _DenseCut(_Cut, DenseColumn):

@@ -16,7 +16,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -25,16 +25,10 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
+from stoker.source.places import Places
 
 Memo = dict[Any, Any]
 """Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
-
-View = Literal["place", "rate", "undecoded"]
-"""What else a column may offer for each record: its order on disk, its frame rate, its undecoded form.
-
-An undecoded value is a lazy object that a built-in transform can decode in part, or else the value itself,
-borrowed and not to be changed.
-"""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,13 +78,24 @@ class Column(ABC):
     def warm(self, records: Ints, memo: Memo) -> None:  # noqa: B027 - most columns have nothing to do
         """Bring records nearer that will soon be read in random order."""
 
-    def view(self, name: View) -> "Column | None":
-        """Return another column about the same records, if this one has it."""
+    def places(self) -> Places | None:
+        """Return where the records lie in their files, if they do."""
+        return None
+
+    def rates(self) -> Array | None:
+        """Return the frame rate of each record, if the stream's own `rate` may not tell it."""
+        return None
+
+    def undecoded(self) -> "Column | None":
+        """Return the same records as lazy objects that a built-in transform can decode in part.
+
+        They may also be the values themselves, borrowed and not to be changed.
+        """
         return None
 
     def held(self, everything: bool) -> "Column":
         """Return a column that decodes each record once and keeps it, unless there is no need to."""
-        from stoker.source.held import held
+        from stoker.source.cache import held
 
         return held(self) if everything or not self.sliceable else self
 
@@ -180,8 +185,11 @@ class Computed(Column):
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(records, memo)
 
-    def view(self, name: View) -> Column | None:
-        return None if name == "undecoded" else self.base.view(name)
+    def places(self) -> Places | None:
+        return self.base.places()
+
+    def rates(self) -> Array | None:
+        return self.base.rates()
 
 
 class Rearranged(Column):

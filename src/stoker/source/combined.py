@@ -10,8 +10,8 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, View, ones
-from stoker.source.stored import ArrayColumn
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, ones
+from stoker.source.places import Places
 
 
 class Taken(Rearranged):
@@ -42,9 +42,17 @@ class Taken(Rearranged):
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(self.records[records], memo)
 
-    def view(self, name: View) -> Column | None:
-        view = self.base.view(name)
-        return view and Taken(view, self.records)
+    def places(self) -> Places | None:
+        places = self.base.places()
+        return places and places.take(self.records)
+
+    def rates(self) -> Array | None:
+        rates = self.base.rates()
+        return None if rates is None else rates[self.records]
+
+    def undecoded(self) -> Column | None:
+        undecoded = self.base.undecoded()
+        return undecoded and Taken(undecoded, self.records)
 
 
 class Chained(Column):
@@ -102,22 +110,16 @@ class Chained(Column):
         for part, _, local in self._by_part(records):
             part.warm(local, memo)
 
-    def view(self, name: View) -> Column | None:
-        if name == "place":
-            return self._places()
-        views = [view for part in self.parts if (view := part.view(name))]
-        return Chained(views, self.sizes) if len(views) == len(self.parts) else None
+    def places(self) -> Places | None:
+        return Places.chain([part.places() for part in self.parts], self.sizes)
 
-    def _places(self) -> Column:
-        """Return places that put each part after the one before. One without any keeps its order."""
-        places, end = [], 0
-        for part, size in zip(self.parts, self.sizes, strict=True):
-            own = np.arange(size)
-            if view := part.view("place"):
-                own = view.gather(view.whole(own, {}))[0]
-            places.append(own + end)
-            end += int(own.max(initial=0)) + 1
-        return ArrayColumn(np.concatenate(places))
+    def rates(self) -> Array | None:
+        rates = [rates for part in self.parts if (rates := part.rates()) is not None]
+        return np.concatenate(rates) if len(rates) == len(self.parts) else None
+
+    def undecoded(self) -> Column | None:
+        parts = [undecoded for part in self.parts if (undecoded := part.undecoded())]
+        return Chained(parts, self.sizes) if len(parts) == len(self.parts) else None
 
     def held(self, everything: bool) -> Column:
         twin = copy.copy(self)

@@ -9,9 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.core.arrays import Ints
-from stoker.core.draws import Draw
+from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.source.base import Source, blocks_of, check_source, table_of
 from stoker.source.column import Column
@@ -64,7 +64,7 @@ class Composed(Source):
         self._parts = list(parts)
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 
-    def _draws(self, draw: Draw) -> Iterator[tuple[Source, Draw]]:
+    def _draws(self, draw: EpochSeed) -> Iterator[tuple[Source, EpochSeed]]:
         for part, first in zip(self._parts, self._firsts, strict=True):
             yield part, draw.branch("part", first) if first else draw
 
@@ -72,16 +72,16 @@ class Composed(Source):
 class _Concatenated(Composed):
     def __init__(self, parts: Sequence[Source]) -> None:
         super().__init__(parts)
-        self._streaming = any(part._streaming for part in parts)
+        self._sequential = any(part._sequential for part in parts)
         self._once = any(part._once for part in parts)
-        if not self._streaming:
+        if not self._sequential:
             table_of(self)
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         return chain([table_of(*part) for part in self._draws(draw)])
 
-    def _blocks(self, draw: Draw) -> Iterator[Table]:
-        if not self._streaming:
+    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+        if not self._sequential:
             yield table_of(self, draw)
             return
         for part in self._draws(draw):
@@ -108,7 +108,7 @@ class Joined(Composed):
         self._matched: tuple[list[Strings], list[Ints | None]] | None = None
         table_of(self)
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         tables = [
             _renamed(table_of(*part), name) for part, name in zip(self._draws(draw), self._names, strict=True)
         ]
@@ -147,7 +147,7 @@ class Joined(Composed):
         for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
             repeats = table.ids.take(table.ids.repeats())
             if len(repeats) and not self._first_wins:
-                for i in np.flatnonzero(first.ids.find(repeats) >= 0)[:1]:
+                if (i := first_true(first.ids.find(repeats) >= 0)) is not None:
                     raise StokerError(
                         f"{label} has the id {repeats[i]!r} more than once, so it is unclear which record "
                         "is the partner. Remove one of them."

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.source.table import Table
 
@@ -20,7 +20,7 @@ class Filter:
         self.ids = ids if ids is None or isinstance(ids, Strings) else Strings.of(map(str, ids))
         self.min_frames, self.max_frames, self.by = min_frames, max_frames, by
 
-    def __call__(self, table: Table, draw: Draw) -> Table:
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
         keep = np.ones(len(table), bool)
         if self.min_frames is not None:
             keep &= table.counted(self.by)[1] >= self.min_frames

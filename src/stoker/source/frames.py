@@ -11,7 +11,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, spread
 from stoker.source.arrays import column_of
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
-from stoker.source.stored import ArrayColumn
+from stoker.source.memory_columns import ArrayColumn
 from stoker.source.transform import Scope
 
 

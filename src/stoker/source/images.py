@@ -8,7 +8,7 @@ import numpy as np
 from stoker.core.arrays import Ints
 from stoker.core.pixels import IMAGE, EncodedImage
 from stoker.core.stream import OBJECT
-from stoker.source.column import Column, Memo, RecordColumn, View
+from stoker.source.column import Column, Memo, RecordColumn
 
 
 class ImageColumn(RecordColumn):
@@ -23,8 +23,8 @@ class ImageColumn(RecordColumn):
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         return [image.decode() for image in self.encoded(records, memo)]
 
-    def view(self, name: View) -> Column | None:
-        return _Undecoded(self) if name == "undecoded" else super().view(name)
+    def undecoded(self) -> Column | None:
+        return _Undecoded(self)
 
 
 class _Undecoded(RecordColumn):

@@ -12,9 +12,9 @@ from typing import Literal
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
-from stoker.core.draws import Draw, hashed
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed, hashed
 from stoker.core.strings import Strings
 from stoker.source.base import Source, table_of
 from stoker.source.compose import Composed
@@ -85,7 +85,7 @@ class _Mixed(Composed):
     ) -> None:
         super().__init__(list(sources.values()))
         self._names, self._losses, self._separate = list(sources), losses, separate
-        tables = [table_of(*part) for part in self._draws(Draw())]
+        tables = [table_of(*part) for part in self._draws(EpochSeed())]
         _check_sparse_dimensions(self._names, tables)
         self._quotas: list[int] | None = None
         if shares is not None or temperature != 1 or epoch_records is not None:
@@ -94,14 +94,14 @@ class _Mixed(Composed):
             self._orders = [_by_length(table) for table in tables]
         table_of(self)
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         tables = []
         for i, (part, own) in enumerate(self._draws(draw)):
             table = table_of(part, own) if self._quotas is None else self._sample(i, own, self._quotas[i])
             tables.append(self._labelled(table, i))
         return chain(tables, [f"corpus {name!r}" for name in self._names])
 
-    def _sample(self, i: int, draw: Draw, quota: int) -> Table:
+    def _sample(self, i: int, draw: EpochSeed, quota: int) -> Table:
         """Return `quota` records of corpus `i`. Each copy is another epoch of it, augmented anew."""
         part, size = self._parts[i], len(self._orders[i])
         if not quota:
@@ -109,13 +109,13 @@ class _Mixed(Composed):
         copies = -(-quota // size)
         takes: list[tuple[Table, list[Ints]]] = []
         for copy in range(copies):
-            table = table_of(part, Draw(draw.seed, draw.epoch * copies + copy))
+            table = table_of(part, EpochSeed(draw.seed, draw.epoch * copies + copy))
             order = self._orders[i]
             if len(order) + len(table.faults) != len(table):
                 order = _by_length(table)
             count = min(quota - copy * size, size, len(order))
             teeth = np.arange(count) * len(order) // max(count, 1)
-            shift = int(Draw(draw.seed).key("mix")) % size + draw.epoch
+            shift = int(EpochSeed(draw.seed).key("mix")) % size + draw.epoch
             picked = order[(teeth + shift) % max(len(order), 1)]
             # Bad records take no turns: each is there once, so that it is reported before training starts.
             records = picked if copy else np.append(picked, np.array(list(table.faults), np.int64))
@@ -125,7 +125,7 @@ class _Mixed(Composed):
         sample = chain([table.take(np.concatenate(records)) for table, records in takes])
         counts = [len(records) for _, picks in takes for records in picks]
         return replace(
-            _salted(sample, Draw().key("copy"), np.repeat(np.arange(copies), counts)),
+            _salted(sample, EpochSeed().key("copy"), np.repeat(np.arange(copies), counts)),
             left_out=takes[0][0].left_out,
         )
 
@@ -136,7 +136,7 @@ class _Mixed(Composed):
             inner, which = table.corpus.unique()
             corpus = Strings.of(f"{name}/{other}" if other else name for other in inner).take(which)
         weights = np.full(len(table), self._losses[i], np.float32)
-        key, groups = Draw().key("corpus", name), table.groups
+        key, groups = EpochSeed().key("corpus", name), table.groups
         if self._separate:  # Hashes stay apart from any other group, here or in a source around this one.
             groups = hashed(key, zeros if groups is None else groups.astype(np.int64)).view(np.int64)
         return replace(
@@ -174,7 +174,7 @@ def _quotas(
     sizes = counts if by is None else np.array([table.counted(by)[1].sum() for table in tables])
     if shares is None:
         shares = (sizes / max(sizes.max(), 1)) ** (1 / temperature) * (sizes > 0)
-    for i in np.flatnonzero((shares > 0) & (sizes == 0))[:1]:
+    if (i := first_true((shares > 0) & (sizes == 0))) is not None:
         raise StokerError(f"corpus {names[i]!r} is empty, so it cannot fill its share. Give it the weight 0.")
     if not shares.any():
         return [0] * len(names)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.core.arrays import Hashes, Ints
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, RecordColumn, ones
 from stoker.source.table import Table
@@ -23,7 +23,7 @@ class Scope:
 
     table: Table
     name: str
-    draw: Draw
+    draw: EpochSeed
 
     def keys(self, records: Ints | None = None) -> Hashes:
         """Return a random key for these records, or all. It depends on seed, epoch, id and this step."""
@@ -119,7 +119,7 @@ def as_transforms(steps: Transform | Function | Sequence[Transform | Function]) 
     return [step if isinstance(step, Transform) else PlainFunction(step) for step in steps]
 
 
-def transformed(steps: Mapping[str, Sequence[Transform]], table: Table, draw: Draw) -> Table:
+def transformed(steps: Mapping[str, Sequence[Transform]], table: Table, draw: EpochSeed) -> Table:
     for name, transforms in steps.items():
         column = table.column(name)
         for transform in transforms:
@@ -136,7 +136,7 @@ class RecordFunction:
         # With each stream comes the input whose lengths it likely has.
         self._streams: dict[str, tuple[Stream, str | None]] = {}
 
-    def __call__(self, table: Table, draw: Draw) -> Table:
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if not self._streams:
             self._streams = table.probe(lambda record: self._learn(table, record))
         read, inputs = _Mapped(self.function, table), table.columns

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Ints
+from stoker.core.arrays import Array, Ints
 from stoker.core.sparse import is_sparse
 from stoker.core.stream import OBJECT, TEXT, Stream
-from stoker.source.column import Column, Memo, RecordColumn, RecordError, View, ones
+from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
+from stoker.source.places import Places
 
 
 def as_array(value: Any) -> Any:
@@ -96,5 +97,8 @@ class FieldColumn(RecordColumn):
             for column in self.inputs.values():
                 column.warm(records, memo)
 
-    def view(self, name: View) -> Column | None:
-        return self.inputs[self.name].view(name) if name != "undecoded" and self.name in self.inputs else None
+    def places(self) -> Places | None:
+        return self.inputs[self.name].places() if self.name in self.inputs else None
+
+    def rates(self) -> Array | None:
+        return self.inputs[self.name].rates() if self.name in self.inputs else None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, spread
-from stoker.core.draws import Draw
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
 from stoker.egs.making.blocks import Block
@@ -50,7 +50,7 @@ class Cutter:
         seed: int,
     ) -> None:
         self.inputs, self.splitter, self.contexts = inputs, splitter, contexts
-        self.compress, self.long_key, self.rand, self.draw = compress, long_key, Rand(seed), Draw(seed)
+        self.compress, self.long_key, self.rand, self.draw = compress, long_key, Rand(seed), EpochSeed(seed)
 
     def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[Block]:
         batch = _Batch(self, utterances)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.core.draws import Draw
 from stoker.core.errors import FormatError, StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.making.blocks import Block, items_of
 from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
@@ -21,7 +21,7 @@ class Finisher:
     """Makes egs unconstrained if there is a `model`, and normalizes them if there is a `normalization`."""
 
     def __init__(self, normalization: str | None, scale: float, model: str | None, seed: int) -> None:
-        self.model_name, self.key = model, Draw(seed).key("alignments")
+        self.model_name, self.key = model, EpochSeed(seed).key("alignments")
         self.model = read_transition_model(model) if model else None
         transitions = None
         if self.model:

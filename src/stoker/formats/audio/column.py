@@ -5,16 +5,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, as_bytes
+from stoker.core.arrays import Array, Ints, as_bytes, first_true
 from stoker.core.errors import StokerError
-from stoker.core.files import Files
 from stoker.core.stream import Stream
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
-from stoker.source.column import Column, DenseColumn, Pieces, View
-from stoker.source.stored import ArrayColumn, InFiles
+from stoker.io.files import Files
+from stoker.source.column import Column, DenseColumn, Pieces
+from stoker.source.file_columns import InFiles
 
 Channel = int | Literal["mean"] | None
 
@@ -67,11 +67,11 @@ class AudioColumn(InFiles, DenseColumn):
     def _width(self, good: Ints) -> int:
         """Return the channels that each record has. It is the option, not a file, that is wrong otherwise."""
         channels, picks = self.headers[good, c.CHANNELS], self.cuts.picks[good]
-        for i in np.flatnonzero(picks >= channels)[:1]:
+        if (i := first_true(picks >= channels)) is not None:
             problem = f"there is no channel {picks[i]}: the audio has {channels[i]}, counted from 0."
             raise self._ranges.error(good[i], problem)
         widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
-        for i in np.flatnonzero(widths != widths[:1])[:1]:
+        if (i := first_true(widths != widths[:1])) is not None:
             first, other = (self.files.paths[self.file[good[j]]] for j in (0, i))
             raise StokerError(
                 f"the audio differs in its number of channels: {widths[0]} from {first}, but {widths[i]} "
@@ -111,14 +111,14 @@ class AudioColumn(InFiles, DenseColumn):
         )
         return file, offsets + first, last - first
 
-    def view(self, name: View) -> Column | None:
-        return ArrayColumn(self.headers[:, c.RATE]) if name == "rate" else super().view(name)
+    def rates(self) -> Array | None:
+        return self.headers[:, c.RATE]
 
 
 def _check(ranges: Ranges, stated: Ints, found: Ints) -> None:
     """Raise unless recordings are what the plan took them for."""
     facts = [c.FRAMES, c.RATE, c.CHANNELS]
-    for i in np.flatnonzero((stated[:, facts] != found[:, facts]).any(axis=1))[:1]:
+    if (i := first_true((stated[:, facts] != found[:, facts]).any(axis=1))) is not None:
         said, real = (
             "{} samples at {} Hz in {} channels".format(*rows[i, facts]) for rows in (stated, found)
         )

@@ -7,11 +7,11 @@ import numpy as np
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.files import Files
-from stoker.core.pipes import read_command
-from stoker.core.sequential import blocks_of_stream
 from stoker.formats.audio.headers import probe
 from stoker.formats.audio.ranges import Ranges
+from stoker.io.files import Files
+from stoker.io.pipes import read_command
+from stoker.io.sequential import blocks_of_stream
 
 _PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.flac) *\|")
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS
 from stoker.core.progress import progress
 from stoker.core.threads import map_threads
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import sndfile
 from stoker.formats.audio.ranges import Ranges
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS
 
 HEAD_BYTES = 512
 _LONG_HEAD_BYTES = 1 << 14  # For a WAV with long notes before its samples.

@@ -14,8 +14,6 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError, amended
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
@@ -23,6 +21,8 @@ from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.headers import Faults, blank_headers, frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS, Index
 
 MOST_SECONDS = 1e8
 _SPOT_CHECKS = 64

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.lines import refuse_wide_text
 from stoker.core.strings import Strings
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.headers import blank_headers
 from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings, ids_of
 from stoker.formats.audio.ranges import Ranges
+from stoker.io.files import Files
+from stoker.io.lines import refuse_wide_text
 
 log = logging.getLogger("stoker")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
+from stoker.io.files import Files
 
 
 class Ranges(NamedTuple):

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from stoker.core.arrays import Array
+from stoker.core.arrays import Array, first_true
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS
-from stoker.core.lines import line_number, split_lines
 from stoker.core.strings import Strings
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import commands
 from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings
 from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS
+from stoker.io.lines import line_number, split_lines
 
 
 class _List:
@@ -29,7 +29,7 @@ class _List:
         return FormatError(problem, file=self.name, line=self.line(i), key=self.keys[i])
 
     def require(self, good: Array, expected: str) -> None:
-        for i in np.flatnonzero(~good)[:1]:
+        if (i := first_true(~good)) is not None:
             raise self.error(i, f"expected {expected}, but found {self.lines[i][:200]!r}.")
 
     def require_keys(self) -> None:

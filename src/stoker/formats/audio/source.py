@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.files import Files, PathLike, expand, open_lists
-from stoker.core.index import cached_index
 from stoker.core.strings import Strings
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import AudioColumn, Channel, Cuts, pick_of
@@ -17,9 +15,11 @@ from stoker.formats.audio.listing import Listing, Recordings, ids_of, index_of
 from stoker.formats.audio.manifests import read_manifest
 from stoker.formats.audio.ranges import Ranges
 from stoker.formats.audio.scp import read_scp
+from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.index import cached_index
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
-from stoker.source.stored import TextColumn
+from stoker.source.memory_columns import TextColumn
 from stoker.source.table import Table, chain
 
 AUDIO_EXTENSIONS = frozenset({"wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au", "sph"})

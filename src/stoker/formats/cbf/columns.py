@@ -5,15 +5,15 @@ import math
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
-from stoker.core.index import Index
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.cbf.header import StoredStream
 from stoker.formats.cntk_streams import canonical
+from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Pieces, SparseColumn, ones
-from stoker.source.stored import InFiles
+from stoker.source.file_columns import InFiles
 
 
 class _Stored(InFiles):
@@ -122,7 +122,7 @@ class SparseStream(_Stored, SparseColumn):
         else:
             values, indices, counts = np.ones(len(records), np.float32), self.classes[records], lengths
         indptr = offsets_of(counts)
-        for i in np.flatnonzero(np.diff(indptr[offsets_of(lengths)]) != entries)[:1]:
+        if (i := first_true(np.diff(indptr[offsets_of(lengths)]) != entries)) is not None:
             raise self._fault(
                 records[i], f"has {entries[i]} entries, but the counts of its samples give another sum"
             )

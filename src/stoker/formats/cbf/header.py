@@ -6,10 +6,10 @@ import numpy as np
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.strings import decode
 from stoker.formats.cbf import layout
 from stoker.formats.cntk_streams import MOST_DIM
+from stoker.io.files import Files
 
 MOST_STREAMS = 1000
 MOST_NAME_BYTES = 1 << 12

@@ -6,12 +6,12 @@ import numpy as np
 
 from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import Index
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.formats.cbf.header import Header, read_header
+from stoker.io.files import Files
+from stoker.io.index import Index
 
 TASK_BYTES = 1 << 24
 WINDOW_BYTES = 1 << 20

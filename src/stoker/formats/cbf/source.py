@@ -7,13 +7,13 @@ from numpy.typing import DTypeLike
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import PathLike, expand, open_lists
-from stoker.core.index import Index, cached_index
-from stoker.core.mapped import MappedFiles
 from stoker.formats import cntk_streams
 from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
 from stoker.formats.cbf.header import StoredStream
 from stoker.formats.cbf.indexing import build_index
+from stoker.io.files import PathLike, expand, open_lists
+from stoker.io.index import Index, cached_index
+from stoker.io.mapped import MappedFiles
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column, ones
 from stoker.source.table import Table

@@ -8,7 +8,7 @@ from stoker.core.stream import Stream
 from stoker.formats.cntk_streams import canonical
 from stoker.formats.ctf.text import Text
 from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn
-from stoker.source.stored import InFiles
+from stoker.source.file_columns import InFiles
 
 _SHORTEST_ENTRY = len(" 0:1")
 

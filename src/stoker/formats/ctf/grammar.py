@@ -4,9 +4,9 @@ import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, offsets_of
-from stoker.core.files import Files
 from stoker.core.strings import Strings
 from stoker.formats.cntk_streams import MOST_DIM as MOST_DIM
+from stoker.io.files import Files
 
 MARGIN = 128  # The spare bytes that kernels may look at, on either side of the text.
 

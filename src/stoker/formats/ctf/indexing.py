@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS, Index
-from stoker.core.mapped import MappedFiles
 from stoker.formats.cntk_streams import unknown_field
 from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
 from stoker.formats.ctf.scanning import Field, Scanner, Sequences
 from stoker.formats.ctf.text import Text
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.mapped import MappedFiles
 from stoker.source.column import ones
 
 

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Bytes, Ints, offsets_of
+from stoker.core.arrays import Array, Bytes, Ints, first_true, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.lines import refuse_wide_text
 from stoker.core.progress import progress
-from stoker.core.scans import Advance, map_scans
 from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_threads
 from stoker.formats.cbf.layout import MAGIC
 from stoker.formats.ctf import grammar
 from stoker.formats.ctf.grammar import FAULT, IDS, MARGIN, MOST_DIM, NO_IDS, RUN, SKIPPED_IDS, UNKNOWN
+from stoker.io.files import Files
+from stoker.io.lines import refuse_wide_text
+from stoker.io.scans import Advance, map_scans
 
 BLOCK_BYTES = 1 << 22
 MOST_LINE_BYTES = 1 << 28
@@ -103,7 +103,7 @@ class Scanner:
         start, size = 0, _HEAD_BYTES
         while start < self.files.sizes[file]:
             for part in self._parts(file, start, start + size, IDS):
-                for run in np.flatnonzero(part.lines)[:1]:
+                if (run := first_true(part.lines)) is not None:
                     has_id = part.ids is not None and part.ids[run] != ""
                     return SKIPPED_IDS if self.skip_ids else IDS if has_id else NO_IDS
             start, size = start + size, min(8 * size, BLOCK_BYTES)

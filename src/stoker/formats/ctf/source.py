@@ -9,14 +9,14 @@ from numpy.typing import DTypeLike
 
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.files import PathLike, expand, open_lists
-from stoker.core.index import cached_index
 from stoker.formats import cntk_streams
 from stoker.formats.ctf.columns import ArrayField, SparseField
 from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN
 from stoker.formats.ctf.indexing import Options, build_index, text_of
 from stoker.formats.ctf.scanning import Field
 from stoker.formats.ctf.text import Text
+from stoker.io.files import PathLike, expand, open_lists
+from stoker.io.index import cached_index
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
 from stoker.source.table import Table

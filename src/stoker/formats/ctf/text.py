@@ -9,9 +9,9 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.strings import Strings, decode
 from stoker.formats.ctf import grammar
+from stoker.io.files import Files
 from stoker.source.column import Memo
 
 

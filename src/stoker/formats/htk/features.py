@@ -11,17 +11,17 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files, PathLike, expand, open_lists
-from stoker.core.index import Index, cached_index
-from stoker.core.lines import split_lines
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, Headers, read_headers
 from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
 from stoker.formats.htk.script import WHOLE, Script, read_script
+from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.index import Index, cached_index
+from stoker.io.lines import split_lines
 from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
-from stoker.source.stored import InFiles
+from stoker.source.file_columns import InFiles
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")

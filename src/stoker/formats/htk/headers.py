@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.progress import progress
 from stoker.core.threads import map_threads
+from stoker.io.files import Files
 
 HEADER = np.dtype([("frames", ">i4"), ("period", ">u4"), ("frame_bytes", ">u2"), ("kind", ">u2")])
 TICKS = 10_000_000  # HTK's units of time in a second.

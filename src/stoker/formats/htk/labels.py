@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array, Ints, first_true, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.files import Files, PathLike, expand, open_lists
-from stoker.core.index import Index, cached_index
-from stoker.core.lines import line_number, split_lines
 from stoker.core.progress import progress
-from stoker.core.scans import Advance, map_scans
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
+from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.index import Index, cached_index
+from stoker.io.lines import line_number, split_lines
+from stoker.io.scans import Advance, map_scans
 from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
 from stoker.source.table import Table
@@ -152,7 +152,7 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
             key=ids[record],
         )
 
-    for record in np.flatnonzero(problems == TOO_HIGH)[:1].tolist():  # The argument is wrong, not the record.
+    if (record := first_true(problems == TOO_HIGH)) is not None:  # The argument is wrong, not the record.
         raise explain(record)
     faults = faults_of(np.flatnonzero(problems), ids, explain)
     arrays = {

@@ -5,8 +5,8 @@ from typing import Literal
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.index import MOST_FAULTS
 from stoker.core.strings import Strings
+from stoker.io.index import MOST_FAULTS
 
 Keys = Literal["path", "name"]
 

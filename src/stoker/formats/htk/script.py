@@ -8,9 +8,9 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.lines import line_number, split_lines
 from stoker.core.strings import Strings, encode
+from stoker.io.files import Files
+from stoker.io.lines import line_number, split_lines
 
 WHOLE = -1  # In place of a first frame: the line has no range.
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import Index
 from stoker.core.pixels import IMAGE_EXTENSIONS, MOST_BYTES
 from stoker.core.strings import Strings
 from stoker.formats.images.lines import Labels
+from stoker.io.files import Files
+from stoker.io.index import Index
 
 log = logging.getLogger("stoker")
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS
 from stoker.core.strings import Strings
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS
 
 _BLOCK = 1 << 22
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.core.files import Files
-from stoker.core.index import Index
-from stoker.core.lines import refuse_wide_text
 from stoker.core.pixels import MOST_BYTES
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.formats.images import zips
 from stoker.formats.images.lines import Faults, Labels, Lines, block_starts, read_lines
+from stoker.io.files import Files
+from stoker.io.index import Index
+from stoker.io.lines import refuse_wide_text
 
 _LONGEST_PATH_LINE = 8192
 _LONGEST_KEY_AND_LABEL = 1024

@@ -10,19 +10,20 @@ import numpy as np
 
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.checks import check_choice
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
-from stoker.core.files import Files, PathLike, open_lists
-from stoker.core.index import Index, cached_index
 from stoker.core.pixels import IMAGE_EXTENSIONS, ColorMode, EncodedImage
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.formats.images import folders, maps, zips
 from stoker.formats.images.lines import Labels
+from stoker.io.files import Files, PathLike, open_lists
+from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
 from stoker.source.column import Column, Memo, ones
+from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
-from stoker.source.stored import ArrayColumn, InFiles
+from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
 
 _PATH_LINE = re.compile(rf"\.({'|'.join(sorted(IMAGE_EXTENSIONS))}) *\t *\d".encode(), re.IGNORECASE)
@@ -63,7 +64,7 @@ def read_images(
         columns["label"] = ArrayColumn(numbers, stream=Stream("integer", (), numbers.dtype, False, classes))
     left_out = {"in no class folder": loose} if (loose := index.facts.get("loose")) else {}
     table = Table(index.ids, columns, faults=index.faults, left_out=left_out)
-    return Indexed(_ten_times(table, Draw()) if ten_views else table)
+    return Indexed(_ten_times(table, EpochSeed()) if ten_views else table)
 
 
 def ten_views(source: Source) -> Source:
@@ -71,7 +72,7 @@ def ten_views(source: Source) -> Source:
     return Derived(_ten_times, source)
 
 
-def _ten_times(table: Table, draw: Draw) -> Table:
+def _ten_times(table: Table, draw: EpochSeed) -> Table:
     records, views = np.divmod(np.arange(10 * len(table)), 10)
     table = table.take(records)
     return replace(table, ids=table.ids.numbered("#", views))

@@ -11,10 +11,10 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.pixels import MOST_BYTES
 from stoker.core.strings import decode
 from stoker.formats.images.lines import Faults
+from stoker.io.files import Files
 
 PLAIN = -1  # The method of a record that is a file of its own.
 

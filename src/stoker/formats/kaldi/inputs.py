@@ -6,11 +6,11 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from stoker.core import sequential
-from stoker.core.files import Files, PathLike, expand, open_lists
-from stoker.core.pipes import read_command
-from stoker.core.sequential import BLOCK_BYTES, GZIP, blocks_of_file, blocks_of_stream, unpacked
 from stoker.formats.kaldi.specifiers import ReadSpecifier, is_specifier, parse_rspecifier, parse_rxfilename
+from stoker.io import sequential
+from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.pipes import read_command
+from stoker.io.sequential import BLOCK_BYTES, GZIP, blocks_of_file, blocks_of_stream, unpacked
 
 
 def is_command(name: str) -> bool:

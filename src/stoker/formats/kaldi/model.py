@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import PathLike
 from stoker.formats.kaldi.inputs import blocks_from
+from stoker.io.files import PathLike
 
 MOST_MODEL_BYTES = 1 << 28  # Of the transition model alone; the network after it is not read.
 MOST_TRANSITIONS = 1 << 26

@@ -10,14 +10,14 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.pixels import ColorMode, EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.webdataset.decoders import Decoder
+from stoker.io.files import Files
 from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, ones
+from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
-from stoker.source.stored import InFiles
 
 MOST_INFLATED_BYTES = 1 << 30
 

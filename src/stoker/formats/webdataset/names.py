@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
-from stoker.core.files import PathLike, expand
+from stoker.io.files import PathLike, expand
 
 MOST_SHARDS = 10_000_000
 

@@ -12,12 +12,12 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
-from stoker.core.index import MOST_FAULTS
-from stoker.core.sequential import GZIP
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.webdataset.codes import HEAD_BYTES
 from stoker.formats.webdataset.columns import Field, FieldColumn
+from stoker.io.index import MOST_FAULTS
+from stoker.io.sequential import GZIP
 from stoker.source.column import DenseColumn, Pieces
 
 LENGTH, VALUES, FORM = range(3)  # A header's row. VALUES is where they start in the member.

@@ -10,8 +10,6 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, runs
 from stoker.core.errors import FormatError, amended
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.pixels import ColorMode
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
@@ -22,6 +20,8 @@ from stoker.formats.webdataset import npy
 from stoker.formats.webdataset.columns import Field, IntegerColumn, PictureColumn, ValueColumn
 from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, Decoder, kind_of
 from stoker.formats.webdataset.scanning import Members
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS, Index
 from stoker.source.column import Column
 from stoker.source.table import Table
 

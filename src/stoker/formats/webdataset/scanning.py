@@ -14,12 +14,12 @@ import numpy as np
 from stoker.core import memory, urls
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.progress import progress
-from stoker.core.scans import executor_of, map_scans
 from stoker.core.strings import Strings
 from stoker.core.threads import default_threads
 from stoker.formats.webdataset import codes as c
+from stoker.io.files import Files
+from stoker.io.scans import executor_of, map_scans
 
 _HOP_BYTES = 1 << 13  # Enough for the headers of a few short members and a long one.
 _TASKS = 256  # For an executor, whose number of workers is not known.

@@ -6,18 +6,18 @@ from typing import Literal, get_args
 import numpy as np
 
 from stoker.core.checks import check_choice
-from stoker.core.files import Files, PathLike
-from stoker.core.index import Index, cached_index
 from stoker.core.pixels import ColorMode
-from stoker.core.sequential import MAGIC_BYTES, is_single_use, unpacker_for
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.formats.webdataset.decoders import KINDS, Decoder
 from stoker.formats.webdataset.names import is_command, shard_names
 from stoker.formats.webdataset.records import Options, in_records, index_of, table_of_index
 from stoker.formats.webdataset.scanning import scan
-from stoker.formats.webdataset.streaming import Shards
+from stoker.formats.webdataset.sequential import Shards
+from stoker.io.files import Files, PathLike
+from stoker.io.index import Index, cached_index
+from stoker.io.sequential import MAGIC_BYTES, is_single_use, unpacker_for
 from stoker.source.base import Indexed, Source
-from stoker.source.streaming import Streamed
+from stoker.source.sequential import SequentialSource
 
 
 def read_webdataset(
@@ -58,7 +58,7 @@ def read_webdataset(
             raise files.fault(i, 0, 0)
     if unsized or _any_compressed(files):
         streamed, once = Shards(files, options), any(is_single_use(names[i]) for i in unsized)
-        return Streamed("the shards", streamed, streamed.spool, once=once)
+        return SequentialSource("the shards", streamed, streamed.spool, once=once)
 
     def build() -> Index:
         members, damage = scan(files, last_dot)

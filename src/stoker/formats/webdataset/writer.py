@@ -118,7 +118,7 @@ class TarWriter(Writer):
 
 def _original_images(block: Block, name: str) -> list[EncodedImage] | None:
     """Return the stream as the files that it came from, if they are all of one type and read as they are."""
-    view = block.table.columns[name].view("undecoded")
+    view = block.table.columns[name].undecoded()
     if view is None or block.table.columns[name].stream.shape is not None:
         return None
     images = view.load(block.records, {})

@@ -13,7 +13,8 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
-from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, View
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
+from stoker.source.places import Places
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
 
@@ -203,5 +204,8 @@ class _FbankColumn(Computed, DenseColumn):
             at.copy(),
         )
 
-    def view(self, name: View) -> Column | None:
-        return self.base.view(name) if name == "place" else None
+    def places(self) -> Places | None:
+        return self.base.places()
+
+    def rates(self) -> Array | None:
+        return None

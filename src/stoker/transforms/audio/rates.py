@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stoker.core.arrays import Array
+from stoker.core.arrays import Array, first_true
 from stoker.core.errors import StokerError
 from stoker.source.column import Column
 from stoker.source.transform import Scope
@@ -26,13 +26,13 @@ def require_waveform(transform: object, column: Column, scope: Scope) -> None:
 def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:
     """Return the sample rate of each record. It is 0 for one that is known to be unreadable."""
     count, rate = len(scope.table), column.stream.rate
-    if rate is None and (view := column.view("rate")):
-        rates = view.gather(view.whole(np.arange(count), {}))[0]
+    if rate is None and (own := column.rates()) is not None:
+        rates = own
     elif rate or given or not count:
         rates = np.broadcast_to(rate or given or 0, count)
     else:
         raise ValueError(f"the sample rate of {scope.name!r} is not known; give it as {option}=")
-    for i in np.flatnonzero((rates != given) & (rates > 0))[:1] if given else ():
+    if given and (i := first_true((rates != given) & (rates > 0))) is not None:
         raise StokerError(
             f"record {scope.table.ids[i]!r} has {rates[i]} samples a second, but {option}={given}. "
             f"Leave that out, or put Resample({given}) first."

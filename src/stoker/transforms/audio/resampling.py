@@ -8,10 +8,9 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_choice
-from stoker.core.draws import uniform
 from stoker.core.extras import needs_extra
-from stoker.source.column import Column, Computed, Memo, RecordColumn, View
-from stoker.source.stored import ArrayColumn
+from stoker.core.seeds import uniform
+from stoker.source.column import Column, Computed, Memo, RecordColumn
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
 
@@ -107,10 +106,10 @@ class _Stretched(Computed, RecordColumn):
             return np.concatenate([samples, silence])
         return samples[:length]
 
-    def view(self, name: View) -> Column | None:
-        if name == "rate" and self.stream.rate:
-            return ArrayColumn(np.full(len(self.steps[0][0]), self.stream.rate, np.int64))
-        return super().view(name)
+    def rates(self) -> Array | None:
+        if self.stream.rate:
+            return np.full(len(self.steps[0][0]), self.stream.rate, np.int64)
+        return super().rates()
 
 
 def _scaled(lengths: Ints, before: Array, after: int) -> Ints:

@@ -7,7 +7,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.checks import check_count
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn, View
+from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn
 from stoker.source.frames import FrameColumn, check_stream
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.features.reach import Reach, widened
@@ -79,8 +79,8 @@ class _Picked(Rearranged, FrameColumn):
             return lengths
         return np.maximum(lengths - self.offset + self.step - 1, 0) // self.step
 
-    def view(self, name: View) -> Column | None:
-        return None if name == "rate" and self.step > 1 else super().view(name)
+    def rates(self) -> Array | None:
+        return None if self.step > 1 else super().rates()
 
 
 class _Spliced(_Picked, DenseColumn):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.core import draws
+from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
@@ -71,7 +71,7 @@ class Transpose(ImageTransform):
 class _Chain(Computed, RecordColumn):
     def __init__(self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: Form) -> None:
         self.base, self.steps, self.form = base, steps, form
-        self.inputs = base.view("undecoded") or base
+        self.inputs = base.undecoded() or base
         shape = None
         if form.size:
             shape = (form.channels, *form.size) if form.transposed else (*form.size, form.channels)
@@ -137,7 +137,7 @@ def _first_form(column: Column, scope: Scope, transform: str) -> Form:
     floats = _pixel_type(stream) is np.float32
 
     def first_shape(record: int) -> tuple[int, ...]:
-        [value] = (column.view("undecoded") or column).load(np.array([record]), {})
+        [value] = (column.undecoded() or column).load(np.array([record]), {})
         return (
             (0, 0, value.channels) if isinstance(value, EncodedImage) else _as_pixels(value, np.float32).shape
         )

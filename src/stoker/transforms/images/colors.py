@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from stoker.core.arrays import Array
 from stoker.core.errors import StokerError
-from stoker.core.files import PathLike
+from stoker.io.files import PathLike
 from stoker.source.column import RecordError
 from stoker.source.transform import Scope
 from stoker.transforms.images.chain import Form, ImageTransform

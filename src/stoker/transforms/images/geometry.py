@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from stoker.core import draws
+from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError

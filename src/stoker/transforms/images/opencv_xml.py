@@ -8,8 +8,8 @@ import numpy as np
 
 from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
-from stoker.core.files import PathLike, open_lists
 from stoker.core.strings import decode, encode
+from stoker.io.files import PathLike, open_lists
 
 
 class Storage:

@@ -8,7 +8,6 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.errors import FormatError
-from stoker.core.index import Index
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import OBJECT, Stream
 from stoker.formats.kaldi import compression
@@ -16,8 +15,9 @@ from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.outline import DERIV_WEIGHTS, GRAPHS
 from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, Part, Shape
 from stoker.formats.kaldi.egs.supervision import StoredSupervision, collate
+from stoker.io.index import Index
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
-from stoker.source.stored import InFiles
+from stoker.source.file_columns import InFiles
 
 
 class _Payloads(InFiles):

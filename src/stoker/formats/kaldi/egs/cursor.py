@@ -241,7 +241,7 @@ def open_cursor(place: Place) -> Iterator[Cursor]:
     """Give a cursor at the start of a file, of standard input or of a command's output."""
     with ExitStack() as stack:
         if place.kind == "command":
-            from stoker.core.pipes import read_command
+            from stoker.io.pipes import read_command
 
             cursor = DescriptorCursor(
                 stack.enter_context(read_command(place.target)).fileno(), f"{place.target} |"

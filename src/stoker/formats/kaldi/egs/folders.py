@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from stoker.core.errors import StokerError
-from stoker.core.files import PathLike
 from stoker.formats.kaldi.inputs import inputs_named, specifier_of
+from stoker.io.files import PathLike
 
 
 class EgsTables(NamedTuple):

@@ -15,10 +15,7 @@ import numpy as np
 
 from stoker.core.arrays import offsets_of
 from stoker.core.errors import FormatError, StokerError, amended
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.progress import progress
-from stoker.core.scans import Advance, map_scans
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.egs.cursor import Cursor
 from stoker.formats.kaldi.egs.folders import EgsTables
@@ -35,6 +32,9 @@ from stoker.formats.kaldi.egs.tables import (
 )
 from stoker.formats.kaldi.inputs import blocks_from, is_command, is_sequential
 from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.scans import Advance, map_scans
 
 log = logging.getLogger("stoker")
 

@@ -7,10 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
-from stoker.core.files import Files, PathLike
-from stoker.core.index import Index, cached_index
+from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.egs.columns import MatrixColumn, SupervisionColumn, columns_of
 from stoker.formats.kaldi.egs.folders import EgsTables, find_tables
@@ -19,8 +17,10 @@ from stoker.formats.kaldi.egs.relabel import output_shift
 from stoker.formats.kaldi.egs.scan import Scan, index_archives, index_scripts, walk
 from stoker.formats.kaldi.egs.shapes import Shapes, shapes_from
 from stoker.formats.kaldi.inputs import is_sequential, is_single_use, stamped
+from stoker.io.files import Files, PathLike
+from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
-from stoker.source.streaming import BLOCK_BYTES, Streamed
+from stoker.source.sequential import BLOCK_BYTES, SequentialSource
 from stoker.source.table import Table
 
 
@@ -50,7 +50,7 @@ def read_egs(
     opened = _Egs(tables, stamped([*names, names[0]]), allow_commands)  # The last is a spare, for the spool.
     source: Source
     if tables.form == "ark" and any(map(is_sequential, names)):
-        source = Streamed(names[0], opened.blocks, opened.whole, once=any(map(is_single_use, names)))
+        source = SequentialSource(names[0], opened.blocks, opened.whole, once=any(map(is_single_use, names)))
     else:
         source = Indexed(opened.whole())
     return Derived(partial(_shifted, shifts), source) if shifts else source
@@ -110,7 +110,7 @@ def _table(index: Index) -> Table:
     if "language" in arrays:
         languages = Strings.of(index.facts["languages"])
         corpus = languages.take(arrays["language"])
-        groups ^= languages.hashes(Draw().key("language")).view(np.int64)[arrays["language"]]
+        groups ^= languages.hashes(EpochSeed().key("language")).view(np.int64)[arrays["language"]]
     elif any(shape.language for shape in shapes):
         corpus = Strings.of(shape.language or "output" for shape in shapes).take(arrays["shape"])
     return Table(
@@ -124,7 +124,7 @@ def _table(index: Index) -> Table:
     )
 
 
-def _shifted(shifts: tuple[int, ...], table: Table, draw: Draw) -> Table:
+def _shifted(shifts: tuple[int, ...], table: Table, draw: EpochSeed) -> Table:
     """Return the egs with this epoch's shift. Kaldi moves the inputs' t, which here moves their window."""
     outputs = [column for column in table.columns.values() if isinstance(column, SupervisionColumn)]
     if not outputs:

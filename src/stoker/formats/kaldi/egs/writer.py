@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from stoker.core.errors import StokerError
-from stoker.core.output import NamedOutput, Outputs
 from stoker.formats.kaldi.egs.cursor import widen_pipe
 from stoker.formats.kaldi.egs.outline import Eg, Payload, decode_name, encode_name
 from stoker.formats.kaldi.egs.tables import read_script
 from stoker.formats.kaldi.specifiers import WriteSpecifier, parse_wspecifier, parse_wxfilename
+from stoker.io.output import NamedOutput, Outputs
 
 _ALL_BUFFERS_BYTES, _MOST_BUFFER_BYTES = 1 << 24, 1 << 20
 _MOST_JOINED_BYTES = 1 << 16
@@ -31,7 +31,7 @@ class _Streams(ExitStack):
         if place.kind == "file":
             return self._files.open(place.target, buffer_bytes=self._buffer_bytes)
         if place.kind == "command":
-            from stoker.core.pipes import write_command
+            from stoker.io.pipes import write_command
 
             stream = self.enter_context(write_command(place.target, buffer_bytes=self._buffer_bytes))
         else:

@@ -11,17 +11,17 @@ import numpy as np
 
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.index import Index
 from stoker.core.progress import progress
-from stoker.core.scans import map_scans
 from stoker.core.strings import Strings, decode
 from stoker.core.urls import is_url
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
 from stoker.formats.kaldi.tables.kinds import detect_kind
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyless, walk
-from stoker.source.streaming import BLOCK_BYTES
+from stoker.io.files import Files
+from stoker.io.index import Index
+from stoker.io.scans import map_scans
+from stoker.source.sequential import BLOCK_BYTES
 
 log = logging.getLogger("stoker")
 

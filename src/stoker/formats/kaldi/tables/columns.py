@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
-from stoker.core.index import Index
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.objects import read_objects
+from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
-from stoker.source.stored import InFiles
+from stoker.source.file_columns import InFiles
 
 
 class TableColumn(InFiles):
@@ -53,7 +53,7 @@ class TableColumn(InFiles):
             np.zeros(rows.sum() * (self.kind == c.POSTERIOR) + 1, np.int64),
         )
         found = read_objects(data, bounds, bounds[1:], self.kind, numbers, row_ends[1:])
-        for i in np.flatnonzero((found[:, c.STATUS] != c.GOOD) | (found[:, c.ROWS] != rows))[:1]:
+        if (i := first_true((found[:, c.STATUS] != c.GOOD) | (found[:, c.ROWS] != rows))) is not None:
             raise self.error(records[i], "the record is not what it was when indexed. Open the source again.")
         return numbers, row_ends
 

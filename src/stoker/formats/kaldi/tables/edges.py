@@ -4,8 +4,8 @@ import numpy as np
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.formats.kaldi.tables import codes as c
+from stoker.io.files import Files
 
 _KEY_BYTES = 64  # Enough to see past a number that stands where the key should.
 

@@ -9,11 +9,7 @@ import numpy as np
 
 from stoker.core.arrays import Bytes, Ints, runs
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.files import Files
-from stoker.core.index import MOST_FAULTS, Index
-from stoker.core.lines import line_number, split_lines
 from stoker.core.progress import progress
-from stoker.core.scans import executor_of, map_scans
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.formats.kaldi.inputs import blocks_from
@@ -22,6 +18,10 @@ from stoker.formats.kaldi.tables.archive import kind_in_file
 from stoker.formats.kaldi.tables.edges import misplaced
 from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
 from stoker.formats.kaldi.tables.objects import describe, read_objects
+from stoker.io.files import Files
+from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.lines import line_number, split_lines
+from stoker.io.scans import executor_of, map_scans
 
 R = TypeVar("R")
 

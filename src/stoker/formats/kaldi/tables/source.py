@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from stoker.core.checks import check_choice
-from stoker.core.files import Files, PathLike
-from stoker.core.index import Index, cached_index
 from stoker.core.stream import Stream
 from stoker.formats.kaldi.inputs import (
     blocks_from,
@@ -24,9 +22,11 @@ from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
 from stoker.formats.kaldi.tables.script import index_scripts
 from stoker.formats.kaldi.tables.streams import Reading
+from stoker.io.files import Files, PathLike
+from stoker.io.index import Index, cached_index
 from stoker.source.base import Indexed, Source
 from stoker.source.compose import concat
-from stoker.source.streaming import Streamed
+from stoker.source.sequential import SequentialSource
 from stoker.source.table import Table
 
 
@@ -62,7 +62,9 @@ def read_kaldi(
         )
         if form == "ark" and any(map(is_sequential, names)):
             sources.append(
-                Streamed(patterns[0], opened.blocks, opened.whole, once=any(map(is_single_use, names)))
+                SequentialSource(
+                    patterns[0], opened.blocks, opened.whole, once=any(map(is_single_use, names))
+                )
             )
         else:
             sources.append(Indexed(opened.whole()))

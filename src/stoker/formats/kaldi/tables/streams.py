@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.index import MOST_FAULTS, Index
 from stoker.core.stream import TEXT, Stream
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
@@ -18,6 +17,7 @@ from stoker.formats.kaldi.tables.columns import (
     PosteriorColumn,
     TableColumn,
 )
+from stoker.io.index import MOST_FAULTS, Index
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")

@@ -13,14 +13,14 @@ import numpy as np
 
 from stoker.core.arrays import Bytes
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
-from stoker.core.pipes import read_command
-from stoker.core.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
 from stoker.formats.webdataset.names import is_command
 from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
-from stoker.source.streaming import BLOCK_BYTES
+from stoker.io.files import Files
+from stoker.io.pipes import read_command
+from stoker.io.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
+from stoker.source.sequential import BLOCK_BYTES
 from stoker.source.table import Table
 
 MOST_RECORD_BYTES = 1 << 31

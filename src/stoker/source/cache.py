@@ -11,7 +11,7 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, View
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn
 from stoker.source.combined import in_order
 
 _ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
@@ -155,8 +155,8 @@ class _HeldValues(_Held, RecordColumn):
     def lend(self, records: Ints, memo: Memo) -> list[Any]:
         return self._values(records, memo)
 
-    def view(self, name: View) -> Column | None:
-        return _Borrowed(self) if name == "undecoded" else super().view(name)
+    def undecoded(self) -> Column | None:
+        return _Borrowed(self)
 
     def _values(self, records: Ints, memo: Memo) -> list[Any]:
         missing = [record for record in dict.fromkeys(records.tolist()) if record not in self._kept]

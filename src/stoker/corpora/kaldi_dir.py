@@ -7,14 +7,14 @@ from typing import Literal
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.files import Files, PathLike
 from stoker.core.strings import Strings
 from stoker.formats.audio import read_audio
 from stoker.formats.audio.column import Channel
 from stoker.formats.kaldi.tables import read_kaldi
+from stoker.io.files import Files, PathLike
 from stoker.source.base import Source, table_of
-from stoker.source.cmvn import Cmvn
 from stoker.source.compose import join
+from stoker.transforms.features.cmvn import Cmvn
 
 _FILES = {
     "feats": "feats.scp",

@@ -1,7 +1,4 @@
-"""`Cmvn`: cepstral mean and variance normalization.
-
-It lies below the other transforms because a Kaldi data folder applies it too.
-"""
+"""`Cmvn`: cepstral mean and variance normalization."""
 
 import os
 from collections.abc import Mapping
@@ -10,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.files import PathLike, open_lists
-from stoker.core.lines import line_number, split_lines
 from stoker.core.strings import Strings
+from stoker.io.files import PathLike, open_lists
+from stoker.io.lines import line_number, split_lines
 from stoker.source.base import Source, table_of
 from stoker.source.column import Column, Pieces
 from stoker.source.frames import InPlaceColumn, as_floats, frame_size
@@ -140,7 +137,7 @@ def _norms_from(keys: Strings | None, matrices: Array, variance: bool) -> _Norms
         raise StokerError(f"variance=True needs the sums of squares. {_LAYOUT}")
     counts = matrices[:, 0, -1]
     finite = np.abs(matrices) <= np.finfo(np.float32).max  # Larger ones would overflow in the features.
-    for i in np.flatnonzero((counts < 1) | ~finite.all(axis=(1, 2)))[:1]:
+    if (i := first_true((counts < 1) | ~finite.all(axis=(1, 2)))) is not None:
         raise StokerError(
             f"the CMVN statistics{'' if keys is None else f' of {keys[i]!r}'} must be finite and count "
             f"at least one frame, but the count is {counts[i]:g}. Compute them again. {_LAYOUT}"
@@ -182,7 +179,7 @@ def _read_utt2spk(path: str) -> tuple[Strings, Strings]:
     lines = split_lines(text, path)
     ids, rest = lines.split()
     speakers, more = rest.split()
-    for i in np.flatnonzero((speakers.starts == speakers.ends) | (more.starts < more.ends))[:1]:
+    if (i := first_true((speakers.starts == speakers.ends) | (more.starts < more.ends))) is not None:
         raise FormatError(
             f"expected an id and its speaker, but found {lines[i][:80]!r}. Pass utt2spk, not spk2utt.",
             file=path,
@@ -198,7 +195,7 @@ class _Normalized(InPlaceColumn):
         self.means, self.scales = (array.astype(base.stream.dtype).reshape(-1) for array in norms[1:])
 
     def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
-        from stoker.source._cmvn_kernels import normalize
+        from stoker.transforms.features._cmvn_kernels import normalize
 
         rows = self.chosen[self.in_table(pieces.records)]
         normalize(values, frame_size(self), at, pieces.counts, rows, self.means, self.scales)
@@ -210,6 +207,6 @@ class _SelfNormalized(InPlaceColumn):
         self.variance = bool(variance)
 
     def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
-        from stoker.source._cmvn_kernels import normalize_each
+        from stoker.transforms.features._cmvn_kernels import normalize_each
 
         normalize_each(values, frame_size(self), at, pieces.counts, self.variance, LEAST_VARIANCE)

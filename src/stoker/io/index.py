@@ -26,8 +26,8 @@ import platformdirs
 from stoker.core import urls
 from stoker.core.arrays import Array, as_bytes
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
 from stoker.core.strings import Strings
+from stoker.io.files import Files
 
 log = logging.getLogger("stoker")
 
@@ -97,7 +97,9 @@ def _digest(*parts: bytes | Array) -> str:
 def code_version() -> bytes:
     """Return a value that changes with any code that can shape an index."""
     package = Path(__file__).parents[1]
-    sources = sorted(path for layer in ("core", "formats") for path in (package / layer).rglob("*.py"))
+    sources = sorted(
+        path for layer in ("core", "io", "formats", "corpora") for path in (package / layer).rglob("*.py")
+    )
     return str([zlib.crc32(path.read_bytes()) for path in sources]).encode()
 
 

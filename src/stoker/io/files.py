@@ -13,13 +13,13 @@ from urllib.parse import unquote
 import numpy as np
 
 from stoker.core import memory, urls
-from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
+from stoker.core.arrays import Array, Bytes, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import ChangedFileError, FormatError
-from stoker.core.spool import spool
 from stoker.core.strings import Strings, decode, encode
+from stoker.io.spool import spool
 
 if TYPE_CHECKING:
-    from stoker.core.remote import Remote
+    from stoker.io.remote import Remote
 
 PathLike = str | os.PathLike[str]
 
@@ -58,7 +58,7 @@ def _expand_url(url: str) -> list[str]:
     urls.trust([url])
     if not urls.is_glob(url):
         return [url]
-    from stoker.core.remote_client import Client
+    from stoker.io.remote_client import Client
 
     if matches := Client().glob(url):
         return matches
@@ -82,7 +82,7 @@ class Files:
 
     def __post_init__(self) -> None:
         if self.remote is None and _is_remote(self.stamps).any():
-            from stoker.core.remote import Remote
+            from stoker.io.remote import Remote
 
             object.__setattr__(self, "remote", Remote(self.paths, self.stamps))
 
@@ -138,18 +138,20 @@ class Files:
 
     def require(self) -> "Files":
         """Return `self` if every file can be read, and raise for the first one that cannot."""
-        for file in np.flatnonzero(self.sizes < 0)[:1]:
+        if (file := first_true(self.sizes < 0)) is not None:
             raise self.fault(int(file), 0, 0)
         return self
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         """Copy byte ranges to the byte positions `at` of the contiguous array `out`."""
-        from stoker.core._file_kernels import read_ranges
+        from stoker.io._file_kernels import read_ranges
 
         if self.remote and (far := self._fetched(files)).any():
             at = at[: len(files)]  # It may end with a total.
             room = np.minimum(self.sizes[files] - offsets, out.nbytes - at)
-            for i in np.flatnonzero((np.minimum(np.minimum(offsets, sizes), at) < 0) | (sizes > room))[:1]:
+            if (
+                i := first_true((np.minimum(np.minimum(offsets, sizes), at) < 0) | (sizes > room))
+            ) is not None:
                 raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
             self.remote.read_into(files[far], offsets[far], sizes[far], as_bytes(out), at[far])
             if far.all():
@@ -166,7 +168,7 @@ class Files:
 
     def read(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
         """Return byte ranges end to end, and where each starts, followed by their total."""
-        for i in np.flatnonzero((sizes < 0) | (sizes > self.sizes[files]))[:1]:  # Before allocating.
+        if (i := first_true((sizes < 0) | (sizes > self.sizes[files]))) is not None:  # Before allocating.
             raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
         at = offsets_of(sizes)
         data = memory.empty((int(at[-1]),))
@@ -205,7 +207,7 @@ class Files:
         """Return the error that explains why a range cannot be read."""
         name = self.paths[file]
         if self.remote and urls.is_url(name):
-            from stoker.core.remote_client import unreadable
+            from stoker.io.remote_client import unreadable
 
             if self.sizes[file] < 0:
                 return unreadable(name, self.stamps[file, MODIFIED])
@@ -247,7 +249,7 @@ def _is_remote(stamps: Ints) -> Array:
 
 
 def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Ints:
-    from stoker.core._file_kernels import stamp_files
+    from stoker.io._file_kernels import stamp_files
 
     stamps = np.empty((len(paths), 4), np.int64)
     stamp_files(folder, paths.data, paths.starts, paths.ends, stamps)
@@ -255,7 +257,7 @@ def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Int
     if far := {
         i: path for i, path in zip(absent.tolist(), paths.take(absent), strict=True) if urls.is_url(path)
     }:
-        from stoker.core.remote_client import Client
+        from stoker.io.remote_client import Client
 
         stamps[list(far)] = (remote.client if remote else Client()).stamps(list(far.values()))
     return stamps

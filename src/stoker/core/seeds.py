@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stoker.core.arrays import Hashes, Ints
 
 
-class Draw(NamedTuple):
+class EpochSeed(NamedTuple):
     """The seed and epoch that every random choice of one pass derives from."""
 
     seed: int = 0
@@ -20,9 +20,9 @@ class Draw(NamedTuple):
         text = "\0".join(str(part) for part in (self.seed, self.epoch, *labels))
         return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little"))
 
-    def branch(self, *labels: int | str) -> "Draw":
+    def branch(self, *labels: int | str) -> "EpochSeed":
         """Return the same epoch under an unrelated seed."""
-        return Draw(int(Draw(self.seed).key(*labels)), self.epoch)
+        return EpochSeed(int(EpochSeed(self.seed).key(*labels)), self.epoch)
 
 
 def hashed(key: np.uint64, counters: Ints) -> Hashes:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO
 
 from stoker.core.errors import FormatError
-from stoker.core.files import Files
+from stoker.io.files import Files
 
 log = logging.getLogger("stoker")
 

@@ -12,7 +12,7 @@ from dataclasses import fields
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, as_bytes
-from stoker.core.files import MODIFIED, SIZE, Files
+from stoker.io.files import MODIFIED, SIZE, Files
 
 # For each process. Mapped pages are only the page cache's, but they count towards its resident size.
 MOST_MAPPED_BYTES = 1 << 28
@@ -26,7 +26,7 @@ class _Maps:
     """A map of each file, which lasts as long as this object."""
 
     def __init__(self, files: Files) -> None:
-        from stoker.core._map_kernels import map_files, unmap_files
+        from stoker.io._map_kernels import map_files, unmap_files
 
         self.addresses, paths = np.empty(len(files), np.int64), files.paths
         map_files(files.folder, paths.data, paths.starts, paths.ends, files.sizes, self.addresses)
@@ -49,7 +49,7 @@ class MappedFiles(Files):
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         if maps := self._maps_for(offsets, sizes):
-            from stoker.core._map_kernels import copy_ranges
+            from stoker.io._map_kernels import copy_ranges
 
             copied = copy_ranges(maps.addresses, self.sizes, files, offsets, sizes, as_bytes(out), at)
             compared = np.s_[:, [SIZE, MODIFIED]]

@@ -1,4 +1,4 @@
-"""Columns whose records lie ready, in memory or in byte ranges of files."""
+"""Columns whose records lie ready in memory."""
 
 import copy
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of, spread
-from stoker.core.files import Files
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import TEXT, Stream
 from stoker.core.strings import Strings
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, View, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
 
 
 class InMemory(Column):
@@ -72,31 +71,3 @@ class ListColumn(InMemory, RecordColumn):
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         return [copy.deepcopy(self.values[record]) for record in records.tolist()]
-
-
-class InFiles(Column):
-    """A column whose record `i` is `sizes[i]` bytes from `offsets[i]` of file number `file[i]`.
-
-    Mixed into a format's column, this lets a shuffle window read the records in their order on disk.
-    """
-
-    files: Files
-    file: Array
-    offsets: Ints
-    sizes: Array
-
-    def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
-        """Return the arguments of `Files.read` for whole records."""
-        return (
-            self.file[records].astype(np.int64),
-            self.offsets[records],
-            self.sizes[records].astype(np.int64),
-        )
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.files.warm(*self.ranges(records))
-
-    def view(self, name: View) -> Column | None:
-        if name != "place":
-            return None
-        return ArrayColumn(offsets_of(np.maximum(self.files.sizes, 0))[self.file] + self.offsets)

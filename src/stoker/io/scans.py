@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from stoker.core.files import Files
 from stoker.core.threads import map_threads
+from stoker.io.files import Files
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -319,7 +319,7 @@ class Cut:
 
 def cut_sequences(place: Place, limit: Limit, worker: Worker, share: int, count: int) -> Cut | None:
     """Return 1 to `count` minibatches whose sizes add up to at most `share` each, or `None` at the end."""
-    from stoker.plan._timeline_kernels import cut_by_sum
+    from stoker.cntk._timeline_kernels import cut_by_sum
 
     run, end = ahead(place.cursor, limit, worker, share * count, count)
     stops = np.empty(count, np.int64)

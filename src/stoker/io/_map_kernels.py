@@ -6,9 +6,9 @@ import numpy as np
 from numba import types
 
 from stoker.core import _libc
-from stoker.core._file_kernels import PATH_BYTES, spell_path
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
+from stoker.io._file_kernels import PATH_BYTES, spell_path
 
 _int, _long = types.int32, types.int64
 _mmap = types.ExternalFunction("mmap", _long(_long, _long, _int, _int, _int, _long))

@@ -17,10 +17,10 @@ import numpy as np
 
 from stoker.core import memory, urls
 from stoker.core.arrays import Bytes, Ints, offsets_of
-from stoker.core.remote_cache import BLOCK_BYTES, DiskCache, Spans
-from stoker.core.remote_client import Client, lock, run_all, setting
-from stoker.core.remote_stores import WHOLE, Stamp
 from stoker.core.strings import Strings
+from stoker.io.remote_cache import BLOCK_BYTES, DiskCache, Spans
+from stoker.io.remote_client import Client, lock, run_all, setting
+from stoker.io.remote_stores import WHOLE, Stamp
 
 log = logging.getLogger("stoker")
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from stoker.core import urls
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
-from stoker.core.remote_stores import (
+from stoker.io.remote_stores import (
     FORBIDDEN,
     MISSING,
     MOST_REQUESTS,

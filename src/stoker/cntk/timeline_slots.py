@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stoker.cntk.timeline import Cut, Flags, Limit, Pieces, Place, Queued, Run, Worker, ahead
 from stoker.core.arrays import Ints, offsets_of, spread
 from stoker.core.errors import StokerError
 from stoker.plan.order import stable_order
-from stoker.plan.timeline import Cut, Flags, Limit, Pieces, Place, Queued, Run, Worker, ahead
 
 
 def cut_slots(place: Place, limit: Limit, worker: Worker, slots: int, length: int, count: int) -> Cut | None:
@@ -19,7 +19,7 @@ def cut_slots(place: Place, limit: Limit, worker: Worker, slots: int, length: in
 
     A sequence whose slot no longer exists waits, and goes to the first slot that has room.
     """
-    from stoker.plan._timeline_kernels import queue_end_to_end
+    from stoker.cntk._timeline_kernels import queue_end_to_end
 
     seated = [queued for queued in place.queued if 0 <= queued.slot < slots]
     queue = seated + [queued for queued in place.queued if not 0 <= queued.slot < slots]

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from stoker.core.draws import Draw
 from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.arrays import column_of
@@ -17,14 +17,14 @@ BLOCK_BYTES = 1 << 23
 _BLOCK_RECORDS = 256
 
 
-class Streamed(Source):
+class SequentialSource(Source):
     """The tables that `blocks()` yields, each of about `BLOCK_BYTES` and the same on every rank.
 
     `spool()` returns all records as one indexed table, for joins and look-ups. With `once`, `blocks` can be
     called only one time, as for standard input. `name` is for errors.
     """
 
-    _streaming = True
+    _sequential = True
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Streamed(Source):
             )
         self._opened = True
 
-    def _table(self, draw: Draw) -> Table:
+    def _table(self, draw: EpochSeed) -> Table:
         if self._spool is None:
             raise TypeError(
                 f"{self._name} can be read only in order: it has no length or ids, and cannot be joined, mixed or "
@@ -58,7 +58,7 @@ class Streamed(Source):
             self._spooled = self._spool()
         return self._spooled
 
-    def _blocks(self, draw: Draw) -> Iterator[Table]:
+    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
         if self._once and self._spooled is not None:
             yield self._spooled
         elif self._rest is not None and self._first is not None:
@@ -71,7 +71,7 @@ class Streamed(Source):
 
     def _first_block(self) -> Table:
         if self._first is None:
-            blocks = self._blocks(Draw())
+            blocks = self._blocks(EpochSeed())
             self._first = next(blocks, None)
             self._rest = blocks if self._once else None
         if self._first is None:
@@ -91,7 +91,9 @@ def from_iterable(records: Records | Callable[[], Records], *, id_key: str | Non
     """
     if not (isinstance(records, Iterable) or callable(records)):
         raise TypeError(f"expected an iterable of dicts, or a function that returns one; got {records!r:.60}")
-    return Streamed("the iterable", _IterableBlocks(records, id_key), once=isinstance(records, Iterator))
+    return SequentialSource(
+        "the iterable", _IterableBlocks(records, id_key), once=isinstance(records, Iterator)
+    )
 
 
 class _IterableBlocks:

@@ -1,0 +1,1 @@
+"""Layouts that combine formats and transforms."""

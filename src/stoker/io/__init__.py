@@ -1,0 +1,1 @@
+"""Files, remote stores, pipes, line lists, atomic output and the index cache."""
