@@ -146,12 +146,11 @@ class Joined(Composed):
         reports = []
         for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
             repeats = table.ids.take(table.ids.repeats())
-            if len(repeats) and not self._first_wins:
-                if (i := first_true(first.ids.find(repeats) >= 0)) is not None:
-                    raise StokerError(
-                        f"{label} has the id {repeats[i]!r} more than once, so it is unclear which record "
-                        "is the partner. Remove one of them."
-                    )
+            if not self._first_wins and (i := first_true(first.ids.find(repeats) >= 0)) is not None:
+                raise StokerError(
+                    f"{label} has the id {repeats[i]!r} more than once, so it is unclear which record "
+                    "is the partner. Remove one of them."
+                )
             keep &= positions >= 0
             if len(lost := np.flatnonzero(positions < 0)):
                 unused = np.ones(len(table), bool)
