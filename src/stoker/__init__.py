@@ -35,12 +35,13 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("cntk", "egs", "speechbrain", "transforms")
-_HOMES = {
+_SUBMODULES = ("chain", "cntk", "egs", "huggingface", "lightning", "speechbrain", "transforms")
+_HOMES = {  # The `read_` functions are in the table of formats.
     "Batch": "core.batch",
     "Buckets": "plan.packers",
     "FormatError": "core.errors",
     "Frames": "plan.packers",
+    "Packed": "plan.packers",
     "Reader": "reader.reader",
     "Sequences": "plan.packers",
     "Source": "source.base",
@@ -49,34 +50,38 @@ _HOMES = {
     "concat": "source.compose",
     "convert": "jobs.convert",
     "from_arrays": "source.arrays",
+    "from_dataset": "formats.parquet",
     "from_iterable": "source.sequential",
     "indexing": "jobs.executors",
     "join": "source.compose",
     "mix": "source.mixing",
-    "read_audio": "formats.audio",
-    "read_cbf": "formats.cbf",
-    "read_ctf": "formats.ctf",
-    "read_egs": "formats.kaldi.egs.source",
-    "read_htk": "formats.htk",
-    "read_images": "formats.images",
-    "read_kaldi": "formats.kaldi.tables",
-    "read_kaldi_dir": "corpora.kaldi_dir",
-    "read_mlf": "formats.htk",
-    "read_webdataset": "formats.webdataset",
 }
+_TO_COME = ("Packed", "from_dataset", "read_lhotse")
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
-    __all__ = [*_HOMES, "transforms"]  # noqa: PLE0604
 
     def __getattr__(name: str) -> object:
         from importlib import import_module
 
         if name in _SUBMODULES:
             return import_module(f"stoker.{name}")
-        if name not in _HOMES:
-            raise AttributeError(f"module 'stoker' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"stoker.{_HOMES[name]}"), name)
-        return globals()[name]
+        if name == "__all__":
+            from stoker.formats.registry import BUILT_IN
+
+            readers = [f"read_{form.replace('-', '_')}" for form, row in BUILT_IN.items() if row.reader]
+            return [name for name in (*_HOMES, *readers, "transforms") if name not in _TO_COME]
+        value = getattr(import_module(f"stoker.{_HOMES[name]}"), name) if name in _HOMES else _reader(name)
+        globals()[name] = value
+        return value
+
+    def _reader(name: str) -> object:
+        if name.startswith("read_"):
+            from stoker.formats.registry import format_named
+
+            row = format_named(name.removeprefix("read_").replace("_", "-"))
+            if row and row.reader:
+                return row.load("reader")
+        raise AttributeError(f"module 'stoker' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*__all__, *_SUBMODULES, "__version__"})
+        return sorted({*__getattr__("__all__"), *_SUBMODULES, "__version__"})

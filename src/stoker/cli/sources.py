@@ -2,39 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-import stoker
 from stoker.core.errors import FormatError
+from stoker.core.urls import WEB, protocol
 from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.codes import KINDS
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
+from stoker.formats.registry import BUILT_IN, format_named, format_names, formats
 from stoker.io.files import expand, open_lists
 from stoker.source.base import Source
 
 if TYPE_CHECKING:
     from stoker.cntk import config
 
-FORMATS = ("audio", "cbf", "cntk", "ctf", "egs", "htk", "images", "kaldi", "kaldi-dir", "mlf", "webdataset")
-
-_BY_NAME = {
-    "cntk": r"\.(cntk|config)",
-    "webdataset": r"\.(tar|tgz|tar\.\w+)|^pipe:.*",
-    "audio": r"\.(wav|flac|ogg|opus|mp3|jsonl?(\.gz)?)|(^|/)wav\.scp",
-    "kaldi": r"\.(ark|gz|c?egs)|\|",
-    "ctf": r"\.ctf",
-}
-_BY_CONTENT = {
-    "cbf": rb"nib_ktnc",
-    "mlf": rb"#!MLF!#",
-    "webdataset": rb"(?s:.{257})ustar",
-    "kaldi": rb"\S* ?\0B",
-    "ctf": rb"([^\s|]*[ \t]*)\|",
-}
 _NO_CORPUS = {
     rb"\Z": "the file is empty. Check the step that wrote it.",
     rb"(\0B)?<TransitionModel>": "this is a Kaldi model. Name the alignments, and give it as --pdfs-from.",
@@ -64,9 +49,8 @@ class Opened:
         self.name: str | None = named[1] if named else None
         path = named[2] if named else argument
         form, _, rest = path.partition(":")
-        self.format, self.path = (
-            (form, rest) if form in (*FORMATS, *KINDS) and rest else (_detect(path), path)
-        )
+        stated = rest and not is_specifier(path) and (form in KINDS or format_named(form))
+        self.format, self.path = (form, rest) if stated else (_detect(path), path)
         self.opening = opening
         if self.format == "kaldi":
             try:
@@ -114,43 +98,34 @@ def _detect(path: str) -> str:
         return "kaldi"
     if os.path.isdir(path):
         return _detect_folder(path)
-    for form, pattern in _BY_NAME.items():
-        if re.search(f"(?i)({pattern})$", path):
+    bare = path.partition("?")[0] if protocol(path) in WEB else path
+    for form, row in formats():
+        if row.name and re.search(f"(?i)({row.name})$", bare):
             return form
     first = expand(path)[0]
     head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip()
     for start, problem in _NO_CORPUS.items():
         if re.match(start, head):
             raise FormatError(problem, file=first)
-    for form, start in _BY_CONTENT.items():
-        if re.match(start, head):
+    for form, row in formats():
+        if row.content and re.match(row.content, head):
             return form
-    from stoker.formats.htk import is_htk
-    from stoker.formats.images import is_images
-
-    if is_images(first):
-        return "images"
-    if is_htk(first):
-        return "htk"
+    for form, row in formats():
+        if row.test and row.load("test")(first):
+            return form
     if re.match(rb"\S+[ \t]+[^\0]*$", head):
         return "kaldi"
-    raise FormatError(
-        f"cannot tell the format. Put it first, as in ctf:PATH; one of {', '.join(FORMATS)}.", file=first
-    )
+    known = ", ".join(sorted(format_names()))
+    raise FormatError(f"cannot tell the format. Put it first, as in ctf:PATH; one of {known}.", file=first)
 
 
 def _detect_folder(folder: str) -> str:
-    entries = set(os.listdir(folder))
-    if entries & {"feats.scp", "wav.scp"}:
-        return "kaldi-dir"
-    if any(re.fullmatch(r"c?egs\.(\d+\.)?(ark|scp)", entry) for entry in entries):
-        return "egs"
-    for _, _, names in os.walk(folder):
-        for name in names:
-            if re.search(r"(?i)\.(jpe?g|png|bmp|webp|tiff?)$", name):
-                return "images"
-            if re.search(r"(?i)\.(wav|flac|ogg|opus|mp3)$", name):
-                return "audio"
+    """Go by the files in the folder itself or, for a format that gathers files, by those below it too."""
+    for place, _, names in os.walk(folder):
+        for form, row in formats():
+            applies = row.entry and (place == folder or row.nested)
+            if applies and any(re.fullmatch(f"(?is){row.entry}", name) for name in names):
+                return form
     problem = (
         "this folder is no Kaldi data or egs directory, and has no images or audio. "
         "Name files in it, as in 'FOLDER/*.tar'."
@@ -159,23 +134,18 @@ def _detect_folder(folder: str) -> str:
 
 
 def _read(form: str, path: str, opening: Opening) -> Source:
-    source: Source
-    if form == "kaldi" or form in KINDS:
-        kind = next((kind for kind in KINDS if kind == form), None)
-        read = partial(stoker.read_kaldi, path, kind=kind, allow_commands=opening.allow_commands)
-        source = read()
+    kind, row = (form, BUILT_IN["kaldi"]) if form in KINDS else (None, format_named(form))
+    if row is None or row.reader is None:
+        raise ValueError(f"{form} can only be written")
+    read: Callable[..., Source] = partial(
+        row.load("reader"), path, **{name: getattr(opening, name) for name in row.options}
+    )
+    if row is BUILT_IN["kaldi"]:
+        source = read(kind=kind)
         stream = source.streams["data"] if opening.pdfs_from else None
-        if stream and stream.timed and stream.kind in ("integer", "sparse"):
-            source = read(pdfs_from=opening.pdfs_from)
-    elif form == "mlf":
-        source = stoker.read_mlf(path, opening.states)
-    elif form == "images" and os.path.isdir(path):
-        has_classes = any(entry.is_dir() and not entry.name.startswith(".") for entry in Path(path).iterdir())
-        source = stoker.read_images(path, labels=has_classes)
-    elif form in ("audio", "egs", "kaldi-dir"):
-        source = getattr(stoker, f"read_{form.replace('-', '_')}")(
-            path, allow_commands=opening.allow_commands
-        )
-    else:
-        source = getattr(stoker, f"read_{form}")(path)
-    return source
+        is_alignment = stream and stream.timed and stream.kind in ("integer", "sparse")
+        return read(kind=kind, pdfs_from=opening.pdfs_from) if is_alignment else source
+    if form == "images" and os.path.isdir(path):
+        folders = (entry for entry in Path(path).iterdir() if entry.is_dir())
+        return read(labels=any(not folder.name.startswith(".") for folder in folders))
+    return read()

@@ -1,8 +1,11 @@
 """What the writers of all formats share. They build bytes with whole-array operations on `Strings`."""
 
 import io
+import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +22,38 @@ from stoker.source.table import Table
 Paths = Mapping[str, str]  # By role.
 
 
+@dataclass(frozen=True)
+class Part:
+    """Part `number`, from 0, of the `count` that a job writes. `stem` ends in a slash if it is a folder."""
+
+    stem: str
+    ending: str
+    number: int = 0
+    count: int = 1
+    compress: bool = False
+    facts: Mapping[str, Any] = field(default_factory=dict)  # From `Writer.survey`, unless a pipe is read.
+
+    @property
+    def in_folder(self) -> bool:
+        return self.stem.endswith(os.sep)
+
+    def base(self, stream: str | None = None, *, padded: bool = False) -> str:
+        """Return a path without its ending: the stem, any stream, and the part's number if there are several.
+
+        >>> Part("out/", ".ark", 0, 2).base("feats"), Part("a", ".tar", 0, 2).base(padded=True)
+        ('out/feats.1', 'a-000000')
+        """
+        if stream is not None and not re.fullmatch(r"\w[\w.+-]*", stream):
+            raise StokerError(f"a file cannot be named after the stream {stream!r}; rename it")
+        label = (stream or "data") if self.in_folder else f".{stream}" if stream else ""
+        number = "" if self.count == 1 else f"-{self.number:06}" if padded else f".{self.number + 1}"
+        return self.stem + label + number
+
+    def bases(self, streams: Collection[str]) -> dict[str, str]:
+        """Return the `base` of each stream, for a format that keeps them in files of their own."""
+        return {name: self.base(name if len(streams) > 1 or self.in_folder else None) for name in streams}
+
+
 class Writer(ABC):
     """Writes some streams of one part of a corpus. `encode` runs on threads, and `write` in order."""
 
@@ -27,9 +62,27 @@ class Writer(ABC):
     needs_distinct_ids: ClassVar[bool] = False
     needs_frames: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    compresses: ClassVar[bool] = False  # Whether it heeds `Part.compress`.
 
     def __init__(self, streams: Mapping[str, Stream], files: Paths) -> None:
         self.streams, self.files = streams, files
+
+    @classmethod
+    def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> "list[Writer]":
+        """Return the writers of one part. They create no file before `open`."""
+        return [cls(streams, {"data": part.base() + part.ending})]
+
+    @classmethod
+    def survey(cls, table: Table) -> dict[str, Any]:
+        """Return what the writers of each part must know about all records."""
+        return {}
+
+    def own_lines(self) -> dict[str, bytes]:
+        """Return for each role that is a list a pattern of the lines that such a writer gives it.
+
+        Users do not name these files, so one that has any other line is not replaced.
+        """
+        return {}
 
     @classmethod
     @abstractmethod

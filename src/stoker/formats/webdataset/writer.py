@@ -7,7 +7,7 @@ import logging
 import re
 import struct
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from stoker.core.errors import StokerError
 from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.writing import Writer, is_labels
+from stoker.formats.writing import Part, Writer, is_labels
 from stoker.source.blocks import Block
 from stoker.source.table import Table
 
@@ -57,6 +57,10 @@ def _tar_header(name: str, size: int) -> bytes:
 class TarWriter(Writer):
     name = "WebDataset"
     needs_distinct_ids = True
+
+    @classmethod
+    def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
+        return [cls(streams, {"data": part.base(padded=True) + part.ending})]
 
     @classmethod
     def holds(cls, stream: Stream) -> bool:
