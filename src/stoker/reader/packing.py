@@ -71,7 +71,7 @@ def pack(table: Table, options: Options, draw: EpochSeed) -> Packed:
     _check_rates(table)
     records = Records(lengths, draw, options.shuffle, table.groups, options.window_frames)
     if options.window_frames and options.shuffle and (places := table.columns[by].places()):
-        records = replace(records, on_disk=np.argsort(places.positions, kind="stable"))
+        records = replace(records, on_disk=places.on_disk())
     if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
         records = replace(
             records, max_held_frames=max(HELD_BYTES // max(_held_bytes(table), 1) - packer.size, 1)

@@ -5,13 +5,13 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.io.files import Files
 from stoker.source.column import Column, Memo
-from stoker.source.places import Places
+from stoker.source.places import Need, Places
 
 
 class InFiles(Column):
     """A column whose record `i` is `sizes[i]` bytes from `offsets[i]` of file number `file[i]`.
 
-    Mixed into a format's column, this lets a shuffle window read the records in their order on disk.
+    Mixed into a format's column, this lets the reader go by blocks and fetch them ahead.
     """
 
     files: Files
@@ -30,5 +30,8 @@ class InFiles(Column):
     def warm(self, records: Ints, memo: Memo) -> None:
         self.files.warm(*self.ranges(records))
 
+    def needs(self, records: Ints) -> list[Need]:
+        return [Need(self.files, *self.ranges(records))]
+
     def places(self) -> Places | None:
-        return Places.in_files(self.files, self.file, self.offsets)
+        return Places(self.file, self.offsets, self.sizes, slow=self.files.remote is not None)

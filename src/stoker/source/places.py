@@ -1,31 +1,80 @@
-"""Where records lie, so that a plan can read neighbours together."""
+"""Where records lie, and how their bytes are fetched ahead.
+
+`Column.places()` lets the reader cut a corpus into blocks: records that are cheap to read together. While the
+loop works on one window of blocks, the reader hands `Column.needs(records)` of the next to each `Store`.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.io.files import Files
+from stoker.core.arrays import Array, Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Places:
-    positions: Ints  # Of each record, on a line through all files.
+    """Record `i` starts at `offsets[i]` of shard `file[i]`, and takes about `sizes[i]` bytes while it is kept.
 
-    @classmethod
-    def in_files(cls, files: Files, file: Array, offsets: Ints) -> "Places":
-        return cls(offsets_of(np.maximum(files.sizes, 0))[file] + offsets)
+    Records with the same file and offset are never put in different blocks. So those that can only be read
+    together, such as a Parquet row group or a compressed shard, all give the offset of the whole. The arrays
+    must be the same wherever the corpus is copied to, and `slow` the same on every machine of a job.
+    """
+
+    file: Array
+    offsets: Ints
+    sizes: Array
+    slow: bool = False  # Whether reading in random order costs much more. If so, the reader goes by blocks.
 
     @classmethod
     def chain(cls, parts: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
         """Return places that put each part after the one before. One without any keeps its order."""
-        positions, end = [], 0
-        for part, size in zip(parts, sizes, strict=True):
-            own = np.arange(size) if part is None else part.positions
-            positions.append(own + end)
-            end += int(own.max(initial=0)) + 1
-        return cls(np.concatenate(positions))
+        known = [part or cls.in_order(size) for part, size in zip(parts, sizes, strict=True)]
+        files, first = [], 0
+        for part in known:
+            files.append(part.file.astype(np.int64) + first)
+            first += int(part.file.max(initial=0)) + 1
+        return cls(
+            np.concatenate(files),
+            np.concatenate([part.offsets for part in known]),
+            np.concatenate([part.sizes for part in known]),
+            slow=any(part.slow for part in known),
+        )
+
+    @classmethod
+    def in_order(cls, count: int) -> "Places":
+        """Return the places of records that lie in no file."""
+        nothing = np.zeros(count, np.int64)
+        return cls(nothing, np.arange(count), nothing)
 
     def take(self, records: Ints) -> "Places":
-        return Places(self.positions[records])
+        return replace(
+            self, file=self.file[records], offsets=self.offsets[records], sizes=self.sizes[records]
+        )
+
+    def on_disk(self) -> Ints:
+        """Return the records in the order in which they lie."""
+        return np.lexsort((self.offsets, self.file))
+
+
+class Store(Protocol):
+    """What columns read from: `Files`, or a format's own cache of decoded row groups or shards."""
+
+    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
+        """Fetch these ranges on entry, and serve any thread's reads within them from nearby until the exit.
+
+        The ranges come in any order, and may repeat or overlap. Several calls are open at once, and may share
+        ranges. Entry and exit happen on different threads. An error on entry is dropped, so the read that
+        needs the bytes must meet it again. Reads of what is not kept must work too.
+        """
+
+
+class Need(NamedTuple):
+    """Ranges that a column will read. The reader joins those of all columns that have the same store."""
+
+    store: Store
+    files: Ints
+    offsets: Ints
+    sizes: Ints
