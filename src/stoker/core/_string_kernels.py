@@ -102,28 +102,6 @@ def append_numbers(
 
 
 @kernel
-def find_lines(data: Bytes, starts: Ints, ends: Ints) -> int:
-    """Find the lines that are not blank, without their outer blanks. With no room for them, just count."""
-    count, at, size = 0, 0, len(data)
-    while at < size:
-        if data[at] == 32 or 9 <= data[at] <= 13:
-            at += 1
-        elif data[at] == 0xEF and at + 2 < size and data[at + 1] == 0xBB and data[at + 2] == 0xBF:
-            at += 3  # Files joined by `cat` have a byte order mark on any line.
-        else:
-            start = at
-            while at < size and data[np.uint64(at)] != 10 and data[np.uint64(at)] != 13:
-                at += 1
-            if count < len(starts):
-                end = at
-                while data[end - 1] == 32 or 9 <= data[end - 1] <= 13:
-                    end -= 1
-                starts[count], ends[count] = start, end
-            count += 1
-    return count
-
-
-@kernel
 def split_at(
     data: Bytes, starts: Ints, ends: Ints, is_gap: Bytes, head_ends: Ints, tail_starts: Ints
 ) -> None:

@@ -55,6 +55,20 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1...", _USER.sub("", text)) if "://" in text else text
 
 
+def public_name(path: str) -> str:
+    """Return a path or URL as ids may hold it: with no user, password, query or fragment.
+
+    Make ids only from this. They then hold no secret, and stay the same when a URL is signed anew.
+
+    >>> public_name("https://me:secret@example.org/a.wav?signature=1.2"), public_name("what?.wav")
+    ('https://example.org/a.wav', 'what?.wav')
+    """
+    if not is_url(path):
+        return path
+    path = _USER.sub("", path, count=1)
+    return re.split(r"[?#]" if protocol(path) in WEB else r"\?versionId=", path, maxsplit=1)[0]
+
+
 def waiting_threads() -> int:
     """Return how many threads it takes to hide the network's delay: 0 if no remote file is open."""
     return _WAITING_THREADS if in_use else 0

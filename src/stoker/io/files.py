@@ -105,6 +105,11 @@ class Files:
     def __len__(self) -> int:
         return len(self.paths)
 
+    @property
+    def is_remote(self) -> bool:
+        """Tell whether any of the files is read over the network."""
+        return self.remote is not None and bool(self._fetched(np.arange(len(self))).any())
+
     def spooling(self, contents: Mapping[int, Iterable[bytes]]) -> "Files":
         """Return the same files, but with these blocks as the content of some: a pipe's, or a gzip's."""
         sizes, spooled_at = self.sizes.copy(), np.full(len(self), -1)

@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from stoker.core import urls
+from stoker.core import faults, urls
 from stoker.core.arrays import Array, as_bytes
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
@@ -31,7 +31,7 @@ from stoker.io.files import Files
 
 log = logging.getLogger("stoker")
 
-MOST_FAULTS = 10_000
+MOST_FAULTS = faults.MOST_FAULTS
 _PREFIX = struct.Struct("<QQ")
 _SMALLEST_MAPPED = 1 << 23  # A map holds a file open, so small entries are simply read.
 _KEPT_SECONDS = 30 * 24 * 3600
@@ -178,9 +178,9 @@ def _load(path: Path, version: str) -> Index | None:
         return None
     with suppress(OSError):
         os.utime(path)  # Marks the entry as in use.
-    faults = {record: FormatError(**fields) for record, fields in header["faults"]}
+    errors = {record: FormatError(**fields) for record, fields in header["faults"]}
     named = dict(zip(header["names"], arrays[own:], strict=True))
-    return Index(Strings.packed(*arrays[:2]), files, named, header["facts"], faults)
+    return Index(Strings.packed(*arrays[:2]), files, named, header["facts"], errors)
 
 
 def _sweep(folder: Path) -> None:

@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 from stoker.core.errors import StokerError
@@ -18,12 +19,17 @@ def _failure(path: str, error: OSError) -> StokerError:
     return StokerError(f"cannot write {path}: {error.strerror}{advice}")
 
 
+def _draft_path(final: str) -> str:
+    folder, name = os.path.split(final)
+    return os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
+
+
 class NamedOutput(io.FileIO):
     """An unbuffered file whose failures are `StokerError`s that call it `label`."""
 
-    def __init__(self, file: str | int, mode: str, label: str) -> None:
+    def __init__(self, file: str | int, mode: str, label: str, permissions: int = 0o666) -> None:
         self.label = label
-        super().__init__(file, mode, closefd=isinstance(file, str))
+        super().__init__(file, mode, isinstance(file, str), partial(os.open, mode=permissions))
 
     def write(self, data: Any, /) -> int:
         try:
@@ -49,16 +55,21 @@ class Outputs:
         self._streams: list[io.BufferedWriter] = []
         self._drafts: dict[str, str] = {}  # By final path.
 
-    def open(self, path: str | os.PathLike[str], *, buffer_bytes: int = 1 << 16) -> io.BufferedWriter:
-        """Return a binary stream for `path`, which can seek if that is a regular file."""
+    def open(
+        self, path: str | os.PathLike[str], *, buffer_bytes: int = 1 << 16, private: bool = False
+    ) -> io.BufferedWriter:
+        """Return a binary stream for `path`, which can seek if that is a regular file.
+
+        Only its owner can read a `private` file.
+        """
         path = os.fspath(path)
         try:
-            self._streams.append(io.BufferedWriter(self._create(path), buffer_bytes))
+            self._streams.append(io.BufferedWriter(self._create(path, private), buffer_bytes))
         except OSError as error:
             raise _failure(path, error) from None
         return self._streams[-1]
 
-    def _create(self, path: str) -> NamedOutput:
+    def _create(self, path: str, private: bool) -> NamedOutput:
         try:
             mode = os.stat(path).st_mode
         except FileNotFoundError:
@@ -70,10 +81,9 @@ class Outputs:
         final = os.path.realpath(path)
         if final in self._drafts:
             raise StokerError(f"{path} is named as an output twice")
-        folder, name = os.path.split(final)
-        self._drafts[final] = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
-        file = NamedOutput(self._drafts[final], "x", path)
-        if mode is not None:
+        self._drafts[final] = _draft_path(final)
+        file = NamedOutput(self._drafts[final], "x", path, 0o600 if private else 0o666)
+        if mode is not None and not private:
             with suppress(OSError):  # Some file systems have no permissions.
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
         return file
@@ -117,7 +127,20 @@ def remove_drafts(paths: list[str]) -> None:
 
 
 @contextmanager
-def open_output(path: str | os.PathLike[str]) -> Iterator[io.BufferedWriter]:
+def open_output(path: str | os.PathLike[str], *, private: bool = False) -> Iterator[io.BufferedWriter]:
     """Give a binary stream for one file, which appears when the block ends without error."""
     with Outputs() as outputs:
-        yield outputs.open(path)
+        yield outputs.open(path, private=private)
+
+
+@contextmanager
+def scratch_beside(path: str, data: bytes) -> Iterator[str]:
+    """Give the path of a private file with `data`. It is gone after the block, or after `remove_drafts([path])`."""
+    scratch = _draft_path(os.path.realpath(path))
+    try:
+        with open_output(scratch, private=True) as file:
+            file.write(data)
+        yield scratch
+    finally:
+        with suppress(OSError):
+            os.unlink(scratch)

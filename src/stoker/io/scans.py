@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from stoker.core.threads import map_threads
+from stoker.core.threads import map_ordered, map_threads
 from stoker.io.files import Files
 
 T = TypeVar("T")
@@ -52,16 +52,11 @@ def map_scans(
         yield from here(lambda item: scan(item, advance), items)
         return
     size = -(-len(items) // min(max(_FILES_SENT // len(files), _FEWEST_TASKS), _MOST_TASKS))
-    tasks = [partial(_scan_all, scan, items[i : i + size]) for i in range(0, len(items), size)]
-    futures = [executor.submit(task) for task in tasks][::-1]
-    try:
-        while futures:
-            results, amount = futures.pop().result()
+    groups = [items[i : i + size] for i in range(0, len(items), size)]
+    with closing(map_ordered(partial(_scan_all, scan), groups, executor)) as finished:
+        for results, amount in finished:
             advance(amount)
             yield from results
-    finally:
-        for future in futures:
-            future.cancel()
 
 
 def _scan_all(scan: Callable[[T, Advance], R], items: Sequence[T]) -> tuple[list[R], int]:
