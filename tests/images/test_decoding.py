@@ -1,5 +1,6 @@
 import io
 import struct
+import warnings
 
 import cv2
 import numpy as np
@@ -7,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as s
 from numpy.testing import assert_array_equal
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import stoker as st
-from stoker.core.image_headers import stored_size
+from stoker.core.image_headers import png_or_webp_size
 from stoker.core.pixels import EncodedImage
 from stoker.transforms import Crop
 from tests.images.making import KINDS, by_opencv, encoded, picture, with_exif, write_map
@@ -32,7 +33,7 @@ def by_pillow(picture, form, **options):
 @pytest.mark.parametrize("extension", ["png", "bmp", "tiff", "ppm", "webp"])
 def test_lossless_formats_in_each_color_mode(extension):
     data = encoded(PHOTO, extension)
-    assert stored_size(bytearray(data)) == (90, 70)
+    assert png_or_webp_size(bytearray(data)) == ((90, 70) if extension in ("png", "webp") else None)
     assert_array_equal(image(data).decode(), PHOTO, strict=True)
     assert_array_equal(image(data, "bgr").decode(), PHOTO[:, :, ::-1])
     assert abs(image(data, "gray").decode() - PHOTO @ [[0.299], [0.587], [0.114]]).max() <= 1.01
@@ -44,7 +45,7 @@ def test_lossless_formats_in_each_color_mode(extension):
 )
 def test_other_encodings_agree_with_pillow(form, mode):
     data = by_pillow(Image.fromarray(picture(1, 70, 90, 4 if mode == "RGBA" else 3)).convert(mode), form)
-    assert form == "JPEG" or stored_size(bytearray(data)) == (90, 70)
+    assert form in ("JPEG", "GIF") or png_or_webp_size(bytearray(data)) == (90, 70)
     expected = Image.open(io.BytesIO(data)).convert("RGB")
     assert abs(image(data).decode().astype(int) - expected).max() <= 2
     assert abs(image(data, "bgr").decode()[:, :, ::-1].astype(int) - expected).max() <= 2
@@ -65,6 +66,67 @@ def test_alpha_is_dropped_and_16_bits_keep_their_high_byte():
     assert_array_equal(image(encoded(PHOTO.astype(np.uint16) * 256 + 255)).decode(), PHOTO)
 
 
+def png_chunk(name, content):
+    (info := PngImagePlugin.PngInfo()).add(name, content)
+    return {"pnginfo": info}
+
+
+PROFILE = {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()}
+STORED = {
+    "PNG": (
+        ["1", "L", "LA", "P", "RGB", "RGBA"],
+        [{}, png_chunk(b"sRGB", b"\0"), png_chunk(b"gAMA", struct.pack(">I", 45455)), PROFILE],
+    ),
+    "TIFF": (["1", "L", "LA", "P", "PA", "RGB", "RGBA", "CMYK"], [{}, {"compression": "tiff_lzw"}, PROFILE]),
+    "WEBP": (["RGB", "RGBA"], [{"lossless": True, "exact": True, **PROFILE}]),
+    "GIF": (["L", "P"], [{}, {"transparency": 40}]),
+    "BMP": (["1", "L", "P", "RGB", "RGBA"], [{}]),
+    "PPM": (["1", "L", "RGB"], [{}]),
+}
+
+
+def assert_decodes_to(data, rgb):
+    assert_array_equal(image(data).decode(), rgb, strict=True)
+    assert_array_equal(image(data, "bgr").decode(), rgb[:, :, ::-1], strict=True)
+    assert abs(image(data, "gray").decode() - rgb @ [[0.299], [0.587], [0.114]]).max() <= 0.51
+
+
+@pytest.mark.parametrize(("form", "mode"), [(form, mode) for form in STORED for mode in STORED[form][0]])
+def test_alpha_gamma_and_profiles_never_change_the_stored_colours(form, mode):
+    stored = Image.fromarray(picture(0, 9, 12, 4))
+    stored = stored.convert("RGB").convert(mode) if mode in ("P", "PA") else stored.convert(mode)
+    for options in STORED[form][1]:
+        assert_decodes_to(by_pillow(stored, form, **options), np.asarray(stored.convert("RGB")))
+
+
+@pytest.mark.parametrize("extension", ["png", "tiff"])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_16_bits_keep_their_high_byte(extension, channels):
+    pixels = picture(0, 9, 12, channels)
+    rgb = np.broadcast_to(pixels[:, :, :3], (9, 12, 3))
+    assert_decodes_to(encoded(pixels.astype(np.uint16) * 256 + 200, extension), rgb)
+
+
+@pytest.mark.parametrize(("most", "dtype"), [(15, "u1"), (1023, ">u2"), (65535, ">u2")])
+@pytest.mark.parametrize(("kind", "channels"), [(b"P5", 1), (b"P6", 3)])
+def test_the_maximum_of_a_pnm_is_white(most, dtype, kind, channels):
+    data = kind + b" 3 1 %d\n" % most + np.array([0, most // 3, most], dtype).repeat(channels).tobytes()
+    assert_decodes_to(data, np.uint8([[[0] * 3, [85] * 3, [255] * 3]]))
+
+
+@pytest.mark.parametrize("mode", ["F", "I"])
+def test_samples_without_a_range_are_refused(mode):
+    with pytest.raises(st.FormatError, match="no range of 0 to 255"):
+        image(by_pillow(Image.new(mode, (3, 2)), "TIFF")).decode()
+
+
+@pytest.mark.parametrize("extension", ["bmp", "tiff", "ppm", "webp"])
+def test_other_containers_that_are_cut_are_errors(extension):
+    whole = encoded(PHOTO, extension)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(st.FormatError, match="cannot decode"):
+        image(whole[: len(whole) // 2]).decode()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_exif_rotation_applies_wherever_the_file_is_stored(tmp_path, kind):
     files = [with_exif(JPEG, orientation, "<>"[orientation % 2]) for orientation in range(10)]
@@ -76,11 +138,12 @@ def test_exif_rotation_applies_wherever_the_file_is_stored(tmp_path, kind):
         assert_array_equal(cropped["image"], upright[top : top + 10, left : left + 20])
 
 
-def test_exif_rotation_of_a_png():
+@pytest.mark.parametrize("form", ["PNG", "TIFF", "WEBP"])
+def test_exif_rotation_in_other_containers(form):
     exif = Image.Exif()
     exif[274] = 6
     assert_array_equal(
-        image(by_pillow(Image.fromarray(PHOTO), "PNG", exif=exif)).decode(), np.rot90(PHOTO, -1)
+        image(by_pillow(Image.fromarray(PHOTO), form, exif=exif, lossless=True)).decode(), np.rot90(PHOTO, -1)
     )
 
 

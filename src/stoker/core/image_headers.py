@@ -2,12 +2,13 @@
 
 import re
 import struct
+from contextlib import suppress
 from typing import NamedTuple
 
-_ORIENTATION, _WIDTH, _HEIGHT, _TILE_WIDTH, _TILE_HEIGHT = 274, 256, 257, 322, 323  # TIFF and EXIF tags.
-_TIFF_NUMBERS = {3: "H", 4: "I"}
-_PNM = re.compile(rb"P[1-6](?:\s|#[^\r\n]*+)++(\d{1,9}+)(?:\s|#[^\r\n]*+)++(\d{1,9}+)\s")
+_PNG = b"\x89PNG\r\n\x1a\n"
 
+_ORIENTATION = 274  # The EXIF tag.
+_EXIF_NUMBERS = {3: "H", 4: "I"}
 _SEGMENT = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # A marker with a length; decoders skip all else.
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _SEQUENTIAL, _PROGRESSIVE, _SCAN, _EXIF = (0xC0, 0xC1), 0xC2, 0xDA, 0xE1
@@ -53,46 +54,25 @@ def jpeg_header(data: bytearray) -> Jpeg:
 
 
 def _orientation(exif: bytearray) -> int:
-    try:
-        orientation = _tiff_tags(exif).get(_ORIENTATION, 1)
-    except struct.error:  # Broken metadata is common, and viewers show such an image as it is stored.
-        return 1
-    return orientation if 1 <= orientation <= 8 else 1
+    """Return the orientation in the first directory of an EXIF block."""
+    order = "<" if exif.startswith(b"II") else ">"
+    with suppress(struct.error):  # Broken metadata is common, and viewers show such an image as it is stored.
+        (first,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, first)
+        for at in range(first + 2, first + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, at)
+            if tag == _ORIENTATION and kind in _EXIF_NUMBERS:
+                (orientation,) = struct.unpack_from(order + _EXIF_NUMBERS[kind], exif, at + 8)
+                return int(orientation) if 1 <= orientation <= 8 else 1
+    return 1
 
 
-def _tiff_tags(data: bytearray) -> dict[int, int]:
-    """Return the whole numbers in the first directory of a TIFF file or an EXIF block."""
-    order = "<" if data.startswith(b"II") else ">"
-    (first,) = struct.unpack_from(order + "I", data, 4)
-    (count,) = struct.unpack_from(order + "H", data, first)
-    tags: dict[int, int] = {}
-    for at in range(first + 2, min(first + 2 + 12 * count, len(data) - 11), 12):
-        tag, kind = struct.unpack_from(order + "HH", data, at)
-        if kind in _TIFF_NUMBERS:
-            tags.setdefault(tag, struct.unpack_from(order + _TIFF_NUMBERS[kind], data, at + 8)[0])
-    return tags
-
-
-def stored_size(data: bytearray) -> tuple[int, int]:
-    """Return the width and height of any other image file. Raises `ValueError` or `struct.error`."""
-    if data.startswith(b"\x89PNG\r\n\x1a\n") and data.startswith(b"IHDR", 12):
+def png_or_webp_size(data: bytearray) -> tuple[int, int] | None:
+    """Return the width and height, or `None` for another kind of file. Raises `struct.error`."""
+    if data.startswith(_PNG) and data.startswith(b"IHDR", 12):
         width, height = struct.unpack_from(">II", data, 16)
-    elif data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
-        width, height = _webp_size(data)
-    elif data.startswith(b"BM"):
-        width, height = struct.unpack_from("<HH" if data.startswith(b"\x0c\0", 14) else "<ii", data, 18)
-    elif data.startswith((b"GIF87a", b"GIF89a")):
-        width, height = struct.unpack_from("<HH", data, 6)
-    elif data.startswith((b"II*\0", b"MM\0*")):
-        tags = _tiff_tags(data)
-        width = max(tags.get(_WIDTH, 0), tags.get(_TILE_WIDTH, 0))  # The decoder holds a whole tile.
-        height = max(tags.get(_HEIGHT, 0), tags.get(_TILE_HEIGHT, 0))
-    elif found := _PNM.match(data):
-        width, height = map(int, found.groups())
-    else:
-        start = f"it starts with {bytes(data[:12])!r}" if data else "it is empty"
-        raise ValueError(f"expected JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, but {start}")
-    return abs(width), abs(height)
+        return width, height
+    return _webp_size(data) if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8) else None
 
 
 def _webp_size(data: bytearray) -> tuple[int, int]:

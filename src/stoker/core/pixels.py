@@ -1,9 +1,13 @@
 """Image files in memory, and their decoding.
 
 Formats hand these to the image transforms, which ask for the size first and then for only the rows they need.
+JPEG goes to simplejpeg, and PNG and WebP to OpenCV, which free the GIL. The rarer containers go to Pillow,
+because OpenCV multiplies TIFF's colours by their alpha, blackens GIF's transparent pixels and ignores PNM's
+maximum.
 """
 
 import functools
+import io
 import re
 import struct
 from typing import Any, Literal
@@ -13,7 +17,7 @@ import numpy as np
 from stoker.core.arrays import Bytes
 from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
-from stoker.core.image_headers import Jpeg, jpeg_header, stored_size
+from stoker.core.image_headers import Jpeg, jpeg_header, png_or_webp_size
 from stoker.core.stream import Stream
 
 ColorMode = Literal["rgb", "bgr", "gray"]
@@ -29,6 +33,8 @@ MOST_BYTES = 1 << 30
 _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|progression", re.IGNORECASE)
 _UNWRITTEN = b"\x5a\xc3\x0f"
 _CONTEXT_ROWS = 4  # Colours are interpolated from the rows below.
+_PILLOW_FORMATS = ("BMP", "GIF", "TIFF", "PPM")
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags.
 
 
 @functools.cache
@@ -75,31 +81,70 @@ class EncodedImage:
         try:
             if data.startswith(b"\xff\xd8\xff"):
                 jpeg = jpeg_header(data)
-            width, height = (jpeg.width, jpeg.height) if jpeg else stored_size(data)
+            size = (jpeg.width, jpeg.height) if jpeg else png_or_webp_size(data)
         except ValueError as error:
             raise self.unreadable(str(error)) from None
         except struct.error:
             raise self.unreadable("it ends inside its header") from None
-        if not 0 < width * height <= MOST_PIXELS:
-            raise self.unreadable(f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all")
+        if size is None:
+            return self._in_color(self._by_pillow(data))
+        self._check_size(*size)
         return OpenJpeg(self, data, jpeg) if jpeg else self.by_opencv()
 
+    def _check_size(self, width: int, height: int) -> None:
+        if not 0 < width * height <= MOST_PIXELS:
+            raise self.unreadable(f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all")
+
     def by_opencv(self, flags: int = 0) -> Bytes:
+        # Never IMREAD_GRAYSCALE: libpng would then weigh the colours by the file's gamma.
         cv2 = opencv()
-        mode = {"rgb": cv2.IMREAD_COLOR_RGB, "bgr": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE}[
-            self.color
-        ]
+        mode = cv2.IMREAD_COLOR if self.color == "bgr" else cv2.IMREAD_COLOR_RGB
         try:
             pixels: Bytes | None = cv2.imdecode(self.data, mode | flags)
         except cv2.error:
             pixels = None
         if pixels is None:
             raise self.unreadable("it is damaged or cut short")
-        return pixels if pixels.ndim == 3 else pixels[:, :, None]
+        return self._in_color(pixels) if self.color == "gray" else pixels
+
+    def _by_pillow(self, data: bytearray) -> Bytes:
+        with needs_extra("image"):
+            from PIL import Image, UnidentifiedImageError
+
+        try:
+            with Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+                self._check_size(*image.size)
+                if image.mode != "F" and not image.mode.startswith("I"):
+                    return np.array(image.convert("RGB"))
+                return _high_bytes(image)[:, :, None].repeat(3, 2)
+        except FormatError:
+            raise
+        except UnidentifiedImageError:
+            start = f"it starts with {bytes(data[:12])!r}" if data else "it is empty"
+            raise self.unreadable(f"expected JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, but {start}") from None
+        except Exception as error:  # Pillow's decoders raise many kinds.
+            raise self.unreadable(str(error)) from None
+
+    def _in_color(self, rgb: Bytes) -> Bytes:
+        if self.color == "rgb":
+            return rgb
+        cv2 = opencv()
+        pixels: Bytes = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if self.color == "gray" else cv2.COLOR_RGB2BGR)
+        return pixels.reshape(*rgb.shape[:2], self.channels)
 
     def unreadable(self, reason: str) -> FormatError:
         problem = f"cannot decode the image: {reason}. Replace it, or read with on_error='skip'."
         return FormatError(problem, file=self.file, byte=self.byte, line=self.line)
+
+
+def _high_bytes(image: Any) -> Bytes:
+    """Return the top 8 bits of a deep grey image of Pillow's, whose own conversion would clip it."""
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(_BITS, (16,))[0]
+    if image.mode == "F" or bits > 16 or tags.get(_SAMPLE_FORMAT, (1,))[0] != 1:
+        raise ValueError("its samples are floats, signed or above 16 bits, so they have no range of 0 to 255")
+    pixels = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+    return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # There, 0 is white.
 
 
 class OpenJpeg:

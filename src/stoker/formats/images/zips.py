@@ -30,7 +30,7 @@ def split_members(paths: list[str]) -> dict[int, str]:
     names = sorted({split[0] for split in parts.values() if len(split) == 2})
     sizes = Files.open(names).sizes
     # What is neither a file nor named as a zip file is a folder whose name ends in "@".
-    archives = {name for name, size in zip(names, sizes, strict=True) if size >= 0 or name.endswith(".zip")}
+    archives = {name for name, size in zip(names, sizes, strict=True) if size >= 0 or name.lower().endswith(".zip")}
     members = {}
     for i, split in parts.items():
         if len(split) == 2 and split[0] in archives:
