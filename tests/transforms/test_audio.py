@@ -15,7 +15,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from stoker.transforms import Fbank, Resample, SpeedPerturb
-from tests.audio.make_fixtures import CASES, FIXTURE, kaldi_fbank
+from tests.transforms.make_fixtures import CASES, FIXTURE, kaldi_fbank
 from tests.audio.making import jsonl, rows, signal, write
 
 

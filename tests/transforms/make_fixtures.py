@@ -1,4 +1,4 @@
-"""Write `fbank.npz` with the real `compute-fbank-feats`: python -m tests.audio.make_fixtures KALDI_BIN"""
+"""Write `fbank.npz` with the real `compute-fbank-feats`: python -m tests.transforms.make_fixtures KALDI_BIN"""
 
 import subprocess
 import sys
