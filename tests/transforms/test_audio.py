@@ -14,9 +14,9 @@ import stoker as st
 from stoker.core.seeds import EpochSeed
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
-from stoker.transforms import Fbank, Resample, SpeedPerturb
-from tests.transforms.make_fixtures import CASES, FIXTURE, kaldi_fbank
+from stoker.transforms import Fbank, Mfcc, Resample, SpeedPerturb, WhisperMel
 from tests.audio.making import jsonl, rows, signal, write
+from tests.transforms.make_fixtures import CASES, FIXTURE, flags, kaldi_features
 
 
 def tone(hertz, samples, rate):
@@ -30,22 +30,79 @@ def noises(*lengths):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_fbank_equals_kaldi(tmp_path, case):
+def test_features_equal_kaldi(tmp_path, case):
     samples, rate, options = CASES[case]
     write(tmp_path / "a.wav", samples, rate)
-    feats = st.read_audio(tmp_path).transform(audio=Fbank(**options))[0]["audio"]
+    (tmp_path / "conf").write_text("\n".join(flags(rate, options)))
+    kind = Mfcc if case.startswith("mfcc") else Fbank
+    assert kind.from_config(tmp_path / "conf") == kind(sample_rate=rate, **options)
+    feats = st.read_audio(tmp_path / "a.wav").transform(audio=kind(**options))[0]["audio"]
     assert_allclose(feats, np.load(FIXTURE)[case], atol=2e-3, strict=True)
+
+
+def test_a_config_reads_as_people_type_it(tmp_path):
+    text = "# hires\r\n\r\n\t--use-energy=F   # no energy\r\n--num_mel_bins=40\r\n--NUM-CEPS=30\r\n--htk-compat\r\n"
+    text += "--allow_downsample=true\r\n--round-to-power-of-two=true\r\n--dither=1.0\r\n--num-ceps=20"
+    (path := tmp_path / "é a.conf").write_bytes(text.encode("utf-8-sig"))
+    expected = Mfcc(20, num_mel_bins=40, use_energy=False, htk_compat=True, sample_rate=16000)
+    assert Mfcc.from_config(path, dither=0) == expected
+    assert Mfcc.from_config(path).dither == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--num-ceps=13", "no option --num-ceps"),
+        ("--use-power=false", "only --use-power=true"),
+        ("--num-mel-bins=4.5", "a whole number"),
+        ("--snip-edges=no", "true or false"),
+        ("num-mel-bins=40", "expected one option"),
+        ("--dither=0 --low-freq=40", "expected one option"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(tmp_path, line, message):
+    (tmp_path / "conf").write_text(f"# fbank\n\n{line}\n")
+    with pytest.raises(st.FormatError, match=f"line 3: .*{message}"):
+        Fbank.from_config(tmp_path / "conf")
+
+
+@pytest.mark.parametrize("bins", [80, 128])
+def test_whisper_mel_equals_hugging_face(bins):
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor(bins)
+    waves = [record["audio"] for record in noises(0, 1, 150, 4120, 4121, 479_900, 480_000)]
+    waves += [tone(440, 9000, 16000), waves[3] * 1e-5]
+    source = st.from_arrays(audio=waves).transform(audio=WhisperMel(bins, sample_rate=16000))
+    [batch] = st.Reader(source, st.Sequences(len(waves)), shuffle=False)
+    theirs = extractor(waves, sampling_rate=16000, return_tensors="np").input_features
+    assert_allclose(batch["audio"].data, theirs.transpose(0, 2, 1), atol=2e-4, strict=True)
+    piece = Pieces(np.array([4, 3]), np.array([20, 2990]), np.array([30, 10]), {})
+    expected = np.concatenate([batch["audio"].data[4, 20:50], batch["audio"].data[3, 2990:]])
+    assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], expected)
+
+
+def test_whisper_mel_refuses_what_it_would_cut_or_mishear():
+    step = WhisperMel(sample_rate=16000)
+    with pytest.raises(st.StokerError, match=r"'1'.* 30 s at most"):
+        noises(100, 480_001).transform(audio=step)
+    with pytest.raises(st.StokerError, match=r"Resample\(16000\)"):
+        noises(100).transform(audio=WhisperMel(sample_rate=8000))
+    cut = noises(480_001).transform(audio=[lambda x, rng: x[:500], step])
+    assert_equal(cut[0], st.from_arrays(audio=[noises(480_001)[0]["audio"][:500]]).transform(audio=step)[0])
+    with pytest.raises(st.StokerError, match="30 s at most"):
+        noises(300_000).transform(audio=[lambda x, rng: np.tile(x, 2), step])[0]
 
 
 def test_fbank_equals_kaldi_on_speech_and_in_its_dither(tmp_path, shared, kaldi_bin):
     path = shared / "data/kaldi/en/data/wav/en1-rec00.wav"
     feats = st.read_audio(path).transform(audio=Fbank(40))[0]["audio"]
     assert_allclose(
-        feats, kaldi_fbank(kaldi_bin, path, soundfile.info(path).samplerate, {"num_mel_bins": 40}), atol=2e-3
+        feats,
+        kaldi_features(kaldi_bin, path, soundfile.info(path).samplerate, {"num_mel_bins": 40}),
+        atol=2e-3,
     )
     soundfile.write(tmp_path / "quiet.wav", np.zeros(160_000), 16000)
     noise = st.read_audio(tmp_path).transform(audio=Fbank(dither=1))[0]["audio"]
-    theirs = kaldi_fbank(kaldi_bin, tmp_path / "quiet.wav", 16000, {"dither": 1})
+    theirs = kaldi_features(kaldi_bin, tmp_path / "quiet.wav", 16000, {"dither": 1})
     assert_allclose([noise.mean(0), noise.std(0)], [theirs.mean(0), theirs.std(0)], atol=0.15)
 
 

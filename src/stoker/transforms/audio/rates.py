@@ -23,6 +23,15 @@ def require_waveform(transform: object, column: Column, scope: Scope) -> None:
         )
 
 
+def require_mono(transform: object, column: Column, scope: Scope) -> None:
+    require_waveform(transform, column, scope)
+    if column.stream.shape not in ((), (1,)):
+        raise ValueError(
+            f"{type(transform).__name__} needs mono audio, but {scope.name!r} is {column.stream}; read it "
+            "with channel=0"
+        )
+
+
 def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:
     """Return the sample rate of each record. It is 0 for one that is known to be unreadable."""
     count, rate = len(scope.table), column.stream.rate
@@ -38,3 +47,17 @@ def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> 
             f"Leave that out, or put Resample({given}) first."
         )
     return rates
+
+
+def common_rate(transform: object, column: Column, scope: Scope, given: float | None) -> float:
+    """Return the sample rate of all the records."""
+    rates, ids = rates_of(column, scope, given, "sample_rate"), scope.table.ids
+    if (first := first_true(rates > 0)) is None:
+        return given or column.stream.rate or 16000
+    if (i := first_true((rates != rates[first]) & (rates > 0))) is not None:
+        raise StokerError(
+            f"{type(transform).__name__} needs one sample rate, but {ids[first]!r} has {rates[first]} Hz and "
+            f"{ids[i]!r} {rates[i]} Hz. Put Resample before it."
+        )
+    rate: float = rates[first].item()
+    return rate

@@ -73,6 +73,20 @@ class SpeedPerturb(Transform):
         return _Stretched(column, np.array(self.factors)[choices], 1, None, self.quality)
 
 
+def resampled(samples: Array, old: float, new: float, length: int, quality: Quality = "high") -> Array:
+    """Return exactly `length` float32 samples, with `new` of them for every `old` of `samples`."""
+    samples = np.ascontiguousarray(samples, np.float32)
+    if old != new and len(samples):
+        with needs_extra("audio"):
+            import soxr
+
+        samples = soxr.resample(samples, old, new, _RECIPES[quality])
+    if len(samples) < length:  # Rounding once, rather than at each step, can differ by a sample or two.
+        silence = np.zeros((length - len(samples), *samples.shape[1:]), np.float32)
+        return np.concatenate([samples, silence])
+    return samples[:length]
+
+
 class _Stretched(Computed, RecordColumn):
     """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
 
@@ -92,19 +106,7 @@ class _Stretched(Computed, RecordColumn):
         for before, after in self.steps:
             lengths, old, new = _scaled(lengths, before[records], after), old * before[records], new * after
         jobs = zip(values, old.tolist(), lengths.tolist(), strict=True)
-        return [self._resampled(value, rate, new, length) for value, rate, length in jobs]
-
-    def _resampled(self, samples: Array, old: float, new: float, length: int) -> Array:
-        with needs_extra("audio"):
-            import soxr
-
-        samples = np.ascontiguousarray(samples, np.float32)
-        if old != new and len(samples):
-            samples = soxr.resample(samples, old, new, _RECIPES[self.quality])
-        if len(samples) < length:  # Rounding once, rather than at each step, can differ by a sample or two.
-            silence = np.zeros((length - len(samples), *samples.shape[1:]), np.float32)
-            return np.concatenate([samples, silence])
-        return samples[:length]
+        return [resampled(value, rate, new, length, self.quality) for value, rate, length in jobs]
 
     def rates(self) -> Array | None:
         if self.stream.rate:

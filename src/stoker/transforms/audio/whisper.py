@@ -1,0 +1,119 @@
+"""`WhisperMel`: the input of Whisper models."""
+
+import functools
+import math
+import operator
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, first_true, offsets_of
+from stoker.core.errors import StokerError
+from stoker.core.stream import Stream
+from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError
+from stoker.source.memory_columns import ArrayColumn
+from stoker.source.transform import Scope, Transform
+from stoker.transforms.audio.analysis import FULL_SCALE, LANES, Analysis, Bands, Fourier, triangles
+from stoker.transforms.audio.rates import check_rate, rates_of, require_mono
+
+_RATE, _SAMPLES, _FRAMES = 16000, 480_000, 3000
+_SIZE, _SHIFT, _FLOOR = 400, 160, 1e-10
+_TOO_LONG = "Whisper takes 30 s at most. Cut long records, or put filter(max_seconds=30) before WhisperMel."
+
+
+@dataclass(frozen=True)
+class WhisperMel(Transform):
+    """Whisper's features of up to 30 s of mono audio at 16 kHz, as float32 (3000, bins).
+
+    They are those of Hugging Face's `WhisperFeatureExtractor`, transposed. `bins` is 128 for large-v3 and
+    turbo, and 80 for the other models. `sample_rate` is for audio that does not know its own.
+
+    >>> from stoker import from_arrays
+    >>> source = from_arrays(audio=[np.zeros(16000, np.float32)])
+    >>> source.transform(audio=WhisperMel(80, sample_rate=16000))[0]["audio"].shape
+    (3000, 80)
+    """
+
+    bins: int = 80
+    _: KW_ONLY
+    sample_rate: int | None = None
+
+    def __post_init__(self) -> None:
+        check_rate("sample_rate", self.sample_rate)
+        if not 1 <= operator.index(self.bins) <= _SIZE // 2:
+            raise ValueError(f"bins={self.bins} must be from 1 to {_SIZE // 2}; Whisper has 80 or 128")
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        require_mono(self, column, scope)
+        rates, ids = rates_of(column, scope, self.sample_rate, "sample_rate"), scope.table.ids
+        if (i := first_true((rates != _RATE) & (rates > 0))) is not None:
+            raise StokerError(
+                f"WhisperMel needs {_RATE} Hz, but {ids[i]!r} has {rates[i]} Hz. Put Resample({_RATE}) before it."
+            )
+        lengths = column.lengths if column.exact else None
+        if lengths is not None and (i := first_true(lengths > _SAMPLES)) is not None:
+            raise StokerError(f"record {ids[i]!r} can last {lengths[i] / _RATE:g} s, but {_TOO_LONG}")
+        return _WhisperColumn(column, len(ids), self.bins)
+
+
+def _hertz(mels: Array) -> Array:
+    """Return the frequencies at points of Slaney's scale, which is linear up to 15 mels, or 1 kHz."""
+    return np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
+
+
+@functools.cache
+def _analysis(bins: int) -> Analysis:
+    edges = _hertz(np.linspace(0, 15 + 27 * math.log(_RATE / 2 / 1000, 6.4), bins + 2))
+    filters = (
+        triangles(np.arange(_SIZE // 2) * _RATE / _SIZE, edges) * (2 / (edges[2:] - edges[:-2]))[:, None]
+    )
+    return Analysis(
+        shift=_SHIFT,
+        window=(np.hanning(_SIZE + 1)[:-1] / FULL_SCALE).astype(np.float32),
+        fourier=Fourier.of(_SIZE),
+        filters=Bands.of(filters),
+        floors=np.full((1 + bins) * LANES, _FLOOR, np.float32),
+        projection=Bands.of(np.eye(1 + bins)[1:] / math.log(10)),
+    )
+
+
+class _WhisperColumn(Computed, DenseColumn):
+    def __init__(self, base: Column, count: int, bins: int) -> None:
+        self.base, self.analysis = base, _analysis(bins)
+        self.stream = Stream("dense", (bins,), rate=_RATE / _SHIFT)
+        self.lengths = np.broadcast_to(np.int64(_FRAMES), count)
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        if (pieces.counts != _FRAMES).any():  # Every frame depends on its record's loudest.
+            records, which = np.unique(pieces.records, return_inverse=True)
+            whole = self.whole(records, pieces.memo)
+            ArrayColumn(self.gather(whole)[0], whole.counts).fill(pieces.of(which), out, at)
+            return
+        from stoker.transforms.audio._spectrum_kernels import analyse, pad_and_reflect, scale_for_whisper
+
+        samples, bounds = self._signals(pieces)
+        sizes = np.diff(bounds)
+        if sizes.max(initial=0) > _SAMPLES:
+            raise RecordError(f"it lasts {sizes.max() / _RATE:g} s, but {_TOO_LONG}")
+        # Only the frames that touch the audio need an FFT.
+        counts = np.minimum((sizes + _SIZE // 2 + _SHIFT - 1) // _SHIFT, _FRAMES)
+        places = offsets_of((counts - 1) * _SHIFT + _SIZE)
+        padded = memory.empty((int(places[-1]),), np.float32)
+        pad_and_reflect(samples, bounds, _SIZE // 2, _SAMPLES, padded, places)
+        zeros, at = np.zeros_like(counts), at.copy()
+        analyse(padded, places, zeros, zeros, counts, np.zeros(0, np.uint64), self.analysis, out, at)
+        scale_for_whisper(out, at, counts, _FRAMES, np.float32(math.log10(_FLOOR)))
+
+    def _signals(self, pieces: Pieces) -> tuple[Array, Ints]:
+        """Return the samples of the records end to end, and their bounds."""
+        if self.base.exact and self.base.lengths is not None:
+            samples, bounds = self.base.gather(self.base.whole(pieces.records, pieces.memo))
+        else:
+            signals = [np.ravel(signal) for signal in self.base.lend(pieces.records, pieces.memo)]
+            samples = np.concatenate([np.zeros(0, np.float32), *signals])
+            bounds = offsets_of(np.array([len(signal) for signal in signals], np.int64))
+        return np.ascontiguousarray(samples, np.float32).reshape(-1), bounds
+
+    def rates(self) -> Array | None:
+        return None
