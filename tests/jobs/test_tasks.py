@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 import stoker as st
-from stoker.formats.kaldi.tables import script
+from stoker.formats.kaldi import script
 from stoker.jobs.tasks import _run_in
 from tests.jobs.corpora import contents, get, rewritten, stoker, write_features, write_split
 from tests.jobs.test_convert import FORMATS, plain, speech

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import stoker as st
-from stoker.formats.kaldi.tables import archive, script
+from stoker.formats.kaldi import script
+from stoker.formats.kaldi.tables import archive
 from tests.kaldi.writing import (
     MADE_BY_KALDI,
     alignment,

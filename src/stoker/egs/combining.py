@@ -7,7 +7,8 @@ from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
 from stoker.egs.summary import Summary, log
-from stoker.formats.kaldi.egs.outline import Kind, decode_name
+from stoker.formats.kaldi.egs.outline import Kind
+from stoker.formats.kaldi.specifiers import decode_name
 from stoker.io.output import Outputs
 
 _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}

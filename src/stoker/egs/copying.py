@@ -8,11 +8,11 @@ from stoker.core.errors import FormatError
 from stoker.egs import editing
 from stoker.egs.draws import Rand
 from stoker.egs.summary import Summary, log, open_egs
-from stoker.formats.kaldi.egs.cursor import float32
+from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
-from stoker.formats.kaldi.egs.tables import Lookup, Table, read_float, read_token
 from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.reading import Lookup, TableReader, read_float, read_token
 
 
 class _Framing:
@@ -95,9 +95,13 @@ def copy(
         writers = stack.enter_context(open_writers(destinations, summary.skipped))
         weight_of = name_of = None
         if weights:
-            weight_of = stack.enter_context(Lookup(Table(weights, read_float, allow_commands=allow_commands)))
+            weight_of = stack.enter_context(
+                Lookup(TableReader(weights, read_float, allow_commands=allow_commands))
+            )
         if outputs:
-            name_of = stack.enter_context(Lookup(Table(outputs, read_token, allow_commands=allow_commands)))
+            name_of = stack.enter_context(
+                Lookup(TableReader(outputs, read_token, allow_commands=allow_commands))
+            )
         egs = stack.enter_context(open_egs(source, kind, allow_commands, summary))
         for key, eg in egs:
             summary.read += 1

@@ -29,11 +29,11 @@ from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import StokerError
 from stoker.egs.parts import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
 from stoker.egs.summary import Summary, log, open_egs
-from stoker.formats.kaldi.egs.cursor import Cursor
+from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.egs.parse import EgParser
-from stoker.formats.kaldi.egs.tables import walk_archive
 from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.reading import walk_archive
 from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename
 from stoker.io.files import expand
 from stoker.io.output import open_output
@@ -195,18 +195,6 @@ def _read(scratch: str, number: int, offset: int, size: int) -> bytes:
     )
 
 
-class _BytesCursor(Cursor):
-    def __init__(self, data: bytes) -> None:
-        super().__init__("a scratch file", seekable=False)
-        self.data = data
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return b""
-
-    def _size(self) -> int:
-        return len(self.data)
-
-
 def _merged(scratch: str, found: Runs, parts: int, memory: int, part: int) -> Iterator[memoryview]:
     """Yield the egs of one output in the order of their tickets."""
     inputs, slices = [], list[Array]()
@@ -243,6 +231,6 @@ def _merge(
             if archive:
                 archive.write(data)
             else:
-                writer.write(*next(walk_archive(_BytesCursor(bytes(data)), parser)))
+                writer.write(*next(walk_archive(Cursor.of_blocks(scratch, [bytes(data)]), parser)))
             count += 1
     return count, count, skipped

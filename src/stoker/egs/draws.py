@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import MutableSequence
 from typing import Any
 
-from stoker.formats.kaldi.egs.cursor import float32
+from stoker.formats.kaldi.cursor import float32
 
 _MASK = 2**32 - 1
 

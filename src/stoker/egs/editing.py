@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import sparse
-from stoker.formats.kaldi.egs.cursor import float32
 from stoker.formats.kaldi.egs.indexes import decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import DENSE, SPARSE, WEIGHT, Eg, Outline, Payload, outline_of
 from stoker.formats.kaldi.egs.relabel import output_places

@@ -13,8 +13,8 @@ from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
 from stoker.egs.summary import Summary, open_egs
 from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import matrices, sparse
-from stoker.formats.kaldi.egs.cursor import float32
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
     DENSE,
@@ -25,12 +25,11 @@ from stoker.formats.kaldi.egs.outline import (
     Kind,
     OutputOutline,
     Payload,
-    decode_name,
-    encode_name,
     outline_of,
 )
 from stoker.formats.kaldi.egs.parse import output_problem
 from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 
 @dataclass(frozen=True)

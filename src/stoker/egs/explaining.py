@@ -13,11 +13,12 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.egs.examples import ChainOutput, Compressed, Example, Io, unpack
 from stoker.egs.summary import Summary, open_egs
 from stoker.formats.kaldi.egs.folders import find_tables
-from stoker.formats.kaldi.egs.outline import Eg, Outline, decode_name, encode_name
+from stoker.formats.kaldi.egs.outline import Eg, Outline
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.scan import walk
-from stoker.formats.kaldi.egs.tables import read_script
 from stoker.formats.kaldi.inputs import stamped
+from stoker.formats.kaldi.reading import read_script
+from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 Facts = dict[str, Any]
 

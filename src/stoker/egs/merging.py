@@ -10,6 +10,7 @@ from stoker.core import memory
 from stoker.core.errors import FormatError
 from stoker.egs.minibatches import MinibatchRules
 from stoker.egs.summary import Summary, open_egs
+from stoker.formats.kaldi.cursor import placed
 from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
@@ -24,11 +25,10 @@ from stoker.formats.kaldi.egs.outline import (
     Outline,
     OutputOutline,
     Payload,
-    decode_name,
-    encode_name,
     outline_of,
 )
 from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 _DEFAULT_SIZES = {"chain": "64", "plain": "256"}
 _LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
@@ -136,8 +136,8 @@ class _Queue:
         try:
             merged = merge_egs(self.egs[:count], compress=compress)
         except FormatError as error:
-            key, (file, byte) = self.places[getattr(error, "item", 0)]
-            raise FormatError(error.problem, file=file, byte=byte, key=key.decode(errors="replace")) from None
+            key, place = self.places[getattr(error, "item", 0)]
+            raise placed(error, key, *place) from None
         del self.egs[:count], self.places[:count]
         return merged
 

@@ -10,13 +10,14 @@ from typing import Any
 
 from stoker.core.errors import StokerError
 from stoker.egs.summary import Summary, log
-from stoker.formats.kaldi.egs.tables import read_script
+from stoker.formats.kaldi.reading import read_script
 from stoker.formats.kaldi.specifiers import (
     is_specifier,
     parse_rspecifier,
     parse_rxfilename,
     parse_wspecifier,
     parse_wxfilename,
+    split_entry,
 )
 from stoker.jobs.executors import executor_for
 from stoker.jobs.tasks import Task, digest_of, refuse_leftover, run_tasks, stamp_of
@@ -42,9 +43,8 @@ def stamps_of(name: str) -> Stamps:
     paths = {place.target if place.kind == "file" else _UNKNOWN}
     if table and table.kind == "scp" and all(map(os.path.isfile, paths)):
         for _, _, entry in read_script(table.name):
-            entry = entry.rpartition("[")[0] or entry if entry[-1] == "]" else entry  # Without its range.
-            path, _, offset = entry.rpartition(":")
-            paths.add(_UNKNOWN if entry[-1] == "|" else path if path and offset.isdecimal() else entry)
+            path = split_entry(entry)[0]
+            paths.add(_UNKNOWN if path.endswith("|") else path)
     return {path: stamp_of(path) for path in sorted(paths)}
 
 

@@ -1,17 +1,16 @@
 """The shuffle and subset commands, plain and chain."""
 
-import os
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import cast
 
 from stoker.core.errors import FormatError
 from stoker.egs.draws import Rand, shuffle_in_place
 from stoker.egs.summary import Summary, open_egs
-from stoker.formats.kaldi.egs.cursor import DescriptorCursor, float32
+from stoker.formats.kaldi.cursor import float32, placed
 from stoker.formats.kaldi.egs.outline import Eg, Kind
-from stoker.formats.kaldi.egs.tables import Table, read_object, read_script
 from stoker.formats.kaldi.egs.writer import EgsWriter, open_writers
+from stoker.formats.kaldi.reading import TableReader, read_script
+from stoker.formats.kaldi.specifiers import parse_rxfilename
 
 Record = tuple[bytes, Eg]
 
@@ -27,7 +26,7 @@ def _through_slots(records: Iterable[Record], size: int, rand: Rand) -> Iterator
         yield slots.pop(slot)
 
 
-def _shuffled_script(egs: Table[Eg], seed: int) -> Iterator[Record]:
+def _shuffled_script(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     lines = list(read_script(egs.specifier.name))
     if egs.specifier.permissive:  # The order depends on how many can be read.
         lines = [line for line in lines if egs.read_entry(*line)]
@@ -35,43 +34,32 @@ def _shuffled_script(egs: Table[Eg], seed: int) -> Iterator[Record]:
     return ((key, eg) for line, key, name in lines if (eg := egs.read_entry(line, key, name)))
 
 
-def _shuffled_archive(egs: Table[Eg], seed: int) -> Iterator[Record]:
+def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     """Hold the egs of a pipe, but only the keys and offsets of a file, which is then read again."""
     held: list[Record] = []
     keys, key_ends, offsets = bytearray(), array("q", [0]), array("q")
-    again = None
-    try:
-        for key, eg in egs:
-            if (cursor := egs.cursor) and cursor.seekable:
-                again = again or DescriptorCursor(
-                    os.dup(cast(DescriptorCursor, cursor).descriptor), cursor.name
-                )
-                keys += key
-                key_ends.append(len(keys))
-                offsets.append(cursor.mark)
-            else:
-                held.append((key, eg))
-        order = array("q", range(len(held) or len(offsets)))
-        shuffle_in_place(order, seed)
-        for i in order:
-            if again:
-                key = bytes(keys[key_ends[i] : key_ends[i + 1]])
-                again.seek(offsets[i])
-                yield key, read_object(again, egs.parse, key)
-            else:
-                yield held[i]
-    finally:
-        if again:
-            os.close(again.descriptor)
+    place = parse_rxfilename(egs.specifier.name)
+    for key, eg in egs:
+        if (cursor := egs.cursor) and cursor.seekable and place.kind == "file":
+            keys += key
+            key_ends.append(len(keys))
+            offsets.append(cursor.mark)
+        else:
+            held.append((key, eg))
+    order = array("q", range(len(held) or len(offsets)))
+    shuffle_in_place(order, seed)
+    for i in order:
+        key = bytes(keys[key_ends[i] : key_ends[i + 1]]) if offsets else b""
+        yield (key, egs.read_at(place.target, offsets[i], key)) if offsets else held[i]
 
 
-def _write_all(records: Iterable[Record], egs: Table[Eg], writer: EgsWriter) -> int:
+def _write_all(records: Iterable[Record], egs: TableReader[Eg], writer: EgsWriter) -> int:
     count = 0
     for key, eg in records:
         try:
             writer.write(key, eg)
         except FormatError as error:  # Printing an eg looks inside its graphs.
-            raise FormatError(error.problem, file=egs.name, key=key.decode(errors="replace")) from None
+            raise placed(error, key, egs.name) from None
         count += 1
     return count
 

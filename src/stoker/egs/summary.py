@@ -6,7 +6,7 @@ from typing import Self
 
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.parse import EgParser
-from stoker.formats.kaldi.egs.tables import Table
+from stoker.formats.kaldi.reading import TableReader
 
 log = logging.getLogger("stoker")
 
@@ -36,8 +36,8 @@ class Summary:
         return self
 
 
-def open_egs(rspecifier: str, kind: Kind | None, allow_commands: bool, summary: Summary) -> Table[Eg]:
+def open_egs(rspecifier: str, kind: Kind | None, allow_commands: bool, summary: Summary) -> TableReader[Eg]:
     """Return a table of egs of one kind, whose forgiven faults count in `summary`."""
     if kind not in (None, "plain", "chain"):
         raise ValueError(f"kind must be 'plain', 'chain' or None, not {kind!r}")
-    return Table(rspecifier, EgParser(kind), allow_commands=allow_commands, skipped=summary.skipped)
+    return TableReader(rspecifier, EgParser(kind), allow_commands=allow_commands, skipped=summary.skipped)

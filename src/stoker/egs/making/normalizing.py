@@ -11,9 +11,10 @@ from stoker.egs.making.openfst import HAS_EPSILONS
 from stoker.egs.making.recipes import GRAPHS_PER_TASK, Graphs, Recipe, read_normalization
 from stoker.egs.making.workers import map_in_order
 from stoker.egs.summary import Summary, log, open_egs
-from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg, decode_name
-from stoker.formats.kaldi.egs.tables import Table
+from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg
 from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.reading import TableReader
+from stoker.formats.kaldi.specifiers import decode_name
 
 
 class _Waiting(NamedTuple):
@@ -59,7 +60,7 @@ def normalize(
     return summary.finish()
 
 
-def _tasks(egs: Table[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
+def _tasks(egs: TableReader[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
     records, warned = iter(egs), False
     while True:
         waiting, task = [], []

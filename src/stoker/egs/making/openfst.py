@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
-from stoker.formats.kaldi.egs.cursor import Cursor
+from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC
 
 with needs_extra("fst"):

@@ -16,8 +16,9 @@ from stoker.egs.making.tables import Posterior
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import graphs, sparse
 from stoker.formats.kaldi.egs.matrices import dense
-from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE, decode_name
+from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision
+from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import read_objects
 

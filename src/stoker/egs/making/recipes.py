@@ -10,7 +10,7 @@ from typing import NamedTuple
 from stoker.core.errors import FormatError
 from stoker.egs.making import openfst
 from stoker.egs.making.openfst import Bridge, Fst, States, kaldifst
-from stoker.formats.kaldi.egs.cursor import float32, open_cursor
+from stoker.formats.kaldi.cursor import float32, open_cursor
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
 MOST_STATES = 200_000

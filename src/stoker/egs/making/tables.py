@@ -1,32 +1,24 @@
-"""The tables that egs are made from: matrices, posteriors, supervisions and vectors, as stored."""
+"""The objects that egs are made from: matrices, posteriors, supervisions and vectors, as stored."""
 
 import logging
-import os
-import pickle
 import struct
-import tempfile
-from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Generic, NamedTuple, TypeVar
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.strings import encode
-from stoker.formats.kaldi.egs.cursor import CUT_SHORT, MOST_BYTES, Cursor, shown
+from stoker.formats.kaldi.cursor import CUT_SHORT, MOST_BYTES, Cursor, shown
 from stoker.formats.kaldi.egs.matrices import dense, store_dense
-from stoker.formats.kaldi.egs.outline import DENSE, decode_name, graphs_end
+from stoker.formats.kaldi.egs.outline import DENSE, graphs_end
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision, read_matrix, read_supervision, read_vector
-from stoker.formats.kaldi.egs.tables import Lookup, Table
-from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.formats.kaldi.grammar import range_fits
+from stoker.formats.kaldi.specifiers import Range
 from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, read_objects
 
-T = TypeVar("T")
 log = logging.getLogger("stoker")
 
-_KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 _OPENING_BYTES, _CLOSING = 97, b"</Supervision> "  # What stands around a binary supervision's graph.
 _MOST_OPENINGS = 1 << 14
 
@@ -93,79 +85,19 @@ class PosteriorAt:
         return Posterior(cursor.take(end, "a posterior"), found[codes.ROWS], found[codes.COLUMNS])
 
 
-class MatrixTable(Table[Matrix]):
-    """A table of matrices, whose scp may give ranges."""
-
-    def __init__(self, rspecifier: str, *, allow_commands: bool, skipped: Counter[str] | None = None) -> None:
-        super().__init__(rspecifier, self._matrix_at, allow_commands=allow_commands, skipped=skipped)
-        self._range: list[int] | None = None
-
-    def read_entry(self, line: int, key: bytes, name: str) -> Matrix | None:
-        self._range = None
-        if name.endswith("]"):
-            from stoker.formats.kaldi.tables._kernels import parse_places
-
-            data, fields = encode(name), np.empty((codes.LAST_COLUMN + 1, 1), np.int64)
-            if parse_places(data, np.array([0]), np.array([len(data)]), fields) >= 0:
-                problem = f"expected a range such as [0:9] or [0:9,0:12] at the end of {name!r}"
-                raise FormatError(problem, file=self.name, line=line, key=decode_name(key))
-            name, self._range = name.rpartition("[")[0], fields[codes.FIRST_ROW :, 0].tolist()
-        return super().read_entry(line, key, name)
-
-    def _matrix_at(self, cursor: Cursor) -> Matrix:
-        cursor.begin_object()
-        matrix = read_matrix(cursor)
-        if self._range is None:
-            return matrix
-        (_, rows, columns, _), (first_row, last_row, first_column, last_column) = matrix, self._range
-        if first_row >= rows or last_row >= rows + codes.ROWS_PAST_END or last_column >= columns:
-            raise FormatError(
-                f"the range does not fit a {rows} x {columns} matrix; both its ends are included"
-            )
-        if last_row >= rows:
-            log.warning("%s: a range ends at row %d of %d rows, and is cut", self.name, last_row, rows)
-        part = dense(*matrix)[
-            max(first_row, 0) : last_row + 1 or None, max(first_column, 0) : last_column + 1 or None
-        ]
-        return DENSE, part.shape[0], part.shape[1], store_dense(part)[1]
+def matrix_at(cursor: Cursor) -> Matrix:
+    cursor.begin_object()
+    return read_matrix(cursor)
 
 
-class Keyed(Generic[T]):
-    """Looks up keys in flat memory.
-
-    Unless its flags say otherwise, any record of an archive may be asked for later. So only its place is
-    kept: in the archive if that is a file, and else in a temporary copy.
-    """
-
-    def __init__(self, stack: ExitStack, rspecifier: str, table: Table[T]) -> None:
-        self.table, flags = stack.enter_context(table), table.specifier
-        self.get: Callable[[bytes], T | None] = self._fetch
-        if flags.kind == "scp" or (flags.sorted and flags.called_sorted):
-            self.get = stack.enter_context(Lookup(table)).get
-            return
-        self._latest: dict[int, T] = {}
-        place = parse_rxfilename(flags.name)
-        self._path = place.target if place.kind == "file" and os.path.isfile(place.target) else None
-        self._copies = stack.enter_context(tempfile.SpooledTemporaryFile(_KEPT_BYTES))  # noqa: SIM115
-        self._places = stack.enter_context(Lookup(Table(rspecifier, self._note, skipped=table.skipped)))
-
-    def _note(self, cursor: Cursor) -> int:
-        self.table.cursor, place, value = cursor, cursor.mark, self.table.parse(cursor)
-        if self._path is None:
-            place = self._copies.seek(0, os.SEEK_END)
-            pickle.dump((cursor.mark, value), self._copies)
-        self._latest = {place: value}
-        return place
-
-    def _fetch(self, key: bytes) -> T | None:
-        if (place := self._places.get(key)) is None:
-            return None
-        if place in self._latest:
-            return self._latest.pop(place)
-        if self._path is not None:
-            return self.table.read_at(self._path, place, key)
-        self._copies.seek(place)
-        value: T
-        assert self.table.cursor is not None
-        self.table.cursor.mark, value = pickle.load(self._copies)
-        return value
+def cropped(matrix: Matrix, ranges: Range) -> Matrix:
+    """Return the part of a matrix that an scp's range names."""
+    (_, rows, columns, _), (first_row, last_row, first_column, last_column) = matrix, ranges
+    if not range_fits(rows, columns, first_row, last_row, last_column):
+        raise ValueError(f"the range does not fit a {rows} x {columns} matrix; both its ends are included")
+    if last_row >= rows:
+        log.warning("a range ends at row %d of %d rows, and is cut", last_row, rows)
+    part = dense(*matrix)[
+        max(first_row, 0) : last_row + 1 or None, max(first_column, 0) : last_column + 1 or None
+    ]
+    return DENSE, part.shape[0], part.shape[1], store_dense(part)[1]

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from stoker.core.errors import FormatError
-from stoker.egs.making.tables import Keyed, MatrixTable, Posterior, PosteriorAt, SupervisionAt, vector_at
+from stoker.egs.making.tables import Posterior, PosteriorAt, SupervisionAt, cropped, matrix_at, vector_at
 from stoker.egs.summary import Summary
-from stoker.formats.kaldi.egs.cursor import Cursor
-from stoker.formats.kaldi.egs.outline import decode_name
+from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision
-from stoker.formats.kaldi.egs.tables import Table
+from stoker.formats.kaldi.reading import Lookup, TableReader
+from stoker.formats.kaldi.specifiers import decode_name
 
 T = TypeVar("T")
 
@@ -52,19 +53,16 @@ class Utterances:
     """The utterances that egs can be made of. The others are counted in `summary`."""
 
     def __init__(self, stack: ExitStack, inputs: Inputs, summary: Summary) -> None:
-        def keyed(rspecifier: str, parse: Callable[[Cursor], T]) -> Keyed[T]:
-            return Keyed(stack, rspecifier, Table(rspecifier, parse, allow_commands=commands))
+        def keyed(name: str, parse: Callable[[Cursor], T], **options: Any) -> Lookup[T]:
+            return stack.enter_context(Lookup(stack.enter_context(table(name, parse, **options))))
 
-        self._inputs, self._summary, commands = inputs, summary, inputs.allow_commands
-        self._targets: Keyed[Posterior | Supervision]
+        self._inputs, self._summary = inputs, summary
+        table = partial(TableReader, allow_commands=inputs.allow_commands)
+        self._targets: Lookup[Posterior | Supervision]
         self._targets = keyed(inputs.targets, PosteriorAt() if inputs.num_pdfs else SupervisionAt())
         self._deriv_weights = keyed(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
-        self._ivectors = None
-        if inputs.ivectors:
-            self._ivectors = Keyed(
-                stack, inputs.ivectors, MatrixTable(inputs.ivectors, allow_commands=commands)
-            )
-        features = MatrixTable(inputs.features, allow_commands=commands, skipped=summary.skipped)
+        self._ivectors = keyed(inputs.ivectors, matrix_at, crop=cropped) if inputs.ivectors else None
+        features = table(inputs.features, matrix_at, crop=cropped, skipped=summary.skipped)
         self._features = stack.enter_context(features)
 
     def batches(self) -> Iterator[list[Utterance]]:

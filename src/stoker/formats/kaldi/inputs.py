@@ -1,16 +1,17 @@
-"""The bytes behind Kaldi's file names: files, gzipped files, pipes and standard input."""
+"""The inputs of a source, as the index cache needs them: which are pipes, and their stamps."""
 
-import os
-import sys
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from stoker.formats.kaldi.specifiers import ReadSpecifier, is_specifier, parse_rspecifier, parse_rxfilename
+from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor
+from stoker.formats.kaldi.specifiers import (
+    Place,
+    parse_rxfilename,
+)
 from stoker.io import sequential
-from stoker.io.files import Files, PathLike, expand, open_lists
-from stoker.io.pipes import read_command
-from stoker.io.sequential import BLOCK_BYTES, GZIP, blocks_of_file, blocks_of_stream, unpacked
+from stoker.io.files import Files, expand
 
 
 def is_command(name: str) -> bool:
@@ -27,35 +28,26 @@ def is_sequential(name: str) -> bool:
     return is_command(name) or name.endswith(".gz") or is_single_use(name)
 
 
-def specifier_of(table: PathLike) -> ReadSpecifier:
-    """Return the table that an rspecifier or a path names. A path's ending tells a list from an archive."""
-    name = os.fspath(table)
-    if isinstance(table, str) and is_specifier(name):
-        return parse_rspecifier(name)
-    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
-
-
 def inputs_named(name: str) -> list[str]:
     """Return the inputs that the name in a specifier stands for. Unless it is a command, it may be a glob."""
     return [name] if is_command(name) or not name else expand(name)
 
 
+def place_of(name: str) -> Place:
+    """Return the place of a whole input. It has no offset, so a file may have any name."""
+    return parse_rxfilename(name) if is_command(name) or name in ("", "-") else Place("file", name)
+
+
 def blocks_from(name: str) -> Generator[bytes, None, None]:
-    """Yield the content of any input, in blocks that do not depend on timing."""
-    if is_command(name):
-        with read_command(parse_rxfilename(name).target) as output:
-            yield from blocks_of_stream(output)
-    elif name in ("", "-"):
-        yield from blocks_of_stream(sys.stdin.buffer)
-    elif is_single_use(name):
-        with open(name, "rb") as stream:
-            yield from blocks_of_stream(stream)
-    elif name.endswith(".gz"):
-        yield from unpacked(
-            name, blocks_of_file(open_lists([name]), 0, BLOCK_BYTES // 4), GZIP, 4 * BLOCK_BYTES
-        )
-    else:
-        yield from blocks_of_file(open_lists([name]), 0)
+    """Yield the content of any input."""
+    with open_cursor(place_of(name)) as cursor:
+        yield from blocks_at(cursor)
+
+
+def cursor_in(files: Files, file: int) -> AbstractContextManager[Cursor]:
+    """Give a cursor in one of `files`, which notices if a regular file has changed."""
+    name = files.paths[file]
+    return open_cursor(place_of(name)) if is_sequential(name) else nullcontext(Cursor.of_file(files, file))
 
 
 def stamped(names: Sequence[str]) -> Files:

@@ -4,7 +4,12 @@ A file is `path`, `-` (standard input or output), `command |` (read its output),
 its input) or `path:123` (read from that byte). A table is `flags:file`, such as `ark,t:-`.
 """
 
+import os
 from typing import Literal, NamedTuple
+
+from stoker.formats.kaldi.grammar import EXPECTED, split_place
+
+Range = tuple[int, int, int, int]  # The first and last row, and column, or -1.
 
 _READ_SWITCHES = {"p": "permissive", "s": "sorted", "cs": "called_sorted", "o": "once"}
 
@@ -15,6 +20,11 @@ class Place(NamedTuple):
     kind: Literal["file", "command", "standard"]
     target: str
     offset: int = 0
+
+    @property
+    def name(self) -> str:
+        """What errors call it."""
+        return {"file": self.target, "command": f"{self.target} |", "standard": "standard input"}[self.kind]
 
 
 class ReadSpecifier(NamedTuple):
@@ -50,13 +60,29 @@ def _file(name: str, offset: int = 0) -> Place:
     return Place("file", name, offset)
 
 
-def _split_offset(name: str) -> tuple[str, int | None]:
-    path, colon, digits = name.rpartition(":")
-    if not (colon and digits.isascii() and digits.isdigit()):
-        return name, None
-    if len(digits) > 18:
-        raise ValueError(f"the byte offset in {name!r} is too large")
-    return path, int(digits)
+def encode_name(name: str) -> bytes:
+    return name.encode(errors="surrogateescape")
+
+
+def decode_name(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def command_refusal(command: str) -> str:
+    return f"this runs the command {command!r}; if you trust it, pass allow_commands=True (--allow-commands)"
+
+
+def split_entry(entry: bytes) -> tuple[str, int, Range | None]:
+    """Return the path or command, the offset or -1, and the range of what follows a key in an scp."""
+    fields = split_place(entry, 0, len(entry))
+    if fields[0] < 0:
+        raise ValueError(f"expected {EXPECTED}, but found {decode_name(entry[:200])!r}")
+    return decode_name(entry[: fields[0]]), fields[1], fields[2:] if entry[-1] == ord("]") else None
+
+
+def _split_offset(name: str) -> tuple[str, int]:
+    """Outside an scp, brackets belong to the file's name."""
+    return (name, -1) if name.endswith("]") else split_entry(encode_name(name))[:2]
 
 
 def is_specifier(text: str) -> bool:
@@ -80,7 +106,7 @@ def parse_rxfilename(name: str) -> Place:
     if name.endswith("|") and not name.startswith("|"):
         return Place("command", name[:-1].strip())
     path, offset = _split_offset(name)
-    return _file(path, offset or 0)
+    return _file(path, max(offset, 0))
 
 
 def parse_wxfilename(name: str) -> Place:
@@ -89,7 +115,7 @@ def parse_wxfilename(name: str) -> Place:
         return Place("standard", "")
     if name.startswith("|"):
         return Place("command", name[1:].strip())
-    if _split_offset(name)[1] is not None:
+    if _split_offset(name)[1] >= 0:
         raise ValueError(f"cannot write to {name!r}: a name that ends in ':number' is a byte offset")
     return _file(name)
 
@@ -123,6 +149,14 @@ def parse_rspecifier(text: str) -> ReadSpecifier:
         if flag.removeprefix("n") in _READ_SWITCHES
     }
     return ReadSpecifier("ark" if "ark" in flags else "scp", name, **switches)
+
+
+def specifier_of(table: str | os.PathLike[str]) -> ReadSpecifier:
+    """Return the table that an rspecifier or a path names. A path's ending tells a list from an archive."""
+    name = os.fspath(table)
+    if isinstance(table, str) and is_specifier(name):
+        return parse_rspecifier(name)
+    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
 
 
 def parse_wspecifier(text: str) -> WriteSpecifier:

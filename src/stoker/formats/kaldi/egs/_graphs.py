@@ -224,6 +224,28 @@ def assemble_graph(header: Array, lines: Array, costs: Array, start: int, states
 
 
 @kernel
+def compact_vector(vector: Array, states: int, offsets: Array, entries: Array) -> int:
+    """Convert the states of a `vector` graph, keeping its input labels. Return the words read, or -1.
+
+    A state is its final cost, an int64 number of arcs, and for each two labels, a cost and a target.
+    """
+    at = used = offsets[0] = 0
+    for state in range(states):
+        if at + 3 > len(vector) or vector[at + 2] or not 0 <= vector[at + 1] <= (len(vector) - at - 3) // 4:
+            return -1
+        if _cost(vector[at]) != np.inf:
+            entries[used], entries[used + 1], entries[used + 2] = -1, vector[at], -1
+            used += 3
+        at, stop = at + 3, at + 3 + 4 * vector[at + 1]
+        for arc in range(at, stop, 4):
+            entries[used] = vector[arc] if vector[arc] >= 0 else -2  # Damage must not look like a final cost.
+            entries[used + 1], entries[used + 2] = vector[arc + 2], vector[arc + 3]
+            used += 3
+        at, offsets[state + 1] = stop, used // 3
+    return at
+
+
+@kernel
 def join_graphs(words: Array, starts: Ints, bases: Ints, offsets: Array, entries: Array) -> int:
     """Join checked graphs in a row, without epsilons and numbered breadth-first. Return the state count.
 

@@ -5,7 +5,8 @@ import re
 from typing import NamedTuple
 
 from stoker.core.errors import StokerError
-from stoker.formats.kaldi.inputs import inputs_named, specifier_of
+from stoker.formats.kaldi.inputs import inputs_named
+from stoker.formats.kaldi.specifiers import specifier_of
 from stoker.io.files import PathLike
 
 

@@ -1,5 +1,7 @@
 """Supervision graphs: from their stored form to arrays of arcs, and back."""
 
+import os
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,11 +9,15 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import FormatError, ItemError
+from stoker.formats.kaldi.cursor import CUT_SHORT, MOST_BYTES, Cursor, open_cursor
 from stoker.formats.kaldi.egs import _graphs
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC, Payload
+from stoker.formats.kaldi.specifiers import parse_rxfilename
 
 ANY_LABEL = 2**31 - 1
 _BLANK_HEADER = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, 0, 0, 0), np.int32)
+_VECTOR_MAGIC = struct.pack("<ii6si8sii", 2125659606, 6, b"vector", 8, b"standard", 2, 0)
+_VECTOR_HEADER = struct.Struct("<34sQqqq")  # The magic, properties, start, states and arcs.
 _AT_ZERO = np.zeros(1, np.int64)
 _MOST_GROWTH = 64  # By removing epsilons.
 
@@ -66,11 +72,16 @@ def seal_all(words: Array, starts: Ints) -> None:
     _graphs.set_properties(words, starts)
 
 
-def seal(offsets: Array, entries: Array, start: int) -> bytes:
-    """Return a graph with its header, from int32 offsets and flat entries that are known to be sound."""
+def unsealed(offsets: Array, entries: Array, start: int) -> Array:
+    """Return the words of a graph without its properties, from int32 offsets and flat entries."""
     arcs = int(np.count_nonzero(entries[::3] >= 0))
     header = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, start, len(offsets) - 1, arcs), np.int32)
-    words = np.concatenate((header, offsets, entries))
+    return np.concatenate((header, offsets, entries))
+
+
+def seal(offsets: Array, entries: Array, start: int) -> bytes:
+    """Return a graph with its header, from int32 offsets and flat entries that are known to be sound."""
+    words = unsealed(offsets, entries, start)
     seal_all(words, _AT_ZERO)
     return words.tobytes()
 
@@ -111,3 +122,39 @@ def join(payloads: Sequence[Payload]) -> bytes:
         if states > 0:
             return seal(offsets[: states + 1], entries[: 3 * offsets[states]], 0)
     raise FormatError("the graphs have cycles of epsilons, or too many epsilons to remove")
+
+
+def vector_graph_at(cursor: Cursor) -> bytes:
+    """Read one of OpenFst's `vector` graphs as an acceptor of its input labels, stored but not checked."""
+    if cursor.peek(len(_VECTOR_MAGIC)) != _VECTOR_MAGIC:
+        raise FormatError("expected a binary graph of the kind 'vector' without symbols, like den.fst")
+    _, _, start, states, _ = _VECTOR_HEADER.unpack(cursor.take(_VECTOR_HEADER.size, "the header of a graph"))
+    if not 0 <= states < MOST_BYTES // 12:
+        raise FormatError(f"a graph cannot have {states} states; the file is damaged")
+    size = 64 * states + 64
+    while True:
+        vector = np.frombuffer(data := cursor.peek(size), np.int32, len(data) // 4)
+        offsets, entries = np.empty(len(vector) // 3 + 1, np.int32), np.empty(len(vector), np.int32)
+        if (used := _graphs.compact_vector(vector, states, offsets, entries)) >= 0:
+            cursor.at += 4 * used
+            return unsealed(offsets[: states + 1], entries[: 3 * offsets[states]], start).tobytes()
+        if len(data) < size or size > MOST_BYTES:
+            raise FormatError(f"a graph of {states} states does not end. {CUT_SHORT}")
+        size *= 4
+
+
+def read_graph(name: str | os.PathLike[str]) -> StoredGraphs:
+    """Return the one graph, checked and not empty, in a file such as `normalization.fst`."""
+    with open_cursor(parse_rxfilename(os.fspath(name))) as cursor:
+        try:
+            graph = check_graphs([vector_graph_at(cursor)], 1)
+            if not graph.states[0]:
+                raise FormatError("the graph has no states")
+        except FormatError as error:
+            raise cursor.locate(error, None) from None
+    return graph
+
+
+def read_fst(name: str | os.PathLike[str]) -> FlatGraphs:
+    """Return the arcs of the graph in a file such as `den.fst`."""
+    return flatten(read_graph(name))

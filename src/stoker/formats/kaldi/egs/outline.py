@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
+from stoker.formats.kaldi.specifiers import encode_name
 
 Kind = Literal["plain", "chain"]
 Payload = bytes | memoryview
@@ -72,14 +73,6 @@ Item = str | bool | int | Indexes | Slot | None  # A string is a token, and None
 
 def binary_int(value: int) -> bytes:
     return struct.pack("<Bi", 4, value)
-
-
-def encode_name(name: str) -> bytes:
-    return name.encode(errors="surrogateescape")
-
-
-def decode_name(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
 
 
 def graphs_end(count: int, data: Payload, at: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi import compression
-from stoker.formats.kaldi.egs.cursor import Cursor, float32, shown
+from stoker.formats.kaldi.cursor import Cursor, float32, shown
 from stoker.formats.kaldi.egs.indexes import ESCAPE, TRIPLE, Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
     DENSE,
@@ -23,11 +23,11 @@ from stoker.formats.kaldi.egs.outline import (
     Outline,
     OutputOutline,
     Payload,
-    decode_name,
     graphs_end,
     outline_of,
 )
 from stoker.formats.kaldi.egs.sparse import store_row
+from stoker.formats.kaldi.specifiers import decode_name
 
 Matrix = tuple[bytes, int, int, Payload]  # Form, rows, columns and payload.
 

@@ -7,9 +7,10 @@ converted to that form and spooled. So there is one way to read them all.
 import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
+from typing import TypeVar
 
 import numpy as np
 
@@ -17,62 +18,27 @@ from stoker.core.arrays import offsets_of
 from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
-from stoker.formats.kaldi.egs.cursor import Cursor
+from stoker.formats.kaldi.cursor import Cursor, placed
 from stoker.formats.kaldi.egs.folders import EgsTables
-from stoker.formats.kaldi.egs.outline import Eg, Outline, decode_name
+from stoker.formats.kaldi.egs.outline import Eg, Outline
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.shapes import Shapes
-from stoker.formats.kaldi.egs.tables import (
-    command_refusal,
+from stoker.formats.kaldi.inputs import cursor_in, is_command, is_sequential, spooled, stamped
+from stoker.formats.kaldi.reading import (
+    TableReader,
     read_float,
     read_object,
     read_token,
-    script_lines,
     walk_archive,
 )
-from stoker.formats.kaldi.inputs import blocks_from, is_command, is_sequential
-from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.formats.kaldi.script import ScriptBlock, read_scripts
+from stoker.formats.kaldi.specifiers import ReadSpecifier, encode_name
 from stoker.io.files import Files
 from stoker.io.index import MOST_FAULTS, Index
 from stoker.io.scans import Advance, map_scans
 
+T = TypeVar("T")
 log = logging.getLogger("stoker")
-
-
-class _FilesCursor(Cursor):
-    def __init__(self, files: Files, file: int) -> None:
-        super().__init__(files.paths[file], seekable=True)
-        self._files, self._file = files, file
-        if files.sizes[file] < 0:
-            raise files.fault(file, 0, 0)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return self._files.read_range(self._file, offset, size).tobytes()
-
-    def _size(self) -> int:
-        return int(self._files.sizes[self._file])
-
-
-class _BlocksCursor(Cursor):
-    def __init__(self, name: str, blocks: Iterator[bytes]) -> None:
-        super().__init__(name if name not in ("", "-") else "standard input", seekable=False)
-        self._blocks = filter(None, blocks)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return next(self._blocks, b"")
-
-    def _size(self) -> int:
-        return -1
-
-
-@contextmanager
-def cursor_in(files: Files, file: int) -> Iterator[Cursor]:
-    """Give a cursor in one of `files`, which may be gzipped, remote, a command or standard input."""
-    if is_sequential(name := files.paths[file]):
-        with closing(blocks_from(name)) as blocks:
-            yield _BlocksCursor(name, blocks)
-    else:
-        yield _FilesCursor(files, file)
 
 
 class Scan:
@@ -95,9 +61,7 @@ class Scan:
         try:
             shape = self.shapes.number(outline)
         except FormatError as error:
-            raise FormatError(
-                error.problem, file=cursor.name, byte=cursor.mark, key=decode_name(key)
-            ) from None
+            raise placed(error, key, cursor.name, cursor.mark) from None
         converted = b""
         in_place = self._in_place and cursor.seekable
         if self._parsed != self.parser.parsed or not in_place:
@@ -200,49 +164,14 @@ def index_archives(inputs: Files, permissive: bool) -> Index:
     return scan.index(inputs.spooling({len(inputs) - 1: converted()}))
 
 
-class _Lists:
-    """The lines of scps: for each its key, and the number and byte of the file that it points into."""
-
-    def __init__(self, inputs: Files, count: int, allow_commands: bool) -> None:
-        self.keys: list[bytes] = []
-        self.paths: dict[str, int] = {}
-        self.firsts = [0]  # The first entry of each list, and then their number.
-        places = array("q")
-        for script in range(count):
-            with cursor_in(inputs, script) as cursor:
-                for line, key, name in script_lines(cursor):
-                    try:
-                        places.extend(self._place(name, allow_commands))
-                    except ValueError as error:
-                        raise FormatError(
-                            str(error), file=cursor.name, line=line, key=decode_name(key)
-                        ) from None
-                    self.keys.append(key)
-            self.firsts.append(len(self.keys))
-        self.places = np.array(places).reshape(-1, 2)
-
-    def _place(self, name: str, allow_commands: bool) -> tuple[int, int]:
-        path, _, digits = name.rpartition(":")
-        if path in self.paths and digits.isascii() and digits.isdigit() and len(digits) < 19:
-            return self.paths[path], int(digits)
-        place = parse_rxfilename(name)
-        if place.kind == "standard" or (place.kind == "command" and not allow_commands):
-            raise ValueError(
-                command_refusal(place.target) if place.target else "an eg cannot be read from '-'"
-            )
-        return self.paths.setdefault(
-            place.target if place.kind == "file" else name, len(self.paths)
-        ), place.offset
-
-
-def _scan_entries(scan: Scan, lists: _Lists, files: Files, found: "array[int]") -> Iterator[bytes]:
+def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[int]") -> Iterator[bytes]:
     """Read the entries in their order on disk. Note in `found` which could be, and the others as faults."""
-    order = np.lexsort((lists.places[:, 1], lists.places[:, 0]))
+    order = np.lexsort((lines.offsets, lines.file))
+    places = zip(order.tolist(), lines.file[order].tolist(), lines.offsets[order].tolist(), strict=True)
     cursor: Cursor | None = None
     current = -1
     with progress("Indexing egs", len(order)) as advance:
-        for entry, (file, byte) in zip(order.tolist(), lists.places[order].tolist(), strict=True):
-            key = lists.keys[entry]
+        for (entry, file, byte), key in zip(places, map(encode_name, lines.ids.take(order)), strict=True):
             try:
                 if cursor and file == current and cursor.seekable:
                     cursor.seek(byte)
@@ -263,17 +192,26 @@ def _scan_entries(scan: Scan, lists: _Lists, files: Files, found: "array[int]") 
             advance(1)
 
 
-def index_scripts(inputs: Files, tables: EgsTables, allow_commands: bool) -> Index:
-    """Index the egs that scps list. The inputs are the scps, then their tables of names and of weights."""
-    count = len(tables.names)
-    lists, scan, found = _Lists(inputs, count, allow_commands), Scan(Shapes(), EgParser()), array("q")
-    files = Files.open([*lists.paths, *list(lists.paths)[-1:]] or tables.names[:1])
-    files = files.spooling({len(files) - 1: filter(None, _scan_entries(scan, lists, files, found))})
+def index_scripts(tables: EgsTables, allow_commands: bool) -> Index:
+    """Index the egs that scps list, with the names and weights that the tables beside those give them."""
+    paths, blocks = read_scripts(spooled(stamped(tables.names)), allow_commands)
+    if paths.position("-") >= 0 or any(block.ranges is not None for block in blocks):
+        raise FormatError("an eg cannot be read from '-', nor have a range", file=tables.names[0])
+    none, scan, found = np.zeros(0, np.int64), Scan(Shapes(), EgParser()), array("q")
+    lines = ScriptBlock(
+        0,
+        Strings.concat([block.ids for block in blocks]),
+        np.concatenate([none, *(block.file for block in blocks)]),
+        np.concatenate([none, *(block.offsets for block in blocks)]),
+        None,
+    )
+    files = Files.open([*paths, *paths[-1:]] or tables.names[:1])
+    files = files.spooling({len(files) - 1: filter(None, _scan_entries(scan, lines, files, found))})
     index, faults = scan.index(files), dict(sorted(scan.faults.items()))
     if faults and not tables.permissive and (not found or len(faults) > MOST_FAULTS):
         entry, error = next(iter(faults.items()))
-        raise amended(error, key=decode_name(lists.keys[entry]))
-    rows = np.zeros(len(lists.keys), np.int64)  # A faulty entry borrows the facts of a sound one.
+        raise amended(error, key=lines.ids[entry])
+    rows = np.zeros(len(lines.ids), np.int64)  # A faulty entry borrows the facts of a sound one.
     rows[np.array(found)] = np.arange(len(found))
     entries = np.arange(len(rows))
     if tables.permissive:
@@ -283,26 +221,21 @@ def index_scripts(inputs: Files, tables: EgsTables, allow_commands: bool) -> Ind
     arrays = {name: values[rows[entries]] for name, values in index.arrays.items()}
     facts = {**index.facts, "left_out": scan.left_out}
     if tables.outputs:
-        names, weights = (
-            [value for i in range(count) for value in _look_up(inputs, first + i, parse, lists, i)]
-            for first, parse in ((count, read_token), (2 * count, read_float))
-        )
-        facts["languages"] = list(dict.fromkeys(names))
-        numbers = {name: number for number, name in enumerate(facts["languages"])}
-        arrays["language"] = np.array([numbers[name] for name in names], np.int64)
-        arrays["weight"] = np.array(weights, np.float32)
-    ids = Strings.of_bytes(lists.keys)
-    return replace(index, ids=ids.take(entries), arrays=arrays, facts=facts, faults=faults)
+        languages, arrays["language"] = Strings.of(_values(tables.outputs, read_token, blocks)).unique()
+        facts["languages"] = list(languages)
+    if tables.weights:
+        arrays["weight"] = np.array(_values(tables.weights, read_float, blocks), np.float32)
+    return replace(index, ids=lines.ids.take(entries), arrays=arrays, facts=facts, faults=faults)
 
 
-def _look_up(
-    inputs: Files, file: int, parse: Callable[[Cursor], object], lists: _Lists, i: int
-) -> list[object]:
-    """Return the value that a table gives to each key of list `i`."""
-    with cursor_in(inputs, file) as cursor:
-        values = dict(walk_archive(cursor, parse))
-    try:
-        return [values[key] for key in lists.keys[lists.firsts[i] : lists.firsts[i + 1]]]
-    except KeyError as error:
-        problem = f"{inputs.paths[i]} lists this eg, but it is missing here; combine the egs again"
-        raise FormatError(problem, file=cursor.name, key=decode_name(error.args[0])) from None
+def _values(archives: Sequence[str], parse: Callable[[Cursor], T], blocks: list[ScriptBlock]) -> list[T]:
+    """Return the value of each listed key, from the archive that belongs to its scp."""
+    found = []
+    for script, own in groupby(blocks, lambda block: block.script):
+        values = dict(TableReader(ReadSpecifier("ark", archives[script]), parse))
+        for key in (key for block in own for key in block.ids):
+            if (value := values.get(encode_name(key))) is None:
+                problem = "the scp beside this table lists an eg that is missing here; combine the egs again"
+                raise FormatError(problem, file=archives[script], key=key)
+            found.append(value)
+    return found

@@ -66,7 +66,7 @@ class _Egs:
         if self.tables.form == "ark":
             build = partial(index_archives, self.inputs, self.tables.permissive)
         else:
-            build = partial(index_scripts, self.inputs, self.tables, self.allow_commands)
+            build = partial(index_scripts, self.tables, self.allow_commands)
         index = cached_index(("egs", self.tables, self.allow_commands), self.inputs, build)
         if not len(index.ids):
             raise StokerError(f"{self.tables.names[0]} holds no egs that can be read")

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterable
 from functools import lru_cache
 
-from stoker.formats.kaldi.egs.cursor import float32
+from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs.outline import Payload
 
 ROW = struct.Struct("<3sBiBi")  # "SV ", its size and its number of entries.

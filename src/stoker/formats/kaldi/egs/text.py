@@ -7,10 +7,11 @@ import numpy as np
 
 from stoker.core._printing import FLOAT_BYTES
 from stoker.core.errors import FormatError
+from stoker.formats.kaldi.cursor import shown
 from stoker.formats.kaldi.egs import _graphs, _text, graphs, matrices, sparse
-from stoker.formats.kaldi.egs.cursor import shown
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
-from stoker.formats.kaldi.egs.outline import SPARSE, Item, Outline, Payload, Slot, encode_name
+from stoker.formats.kaldi.egs.outline import SPARSE, Item, Outline, Payload, Slot
+from stoker.formats.kaldi.specifiers import encode_name
 
 _LINE_BYTES = 4 * 11 + FLOAT_BYTES + 1  # Of a graph.
 

@@ -7,10 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from stoker.core.errors import StokerError
-from stoker.formats.kaldi.egs.cursor import widen_pipe
-from stoker.formats.kaldi.egs.outline import Eg, Payload, decode_name, encode_name
-from stoker.formats.kaldi.egs.tables import read_script
-from stoker.formats.kaldi.specifiers import WriteSpecifier, parse_wspecifier, parse_wxfilename
+from stoker.formats.kaldi.cursor import widen_pipe
+from stoker.formats.kaldi.egs.outline import Eg, Payload
+from stoker.formats.kaldi.reading import read_script
+from stoker.formats.kaldi.specifiers import (
+    WriteSpecifier,
+    decode_name,
+    encode_name,
+    parse_wspecifier,
+    parse_wxfilename,
+)
 from stoker.io.output import NamedOutput, Outputs
 
 _ALL_BUFFERS_BYTES, _MOST_BUFFER_BYTES = 1 << 24, 1 << 20
@@ -56,7 +62,7 @@ class EgsWriter:
         self._archive = self._script = None
         self._written_bytes = 0
         if specifier.archive is None:
-            self._places = {key: name for _, key, name in read_script(specifier.script or "")}
+            self._places = {key: decode_name(name) for _, key, name in read_script(specifier.script or "")}
         else:
             self._archive = streams.open(specifier.archive)
             self._script = None if specifier.script is None else streams.open(specifier.script)

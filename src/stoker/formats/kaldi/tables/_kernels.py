@@ -1,12 +1,10 @@
-"""Kernels for alignments and for the lines of an scp."""
+"""Kernels for alignments and for checking where an scp points."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core._numbers import parse_int
 from stoker.core.arrays import Bytes, Ints
-from stoker.core.jit import inline, kernel
-from stoker.formats.kaldi.tables import codes as c
+from stoker.core.jit import kernel
 
 
 @kernel
@@ -54,45 +52,3 @@ def follow_keys(data: Bytes, bounds: Ints, keyed: NDArray[np.bool_]) -> None:
         keyed[i] = bounds[i] == bounds[i + 1] or (
             (words == 1 or after_binary) and data[bounds[i + 1] - 1] <= 32
         )
-
-
-@inline
-def _span(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
-    """Return the ends of `3:7`, or -1 for those of `:`, and the position after it, which is -1 if it is bad."""
-    if at < end and data[at] == 58:
-        return -1, -1, at + 1
-    first, colon = parse_int(data, at, end)
-    if colon == at or colon >= end or data[colon] != 58:
-        return -1, -1, -1
-    last, after = parse_int(data, colon + 1, end)
-    return first, last, after if after > colon + 1 and 0 <= first <= last else -1
-
-
-@kernel
-def parse_places(data: Bytes, starts: Ints, ends: Ints, out: Ints) -> int:
-    """Split each `path:offset[rows,columns]` into a column of `out`. Return the first bad one, or -1."""
-    for i in range(len(starts)):
-        start, end = starts[i], ends[i]
-        for field in range(len(out)):
-            out[field, i] = -1
-        if start == end:
-            return i
-        if data[end - 1] == 93:
-            close = end = end - 1
-            while end > start and data[end] != 91:
-                end -= 1
-            out[c.FIRST_ROW, i], out[c.LAST_ROW, i], after = _span(data, end + 1, close)
-            if 0 <= after < close and data[after] == 44:
-                out[c.FIRST_COLUMN, i], out[c.LAST_COLUMN, i], after = _span(data, after + 1, close)
-            if after != close or end == start:
-                return i
-        digits = end
-        while digits > start and 48 <= data[digits - 1] <= 57:
-            digits -= 1
-        if start + 1 < digits < end and data[digits - 1] == 58:
-            out[c.OFFSET, i], after = parse_int(data, digits, end)
-            if after != end:
-                return i
-            end = digits - 1
-        out[c.PATH_END, i] = end
-    return -1

@@ -28,9 +28,5 @@ FIELDS = 8
 # A record's status. `MORE`: the bytes at hand do not reach far enough to tell.
 GOOD, MORE, CUT, BAD_KEY, BAD_TYPE, BAD_SIZE, BAD_NUMBER, BAD_ROW = range(8)
 
-ROWS_PAST_END = 3  # How far a range may overshoot, since Kaldi allows for the rounding of segment times.
 MOST_KEY_BYTES = 4096
 MOST_RECORD_BYTES = 1 << 33
-
-# The columns of a parsed scp line. What the line does not give is -1.
-PATH_END, OFFSET, FIRST_ROW, LAST_ROW, FIRST_COLUMN, LAST_COLUMN = range(6)

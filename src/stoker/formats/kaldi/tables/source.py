@@ -13,14 +13,14 @@ from stoker.formats.kaldi.inputs import (
     inputs_named,
     is_sequential,
     is_single_use,
-    specifier_of,
     spooled,
     stamped,
 )
 from stoker.formats.kaldi.model import read_transition_model
+from stoker.formats.kaldi.specifiers import specifier_of
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
-from stoker.formats.kaldi.tables.script import index_scripts
+from stoker.formats.kaldi.tables.listed import index_scripts
 from stoker.formats.kaldi.tables.streams import Reading
 from stoker.io.files import Files, PathLike
 from stoker.io.index import Index, cached_index

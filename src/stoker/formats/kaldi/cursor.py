@@ -1,17 +1,20 @@
-"""A place in a Kaldi file or pipe, and the tokens and numbers that can be read there."""
+"""Opening whatever a Kaldi file name stands for, and reading tokens and numbers there, without NumPy."""
 
 import fcntl
 import os
 import re
 import stat
 import struct
-from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError
 from stoker.formats.kaldi.specifiers import Place
+
+if TYPE_CHECKING:
+    from stoker.io.files import Files
 
 MOST_BYTES = 2**31 - 1  # Of one matrix or graph.
 CUT_SHORT = "The file looks cut short; copy or write it again"
@@ -20,6 +23,7 @@ _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:[ \t]|(?=[\r\n]))" % _MOST_WORD_BYTES)
 _PAIRS = rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}"
 _BOM = b"\xef\xbb\xbf"
+_GZIP_MAGIC = b"\x1f\x8b"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
 
@@ -48,25 +52,30 @@ def widen_pipe(descriptor: int) -> None:
             fcntl.fcntl(descriptor, setting, _PIPE_BYTES)
 
 
-class Cursor(ABC):
+class Cursor:
     """Reads forward through a window of bytes: `data[at]` is next, and is byte `base + at` of the file.
 
-    `text` says which form the object being read has, and `mark` is the byte at which it started.
+    `read(offset, count)` returns some bytes, or none at the end. A file has a `size`, and gives at most `count`
+    bytes from `offset`; a pipe has none, and gives what comes next. `text` says which form the object being
+    read has, and `mark` is the byte at which it started.
     """
 
-    def __init__(self, name: str, *, seekable: bool) -> None:
-        self.name, self.seekable = name, seekable
+    def __init__(self, name: str, read: Callable[[int, int], bytes], size: int | None = None) -> None:
+        self.name, self._read, self._size, self.seekable = name, read, size, size is not None
         self.data, self.at, self.base, self.mark = b"", 0, 0, 0
         self.text = self._ended = False
         self._chunk_bytes = 0
 
-    @abstractmethod
-    def _read(self, offset: int, size: int) -> bytes:
-        """Return some bytes, or none at the end. If `seekable`, at most `size` of those from `offset`."""
+    @classmethod
+    def of_blocks(cls, name: str, blocks: Iterable[bytes]) -> "Cursor":
+        filled = filter(None, blocks)
+        return cls(name, lambda *_: next(filled, b""))
 
-    @abstractmethod
-    def _size(self) -> int:
-        """Return the size of the file, if `seekable`."""
+    @classmethod
+    def of_file(cls, files: "Files", file: int) -> "Cursor":
+        if (size := int(files.sizes[file])) < 0:
+            raise files.fault(file, 0, 0)
+        return cls(files.paths[file], lambda at, count: files.read_range(file, at, count).tobytes(), size)
 
     def tell(self) -> int:
         return self.base + self.at
@@ -106,8 +115,8 @@ class Cursor(ABC):
         if not 0 <= count <= MOST_BYTES:
             raise FormatError(f"{what} cannot have {count} bytes; the file is damaged")
         left = None
-        if self.seekable and count > _CHUNK_BYTES:  # A false size must not make us read all the file.
-            left = self._size() - self.tell()
+        if self._size is not None and count > _CHUNK_BYTES:  # A false size must not make us read it all.
+            left = self._size - self.tell()
         if (left is not None and left < count) or not self.fill(count):
             left = len(self.data) - self.at if left is None else left
             raise FormatError(f"{what} needs {count} bytes, but only {left} remain. {CUT_SHORT}")
@@ -154,7 +163,7 @@ class Cursor(ABC):
                     return self.take(len(rest), what)
                 if _WORD.fullmatch(rest + b" ") or not rest:
                     raise FormatError(f"the data ends in {what}, at {shown(rest)}. {CUT_SHORT}")
-                advice = "; unzip it with 'ark:gunzip -c FILE |'" if rest.startswith(b"\x1f\x8b") else ""
+                advice = "; it is gzipped, so give it a name that ends in .gz" * rest.startswith(_GZIP_MAGIC)
                 raise FormatError(f"expected {what}, but found {shown(rest)}{advice}")
         self.at = found.end()
         return found[1]
@@ -212,48 +221,61 @@ class Cursor(ABC):
 
     def locate(self, error: FormatError, key: bytes | None) -> FormatError:
         """Return `error` with this place in it."""
-        name = None if key is None else key.decode(errors="replace")
-        return FormatError(error.problem, file=self.name, byte=self.tell(), key=name)
+        return placed(error, key, self.name, self.tell())
 
 
-class DescriptorCursor(Cursor):
-    """A cursor in an open file or pipe, from where that stands."""
+def placed(error: FormatError, key: bytes | None, file: str, byte: int | None = None) -> FormatError:
+    """Return `error` with a record's key and place in it."""
+    return FormatError(error.problem, file=file, byte=byte, key=(key or b"").decode(errors="replace"))
 
-    def __init__(self, descriptor: int, name: str) -> None:
-        super().__init__(name, seekable=stat.S_ISREG(os.fstat(descriptor).st_mode))
-        self.descriptor = descriptor
-        if self.seekable:
-            self.base = os.lseek(descriptor, 0, os.SEEK_CUR)
-        else:
-            widen_pipe(descriptor)
 
-    def _read(self, offset: int, size: int) -> bytes:
-        if self.seekable:
-            return os.pread(self.descriptor, size, offset)
-        return os.read(self.descriptor, _CHUNK_BYTES)
+def _in_descriptor(descriptor: int, name: str) -> Cursor:
+    """Return a cursor in an open file or pipe, from where that stands."""
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        widen_pipe(descriptor)
+        return Cursor(name, lambda *_: os.read(descriptor, _CHUNK_BYTES))
+    cursor = Cursor(name, lambda at, count: os.pread(descriptor, count, at), status.st_size)
+    cursor.base = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return cursor
 
-    def _size(self) -> int:
-        return os.fstat(self.descriptor).st_size
+
+def _in_file(stack: ExitStack, path: str) -> Cursor:
+    if "://" in path:
+        from stoker.io.files import open_lists
+
+        return Cursor.of_file(open_lists([path]), 0)
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise FormatError(f"cannot read it: {error.strerror}", file=path) from None
+    stack.callback(os.close, descriptor)
+    return _in_descriptor(descriptor, path)
+
+
+def blocks_at(cursor: Cursor, size: int = 1 << 20) -> Iterator[bytes]:
+    """Yield all that is left, in blocks that do not depend on timing."""
+    while block := cursor.peek(size):
+        cursor.at += len(block)
+        yield block
 
 
 @contextmanager
 def open_cursor(place: Place) -> Iterator[Cursor]:
-    """Give a cursor at the start of a file, of standard input or of a command's output."""
+    """Give a cursor in a file, local or remote and perhaps gzipped, standard input or a command's output."""
     with ExitStack() as stack:
         if place.kind == "command":
             from stoker.io.pipes import read_command
 
-            cursor = DescriptorCursor(
-                stack.enter_context(read_command(place.target)).fileno(), f"{place.target} |"
-            )
+            cursor = _in_descriptor(stack.enter_context(read_command(place.target)).fileno(), place.name)
         elif place.kind == "standard":
-            cursor = DescriptorCursor(0, "standard input")
+            cursor = _in_descriptor(0, place.name)
         else:
-            try:
-                descriptor = os.open(place.target, os.O_RDONLY)
-            except OSError as error:
-                raise StokerError(f"cannot read {place.target}: {error.strerror}") from None
-            stack.callback(os.close, descriptor)
-            cursor = DescriptorCursor(descriptor, place.target)
+            cursor = _in_file(stack, place.target)
+            if place.target.endswith(".gz") and cursor.peek(2) == _GZIP_MAGIC:  # Kaldi zips by no ending.
+                from stoker.io.sequential import GZIP, unpacked
+
+                blocks = unpacked(place.name, blocks_at(cursor, _CHUNK_BYTES), GZIP, 1 << 22)
+                cursor = Cursor.of_blocks(place.name, blocks)
             cursor.seek(place.offset)
         yield cursor

@@ -1,20 +1,30 @@
-"""Reading a table of any type in order or by key, from an archive or through an scp."""
+"""Reading a table of any type in order or by key, from an archive or through an scp, without NumPy."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
-from typing import Generic, Self, TypeVar
+from contextlib import ExitStack, nullcontext
+from typing import IO, Any, Generic, Self, TypeVar, cast
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.formats.kaldi.egs.cursor import Cursor, open_cursor, shown, written_real
-from stoker.formats.kaldi.egs.outline import decode_name
-from stoker.formats.kaldi.specifiers import Place, parse_rspecifier, parse_rxfilename
+from stoker.formats.kaldi.cursor import Cursor, open_cursor, placed, shown, written_real
+from stoker.formats.kaldi.specifiers import (
+    Place,
+    Range,
+    ReadSpecifier,
+    command_refusal,
+    decode_name,
+    parse_rspecifier,
+    parse_rxfilename,
+    split_entry,
+)
 
 T = TypeVar("T")
 log = logging.getLogger("stoker")
 
 _MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
+_KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 
 
 class Word(Generic[T]):
@@ -44,7 +54,7 @@ read_float = Word(written_real, lambda cursor: cursor.real("a number"))
 read_token = Word(decode_name, lambda cursor: decode_name(cursor.word("a name")))
 
 
-def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, str]]:
+def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, bytes]]:
     """Yield the number, key and file name of each line of an scp that is not blank."""
     cursor.skip_byte_order_mark()
     number, more = 0, True
@@ -58,13 +68,13 @@ def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, str]]:
             number += 1
             fields = line.split(None, 1)
             if len(fields) == 2:
-                yield number, fields[0], decode_name(fields[1].rstrip())
+                yield number, fields[0], fields[1].rstrip()
             elif fields:
                 problem = f"expected a key and a file name, but found {shown(line)}"
                 raise FormatError(problem, file=cursor.name, line=number)
 
 
-def read_script(name: str) -> Iterator[tuple[int, bytes, str]]:
+def read_script(name: str) -> Iterator[tuple[int, bytes, bytes]]:
     """Yield the `script_lines` of the scp that an rxfilename names."""
     with open_cursor(parse_rxfilename(name)) as cursor:
         yield from script_lines(cursor)
@@ -96,28 +106,29 @@ def read_object(cursor: Cursor, parse: Callable[[Cursor], T], key: bytes) -> T:
         raise cursor.locate(error, key) from None
 
 
-def command_refusal(command: str) -> str:
-    return f"this runs the command {command!r}; if you trust it, pass allow_commands=True (--allow-commands)"
+class _RefusedError(Exception):
+    """A command may not run, which no flag forgives."""
 
 
-class Table(Generic[T]):
+class TableReader(Generic[T]):
     """The table that an rspecifier names. `parse` reads one object, which starts at its `\\0B` or text.
 
     Iterating gives (key, object). With the flag `p`, what cannot be read is counted in `skipped`.
-    A command named inside an scp is run only with `allow_commands`.
+    A command named inside an scp is run only with `allow_commands`, and a range needs `crop` to apply it.
     """
 
     def __init__(
         self,
-        rspecifier: str,
+        table: str | ReadSpecifier,
         parse: Callable[[Cursor], T],
         *,
         allow_commands: bool = False,
         skipped: Counter[str] | None = None,
+        crop: Callable[[T, Range], T] | None = None,
     ) -> None:
-        self.specifier = parse_rspecifier(str(rspecifier))
-        self.name = self.specifier.name if self.specifier.name not in ("", "-") else "standard input"
-        self.parse, self.allow_commands = parse, allow_commands
+        self.specifier = table if isinstance(table, ReadSpecifier) else parse_rspecifier(str(table))
+        self.name = parse_rxfilename(self.specifier.name).name
+        self.parse, self.allow_commands, self._crop = parse, allow_commands, crop
         self.skipped: Counter[str] = Counter() if skipped is None else skipped
         self.cursor: Cursor | None = None  # That of the latest object.
         self._files: dict[str, tuple[Cursor, ExitStack]] = {}
@@ -141,10 +152,9 @@ class Table(Generic[T]):
         """The file and the byte at which the latest object started."""
         return (self.cursor.name, self.cursor.mark) if self.cursor else (self.name, 0)
 
-    def locate(self, error: StokerError, key: bytes) -> FormatError:
+    def locate(self, error: FormatError, key: bytes) -> FormatError:
         """Return `error` with the place of the latest object in it."""
-        problem, (file, byte) = error.problem if isinstance(error, FormatError) else str(error), self.place
-        return FormatError(problem, file=file, byte=byte, key=key.decode(errors="replace"))
+        return placed(error, key, *self.place)
 
     def _forgive(self, error: StokerError, reason: str) -> None:
         if not self.specifier.permissive:
@@ -157,7 +167,9 @@ class Table(Generic[T]):
         try:
             with open_cursor(parse_rxfilename(self.specifier.name)) as cursor:
                 opened, self.cursor = True, cursor
-                yield from walk_archive(cursor, self.parse)
+                for record in walk_archive(cursor, self.parse):
+                    yield record
+                    self.cursor = cursor  # A look-up may have gone back meanwhile.
         except StokerError as error:
             if not opened:
                 raise
@@ -168,24 +180,30 @@ class Table(Generic[T]):
             if (value := self.read_entry(line, key, name)) is not None:
                 yield key, value
 
-    def read_entry(self, line: int, key: bytes, name: str) -> T | None:
+    def read_entry(self, line: int, key: bytes, entry: bytes) -> T | None:
         """Return the object that a line of the scp names, or `None` if the flag `p` forgives its absence."""
         try:
-            path, _, digits = name.rpartition(":")
-            if path in self._files and digits.isascii() and digits.isdigit() and len(digits) < 19:
-                return self.read_at(path, int(digits), key)
-            place = parse_rxfilename(name)
-            if place.kind == "file" and place.offset:
-                return self.read_at(place.target, place.offset, key)
-            if place.kind != "command" or self.allow_commands:
-                with open_cursor(place) as cursor:
-                    return self._read(cursor, key)
+            name, offset, ranges = split_entry(entry)
+            if offset > 0:
+                value = self.read_at(name, offset, key)
+            elif self.allow_commands or not name.endswith("|"):
+                with open_cursor(parse_rxfilename(name)) as self.cursor:
+                    value = read_object(self.cursor, self.parse, key)
+            else:
+                raise _RefusedError
+            if ranges is None:
+                return value
+            if self._crop is None:
+                raise ValueError("only a matrix can have a range")
+            return self._crop(value, ranges)
+        except _RefusedError:
+            raise FormatError(
+                command_refusal(name), file=self.name, line=line, key=decode_name(key)
+            ) from None
         except (StokerError, ValueError) as error:
-            named = None if isinstance(error, FormatError) else key.decode(errors="replace")
+            named = None if getattr(error, "key", None) else key.decode(errors="replace")
             self._forgive(FormatError(str(error), file=self.name, line=line, key=named), "unreadable")
             return None
-        problem = command_refusal(place.target)
-        raise FormatError(problem, file=self.name, line=line, key=key.decode(errors="replace"))
 
     def read_at(self, path: str, offset: int, key: bytes) -> T:
         """Return the object at a byte of a file, which is kept open for the next call."""
@@ -194,41 +212,65 @@ class Table(Generic[T]):
                 self._files.pop(next(iter(self._files)))[1].close()
             stack = ExitStack()
             self._files[path] = stack.enter_context(open_cursor(Place("file", path))), stack
-        cursor = self._files[path][0]
-        cursor.seek(offset)
-        return self._read(cursor, key)
-
-    def _read(self, cursor: Cursor, key: bytes) -> T:
-        self.cursor = cursor
-        return read_object(cursor, self.parse, key)
+        self.cursor = self._files[path][0]
+        self.cursor.seek(offset)
+        return read_object(self.cursor, self.parse, key)
 
 
 class Lookup(Generic[T]):
-    """Looks up keys in a table, reading an archive only as far as needed and holding it to its flags."""
+    """Looks up keys in a table, reading an archive only as far as needed and holding it to its flags.
 
-    def __init__(self, table: Table[T]) -> None:
-        self._table, self._flags = table, table.specifier
-        self._lines: dict[bytes, tuple[int, str]] = {}
-        self._values: dict[bytes, T] = {}
+    Unless those say otherwise, any record may be asked for later. Memory stays flat, since of large records
+    only the place is kept: in the archive if that is a file, and else in a temporary copy.
+    """
+
+    def __init__(self, table: TableReader[T]) -> None:
+        self.table, self._flags = table, table.specifier
+        self._lines: dict[bytes, tuple[int, bytes]] = {}
+        self._kept: dict[bytes, Any] = {}  # Objects, or their places.
+        self._copies: IO[bytes] | None = None
         self._last_read = self._last_asked = b""
         self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
+        self._keeps_places = not (self._forgets or isinstance(table.parse, Word))
         self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
         if self._flags.kind == "ark":
+            self._place = parse_rxfilename(self._flags.name)
             self._read_until(b"")  # One record: a table that cannot be opened is an error, even if unused.
         else:
-            for line, key, name in read_script(self._flags.name):
+            for line, key, entry in read_script(self._flags.name):
                 self._admit(key, key in self._lines)
-                self._lines[key] = line, name
+                self._lines[key] = line, entry
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self._table:
+        with self.table, self._copies or nullcontext():
             # The keys that seemed absent may stand further on, out of order.
             if kind is None and self._missed:
-                self._forgets = True
+                self._forgets, self._keeps_places = True, False
                 self._read_until(None)
+
+    def _put_aside(self, value: T) -> int:
+        cursor = cast(Cursor, self.table.cursor)
+        if cursor.seekable and self._place.kind == "file":
+            return cursor.mark
+        import pickle
+        import tempfile
+
+        self._copies = self._copies or tempfile.SpooledTemporaryFile(_KEPT_BYTES)  # noqa: SIM115
+        place = self._copies.seek(0, os.SEEK_END)
+        pickle.dump((cursor.mark, value), self._copies)
+        return place
+
+    def _take_back(self, key: bytes, place: int) -> T:
+        if self._copies is None:
+            return self.table.read_at(self._place.target, place, key)
+        import pickle
+
+        self._copies.seek(place)
+        cast(Cursor, self.table.cursor).mark, value = pickle.load(self._copies)
+        return cast(T, value)
 
     def _admit(self, key: bytes, repeated: bool) -> None:
         if repeated or key == self._last_read:
@@ -241,17 +283,17 @@ class Lookup(Generic[T]):
         else:
             self._last_read = key
             return
-        raise FormatError(problem, file=self._table.name, key=decode_name(key))
+        raise FormatError(problem, file=self.table.name, key=decode_name(key))
 
     def _read_until(self, wanted: bytes | None) -> T | None:
         """Read on to the `wanted` key and return its object. In a sorted table, stop past its place."""
-        values, in_order, forgets = self._values, self._flags.sorted, self._forgets
+        values, in_order, forgets = self._kept, self._flags.sorted, self._forgets
         for key, value in self._rest:
             if in_order or key in values:
                 self._admit(key, key in values)
             if forgets:
                 values.clear()
-            values[key] = value
+            values[key] = self._put_aside(value) if self._keeps_places else value
             if key == wanted:
                 return value
             if wanted is not None and (not wanted or (in_order and key > wanted)):
@@ -261,15 +303,15 @@ class Lookup(Generic[T]):
     def get(self, key: bytes) -> T | None:
         """Return the object of `key`, or `None` if there is none."""
         if self._lines:
-            line, name = self._lines.get(key, (0, ""))
-            return self._table.read_entry(line, key, name) if line else None
+            line, entry = self._lines.get(key, (0, b""))
+            return self.table.read_entry(line, key, entry) if line else None
         if self._forgets:
             if key < self._last_asked:
                 problem = "the flag 'cs' promises look-ups in sorted order, but this is not; drop the flag"
-                raise FormatError(problem, file=self._table.name, key=decode_name(key))
+                raise FormatError(problem, file=self.table.name, key=decode_name(key))
             self._last_asked = key
-        value = self._values.get(key)
-        if value is None and not (self._flags.sorted and self._last_read > key):
-            value = self._read_until(key)
+        if (kept := self._kept.get(key)) is not None:
+            return self._take_back(key, kept) if self._keeps_places else cast(T, kept)
+        value = None if self._flags.sorted and self._last_read > key else self._read_until(key)
         self._missed |= value is None
         return value

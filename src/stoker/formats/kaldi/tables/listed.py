@@ -1,18 +1,19 @@
-"""Indexing scp lists: their lines, and the header of each object that they point to."""
+"""Indexing the objects that scps point to, by their headers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar, cast
 
 import numpy as np
 
-from stoker.core.arrays import Bytes, Ints, runs
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.arrays import Bytes, Ints, first_true, runs
+from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
+from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.inputs import blocks_from
+from stoker.formats.kaldi.script import ScriptBlock, read_scripts
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import kind_in_file
 from stoker.formats.kaldi.tables.edges import misplaced
@@ -20,41 +21,22 @@ from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
 from stoker.formats.kaldi.tables.objects import describe, read_objects
 from stoker.io.files import Files
 from stoker.io.index import MOST_FAULTS, Index
-from stoker.io.lines import line_number, split_lines
-from stoker.io.scans import executor_of, map_scans
+from stoker.io.scans import map_scans
 
 R = TypeVar("R")
 
-_TEXT_BYTES = 1 << 22
-_TASK_BYTES = 1 << 18  # Smaller blocks give more workers something to do.
 _HEADER_BYTES = 32
 _READ_BYTES = 1 << 23
 _BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
 _PARTS_AT_ONCE = 8
 
 
-@dataclass(eq=False)
-class _Lines:
-    """A block of an scp."""
-
-    ids: Strings
-    paths: Strings  # The distinct ones.
-    file: Ints  # Numbers among `paths`, and later among all files.
-    offsets: Ints
-    ranges: Ints | None  # First and last row, first and last column; -1 where not given.
-
-
 def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_commands: bool) -> Index:
     """Return the index of the objects that the lists point to. Those that cannot be read are its faults."""
-    blocks = [_parse(lists, *block) for block in _text_blocks(lists)]
-    paths, numbers = Strings.concat([block.paths for block in blocks]).unique()
-    for block in blocks:
-        block.file, numbers = numbers[block.file], numbers[len(block.paths) :]
-    files = _open(paths, lists, allow_commands)
-    if kind is None:
-        readable = ((b, i) for b in blocks for i in np.flatnonzero(b.offsets < files.sizes[b.file])[:1])
-        places = ((int(block.file[i]), int(block.offsets[i])) for block, i in readable)
-        kind = next((kind_in_file(files, *place, keyed=False) for place in places), c.MATRIX)
+    paths, blocks = read_scripts(lists, allow_commands)
+    commands = np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()
+    files = Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
+    kind = _kind_of_first(files, blocks) if kind is None else kind
     ranged = any(block.ranges is not None for block in blocks)
     ids, parts, faults = Strings.concat([block.ids for block in blocks]), [], dict[int, FormatError]()
     with progress("Indexing", len(ids)) as advance:
@@ -69,63 +51,21 @@ def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_comman
     return Index(ids, files, joined(parts), {"kind": kind}, faults)
 
 
-def _in_turn(measure: Callable[[_Lines], R], blocks: Sequence[_Lines]) -> Iterator[R]:
+def _kind_of_first(files: Files, blocks: list[ScriptBlock]) -> int:
+    for block in blocks:
+        if (i := first_true(block.offsets < files.sizes[block.file])) is not None:
+            return kind_in_file(files, int(block.file[i]), int(block.offsets[i]), keyed=False)
+    return c.MATRIX
+
+
+def _in_turn(measure: Callable[[ScriptBlock], R], blocks: Sequence[ScriptBlock]) -> Iterator[R]:
     """Measure one block at a time, as that uses all threads, and let go of each."""
     while blocks:
-        yield measure(cast(list[_Lines], blocks).pop(0))
-
-
-def _text_blocks(lists: Files) -> Iterator[tuple[int, int, Bytes]]:
-    """Yield the file, the offset and the bytes of each block of whole lines."""
-    for file, total in enumerate(lists.sizes.tolist()):
-        offset = 0
-        while offset < total:
-            data = lists.read_range(file, offset, _TASK_BYTES if executor_of(lists) else _TEXT_BYTES)
-            if offset + len(data) < total:
-                text = data.tobytes()
-                if not (size := max(text.rfind(b"\n"), text.rfind(b"\r")) + 1):
-                    raise FormatError(
-                        "expected lines of keys and places; this is no scp.", file=lists.paths[file]
-                    )
-                data = data[:size]
-            yield file, offset, data
-            offset += len(data)
-
-
-def _parse(lists: Files, file: int, offset: int, data: Bytes) -> _Lines:
-    from stoker.formats.kaldi.tables._kernels import parse_places
-
-    name = lists.paths[file]
-    if not offset and b" \0B" in data[:256].tobytes():
-        raise FormatError("this is an archive, not a list. Name it with 'ark:' instead of 'scp:'.", file=name)
-    lines = split_lines(data, name)
-    ids, places = lines.split()
-    fields = np.empty((c.LAST_COLUMN + 1, len(lines)), np.int64)
-    if (bad := parse_places(data, places.starts, places.ends, fields)) >= 0:
-        position = offset + int(lines.starts[bad])
-        raise FormatError(
-            f"expected 'key path', 'key path:offset' or a range such as 'key path:offset[0:9]', but found "
-            f"{lines[bad][:200]!r}.",
-            file=name,
-            line=line_number(lists.read_range(file, 0, position), position),
-        )
-    paths, numbers = Strings(data, places.starts, fields[c.PATH_END]).unique()
-    ranges = fields[c.FIRST_ROW :].copy() if fields[c.FIRST_ROW :].max(initial=-1) >= 0 else None
-    return _Lines(ids.compact(), paths, numbers, np.maximum(fields[c.OFFSET], 0), ranges)
-
-
-def _open(paths: Strings, lists: Files, allow_commands: bool) -> Files:
-    commands = np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()
-    if commands and not allow_commands:
-        raise StokerError(
-            f"{lists.paths[0]} holds commands, such as {paths[commands[0]]!r}. They run only with "
-            "allow_commands=True (--allow-commands); pass that if you trust the file."
-        )
-    return Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
+        yield measure(cast(list[ScriptBlock], blocks).pop(0))
 
 
 def _measure(
-    files: Files, kind: int, ranged: bool, lines: _Lines, advance: Callable[[int], None]
+    files: Files, kind: int, ranged: bool, lines: ScriptBlock, advance: Callable[[int], None]
 ) -> tuple[Entries, dict[int, FormatError]]:
     left = files.sizes[lines.file] - lines.offsets
     found, faults = np.zeros((len(left), c.FIELDS), np.int64), {}
@@ -155,7 +95,7 @@ def _measure(
 
 
 def _read_objects(
-    files: Files, lines: _Lines, left: Ints, kind: int
+    files: Files, lines: ScriptBlock, left: Ints, kind: int
 ) -> Iterator[tuple[Ints, Bytes, Ints, Ints]]:
     """Yield groups of entries with their bytes, the bounds in those, and their rows, until none needs more."""
 
@@ -179,12 +119,12 @@ def _read_objects(
         sizes = np.where((sizes < likely) & (likely <= _READ_BYTES), likely, np.maximum(sizes * 4, 1 << 14))
 
 
-def _apply_ranges(entries: Entries, lines: _Lines, files: Files, kind: int) -> dict[int, FormatError]:
+def _apply_ranges(entries: Entries, lines: ScriptBlock, files: Files, kind: int) -> dict[int, FormatError]:
     """Add the part of each stored matrix that its record is, and return the ranges that do not fit."""
     rows, columns = entries["rows"], entries["columns"].astype(np.int64)
     ranges = np.full((4, len(rows)), -1) if lines.ranges is None else lines.ranges
     first_row, last_row, first_column, last_column = ranges
-    bad = (first_row >= rows) | (last_row >= rows + c.ROWS_PAST_END) | (last_column >= columns)
+    bad = ~range_fits(rows, columns, first_row, last_row, last_column)
     bad |= (kind != c.MATRIX) & (ranges >= 0).any(axis=0)
     faults = {
         i: FormatError(
