@@ -163,7 +163,7 @@ class Cursor:
                     return self.take(len(rest), what)
                 if _WORD.fullmatch(rest + b" ") or not rest:
                     raise FormatError(f"the data ends in {what}, at {shown(rest)}. {CUT_SHORT}")
-                advice = "; it is gzipped, so give it a name that ends in .gz" * rest.startswith(_GZIP_MAGIC)
+                advice = "; unzip it, or give it a name that ends in .gz" * rest.startswith(_GZIP_MAGIC)
                 raise FormatError(f"expected {what}, but found {shown(rest)}{advice}")
         self.at = found.end()
         return found[1]

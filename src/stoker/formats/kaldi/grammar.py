@@ -27,10 +27,10 @@ def split_place(data: Any, start: int, end: int) -> tuple[int, int, int, int, in
         while at > start and 48 <= data[at - 1] <= 57:
             at -= 1
             number, unit = number + unit * (data[at] - 48), unit * 10
-        mark = data[at - 1] if at > start + 1 else 0
+        mark = data[at - 1] if at > start else 0
         if not in_range and (mark != 58 or at == stop):  # ":"
             return stop if stop > start else -1, -1, first_row, last_row, first_column, last_column
-        if stop - at > 18:
+        if stop - at > 18 or at <= start + 1:
             break
         if not in_range:
             return at - 1, number, first_row, last_row, first_column, last_column
