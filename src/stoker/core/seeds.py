@@ -10,10 +10,14 @@ from stoker.core.arrays import Hashes, Ints
 
 
 class EpochSeed(NamedTuple):
-    """The seed and epoch that every random choice of one pass derives from."""
+    """The seed and epoch that every random choice of one pass derives from.
+
+    With `bounding` it stands for all epochs at once: every record that can ever come, at its longest.
+    """
 
     seed: int = 0
     epoch: int = 0
+    bounding: bool = False
 
     def key(self, *labels: int | str) -> np.uint64:
         """Return 64 bits that are unrelated to those of any other seed, epoch or labels."""
@@ -22,7 +26,7 @@ class EpochSeed(NamedTuple):
 
     def branch(self, *labels: int | str) -> "EpochSeed":
         """Return the same epoch under an unrelated seed."""
-        return EpochSeed(int(EpochSeed(self.seed).key(*labels)), self.epoch)
+        return self._replace(seed=int(EpochSeed(self.seed).key(*labels)))
 
 
 def hashed(key: np.uint64, counters: Ints) -> Hashes:

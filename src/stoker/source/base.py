@@ -13,9 +13,10 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source import filtering
-from stoker.source.cache import Budget, held
 from stoker.source.column import Memo
+from stoker.source.holding import Budget, kept
 from stoker.source.table import Table
+from stoker.source.traits import Reads, Traits, Varies
 from stoker.source.transform import Function, RecordFunction, Transform, as_transforms, transformed
 from stoker.source.values import FieldColumn, as_array, as_record, stream_of
 
@@ -34,9 +35,10 @@ class Source:
     {'x': array([0, 1])}
     """
 
-    _sequential = False  # Whether a reader takes `_blocks`, one after another, rather than `_table`.
-    _once = False  # Whether its blocks can be read only one time.
+    _sequential = False  # Whether a reader takes `_tables`, one after another, rather than `_table`.
+    _once = False  # Whether its tables can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
+    _traits = Traits()
 
     def index(self) -> tuple[Iterable[str], Mapping[str, ArrayLike]]:
         """Return the ids, and for each stream whose frames should be counted, the length of every record."""
@@ -57,7 +59,7 @@ class Source:
     @property
     def streams(self) -> dict[str, Stream]:
         """The kind, shape and type of each stream."""
-        return (self._first_block() if self._sequential else table_of(self)).streams
+        return (self._first_table() if self._sequential else table_of(self)).streams
 
     def __getitem__(self, key: str | int) -> dict[str, Any]:
         """Return the record with this id, or at this position. Random transforms use seed 0 and epoch 0."""
@@ -73,7 +75,7 @@ class Source:
         return table.record(record)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for table in blocks_of(self, EpochSeed()):
+        for table in tables_of(self, EpochSeed()):
             yield from map(table.record, range(len(table)))
 
     def __contains__(self, key: object) -> bool:
@@ -97,7 +99,8 @@ class Source:
 
         `by` names the stream whose frames count; by default it is the first with a time axis.
         """
-        return Derived(filtering.Filter(ids, min_frames, max_frames, by), self)
+        varies = Varies.RECORDS if Varies.LENGTHS in self._traits.varies else Varies.NOTHING
+        return Derived(filtering.Filter(ids, min_frames, max_frames, by), self, Traits(varies))
 
     def transform(self, streams: Mapping[str, Steps] | None = None, /, **named: Steps) -> "Source":
         """Return the source with transforms or functions `(array, rng) -> array` applied to streams.
@@ -106,12 +109,15 @@ class Source:
         """
         if not isinstance(streams, Mapping | None):
             raise TypeError("name the stream to transform, as in source.transform(feats=[...])")
-        steps = {name: as_transforms(steps) for name, steps in {**(streams or {}), **named}.items()}
-        return Derived(partial(transformed, steps), self)
+        source = self
+        for name, steps in {**(streams or {}), **named}.items():
+            for transform in as_transforms(steps):
+                source = Derived(partial(transformed, {name: [transform]}), source, transform.traits())
+        return source
 
     def map(self, function: Callable[[dict[str, Any]], Mapping[str, Any]]) -> "Source":
         """Return the source with each record, a dict of streams, replaced by `function(record)`."""
-        return Derived(RecordFunction(function), self)
+        return Derived(RecordFunction(function), self, Traits(Varies.FUNCTIONS))
 
     def chunks(
         self,
@@ -142,7 +148,7 @@ class Source:
         from stoker.source.chunks import Chunker
 
         options = left, right, subsampling, overlap, inputs, periods, weights, tolerance
-        return Derived(Chunker(widths, *options, in_blocks=self._sequential), self)
+        return Derived(Chunker(widths, *options, sequential=self._sequential), self, Traits(Varies.IDS))
 
     def cache(self, *, max_bytes: int | None = None) -> "Source":
         """Return the source with decoded records kept in memory, until `max_bytes` are used.
@@ -157,12 +163,12 @@ class Source:
         """Return the source as it stands in one epoch."""
         return self._own_table
 
-    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
         """Yield the records in order, as tables of bounded size. Every rank must get the same tables."""
         yield table_of(self, draw)
 
-    def _first_block(self) -> Table:
-        """Return the first of `_blocks`, without using up an input that can be read only once."""
+    def _first_table(self) -> Table:
+        """Return the first of `_tables`, without using up an input that can be read only once."""
         return table_of(self)
 
     @cached_property
@@ -178,7 +184,7 @@ class Source:
                     f"index() must give {name!r} one length, 0 or more, for each of {len(ids)} ids"
                 )
         read = self._read_record
-        first = Table(ids, {}).probe(lambda record: read(record, {}))
+        first = Table(ids, {}).probe(lambda record: read(record, Memo()))
         if unknown := lengths.keys() - first.keys():
             raise StokerError(
                 f"index() gives lengths for {sorted(unknown)}, but read() returns {list(first)}"
@@ -201,8 +207,10 @@ def check_source(source: object) -> None:
 
 
 def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B008 - a tuple
-    """Return `source` as it stands in one epoch. A streaming source is spooled, or refuses."""
+    """Return `source` as it stands in one epoch. A sequential source is spooled, or refuses."""
     check_source(source)
+    if not source._traits.varies or (draw.bounding and not plan_varies(source)):
+        draw = EpochSeed()
     last = vars(source).get("_last_table")
     if last is None or last[0] != draw:
         last = vars(source)["_last_table"] = draw, source._table(draw)
@@ -210,9 +218,41 @@ def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B
     return table
 
 
-def blocks_of(source: Source, draw: EpochSeed) -> Iterator[Table]:
-    """Yield all records of any source in order, as one table or, if it streams, as many."""
-    return source._blocks(draw)
+def bounding_table(source: Source) -> Table:
+    """Return every record that any epoch can hold, at its longest. It is for checks, not for reading."""
+    return table_of(source, EpochSeed(bounding=True))
+
+
+def tables_of(source: Source, draw: EpochSeed) -> Iterator[Table]:
+    """Yield all records of any source in order, as one table or, if it is sequential, as many."""
+    return source._tables(draw)
+
+
+blocks_of = tables_of
+
+
+def traits_of(source: Source) -> Traits:
+    return source._traits
+
+
+def files_of(source: Source) -> Iterator[str]:
+    """Yield the absolute path or URL of every file that `source` reads. Some may come twice, or not exist."""
+    return source._traits.paths()
+
+
+def runs_commands(source: Source) -> bool:
+    """Tell whether some of the data comes from commands, so that it can change while `files_of` do not."""
+    return source._traits.commands
+
+
+def plan_varies(source: Source) -> bool:
+    """Tell whether the ids, lengths or groups may differ between epochs."""
+    return bool(source._traits.varies & Varies.PLAN)
+
+
+def is_sampled(source: Source) -> bool:
+    """Tell whether a mix with quotas is part of `source`."""
+    return Varies.SAMPLE in source._traits.varies
 
 
 def is_sequential(source: Source) -> bool:
@@ -224,17 +264,25 @@ def is_single_pass(source: Source) -> bool:
 
 
 class Indexed(Source):
-    """A source that is the same table in every epoch. Formats return this."""
+    """A source that is the same table in every epoch. Formats return this.
 
-    def __init__(self, table: Table) -> None:
-        self._own_table = table
+    `reads` has all of its lists, models and data files. `commands` says that some data comes from commands.
+    """
+
+    def __init__(self, table: Table, *, reads: Reads = None, commands: bool = False) -> None:
+        self._own_table, self._traits = table, Traits.of(reads, commands=commands)
 
 
 class Derived(Source):
-    """A function of another source's table, or of each of its blocks."""
+    """A function of another source's table, or of each of its tables. `traits` are those that it adds."""
 
-    def __init__(self, function: Callable[[Table, EpochSeed], Table], base: Source) -> None:
-        self._function, self._base = function, base
+    def __init__(
+        self,
+        function: Callable[[Table, EpochSeed], Table],
+        base: Source,
+        traits: Traits = Traits(Varies.VALUES | Varies.LENGTHS),  # noqa: B008 - frozen
+    ) -> None:
+        self._function, self._base, self._traits = function, base, base._traits | traits
         self._sequential, self._once, self._leaves = base._sequential, base._once, base._leaves
         if not self._sequential:
             table_of(self)  # Mistakes show where they were made.
@@ -242,27 +290,28 @@ class Derived(Source):
     def _table(self, draw: EpochSeed) -> Table:
         return self._function(table_of(self._base, draw), draw)
 
-    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
             yield table_of(self, draw)
             return
-        for table in blocks_of(self._base, draw):
+        for table in tables_of(self._base, draw):
             if len(table):
                 yield self._function(table, draw)
 
-    def _first_block(self) -> Table:
-        return self._function(self._base._first_block(), EpochSeed())
+    def _first_table(self) -> Table:
+        return self._function(self._base._first_table(), EpochSeed())
 
 
 class _Cached(Source):
     def __init__(self, base: Source, max_bytes: int | None) -> None:
         self._base, self._max_bytes, self._leaves = base, max_bytes, base._leaves
+        self._traits = base._traits
         self._kept: tuple[int, Table] | None = None
         table_of(self)
 
     def _table(self, draw: EpochSeed) -> Table:
         if self._kept is None or self._kept[0] != draw.seed:
             table, budget = table_of(self._base, EpochSeed(draw.seed)), Budget(self._max_bytes)
-            columns = {name: held(column, budget) for name, column in table.columns.items()}
+            columns = {name: kept(column, budget) for name, column in table.columns.items()}
             self._kept = draw.seed, replace(table, columns=columns)
         return self._kept[1]

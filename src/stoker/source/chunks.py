@@ -16,7 +16,7 @@ from stoker.core.stream import Stream
 from stoker.io.index import MOST_FAULTS
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, ones
-from stoker.source.places import Places
+from stoker.source.places import Need, Places
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -25,7 +25,7 @@ log = logging.getLogger("stoker")
 class Chunker:
     """Turns a table into its chunks; `Source.chunks` explains the options.
 
-    What role each stream has is settled on the first table. With `in_blocks`, that is only part of a source.
+    What role each stream has is settled on the first table. With `sequential`, that is only part of a source.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class Chunker:
         weights: str | None,
         tolerance: int,
         *,
-        in_blocks: bool,
+        sequential: bool,
     ) -> None:
         for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
             if not 0 <= operator.index(value) <= MOST_FRAMES:
@@ -51,7 +51,7 @@ class Chunker:
         self.splitter = Splitter(widths, overlap=overlap, subsampling=subsampling)
         self.inputs = [inputs] if isinstance(inputs, str) else list(inputs or ())
         self.left, self.right, self.periods = left, right, dict(periods or {})
-        self.weights, self.tolerance, self.in_blocks = weights, tolerance, in_blocks
+        self.weights, self.tolerance, self.sequential = weights, tolerance, sequential
         self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
         self.warned = False
 
@@ -139,7 +139,7 @@ class Chunker:
                     "differ. Check the streams and subsampling=, or allow small differences with tolerance=.",
                     key=table.ids[record],
                 )
-            if len(records) > MOST_FAULTS or (len(records) == len(table) > 0 and not self.in_blocks):
+            if len(records) > MOST_FAULTS or (len(records) == len(table) > 0 and not self.sequential):
                 raise faults[records[0]]
         return usable, faults
 
@@ -147,7 +147,7 @@ class Chunker:
         if not len(short):
             return
         narrowest = min(self.splitter.widths)
-        if len(short) == len(table) and not self.in_blocks:
+        if len(short) == len(table) and not self.sequential:
             raise StokerError(
                 f"no record is as long as a chunk of {narrowest} frames; the longest has {lengths.max()}"
             )
@@ -197,6 +197,9 @@ class _Cut(Rearranged):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(np.unique(self.records[records]), memo)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(np.unique(self.records[records]))
 
     def places(self) -> Places | None:
         places = self.base.places()

@@ -12,11 +12,10 @@ Columns are called from many threads at once, and are pickled for worker process
 `FormatError`; the caller finds out which record it was and adds the key.
 """
 
-import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,10 +24,27 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.source.places import Places
+from stoker.source.places import Need, Places
 
-Memo = dict[Any, Any]
-"""Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
+T = TypeVar("T")
+
+
+class Memo(dict[Hashable, Any]):
+    """Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
+
+    draws = 0  # How many calls of users' functions have drawn random numbers.
+
+    def shared(self, owner: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` returned when `owner` first asked."""
+        if owner not in self:
+            self[owner] = make()
+        value: T = self[owner]
+        return value
+
+    def first(self, owner: Hashable) -> bool:
+        """Tell whether `owner` asks for the first time."""
+        mine = object()
+        return self.shared(owner, lambda: mine) is mine
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,6 +74,8 @@ class Column(ABC):
     """False if a user's function may have changed the lengths. `fill` and `rows` then check them."""
     sliceable = False
     """Whether reading part of a record costs only that part."""
+    light = False
+    """Whether all values can be had without decoding audio, images or features: speakers, text, numbers."""
 
     @abstractmethod
     def load(self, records: Ints, memo: Memo) -> list[Any]:
@@ -67,16 +85,23 @@ class Column(ABC):
         """Return the same for a caller that will not change them, which may spare a copy."""
         return self.load(records, memo)
 
-    @abstractmethod
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         """Write piece `i` to `out[at[i]:]`. `out` is contiguous, of shape (frames, *stream.shape)."""
+        _copy_pieces(self, self.lend, pieces, out, at)
 
-    @abstractmethod
     def rows(self, pieces: Pieces) -> SparseRows:
         """Return the frames of a sparse stream, piece after piece."""
+        starts, stops = pieces.starts.tolist(), (pieces.starts + pieces.counts).tolist()
+        values = _checked(self, self.lend, pieces)
+        parts = {i: SparseRows.of(value).slice(starts[i], stops[i]) for i, value in values}
+        return SparseRows.concat([parts[i] for i in range(len(parts))])
 
     def warm(self, records: Ints, memo: Memo) -> None:  # noqa: B027 - most columns have nothing to do
         """Bring records nearer that will soon be read in random order."""
+
+    def needs(self, records: Ints) -> list[Need]:
+        """Return the byte ranges that reading these whole records will ask for."""
+        return []
 
     def places(self) -> Places | None:
         """Return where the records lie in their files, if they do."""
@@ -94,14 +119,14 @@ class Column(ABC):
         return None
 
     def held(self, everything: bool) -> "Column":
-        """Return a column that decodes each record once and keeps it, unless there is no need to."""
-        from stoker.source.cache import held
+        from stoker.source.holding import held
 
-        return held(self) if everything or not self.sliceable else self
+        return held(self, everything=everything)
 
     def held_bytes(self) -> int:
-        """Return about how much memory `held` takes for each frame."""
-        return self.stream.frame_bytes
+        from stoker.source.holding import held_bytes
+
+        return held_bytes(self)
 
     def whole(self, records: Ints, memo: Memo) -> Pieces:
         """Return the pieces that are these records."""
@@ -124,57 +149,60 @@ def ones(count: int) -> Ints:
 class DenseColumn(Column):
     """Arrays of known lengths. Subclasses write `fill`."""
 
+    @abstractmethod
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None: ...
+
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         out, at = self.gather(self.whole(records, memo))
         if not self.stream.timed:
             return [out[i, ...] for i in range(len(out))]
         return [out[start:stop] for start, stop in zip(at[:-1].tolist(), at[1:].tolist(), strict=True)]
 
-    def rows(self, pieces: Pieces) -> SparseRows:
-        raise TypeError(f"a stream of {self.stream} has no sparse rows")
-
 
 class SparseColumn(Column):
     """Sparse rows of known lengths, of dimension `stream.shape[0]`. Subclasses write `rows`."""
+
+    @abstractmethod
+    def rows(self, pieces: Pieces) -> SparseRows: ...
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         pieces = self.whole(records, memo)
         rows, at = self.rows(pieces), offsets_of(pieces.counts).tolist()
         return [rows.slice(at[i], at[i + 1]).matrix(self.stream.frame_shape[0]) for i in range(len(records))]
 
-    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        raise TypeError(f"a stream of {self.stream} cannot fill an array")
-
 
 class RecordColumn(Column):
     """Values that are decoded whole. Subclasses write `load`."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        starts, counts, firsts = _lists(pieces.starts, pieces.counts, at)
-        for i, value in self._checked(pieces):
-            frames = value[starts[i] : starts[i] + counts[i]] if self.stream.timed else value
-            out[firsts[i] : firsts[i] + counts[i]] = frames
-
-    def rows(self, pieces: Pieces) -> SparseRows:
-        starts, stops = _lists(pieces.starts, pieces.starts + pieces.counts)
-        parts = {i: SparseRows.of(value).slice(starts[i], stops[i]) for i, value in self._checked(pieces)}
-        return SparseRows.concat([parts[i] for i in range(len(parts))])
+        _copy_pieces(self, self.each, pieces, out, at)
 
     def each(self, records: Ints, memo: Memo) -> Iterable[Any]:
         """Yield what `lend` returns. A value need last only until the next is asked for."""
         return self.lend(records, memo)
 
-    def _checked(self, pieces: Pieces) -> Iterator[tuple[int, Any]]:
-        """Yield each piece's number and its record's value, which is decoded once."""
-        assert self.lengths is not None
-        wanted: dict[int, list[int]] = {}
-        for i, record in enumerate(pieces.records.tolist()):
-            wanted.setdefault(record, []).append(i)
-        records = np.fromiter(wanted, np.int64, len(wanted))
-        values, lengths = self.each(records, pieces.memo), self.lengths[records].tolist()
-        for value, length, numbers in zip(values, lengths, wanted.values(), strict=True):
-            check_value(value, self.stream, length)
-            yield from ((i, value) for i in numbers)
+
+_Decode = Callable[[Ints, Memo], Iterable[Any]]
+
+
+def _copy_pieces(column: Column, decode: _Decode, pieces: Pieces, out: Array, at: Ints) -> None:
+    starts, counts, firsts = pieces.starts.tolist(), pieces.counts.tolist(), at.tolist()
+    for i, value in _checked(column, decode, pieces):
+        frames = value[starts[i] : starts[i] + counts[i]] if column.stream.timed else value
+        out[firsts[i] : firsts[i] + counts[i]] = frames
+
+
+def _checked(column: Column, decode: _Decode, pieces: Pieces) -> Iterator[tuple[int, Any]]:
+    """Yield each piece's number and its record's value, which is decoded once."""
+    assert column.lengths is not None
+    wanted: dict[int, list[int]] = {}
+    for i, record in enumerate(pieces.records.tolist()):
+        wanted.setdefault(record, []).append(i)
+    records = np.fromiter(wanted, np.int64, len(wanted))
+    values, lengths = decode(records, pieces.memo), column.lengths[records].tolist()
+    for value, length, numbers in zip(values, lengths, wanted.values(), strict=True):
+        check_value(value, column.stream, length)
+        yield from ((i, value) for i in numbers)
 
 
 class Computed(Column):
@@ -184,6 +212,9 @@ class Computed(Column):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(records, memo)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(records)
 
     def places(self) -> Places | None:
         return self.base.places()
@@ -197,18 +228,6 @@ class Rearranged(Column):
 
     base: Column
     step = 1  # The frames of `base` for each of its own.
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.base = self.base.held(everything)
-        return twin
-
-    def held_bytes(self) -> int:
-        return self.base.held_bytes() * self.step
-
-
-def _lists(*arrays: Ints) -> list[list[int]]:
-    return [array.tolist() for array in arrays]
 
 
 class RecordError(StokerError):

@@ -1,6 +1,5 @@
 """Columns made of other columns: a selection of records, several in a row, a vector on every frame."""
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, ones
-from stoker.source.places import Places
+from stoker.source.places import Need, Places
 
 
 class Taken(Rearranged):
@@ -25,6 +24,7 @@ class Taken(Rearranged):
             base = base.base
         self.base, self.records = base, records
         self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
+        self.light = base.light
         if base.lengths is None or base.stream.timed:
             self.lengths = None if base.lengths is None else base.lengths[records]
         else:
@@ -41,6 +41,9 @@ class Taken(Rearranged):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(self.records[records], memo)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(self.records[records])
 
     def places(self) -> Places | None:
         places = self.base.places()
@@ -75,6 +78,7 @@ class Chained(Column):
         self.lengths = np.concatenate(lengths) if len(lengths) == len(parts) else None
         self.exact = all(part.exact for part in parts)
         self.sliceable = all(part.sliceable for part in parts)
+        self.light = all(part.light for part in parts)
 
     def _by_part(self, records: Ints) -> Iterator[tuple[Column, Ints, Ints]]:
         """Yield each part that is needed, which of `records` it holds, and their numbers in it."""
@@ -110,6 +114,9 @@ class Chained(Column):
         for part, _, local in self._by_part(records):
             part.warm(local, memo)
 
+    def needs(self, records: Ints) -> list[Need]:
+        return [need for part, _, local in self._by_part(records) for need in part.needs(local)]
+
     def places(self) -> Places | None:
         return Places.chain([part.places() for part in self.parts], self.sizes)
 
@@ -120,14 +127,6 @@ class Chained(Column):
     def undecoded(self) -> Column | None:
         parts = [undecoded for part in self.parts if (undecoded := part.undecoded())]
         return Chained(parts, self.sizes) if len(parts) == len(self.parts) else None
-
-    def held(self, everything: bool) -> Column:
-        twin = copy.copy(self)
-        twin.parts = [part.held(everything) for part in self.parts]
-        return twin
-
-    def held_bytes(self) -> int:
-        return max(part.held_bytes() for part in self.parts)
 
 
 def in_order(rows: SparseRows, counts: Ints, order: Ints) -> SparseRows:
@@ -150,3 +149,6 @@ class Broadcast(Rearranged, DenseColumn):
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(records, memo)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(records)

@@ -1,7 +1,9 @@
 """`join` and `concat`."""
 
+import functools
 import itertools
 import logging
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -13,7 +15,7 @@ from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
-from stoker.source.base import Source, blocks_of, check_source, table_of
+from stoker.source.base import Source, check_source, table_of, tables_of
 from stoker.source.column import Column
 from stoker.source.combined import Broadcast
 from stoker.source.table import Table, chain
@@ -62,6 +64,7 @@ class Composed(Source):
         for part in parts:
             check_source(part)
         self._parts = list(parts)
+        self._traits = functools.reduce(operator.or_, (part._traits for part in parts))
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 
     def _draws(self, draw: EpochSeed) -> Iterator[tuple[Source, EpochSeed]]:
@@ -80,15 +83,15 @@ class _Concatenated(Composed):
     def _table(self, draw: EpochSeed) -> Table:
         return chain([table_of(*part) for part in self._draws(draw)])
 
-    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
             yield table_of(self, draw)
             return
         for part in self._draws(draw):
-            yield from blocks_of(*part)
+            yield from tables_of(*part)
 
-    def _first_block(self) -> Table:
-        return self._parts[0]._first_block()
+    def _first_table(self) -> Table:
+        return self._parts[0]._first_table()
 
 
 class Joined(Composed):
@@ -131,6 +134,7 @@ class Joined(Composed):
             corpus=next((table.corpus for table in taken if table.corpus is not None), None),
             weights=next((table.weights for table in taken if table.weights is not None), None),
             salts=next((table.salts for table in taken if table.salts is not None), None),
+            copies=next((table.copies for table in taken if table.copies is not None), None),
             faults={record: error for table in reversed(taken) for record, error in table.faults.items()},
             cut=any(table.cut for table in taken),
             steps=max(table.steps for table in taken),

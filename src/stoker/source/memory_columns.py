@@ -17,10 +17,7 @@ from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn
 class InMemory(Column):
     """A column that gains nothing from being held."""
 
-    sliceable = True
-
-    def held(self, everything: bool) -> Column:
-        return self
+    sliceable = light = True
 
 
 class ArrayColumn(InMemory, DenseColumn):

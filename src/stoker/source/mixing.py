@@ -19,6 +19,7 @@ from stoker.core.strings import Strings
 from stoker.source.base import Source, table_of
 from stoker.source.compose import Composed
 from stoker.source.table import Table, chain
+from stoker.source.traits import Traits, Varies
 
 
 def mix(
@@ -90,6 +91,7 @@ class _Mixed(Composed):
         self._quotas: list[int] | None = None
         if shares is not None or temperature != 1 or epoch_records is not None:
             self._quotas = _quotas(self._names, tables, shares, temperature, by, epoch_records)
+            self._traits |= Traits(Varies.SAMPLE | Varies.RECORDS)
             # Kept from one epoch, so that lengths which vary cannot make a record miss its turn.
             self._orders = [_by_length(table) for table in tables]
         table_of(self)
@@ -106,6 +108,8 @@ class _Mixed(Composed):
         part, size = self._parts[i], len(self._orders[i])
         if not quota:
             return table_of(part, draw).take(np.zeros(0, np.int64))
+        if draw.bounding:
+            return table_of(part, draw)
         copies = -(-quota // size)
         takes: list[tuple[Table, list[Ints]]] = []
         for copy in range(copies):
@@ -126,6 +130,7 @@ class _Mixed(Composed):
         counts = [len(records) for _, picks in takes for records in picks]
         return replace(
             _salted(sample, EpochSeed().key("copy"), np.repeat(np.arange(copies), counts)),
+            copies=np.repeat(np.arange(copies), counts),
             left_out=takes[0][0].left_out,
         )
 

@@ -11,17 +11,20 @@ from stoker.core.strings import Strings
 from stoker.source.arrays import column_of
 from stoker.source.base import Source
 from stoker.source.table import Table
+from stoker.source.traits import Reads, Traits
 from stoker.source.values import as_array, as_record, owned
 
-BLOCK_BYTES = 1 << 23
-_BLOCK_RECORDS = 256
+TABLE_BYTES = 1 << 23
+BLOCK_BYTES = TABLE_BYTES
+_TABLE_RECORDS = 256
 
 
 class SequentialSource(Source):
-    """The tables that `blocks()` yields, each of about `BLOCK_BYTES` and the same on every rank.
+    """The tables that `tables()` yields, each of about `TABLE_BYTES` and the same on every rank.
 
-    `spool()` returns all records as one indexed table, for joins and look-ups. With `once`, `blocks` can be
-    called only one time, as for standard input. `name` is for errors.
+    `spool()` returns all records as one indexed table, for joins and look-ups. With `once`, `tables` can be
+    called only one time, as for standard input. `name` is for errors. `reads` and `commands` are as for
+    `Indexed`.
     """
 
     _sequential = True
@@ -29,12 +32,15 @@ class SequentialSource(Source):
     def __init__(
         self,
         name: str,
-        blocks: Callable[[], Iterator[Table]],
+        tables: Callable[[], Iterator[Table]],
         spool: Callable[[], Table] | None = None,
         *,
         once: bool = False,
+        reads: Reads = None,
+        commands: bool = False,
     ) -> None:
-        self._name, self._open, self._spool, self._once = name, blocks, spool, once
+        self._traits = Traits.of(reads, commands=commands)
+        self._name, self._open, self._spool, self._once = name, tables, spool, once
         self._opened = False
         self._first: Table | None = None
         self._rest: Iterator[Table] | None = None  # What is left of a single pass after a look at its start.
@@ -58,7 +64,7 @@ class SequentialSource(Source):
             self._spooled = self._spool()
         return self._spooled
 
-    def _blocks(self, draw: EpochSeed) -> Iterator[Table]:
+    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
         if self._once and self._spooled is not None:
             yield self._spooled
         elif self._rest is not None and self._first is not None:
@@ -69,11 +75,11 @@ class SequentialSource(Source):
             self._use()
             yield from self._open()
 
-    def _first_block(self) -> Table:
+    def _first_table(self) -> Table:
         if self._first is None:
-            blocks = self._blocks(EpochSeed())
-            self._first = next(blocks, None)
-            self._rest = blocks if self._once else None
+            tables = self._tables(EpochSeed())
+            self._first = next(tables, None)
+            self._rest = tables if self._once else None
         if self._first is None:
             raise StokerError(f"{self._name} has no records")
         return self._first
@@ -92,17 +98,17 @@ def from_iterable(records: Records | Callable[[], Records], *, id_key: str | Non
     if not (isinstance(records, Iterable) or callable(records)):
         raise TypeError(f"expected an iterable of dicts, or a function that returns one; got {records!r:.60}")
     return SequentialSource(
-        "the iterable", _IterableBlocks(records, id_key), once=isinstance(records, Iterator)
+        "the iterable", _IterableTables(records, id_key), once=isinstance(records, Iterator)
     )
 
 
-class _IterableBlocks:
+class _IterableTables:
     def __init__(self, records: Records | Callable[[], Records], id_key: str | None) -> None:
         self.records, self.id_key = records, id_key
 
     def __call__(self) -> Iterator[Table]:
         records = self.records if isinstance(self.records, Iterable) else self.records()
-        return blocks_of_records(self._with_ids(records))
+        return tables_of_records(self._with_ids(records))
 
     def _with_ids(self, records: Records) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for number, item in enumerate(records):
@@ -118,27 +124,27 @@ class _IterableBlocks:
             )
 
 
-def blocks_of_records(records: Iterator[tuple[str, Mapping[str, Any]]]) -> Iterator[Table]:
+def tables_of_records(records: Iterator[tuple[str, Mapping[str, Any]]]) -> Iterator[Table]:
     """Yield tables that hold these (id, record) pairs in memory. The first table fixes the streams."""
     streams: dict[str, Stream] = {}
     while True:
-        block, size = [], 0
-        for key, record in itertools.islice(records, _BLOCK_RECORDS):
-            block.append((key, record))
+        pairs, size = [], 0
+        for key, record in itertools.islice(records, _TABLE_RECORDS):
+            pairs.append((key, record))
             size += sum(getattr(value, "nbytes", 0) for value in record.values())
-            if size >= BLOCK_BYTES:
+            if size >= TABLE_BYTES:
                 break
-        if not block:
+        if not pairs:
             return
-        names = list(streams or block[0][1])
-        for key, record in block:
+        names = list(streams or pairs[0][1])
+        for key, record in pairs:
             if record.keys() != set(names):
                 raise StokerError(
                     f"record {key!r} has the streams {list(record)}, but those before it have {names}"
                 )
-        ids = Strings.of(key for key, _ in block)
+        ids = Strings.of(key for key, _ in pairs)
         columns = {
-            name: column_of(name, [record[name] for _, record in block], ids, streams.get(name))
+            name: column_of(name, [record[name] for _, record in pairs], ids, streams.get(name))
             for name in names
         }
         table = Table(ids, columns)
@@ -147,6 +153,6 @@ def blocks_of_records(records: Iterator[tuple[str, Mapping[str, Any]]]) -> Itera
 
 
 def _open_to_sizes(stream: Stream) -> Stream:
-    """Images that happen to have one size in the first block may differ later."""
+    """Images that happen to have one size in the first table may differ later."""
     is_image = stream.is_array and not stream.timed and len(stream.frame_shape) == 3
     return Stream.of_arrays(None, stream.dtype, timed=False) if is_image else stream

@@ -28,6 +28,7 @@ class Table:
     corpus: Strings | None = None
     weights: NDArray[np.float32] | None = None
     salts: Hashes | None = None  # They give records with one id different random numbers.
+    copies: Ints | None = None  # Which repeat of its record each is, in a mix that repeats some.
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
     cut: bool = False  # Whether records are parts of longer ones, which a window should decode only once.
@@ -74,6 +75,7 @@ class Table:
             corpus=None if self.corpus is None else self.corpus.take(records),
             weights=None if self.weights is None else self.weights[records],
             salts=None if self.salts is None else self.salts[records],
+            copies=None if self.copies is None else self.copies[records],
             faults={i: self.faults[int(records[i])] for i in faulty},
             left_out=Counter(self.left_out) + lost,
         )
@@ -82,12 +84,13 @@ class Table:
         """Return the error of a record that is known to be unreadable, with its id."""
         return amended(self.faults[record], key=self.ids[record])
 
-    def value(self, name: str, record: int, memo: Memo) -> Any:
+    def value(self, name: str, record: int, memo: Memo | None = None) -> Any:
         """Return one stream of one record."""
+        memo = Memo() if memo is None else memo
         return self.naming(name, record, lambda: self.columns[name].load(np.array([record]), memo)[0])
 
     def record(self, record: int) -> dict[str, Any]:
-        memo: Memo = {}
+        memo = Memo()
         return {name: self.value(name, record, memo) for name in self.columns}
 
     def naming(self, name: str, record: int, read: Callable[[], T]) -> T:
@@ -148,6 +151,7 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
         corpus=corpus,
         weights=joined([table.weights for table in tables], np.float32(1)),
         salts=joined([table.salts for table in tables], np.uint64(0)),
+        copies=joined([table.copies for table in tables], np.int64(0)),
         faults={first + i: e for first, t in zip(firsts, tables, strict=False) for i, e in t.faults.items()},
         left_out=left_out,
         cut=any(table.cut for table in tables),

@@ -12,6 +12,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, RecordColumn, ones
 from stoker.source.table import Table
+from stoker.source.traits import Reads, Traits, Varies
 from stoker.source.values import FieldColumn, as_array, as_record, conform, owned, stream_of
 
 Function = Callable[[Any, np.random.Generator], Any]
@@ -36,6 +37,25 @@ class Scope:
 
 class Transform(ABC):
     """A built-in transform. It declares its output's shape, type and lengths, so that plans can count them."""
+
+    @property
+    def random(self) -> bool:
+        """Whether its output depends on the seed or the epoch. What comes after such a one is never cached."""
+        return True
+
+    @property
+    def random_lengths(self) -> bool:
+        """Whether its lengths do. If `scope.draw.bounding`, it must then give the longest that it ever can."""
+        return False
+
+    @property
+    def reads(self) -> Reads:
+        """The files that it reads, and `traits_of` the sources that it does."""
+        return None
+
+    def traits(self) -> Traits:
+        varies = Varies.VALUES if self.random else Varies.NOTHING
+        return Traits.of(self.reads, varies=varies | Varies.LENGTHS if self.random_lengths else varies)
 
     @abstractmethod
     def wrap(self, column: Column, scope: Scope) -> Column:
@@ -89,7 +109,7 @@ class PlainFunction(Transform):
             table, name = scope.table, scope.name
 
             def call(record: int) -> Any:
-                value = table.value(name, record, {})
+                value = table.value(name, record)
                 return table.naming(name, record, lambda: self.function(value, np.random.default_rng(0)))
 
             result = table.probe(call)

@@ -10,7 +10,7 @@ from stoker.core.arrays import Array, Ints
 from stoker.core.sparse import is_sparse
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
-from stoker.source.places import Places
+from stoker.source.places import Need, Places
 
 
 def as_array(value: Any) -> Any:
@@ -97,8 +97,15 @@ class FieldColumn(RecordColumn):
             for column in self.inputs.values():
                 column.warm(records, memo)
 
+    def needs(self, records: Ints) -> list[Need]:
+        return [need for column in self.inputs.values() for need in column.needs(records)]
+
     def places(self) -> Places | None:
-        return self.inputs[self.name].places() if self.name in self.inputs else None
+        known = {name: places for name, column in self.inputs.items() if (places := column.places())}
+        slow = [places for places in known.values() if places.slow]
+        if slow:
+            return max(slow, key=lambda places: int(places.sizes[:1000].sum()))
+        return known.get(self.name)
 
     def rates(self) -> Array | None:
         return self.inputs[self.name].rates() if self.name in self.inputs else None

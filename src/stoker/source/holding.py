@@ -11,8 +11,18 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.sparse import SparseRows
-from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn
-from stoker.source.combined import in_order
+from stoker.source.column import (
+    Column,
+    Computed,
+    DenseColumn,
+    Memo,
+    Pieces,
+    Rearranged,
+    RecordColumn,
+    SparseColumn,
+)
+from stoker.source.combined import Chained, in_order
+from stoker.source.memory_columns import InMemory
 
 _ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
 
@@ -42,7 +52,29 @@ class Budget:
             return count
 
 
-def held(base: Column, budget: Budget | None = None) -> Column:
+def held(column: Column, *, everything: bool) -> Column:
+    """Return a column that decodes each record once and keeps it: those that cannot be sliced, or `everything`."""
+    if isinstance(column, Rearranged):
+        column = copy.copy(column)
+        column.base = held(column.base, everything=everything)
+    elif isinstance(column, Chained):
+        column = copy.copy(column)
+        column.parts = [held(part, everything=everything) for part in column.parts]
+    elif not isinstance(column, InMemory) and (everything or not column.sliceable):
+        return kept(column)
+    return column
+
+
+def held_bytes(column: Column) -> int:
+    """Return about how much memory `held` takes for each frame."""
+    if isinstance(column, Rearranged):
+        return held_bytes(column.base) * column.step
+    if isinstance(column, Chained):
+        return max(map(held_bytes, column.parts))
+    return column.stream.frame_bytes
+
+
+def kept(base: Column, budget: Budget | None = None) -> Column:
     """Return `base`, keeping each record that it decodes while the budget lasts."""
     # Unchecked lengths can be trusted only inside a window, whose packer cuts every stream by them.
     if base.lengths is not None and (base.exact or budget is None):

@@ -1,0 +1,69 @@
+"""What a source knows about itself: what it reads, and what changes between its epochs."""
+
+import enum
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from stoker.core import urls
+from stoker.core.strings import decode
+from stoker.io.files import Files, PathLike
+
+Reads: TypeAlias = "PathLike | Files | Traits | Iterable[Reads] | None"
+"""Paths and URLs, opened files, the traits of other sources, or any nesting of these."""
+
+
+class Varies(enum.Flag):
+    """What may differ from one epoch or seed to another."""
+
+    NOTHING = 0
+    FUNCTIONS = enum.auto()  # A user's function has an `rng`. Only a call shows whether it draws from it.
+    VALUES = enum.auto()
+    LENGTHS = enum.auto()
+    RECORDS = enum.auto()  # Which of them are there.
+    IDS = enum.auto()  # What they are called.
+    SAMPLE = enum.auto()  # A mix fills quotas.
+    PLAN = LENGTHS | RECORDS | IDS | SAMPLE
+
+
+@dataclass(frozen=True, eq=False)
+class Traits:
+    varies: Varies = Varies.NOTHING
+    files: tuple[str | Files, ...] = ()
+    commands: bool = False  # Whether data comes from commands, whose inputs are unknown.
+
+    @classmethod
+    def of(cls, reads: Reads = None, *, varies: Varies = Varies.NOTHING, commands: bool = False) -> "Traits":
+        """Return the traits of whatever reads these. Relative paths start from the working folder of now."""
+        files: list[str | Files] = []
+        for item in _flat(reads):
+            if isinstance(item, Traits):
+                files += item.files
+                commands |= item.commands
+            else:
+                files.append(item if isinstance(item, Files) else _absolute(os.fspath(item), os.getcwd()))
+        return cls(varies, tuple(files), commands)
+
+    def __or__(self, other: "Traits") -> "Traits":
+        return Traits(self.varies | other.varies, self.files + other.files, self.commands or other.commands)
+
+    def paths(self) -> Iterator[str]:
+        for item in dict.fromkeys(self.files):
+            if isinstance(item, str):
+                yield item
+            else:
+                folder = decode(item.folder)
+                yield from (_absolute(path, folder) for path in item.paths)
+
+
+def _flat(reads: Reads) -> Iterator[PathLike | Files | Traits]:
+    if isinstance(reads, str | os.PathLike | Files | Traits):
+        yield reads
+    else:
+        for item in reads or ():
+            yield from _flat(item)
+
+
+def _absolute(path: str, folder: str) -> str:
+    return path if urls.is_url(path) else os.path.join(folder, os.path.expanduser(path))
