@@ -1,5 +1,6 @@
 """The C library calls that let a kernel read files without the GIL. Pointers pass as integers."""
 
+import ctypes
 import os
 import platform
 import sys
@@ -32,6 +33,8 @@ if sys.platform == "darwin":
         return int(_fstat(descriptor, status.ctypes.data))
 
 else:
+    if not hasattr(ctypes.CDLL(None), "statx"):  # LLVM would abort the process.
+        raise ImportError("stoker needs glibc 2.28 or musl 1.2.5, for statx: run it in a newer container")
     # Unlike `struct stat`, `struct statx` has one layout on every processor.
     _statx = types.ExternalFunction("statx", _int(_int, _long, _int, _int, _long))
     _MODE, _INODE, _SIZE, _CHANGED, _MODIFIED = 3, 4, 5, 12, 14

@@ -1,11 +1,22 @@
 """Finding lines, and the byte order marks that any of them may start with."""
 
 import numpy as np
+from numba import types
 
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 
 MARK_BYTES = 3
+
+_memchr = types.ExternalFunction("memchr", types.int64(types.int64, types.int32, types.int64))
+
+
+@inline
+def _next(data: Bytes, at: int, letter: int) -> int:
+    """Return the first position of `letter` from `at` on, or the size of `data`."""
+    start = np.int64(data.ctypes.data)
+    found = _memchr(start + at, letter, len(data) - at)
+    return int(found - start) if found else len(data)
 
 
 @inline
@@ -17,16 +28,18 @@ def is_mark(data: Bytes, at: int, end: int) -> bool:
 @kernel
 def find_lines(data: Bytes, starts: Ints, ends: Ints) -> int:
     """Find the lines that are not blank, without their outer blanks. Return their number, even with no room."""
-    count, at, size = 0, 0, len(data)
+    count, at, size, next_feed, next_return = 0, 0, len(data), -1, -1
     while at < size:
         if data[at] == 32 or 9 <= data[at] <= 13:
             at += 1
         elif is_mark(data, at, size):
             at += MARK_BYTES
         else:
-            start = at
-            while at < size and data[np.uint64(at)] != 10 and data[np.uint64(at)] != 13:
-                at += 1
+            if next_feed < at:
+                next_feed = _next(data, at, 10)
+            if next_return < at:
+                next_return = _next(data, at, 13)
+            start, at = at, min(next_feed, next_return)
             if count < len(starts):
                 end = at
                 while data[end - 1] == 32 or 9 <= data[end - 1] <= 13:
