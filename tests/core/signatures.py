@@ -28,8 +28,9 @@ def spell(kind):
         return f"{'' if kind.mutable else 'const '}{spell(kind.dtype)}[{kind.ndim}{kind.layout}]"
     if isinstance(kind, types.Record):
         return "{" + " ".join(f"{name}:{field.type}" for name, field in kind.fields.items()) + "}"
-    if isinstance(kind, types.BaseAnonymousTuple):
-        return "(" + "|".join(map(spell, kind)) + ")"
+    if isinstance(kind, types.BaseTuple):
+        named = getattr(kind, "instance_class", None)
+        return f"{f'{named.__module__}.{named.__name__}' if named else ''}({'|'.join(map(spell, kind))})"
     return str(types.unliteral(kind))
 
 

@@ -4,11 +4,11 @@ Annotations do not tell an array's dimensions, so `signatures.json` lists the ty
 with. `python -m tests.core.signatures` writes it from the kernels that the tests have compiled.
 """
 
-import importlib
 import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numba
@@ -23,13 +23,15 @@ SIGNATURES = Path(__file__).with_name("signatures.json")
 
 
 def parse_type(text: str) -> Any:
-    """Return the Numba type of a number, of a tuple, or of an array with its dimensions and layout.
+    """Return the Numba type of a number, of a flat (named) tuple, or of an array with its dimensions and layout.
 
     >>> print(parse_type("const float32[2C]"), parse_type("(int64|{a:int64}[1C])").count)
     readonly array(float32, 2d, C) 2
     """
-    if text.startswith("("):
-        return types.Tuple([parse_type(part) for part in text[1:-1].split("|")])
+    if text.endswith(")"):
+        name, _, members = text[:-1].partition("(")
+        kinds = [parse_type(member) for member in members.split("|")]
+        return types.BaseTuple.from_types(kinds, resolve_name(name) if name else None)
     if array := re.fullmatch(r"(const )?(.*)\[(\d)([CFA])\]", text):
         return types.Array(parse_type(array[2]), int(array[3]), array[4], readonly=bool(array[1]))
     fields = re.findall(r"(\w+):(\w+)", text)
@@ -46,8 +48,7 @@ def compile_kernels(packages: Sequence[str] = ("stoker",)) -> int:
         return 0
     with progress("Compiling kernels", len(listed)) as advance:
         for name, rows in listed.items():
-            module, _, function = name.rpartition(".")
-            kernel = getattr(importlib.import_module(module), function)
+            kernel = resolve_name(name)
             places = folders(Path(kernel.py_func.__code__.co_filename))
             for row in rows:
                 signature = tuple(map(parse_type, row.split(", ")))
