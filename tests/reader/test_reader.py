@@ -219,7 +219,7 @@ def test_ranks_come_from_the_launcher_at_first_use(monkeypatch):
     readers = [st.Reader(corpus(LENGTHS), st.Sequences(2)) for _ in range(2)]
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="rank in it is unknown"):
-        len(readers[0])
+        list(readers[0])
     batches = []
     for rank, reader in enumerate(readers):
         monkeypatch.setenv("RANK", str(rank))

@@ -17,9 +17,8 @@ from stoker.core.arrays import Ints
 from stoker.core.batch import Batch
 from stoker.core.errors import FormatError
 from stoker.plan.layout import Layout
-from stoker.reader.handover import HandOver
+from stoker.reader.fill import Filler
 from stoker.reader.prefetch import prefetch
-from stoker.reader.tasks import Filler, Pace
 from stoker.reader.windows import Window
 from stoker.source.table import Table, chain
 
@@ -52,7 +51,7 @@ class Feed:
     def __init__(self, forms: Mapping[str, Form], limit: Limit, *, skip: bool, holds: bool) -> None:
         self._forms, self._limit = forms, limit
         self._split = 3 if holds else 1  # Where a whole window is in memory, smaller tasks add less to it.
-        self._filler = Filler({name: 0 for name, form in forms.items() if not form.one_hot}, skip, HandOver())
+        self._filler = Filler({name: 0 for name, form in forms.items() if not form.one_hot}, skip)
 
     def minibatches(self, place: Place, request: Request, threads: int) -> Generator[Ready, None, None]:
         """Yield each minibatch with its cut, its number there, and the sequences skipped in it."""
@@ -67,32 +66,34 @@ class Feed:
 
     def _tasks(self, place: Place, request: Request) -> Generator[Callable[[], Done], None, None]:
         """Yield the tasks for this request, repeated until the limit. The first fills one minibatch."""
-        pace, (worker, share, length) = Pace(), request
+        filler, (worker, share, length) = replace(self._filler), request
         tasks = 1
         while True:
             if length:
-                cut = cut_slots(place, self._limit, worker, share, length, pace.span * tasks)
+                cut = cut_slots(place, self._limit, worker, share, length, filler.span * tasks)
             else:
-                cut = cut_sequences(place, self._limit, worker, share, -(-pace.span // self._split))
+                cut = cut_sequences(place, self._limit, worker, share, -(-filler.span // self._split))
             if cut is None:
                 return
             start = 0
             while start < len(cut):
-                part = cut.part(start, start + pace.span)
-                yield partial(self._fill, part, _reads(part, request), pace)
+                part = cut.part(start, start + filler.span)
+                yield partial(self._fill, part, _reads(part, request), filler)
                 start += len(part)
             place, tasks = cut.after(len(cut) - 1), min(2 * tasks, _TASKS_PER_CUT)
 
-    def _fill(self, cut: Cut, reads: _Reads, pace: Pace) -> Done:
+    def _fill(self, cut: Cut, reads: _Reads, filler: Filler) -> Done:
         if not len(cut.rows):
             return Done(cut, [(None, {})] * len(cut), None)
         table, layout = _one_table(cut.layout(), reads)
-        batches, error = pace.fill(self._filler, table, layout, "")
-        done = Done(cut, [], error)
+        steps = filler.fill(table, layout, None)
+        done = Done(cut, [], steps[-1].error)
         unsized = [name for name, column in table.columns.items() if column.stream.shape is None]
         spans = pairwise(cut.bounds.tolist())
-        for filled, ends_sweep, (start, stop) in zip(batches, cut.ends_sweep, spans, strict=False):
+        for filled, ends_sweep, (start, stop) in zip(steps, cut.ends_sweep, spans, strict=False):
             batch, pieces = filled.batch, None
+            if batch is None:
+                break
             for name in unsized if filled.rows else ():
                 if (shape := batch[name].data.shape[1:]) != (first := self._forms[name].info.sample_shape):
                     problem = f"{name!r} has the shape {shape} here, but {first} at first. Add a scale."
@@ -102,7 +103,10 @@ class Feed:
                 if filled.rows < stop - start:
                     batch, pieces = _without_empty_rows(batch, pieces)
             done.minibatches.append(
-                (self._minibatch(batch, ends_sweep, pieces) if filled.rows else None, filled.skipped)
+                (
+                    self._minibatch(batch, ends_sweep, pieces) if filled.rows else None,
+                    dict(enumerate(filled.skipped)),
+                )
             )
         return done
 

@@ -14,7 +14,7 @@ from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows, is_sparse
 from stoker.core.strings import Strings
 from stoker.plan.layout import Layout
-from stoker.reader.fill import fill_batches
+from stoker.reader.fill import Filler
 from stoker.source.table import Table
 
 
@@ -90,7 +90,10 @@ class MinibatchSourceFromData(HasStreams):
         streams = {name: (_rows_of(data, own), ones) for name, data in self._rows.items()}
         if self._sequences is not None:
             layout = Layout(own, np.array([0, len(own)]))
-            streams.update(fill_batches(self._sequences, layout, None, {})[0].batch)
+            [step] = Filler().fill(self._sequences, layout, None)
+            if step.error:
+                raise step.error
+            streams.update(step.batch or {})
         return Minibatch(
             {form.info: MinibatchData(form, *streams[name], ends) for name, form in self._forms.items()}
         )

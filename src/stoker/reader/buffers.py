@@ -19,7 +19,7 @@ from stoker.plan.layout import Turn
 from stoker.reader.checkpoint import Position, digest
 from stoker.reader.packing import Options, pack
 from stoker.reader.prefetch import read_ahead
-from stoker.reader.tasks import Stretch
+from stoker.reader.tasks import RankPlan
 from stoker.source.base import Source, blocks_of
 from stoker.source.table import Table, chain
 
@@ -28,10 +28,10 @@ BUFFER_RECORDS = 8192
 _BLOCKS_AHEAD = 2  # Seen before a buffer is cut, so that the last buffer is never tiny.
 
 
-def stream_stretches(
+def buffer_plans(
     source: Source, options: Options, position: Position, rank: int, world_size: int
-) -> Generator[Stretch, None, None]:
-    """Yield the stretches of an epoch from `position`, replaying the plans of those before it."""
+) -> Generator[RankPlan, None, None]:
+    """Yield the plan of each buffer of an epoch from `position`, replaying the plans of those before it."""
     draw, within = EpochSeed(options.seed, position.epoch), replace(options, window_frames=None)
     *earlier, (_, skip) = position.turns_for(world_size)
     carried: list[Table] = []
@@ -59,7 +59,7 @@ def stream_stretches(
             elif skip and skip >= schedule.all_steps and not last:
                 skip -= schedule.all_steps
             elif matched:
-                yield Stretch(packed, schedule, skip, last, seen, number)
+                yield RankPlan(packed, schedule, skip, last, seen)
                 skip = 0
             else:
                 break

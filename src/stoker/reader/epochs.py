@@ -1,15 +1,17 @@
 """The work of any epoch from any position, with no state of its own but the last plan."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from stoker.core.seeds import EpochSeed
-from stoker.reader.buffers import stream_stretches
+from stoker.reader.buffers import buffer_plans
 from stoker.reader.checkpoint import Position
+from stoker.reader.fill import Filler
 from stoker.reader.packing import Options, Packed, pack
 from stoker.reader.ranks import Share
-from stoker.reader.tasks import Done, Filler, Stretch
+from stoker.reader.tasks import RankPlan, Task
 from stoker.source.base import Source, is_sequential, table_of
 
 
@@ -17,7 +19,7 @@ class Epochs:
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options, self.sequential = source, options, is_sequential(source)
         self._packed: Packed | None = None
-        self._dealt: tuple[object, Stretch, Stretch] | None = None
+        self._dealt: tuple[object, RankPlan, RankPlan] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Epochs, (self.source, self.options)
@@ -29,7 +31,7 @@ class Epochs:
             self._packed = pack(table_of(self.source, draw), self.options, draw)
         return self._packed
 
-    def dealt(self, position: Position, share: Share) -> tuple[Stretch, Stretch]:
+    def dealt(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:
         """Return a rank's whole epoch, and what was left of it when this world size took over."""
         if self.sequential:
             raise TypeError(
@@ -41,19 +43,22 @@ class Epochs:
             plan = packed.plan
             for turn in earlier:
                 plan = plan.after(turn, remainder)
-            whole = Stretch(packed, packed.plan.schedule(*share, remainder))
-            rest = Stretch(packed, plan.schedule(*share, remainder, strict=False)) if earlier else whole
+            whole = RankPlan(packed, packed.plan.schedule(*share, remainder))
+            rest = RankPlan(packed, plan.schedule(*share, remainder, strict=False)) if earlier else whole
             self._dealt = (earlier, share), whole, rest
         return self._dealt[1:]
 
-    def tasks(
-        self, position: Position, share: Share, filler: Filler, *, paced: bool = True
-    ) -> Generator[Callable[[], Done], None, None]:
-        """Yield the tasks that fill the rest of an epoch. Unless `paced`, each fills one batch."""
+    def tasks(self, position: Position, share: Share, filler: Filler) -> Generator[Task, None, None]:
+        """Yield the tasks that fill the rest of an epoch."""
         if not self.sequential:
             first = position.turns_for(share.world_size)[-1].steps
-            yield from self.dealt(position, share)[1].from_step(first).tasks(filler, paced=paced)
+            yield from replace(self.dealt(position, share)[1], first=first).tasks(filler)
             return
-        with closing(stream_stretches(self.source, self.options, position, *share)) as stretches:
-            for stretch in stretches:
-                yield from stretch.tasks(filler, paced=paced)
+        with closing(buffer_plans(self.source, self.options, position, *share)) as plans:
+            for plan in plans:
+                yield from plan.tasks(filler)
+
+    def steps_left(self, position: Position, share: Share) -> int:
+        """Return how many batches this rank still gets in the epoch."""
+        taken = position.turns_for(share.world_size)[-1].steps
+        return max(self.dealt(position, share)[1].schedule.steps - taken, 0)

@@ -1,4 +1,4 @@
-"""Turning a layout into batches of NumPy arrays.
+"""Turning a layout into batches.
 
 Several small batches are filled at once, as parts of one array, so that they share the Python work.
 """
@@ -6,8 +6,10 @@ Several small batches are filled at once, as parts of one array, so that they sh
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -25,69 +27,101 @@ from stoker.source.table import Table
 IGNORED_CLASS = -100  # What PyTorch's losses skip.
 
 
-class Filled(NamedTuple):
-    """A batch, and what it adds to the statistics."""
+# Batches are filled several at a time while that takes less than this, and their data is no larger.
+_TASK_SECONDS = 0.008
+_TASK_BYTES = 14 << 20
+_TASK_BATCHES = 256
 
-    batch: Batch
-    rows: int
-    frames: int
-    padded_frames: int
-    skipped: Mapping[int, FormatError]
+
+@dataclass(slots=True)
+class Step:
+    """All that reaches the training loop's side: a batch, or without one an error or a report."""
+
+    batch: Batch | None = None
+    rows: int = 0
+    frames: int = 0
+    padded_frames: int = 0
+    skipped: Sequence[FormatError] = ()
+    error: Exception | None = None
+    left_out: Mapping[str, int] | None = None
+    count: int = 1  # By how much the position advances. Steps that only other ranks take come as one.
+    last: bool = False  # Whether the epoch ends with it.
+    seen: str = ""  # For a sequential source, a digest of the records read so far.
+
+
+@dataclass
+class Filler:
+    """How batches are made, whatever they hold.
+
+    `span` is how many batches a task should fill. Their bits do not depend on that, so it follows the clock.
+    """
+
+    pad_values: Mapping[str, float] = field(default_factory=dict)
+    skip: bool = False
+    hand_over: Callable[[Batch], Batch] | None = None
+    reseed: Callable[[np.uint64], None] | None = None  # In a worker process: seeds the global generators.
+    span: int = field(default=1, init=False)
+
+    def fill(self, table: Table, layout: Layout, by: str | None) -> list[Step]:
+        """Return a step for each batch, up to one with an error. Stream `by` was packed by its lengths."""
+        began = time.thread_time()
+        try:
+            steps = _Rows(layout).steps(table, by, self.pad_values)
+        except Exception as error:
+            steps = self._fill_singly(table, layout, by, error)
+        self.handed_over(steps)
+        if steps and steps[0].batch is not None and not self.reseed:  # Workers take single steps in turn.
+            size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
+            by_time = _TASK_SECONDS * len(steps) / max(time.thread_time() - began, 1e-6)
+            self.span = max(int(min(by_time, _TASK_BYTES / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1)
+        return steps
+
+    def handed_over(self, steps: list[Step]) -> list[Step]:
+        for step in steps:
+            if step.batch is not None and self.hand_over:
+                step.batch = self.hand_over(step.batch)
+        return steps
+
+    def _fill_singly(self, table: Table, layout: Layout, by: str | None, failure: Exception) -> list[Step]:
+        """Fill batch by batch after a failure, to find the records that are to blame."""
+        steps, faults = [], dict[int, FormatError]()
+        try:
+            for k in range(len(layout)):
+                found = self._faults(table, layout.batch(k).without(list(faults)), by)
+                faults.update(found)
+                steps += _Rows(layout.batch(k).without(list(faults))).steps(table, by, self.pad_values)
+                steps[-1].skipped = list(found.values())
+        except Exception as error:
+            return [*steps, Step(error=error)]
+        # An error that does not come again may be a race in a user's function: never hide it.
+        return steps if faults else [Step(error=failure)]
+
+    def _faults(self, table: Table, layout: Layout, by: str | None) -> dict[int, FormatError]:
+        """Read the records of a batch one by one. Raise for the first bad one, unless they are skipped."""
+        faults = {}
+        for record in dict.fromkeys(layout.records[layout.records >= 0].tolist()):
+            mine = layout.records == record
+            rows = _Rows(layout.rows(mine, np.array([0, mine.sum()])))
+            try:
+                for name, column in table.columns.items():
+                    table.naming(name, record, functools.partial(rows.read, column, 0, packed=name == by))
+            except FormatError as error:
+                if not self.skip or isinstance(error, ChangedFileError):
+                    raise
+                faults[record] = error.with_traceback(None)
+        return faults
 
 
 def pad_value(stream: Stream) -> float:
     return IGNORED_CLASS if stream.dtype.kind == "i" else 0
 
 
-def fill_batches(
-    table: Table, layout: Layout, by: str | None, pad_values: Mapping[str, float]
-) -> list[Filled]:
-    """Return the batches of `layout`. Stream `by` was packed, so it must have the lengths in the index."""
-    rows = _Rows(layout)
-    streams, sizes = {}, ([0] * len(layout),) * 2
-    for name, column in table.columns.items():
-        filling = _Filling(rows, column, pad_values.get(name, pad_value(column.stream)), packed=name == by)
-        streams[name] = [
-            StreamData(*pair) for pair in zip(filling.data(), rows.split(filling.counts), strict=True)
-        ]
-        if name == by:
-            sizes = filling.frames()
-    nothing = [None] * len(layout)
-    ids = rows.split_strings(table.ids)
-    corpus = nothing if table.corpus is None else rows.split_strings(table.corpus)
-    weights = nothing if table.weights is None else rows.split(rows.spread(table.weights[rows.records]))
-    resets = nothing if layout.resets is None else rows.split(layout.resets | (layout.records < 0))
-    counts = _steps(rows.busy_bounds.tolist())
-    return [
-        Filled(Batch(dict(zip(streams, data, strict=True)), *extras), count, frames, with_padding, {})
-        for data, extras, count, frames, with_padding in zip(
-            zip(*streams.values(), strict=True),
-            zip(ids, corpus, weights, resets, strict=True),
-            counts,
-            *sizes,
-            strict=True,
-        )
-    ]
-
-
-def find_faults(table: Table, layout: Layout, by: str | None, *, skip: bool) -> dict[int, FormatError]:
-    """Read the records of a failed batch one by one. Raise for the first bad one, or with `skip` return them."""
-    faults = {}
-    for record in dict.fromkeys(layout.records[layout.records >= 0].tolist()):
-        mine = layout.records == record
-        rows = _Rows(layout.rows(mine, np.array([0, mine.sum()])))
-        try:
-            for name, column in table.columns.items():
-                table.naming(name, record, _Filling(rows, column, 0, packed=name == by).data)
-        except FormatError as error:
-            if not skip or isinstance(error, ChangedFileError):
-                raise
-            faults[record] = error.with_traceback(None)
-    return faults
+# One stream of the batches: the data of each, the real frames in each row, and each one's padded length if any.
+_Read = tuple[list[Any], Ints, list[int] | None]
 
 
 class _Rows:
-    """A layout as filling needs it: the rows that hold a record, and the bounds of the batches."""
+    """Reads the streams of a layout. Its busy rows are those that hold a record."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self.memo = layout, Memo()
@@ -116,110 +150,113 @@ class _Rows:
         starts, ends = self.spread(strings.starts[self.records]), self.spread(strings.ends[self.records])
         return [Strings(strings.data, starts[start:stop], ends[start:stop]) for start, stop in self.spans]
 
+    def steps(self, table: Table, by: str | None, pad_values: Mapping[str, float]) -> list[Step]:
+        layout, streams = self.layout, {}
+        frames = with_padding = [0] * len(layout)
+        for name, column in table.columns.items():
+            pad = pad_values.get(name, pad_value(column.stream))
+            data, counts, widths = self.read(column, pad, packed=name == by)
+            streams[name] = [StreamData(*pair) for pair in zip(data, self.split(counts), strict=True)]
+            if name == by:
+                frames = _differences(offsets_of(counts)[layout.bounds].tolist())
+                with_padding = frames if widths is None else list(map(operator.mul, self.sizes, widths))
+        nothing = [None] * len(layout)
+        ids = self.split_strings(table.ids)
+        corpus = nothing if table.corpus is None else self.split_strings(table.corpus)
+        weights = nothing if table.weights is None else self.split(self.spread(table.weights[self.records]))
+        resets = nothing if layout.resets is None else self.split(layout.resets | (layout.records < 0))
+        return [
+            Step(Batch(dict(zip(streams, data, strict=True)), *extras), *sizes)
+            for data, extras, sizes in zip(
+                zip(*streams.values(), strict=True),
+                zip(ids, corpus, weights, resets, strict=True),
+                zip(_differences(self.busy_bounds.tolist()), frames, with_padding, strict=True),
+                strict=True,
+            )
+        ]
 
-class _Filling:
-    """One stream of the batches. `data()` reads it, and sets `counts` to the real frames in each row."""
-
-    counts: Ints
-
-    def __init__(self, rows: _Rows, column: Column, pad: float, *, packed: bool) -> None:
-        self.rows, self.column, self.stream, self.pad, self.packed = rows, column, column.stream, pad, packed
-        self.widths: list[int] | None = None
-
-    def data(self) -> list[Any]:
-        rows, layout, column = self.rows, self.rows.layout, self.column
-        if self.stream.kind in ("text", "object") or self.stream.shape is None:
-            return self._listed()
-        if self.stream.timed and layout.starts is not None and layout.counts is not None:
-            pieces = Pieces(rows.records, rows.pick(layout.starts), rows.pick(layout.counts), rows.memo)
-        elif column.lengths is not None and (column.exact or self.packed):
-            pieces = column.whole(rows.records, rows.memo)
+    def read(self, column: Column, pad: float, *, packed: bool) -> _Read:
+        layout, stream = self.layout, column.stream
+        if stream.kind in ("text", "object") or stream.shape is None:
+            return self._listed(column), self.spread(np.ones(len(self.records), np.int64)), None
+        if stream.timed and layout.starts is not None and layout.counts is not None:
+            pieces = Pieces(self.records, self.pick(layout.starts), self.pick(layout.counts), self.memo)
+        elif column.lengths is not None and (column.exact or packed):
+            pieces = column.whole(self.records, self.memo)
         else:
-            return self._sized_now()
-        if self.stream.kind == "sparse":
-            return self._sparse(column.rows(pieces), pieces.counts)
-        return self._dense(pieces.counts, functools.partial(column.fill, pieces))
+            return self._sized_now(column, pad)
+        if stream.kind == "sparse":
+            return self._sparse(stream, column.rows(pieces), pieces.counts)
+        return self._dense(stream, pad, pieces.counts, functools.partial(column.fill, pieces))
 
-    def frames(self) -> tuple[list[int], list[int]]:
-        """Return the frames in each batch, without and with padding."""
-        real = _steps(offsets_of(self.counts)[self.rows.layout.bounds].tolist())
-        return real, real if self.widths is None else list(map(operator.mul, self.rows.sizes, self.widths))
-
-    def _sized_now(self) -> list[Any]:
+    def _sized_now(self, column: Column, pad: float) -> _Read:
         """Read a stream whose lengths are known only once it is read."""
-        values = self.column.lend(self.rows.records, self.rows.memo)
+        values, stream = column.lend(self.records, self.memo), column.stream
         for value in values:
-            check_value(value, self.stream, None)
+            check_value(value, stream, None)
         counts = np.array([value.shape[0] for value in values], np.int64)
-        if self.stream.kind == "sparse":
-            return self._sparse(SparseRows.concat([SparseRows.of(value) for value in values]), counts)
+        if stream.kind == "sparse":
+            return self._sparse(stream, SparseRows.concat([SparseRows.of(value) for value in values]), counts)
 
         def fill(out: Array, at: Ints) -> None:
             for value, first in zip(values, at.tolist(), strict=True):
                 if len(value):
                     out[first : first + len(value)] = value
 
-        return self._dense(counts, fill)
+        return self._dense(stream, pad, counts, fill)
 
-    def _dense(self, counts: Ints, fill: Callable[[Array, Ints], None]) -> list[Any]:
-        rows, layout, shape = self.rows, self.rows.layout, self.stream.frame_shape
-        self.counts = rows.spread(counts)
-        if width := layout.width if self.stream.timed else 1:
-            self.widths = [width] * len(layout)
-            at = np.arange(0, (len(self.counts) + 1) * width, width)
+    def _dense(self, stream: Stream, pad: float, counts: Ints, fill: Callable[[Array, Ints], None]) -> _Read:
+        layout, shape, counts = self.layout, stream.frame_shape, self.spread(counts)
+        if width := layout.width if stream.timed else 1:
+            widths = [width] * len(layout)
+            at = np.arange(0, (len(counts) + 1) * width, width)
         else:
-            longest = (
-                int(self.counts[start:stop].max(initial=layout.keeps_shape)) for start, stop in rows.spans
-            )
-            self.widths = [-(-frames // layout.multiple) * layout.multiple for frames in longest]
-            at = offsets_of(np.array(self.widths).repeat(rows.sizes))
-        out = memory.empty((int(at[-1]), *shape), self.stream.dtype)
-        if len(counts):
-            fill(out, rows.pick(at[:-1]))
-        if out.size and (rows.busy is not None or (self.stream.timed and not layout.single_frames)):
+            longest = (int(counts[start:stop].max(initial=layout.keeps_shape)) for start, stop in self.spans)
+            widths = [-(-frames // layout.multiple) * layout.multiple for frames in longest]
+            at = offsets_of(np.array(widths).repeat(self.sizes))
+        out = memory.empty((int(at[-1]), *shape), stream.dtype)
+        if len(self.records):
+            fill(out, self.pick(at[:-1]))
+        if out.size and (self.busy is not None or (stream.timed and not layout.single_frames)):
             from stoker.core._kernels import pad_rows
 
-            pad_rows(as_bytes(out), at, self.counts, out[0].nbytes, _pattern(self.pad, out.dtype))
-        if layout.single_frames or not self.stream.timed:
-            return rows.split(out)
+            pad_rows(as_bytes(out), at, counts, out[0].nbytes, _pattern(pad, out.dtype))
+        if layout.single_frames or not stream.timed:
+            return self.split(out), counts, widths
         batches, start = [], 0
-        for size, width in zip(rows.sizes, self.widths, strict=True):
+        for size, width in zip(self.sizes, widths, strict=True):
             batches.append(out[start : start + size * width].reshape(size, width, *shape))
             start += size * width
-        return batches
+        return batches, counts, widths
 
-    def _sparse(self, frames: SparseRows, counts: Ints) -> list[Any]:
-        self.counts = self.rows.spread(counts)
-        bounds = offsets_of(counts)[self.rows.busy_bounds].tolist()
-        return [frames.slice(*span).matrix(self.stream.frame_shape[0]) for span in itertools.pairwise(bounds)]
+    def _sparse(self, stream: Stream, frames: SparseRows, counts: Ints) -> _Read:
+        spans = itertools.pairwise(offsets_of(counts)[self.busy_bounds].tolist())
+        matrices = [frames.slice(*span).matrix(stream.frame_shape[0]) for span in spans]
+        return matrices, self.spread(counts), None
 
-    def _listed(self) -> list[Any]:
-        rows = self.rows
-        values = self.column.load(rows.records, rows.memo)
-        self.counts = rows.spread(np.ones(len(values), np.int64))
-        if self.stream.collate:  # What it makes has no place for an empty row.
-            return [
-                self.stream.collate(values[a:b]) for a, b in itertools.pairwise(rows.busy_bounds.tolist())
-            ]
-        if rows.busy is not None:
-            by_row = dict(zip(rows.busy.tolist(), values, strict=True))
-            values = [
-                by_row.get(row, "" if self.stream.kind == "text" else None) for row in range(len(self.counts))
-            ]
-        collate = list if self.stream.kind in ("text", "object") else self._stacked
-        return [collate(part) for part in rows.split(values)]
-
-    def _stacked(self, values: list[Any]) -> Array:
-        if len(shapes := {np.shape(value) for value in values if value is not None}) > 1:
-            raise RecordError(
-                f"the records of a batch must have one shape, but these have {sorted(shapes)[:3]}. "
-                "Give them one size, for images with stoker.transforms.Scale."
-            )
-        empty = np.zeros(next(iter(shapes), ()), self.stream.dtype)
-        return np.array([empty if value is None else value for value in values], self.stream.dtype)
+    def _listed(self, column: Column) -> list[Any]:
+        values, stream = column.load(self.records, self.memo), column.stream
+        if stream.collate:  # What it makes has no place for an empty row.
+            return [stream.collate(values[a:b]) for a, b in itertools.pairwise(self.busy_bounds.tolist())]
+        if self.busy is not None:
+            by_row = dict(zip(self.busy.tolist(), values, strict=True))
+            blank = "" if stream.kind == "text" else None
+            values = [by_row.get(row, blank) for row in range(len(self.layout.records))]
+        parts = self.split(values)
+        return parts if stream.kind in ("text", "object") else [_stacked(part, stream) for part in parts]
 
 
-def _steps(totals: list[int]) -> list[int]:
+def _stacked(values: list[Any], stream: Stream) -> Array:
+    if len(shapes := {np.shape(value) for value in values if value is not None}) > 1:
+        raise RecordError(
+            f"the records of a batch must have one shape, but these have {sorted(shapes)[:3]}. "
+            "Give them one size, for images with stoker.transforms.Scale."
+        )
+    empty = np.zeros(next(iter(shapes), ()), stream.dtype)
+    return np.array([empty if value is None else value for value in values], stream.dtype)
+
+
+def _differences(totals: list[int]) -> list[int]:
     return [after - before for before, after in itertools.pairwise(totals)]
 
 

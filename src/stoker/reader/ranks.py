@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from typing import NamedTuple
 
 
@@ -19,14 +18,21 @@ def _launched() -> tuple[int | None, int]:
     jax = sys.modules.get("jax")
     if jax is not None and jax.distributed.is_initialized():
         return jax.process_index(), jax.process_count()
-    world_size = int(os.environ.get("WORLD_SIZE") or 1)
-    rank = os.environ.get("RANK")
-    return (0 if world_size == 1 else int(rank) if rank else None), world_size
+    world_size, rank = int(os.environ.get("WORLD_SIZE") or 1), os.environ.get("RANK")
+    # A script that starts its other ranks itself, as Lightning's does, has run this far as one process. They
+    # must get the answers that it got, or schedules built on the length would differ between ranks.
+    if world_size == 1 or (not rank and "NODE_RANK" in os.environ and "MASTER_PORT" in os.environ):
+        return 0, 1
+    return int(rank) if rank else None, world_size
 
 
-def likely_world_size(world_size: int | None) -> int:
-    """Return the world size as far as it is known yet."""
-    return world_size or _launched()[1]
+def for_counting(rank: int | None, world_size: int | None) -> Share:
+    """Return the share as far as it is known yet. To count steps, rank 0 can stand in for an unknown one."""
+    launched_rank, launched_size = _launched()
+    world_size = world_size or launched_size
+    if rank is None and world_size == launched_size:
+        rank = launched_rank
+    return Share(min(rank or 0, world_size - 1), world_size)
 
 
 def resolve(rank: int | None, world_size: int | None) -> Share:
@@ -43,14 +49,3 @@ def resolve(rank: int | None, world_size: int | None) -> Share:
     if not 0 <= rank < world_size:
         raise ValueError(f"{rank=} must be at least 0 and below {world_size=}")
     return Share(rank, world_size)
-
-
-def called_from(*modules: str) -> bool:
-    """Tell whether code of one of these modules is waiting for this call."""
-    return any(frame.f_globals.get("__name__") in modules for frame, _ in traceback.walk_stack(None))
-
-
-def in_loader_worker() -> bool:
-    """Tell whether this process is a worker of a PyTorch `DataLoader`."""
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and data.get_worker_info() is not None

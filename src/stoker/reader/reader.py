@@ -1,12 +1,13 @@
 """`Reader`: epochs, positions and checkpoints over a source and a packer."""
 
+import itertools
 import logging
 import operator
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,38 +16,39 @@ import numpy as np
 from stoker.core import memory, urls
 from stoker.core.batch import Batch
 from stoker.core.checks import check_choice, check_count
-from stoker.core.errors import FormatError, StokerError, amended
+from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads
 from stoker.plan.layout import Remainder
 from stoker.plan.packers import Packer
 from stoker.plan.sharing import UNEVEN_ADVICE
-from stoker.reader import checkpoint, ranks
+from stoker.reader import checkpoint, ranks, wrappers
 from stoker.reader.checkpoint import Position
 from stoker.reader.epochs import Epochs
+from stoker.reader.fill import Filler, Step
 from stoker.reader.handover import hand_over
-from stoker.reader.lightning import Expected, Sampler
 from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
+from stoker.reader.progress import Progress
 from stoker.reader.ranks import Share
-from stoker.reader.stats import Stats
-from stoker.reader.tasks import Done, Filler
+from stoker.reader.stats import Stats, check_max_errors
+from stoker.reader.tasks import Task
 from stoker.source.base import Source, is_single_pass
 
 log = logging.getLogger("stoker")
 
-_NO_DATA_LOADER = (
-    "a Reader makes its own batches, and inside a DataLoader it would repeat records or their order, or lose "
-    "some. Iterate over the reader itself, or over reader.dataloader(workers=N)."
-)
+Tasks = Callable[[Filler], Generator[Task, None, None]]
+# Runs tasks on threads, or in worker processes, which start from the random key.
+Runner = Callable[[Tasks, Filler, int], Generator[list[Step], None, None]]
 
 
 class Reader:
     """Batches of a source, one epoch for each pass. Batch `k` depends only on the arguments and the epoch.
 
     `window_frames` shuffles within windows of that many frames, which keeps reads near sequential; for a
-    streaming source it is the size of the buffer. `rank` and `world_size` default to those of PyTorch, JAX or
+    sequential source it is the size of the buffer. `rank` and `world_size` default to those of PyTorch, JAX or
     torchrun at first use. All ranks take equal steps: the last batches are split (`remainder="split"`) or
     left out (`"drop"`, which also drops a short batch), unless `remainder="uneven"`. `on_error="skip"` leaves
     out up to `max_errors` bad records in an epoch. `threads=0` reads on the calling thread.
@@ -92,24 +94,19 @@ class Reader:
         self._hand_over = hand_over(to, device)
         pad_values = _checked_padding(pad_values, source.streams) if pad_values else {}
         self._filler = Filler(pad_values, skip, self._hand_over)
-        self._position = Position()
-        self._pass: object | None = None  # The pass that began the epoch, if one has.
-        self._finished = False  # Whether that pass has handed over the epoch's last batch.
-        self._before = self._position  # Where that pass was before the batch that it handed over last.
-        self._looks_ahead = False  # Whether the loop holds that batch back for its next step.
+        self._progress = Progress()
         self._resolved: Share | None = None
         self._process = os.getpid()
         self.stats = Stats()
-        self._expected = Expected()
         if None not in self._given:
             ranks.resolve(*self._given)
-        self._check_before_training(ranks.likely_world_size(self._given[1]))
+        self._check_before_training(ranks.for_counting(*self._given).world_size)
 
     def _check_before_training(self, world_size: int) -> None:
         options = self._epochs.options
         if not self._epochs.sequential:
             packed = self._epochs.packed(0)
-            self._check_limit(list(packed.faults.values()))
+            check_max_errors(list(packed.faults.values()), self._max_errors)
             packed.plan.schedule(0, world_size, options.remainder)
             self._fingerprint = checkpoint.fingerprint(options, packed)
             return
@@ -128,11 +125,6 @@ class Reader:
         return self._resolved
 
     @property
-    def batch_sampler(self) -> Sampler:
-        """For Lightning, which keeps the reader's epoch in step with its own through this."""
-        return Sampler(self, sized=True)
-
-    @property
     def rank(self) -> int:
         return self._share.rank
 
@@ -143,52 +135,85 @@ class Reader:
     @property
     def epoch(self) -> int:
         """The epoch in progress, or else the next one. The first is 0."""
-        return self._position.epoch
+        return self._progress.position.epoch
+
+    @property
+    def step(self) -> int:
+        """The steps taken so far, over all epochs. After `set_epoch`, earlier epochs count as taken whole."""
+        progress = self._progress
+        if progress.step is None:
+            share = ranks.for_counting(*self._given)
+            earlier = (self._epochs.dealt(Position(epoch), share)[0] for epoch in range(self.epoch))
+            progress.step = sum(plan.schedule.all_steps for plan in earlier)
+            progress.step += sum(turn.steps for turn in progress.position.turns)
+        return progress.step
+
+    @property
+    def steps_left(self) -> int:
+        """The batches that this rank still gets in the epoch in progress, or else in the next one."""
+        return self._epochs.steps_left(self._progress.position, ranks.for_counting(*self._given))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position loaded for the same epoch stays."""
-        if _at_least(0, epoch=epoch) != self.epoch or self._pass is not None:
-            self._move_to(Position(operator.index(epoch)))
+        check_count("epoch", epoch)
+        progress = self._progress
+        progress.take_back_look()
+        if progress.open_pass is not None and epoch == self.epoch + 1:
+            progress.end_epoch()
+        elif progress.open_pass is not None or epoch != self.epoch:
+            progress.move_to(Position(operator.index(epoch)), None if epoch else 0)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch handed over, as a few hundred bytes of JSON."""
-        position = Position(self.epoch + 1) if self._finished else self._position
-        if self._looks_ahead and self._pass is not None:
-            position = self._before
-        return checkpoint.to_state(position, self._fingerprint)
+        return self._state(Position(self.epoch + 1) if self._progress.finished else self._progress.position)
+
+    def _state(self, position: Position) -> dict[str, Any]:
+        return {**checkpoint.to_state(position, self._fingerprint), "step": self._progress.step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank may have saved."""
-        position = checkpoint.from_state(state, self._fingerprint)
+        position, step = checkpoint.from_state(state, self._fingerprint), state.get("step")
+        if not (step is None or (isinstance(step, int) and step >= 0)):
+            raise StokerError(f"this is not a state from Reader.state_dict(): its step is {step!r:.60}")
         if position.turns and not self._epochs.sequential:  # A refusal comes now.
-            self._epochs.dealt(position, Share(self._given[0] or 0, ranks.likely_world_size(self._given[1])))
-        self._move_to(position)
+            self._epochs.dealt(position, ranks.for_counting(*self._given))
+        self._progress.move_to(position, step)
 
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch: the one in progress, or else the next."""
-        return self._epochs.dealt(self._position, self._share)[0].schedule.steps
+        return self._epochs.dealt(self._progress.position, ranks.for_counting(*self._given))[0].schedule.steps
 
     def __bool__(self) -> bool:
         return True
 
     def __getitem__(self, k: int) -> Batch:
         """Return batch `k` of the epoch in progress, or else of the next one. The position does not move."""
-        if ranks.called_from("torch.utils.data._utils.fetch"):
-            raise TypeError(_NO_DATA_LOADER)
+        if wrappers.called_from(wrappers.PYTORCH_INDEXING):
+            raise TypeError(wrappers.NO_DATA_LOADER)
         self._hand_over.begin()
-        whole, rest = self._epochs.dealt(self._position, self._share)
+        whole, rest = self._epochs.dealt(self._progress.position, self._share)
         k = range(whole.schedule.steps)[operator.index(k)]
-        skipped = whole.schedule.steps - rest.schedule.steps
-        filled = whole.fill(self._filler, k) if k < skipped else rest.fill(self._filler, k - skipped)
-        for error in filled.skipped.values():
+        taken = whole.schedule.steps - rest.schedule.steps
+        step = whole.fill(self._filler, k) if k < taken else rest.fill(self._filler, k - taken)
+        for error in step.skipped:
             log.warning("skipped a bad record: %s", error)
-        return self._hand_over.deliver(filled.batch)
+        assert step.batch is not None
+        return self._hand_over.deliver(step.batch)
 
     def __iter__(self) -> Generator[Batch, None, None]:
-        threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
-        return self._new_pass(
-            lambda: prefetch(self._epochs.tasks(self._position, self._share, self._filler), threads)
-        )
+        return self._batches(self._on_threads)
+
+    def steps(self, n: int) -> Generator[Batch, None, None]:
+        """Yield batches from the present position, on through the epochs, until `step` is `n`.
+
+        The next epoch's first batches are ready before this one ends.
+
+        >>> from stoker import Sequences, from_arrays
+        >>> reader = Reader(from_arrays(x=np.arange(4)), Sequences(2))
+        >>> [(reader.epoch, reader.step) for _ in reader.steps(3)], len(list(reader.steps(5)))
+        ([(0, 1), (0, 2), (1, 3)], 2)
+        """
+        return self._batches(self._on_threads, until=n)
 
     def __repr__(self) -> str:
         return f"<Reader of {self._epochs.options.packer}, epoch {self.epoch}>"
@@ -203,101 +228,102 @@ class Reader:
         hides the length, for a trainer that would take every epoch to be as long as the first.
         """
         if _at_least(0, workers=workers) and is_single_pass(self._epochs.source):
-            raise ValueError("each worker must open the stream itself, but this one can be read only once")
+            raise ValueError("each worker must open the source itself, but this one can be read only once")
         with needs_extra("torch"):
-            from stoker.reader.workers import results_from_workers
+            from stoker.reader.workers import in_workers
+        wrappers.load_trainer_modules()
+        runner = partial(in_workers, workers, multiprocessing_context) if workers else self._on_threads
+        return Loader(self, runner, sized=sized)
 
-        start = partial(self._start, results_from_workers, workers, multiprocessing_context)
-        return Loader(self, partial(self._new_pass, start) if workers else self.__iter__, sized)
-
-    def _start(
-        self, results: Callable[..., Generator[Done, None, None]], *options: Any
-    ) -> Generator[Done, None, None]:
-        return results(self._epochs, self._position, self._share, self._filler, *options)
+    def _on_threads(self, tasks: Tasks, filler: Filler, key: int) -> Generator[list[Step], None, None]:
+        threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
+        return prefetch(tasks(filler), threads)
 
     def _refuse_data_loader(self) -> None:
         """Refuse to be wrapped where every worker would read the same, or where the batches are dealt again."""
         shared_by_workers = os.getpid() != self._process or self._given[0] is None
-        if (shared_by_workers and ranks.in_loader_worker()) or (
-            self.world_size > 1 and ranks.called_from("accelerate.data_loader")
+        if (shared_by_workers and wrappers.in_loader_worker()) or (
+            self.world_size > 1 and wrappers.called_from(wrappers.ACCELERATE_SHARDING)
         ):
-            raise TypeError(_NO_DATA_LOADER)
+            raise TypeError(wrappers.NO_DATA_LOADER)
 
-    def _new_pass(self, start: Callable[[], Generator[Done, None, None]]) -> Generator[Batch, None, None]:
-        if self._finished:  # A loop that counts its steps never asks for the batch after the last.
-            self._move_to(Position(self.epoch + 1))
-        return self._run(start)
+    def _batches(self, runner: Runner, *, until: int | None = None) -> Generator[Batch, None, None]:
+        if self._progress.finished:  # A loop that counts its steps never asks for the batch after the last.
+            self._progress.end_epoch()
+        return self._pass(runner, _at_least(0, n=until))
 
-    def _move_to(self, position: Position) -> None:
-        self._position, self._pass, self._finished = position, None, False
-
-    def _run(self, start: Callable[[], Generator[Done, None, None]]) -> Generator[Batch, None, None]:
-        """Hand over the batches of one pass, and keep the position and the statistics."""
+    def _pass(self, runner: Runner, until: int | None) -> Generator[Batch, None, None]:
+        """Hand over the batches of one epoch, or up to step `until`, and keep the position and the statistics."""
         self._refuse_data_loader()
         self._hand_over.begin()
-        if self._pass is not None:
-            self._move_to(Position(self.epoch + 1))
-        this, world_size, number = object(), self.world_size, -1
-        began = resumed = time.perf_counter()
-        self.stats = Stats()
+        progress, share, this_pass = self._progress, self._share, object()
+        if until is None:
+            progress.begin_pass(share.world_size)
+        else:
+            progress.take_back_look()
+            if self.step >= until:
+                return
+        tasks = partial(_tasks, self._epochs, progress.position, share, runs_on=until is not None)
+        self.stats, epoch = Stats(), self.epoch
+        key = int(EpochSeed(self._epochs.options.seed, epoch).key("workers"))
+        began = asked = time.perf_counter()
         try:
-            with closing(start()) as results:
-                for outline, first, batches, error in results:
-                    if outline.number != number:
-                        number = outline.number
-                        self.stats.left_out += Counter(outline.left_out)
-                        self._count_skipped(outline.faults)
-                    last_step = outline.steps - 1 if outline.last and not outline.idle_steps else -1
-                    for step, filled in enumerate(batches, first):
-                        if filled.skipped:
-                            self._count_skipped(filled.skipped.values())
-                        batch, self._before = self._hand_over.deliver(filled.batch), self._position
-                        self._position = self._position.advanced(world_size, 1, outline.seen)
-                        self._pass, self._finished = this, step == last_step
-                        self.stats._add(filled, began, resumed)
+            with closing(runner(tasks, replace(self._filler), key)) as results:
+                for step in itertools.chain.from_iterable(results):
+                    if step.error:
+                        raise step.error
+                    if epoch != self.epoch:
+                        self.stats, epoch, began = Stats(), self.epoch, asked
+                    if step.skipped or step.left_out:
+                        self.stats._report(step, self._max_errors)
+                    batch = None if step.batch is None else self._hand_over.deliver(step.batch)
+                    progress.advance(step, share.world_size, this_pass)
+                    if batch is not None:
+                        if until is not None:
+                            progress.before_look = None
+                        self.stats._add(step, began, asked)
                         yield batch
-                        resumed = time.perf_counter()
-                        if self._pass is not this:
-                            if step == last_step:
+                        asked = time.perf_counter()
+                        if progress.open_pass is not this_pass:
+                            if step.last and until is None:
                                 return
                             raise RuntimeError(
                                 "the reader was moved or iterated anew while this pass was running"
                             )
-                    if error:
-                        raise error
-                    if outline.idle_steps and first + len(batches) >= outline.steps:
-                        self._position = self._position.advanced(world_size, outline.idle_steps, outline.seen)
-            self._move_to(Position(self.epoch + 1))
-            self._looks_ahead = False
+                    if step.last:
+                        if until is not None and not progress.position.turns:
+                            raise StokerError(f"epoch {epoch} has no steps, so step {until} is never reached")
+                        progress.end_epoch()
+                    if until is not None and self.step >= until:
+                        return
         finally:
-            if self._pass is this and self._finished:
-                self._move_to(Position(self.epoch + 1))
+            if progress.open_pass is this_pass and progress.finished:
+                progress.end_epoch()
+            elif progress.open_pass is this_pass and until is not None:
+                progress.move_to(progress.position, progress.step)  # Whatever comes next goes on from here.
             memory.release()
 
-    def _count_skipped(self, errors: Iterable[FormatError]) -> None:
-        known = {str(error) for error in self.stats.skipped}  # The frames of one record are in many batches.
-        for error in errors:
-            if str(error) not in known:
-                log.warning("skipped a bad record: %s", error)
-                self.stats.skipped.append(error)
-                self.stats.left_out["bad"] += 1
-        self._check_limit(self.stats.skipped)
 
-    def _check_limit(self, errors: list[FormatError]) -> None:
-        if self._max_errors is not None and len(errors) > self._max_errors:
-            problem = f"{errors[-1].problem} That makes {len(errors)} bad records, above max_errors={self._max_errors}."
-            raise amended(errors[-1], problem=problem)
+def _tasks(
+    epochs: Epochs, position: Position, share: Share, filler: Filler, *, runs_on: bool
+) -> Generator[Task, None, None]:
+    yield from epochs.tasks(position, share, filler)
+    for epoch in itertools.count(position.epoch + 1) if runs_on else ():
+        yield from epochs.tasks(Position(epoch), share, filler)
 
 
 class Loader:
     """A reader's batches from worker processes. It is no `DataLoader`, so no framework shards it again."""
 
-    def __init__(self, reader: Reader, batches: Callable[[], Iterator[Batch]], sized: bool) -> None:
-        self.reader, self._batches, self._sized = reader, batches, sized
-        self.batch_sampler = Sampler(reader, sized=sized)
+    def __init__(self, reader: Reader, runner: Runner, *, sized: bool) -> None:
+        self.reader, self._runner, self._sized = reader, runner, sized
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self._batches()
+    def __iter__(self) -> Generator[Batch, None, None]:
+        return self.reader._batches(self._runner)
+
+    def steps(self, n: int) -> Generator[Batch, None, None]:
+        """As `Reader.steps`. The workers live through all its epochs."""
+        return self.reader._batches(self._runner, until=n)
 
     def __len__(self) -> int:
         if not self._sized:
@@ -318,6 +344,15 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.reader.load_state_dict(state)
+
+
+def reader_of(loader: Reader | Loader) -> Reader:
+    return loader.reader if isinstance(loader, Loader) else loader
+
+
+def state_within_epoch(reader: Reader) -> dict[str, Any]:
+    """Return the state for a trainer that resumes in the same epoch after its last batch, with none left."""
+    return reader._state(reader._progress.position)
 
 
 def _at_least(lowest: int, **option: int | None) -> int | None:

@@ -1,11 +1,14 @@
 """What a reader has done."""
 
+import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from stoker.core.errors import FormatError
-from stoker.reader.fill import Filled
+from stoker.core.errors import FormatError, amended
+from stoker.reader.fill import Step
+
+log = logging.getLogger("stoker")
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Stats:
     waited_seconds: float = 0.0  # How long the training loop waited for batches.
     left_out: Counter[str] = field(default_factory=Counter)
     skipped: list[FormatError] = field(default_factory=list)
+    _known: set[str] = field(default_factory=set, repr=False)  # The frames of one record are in many batches.
 
     @property
     def padding(self) -> float:
@@ -34,14 +38,24 @@ class Stats:
     def frames_per_second(self) -> float:
         return self.frames / self.seconds if self.seconds else 0.0
 
-    def _add(self, filled: Filled, began: float, asked: float) -> None:
+    def _add(self, step: Step, began: float, asked: float) -> None:
         now = time.perf_counter()
         self.batches += 1
-        self.records += filled.rows
-        self.frames += filled.frames
-        self.padded_frames += filled.padded_frames
+        self.records += step.rows
+        self.frames += step.frames
+        self.padded_frames += step.padded_frames
         self.seconds = now - began
         self.waited_seconds += now - asked
+
+    def _report(self, step: Step, max_errors: int | None) -> None:
+        self.left_out += Counter(step.left_out)
+        for error in step.skipped:
+            if (text := str(error)) not in self._known:
+                log.warning("skipped a bad record: %s", text)
+                self._known.add(text)
+                self.skipped.append(error)
+                self.left_out["bad"] += 1
+        check_max_errors(self.skipped, max_errors)
 
     def __str__(self) -> str:
         left_out = ", ".join(f"{count:,} ({reason})" for reason, count in self.left_out.items()) or "nothing"
@@ -51,3 +65,9 @@ class Stats:
             f"{self.frames_per_second:,.0f} frames a second\n"
             f"left out: {left_out}"
         )
+
+
+def check_max_errors(errors: list[FormatError], max_errors: int | None) -> None:
+    if max_errors is not None and len(errors) > max_errors:
+        problem = f"{errors[-1].problem} That makes {len(errors)} bad records, above {max_errors=}."
+        raise amended(errors[-1], problem=problem)

@@ -1,140 +1,47 @@
-"""A stretch is a run of one rank's steps over one table: a whole epoch, or one buffer of a stream."""
+"""One rank's steps over one table, as tasks. The table is a whole epoch, or one buffer of a sequential source."""
 
-import time
-from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from stoker.core.arrays import Ints, runs
-from stoker.core.batch import Batch
-from stoker.core.errors import FormatError
-from stoker.plan.layout import Layout, Schedule
-from stoker.reader.fill import Filled, fill_batches, find_faults
+from stoker.plan.layout import Schedule
+from stoker.reader.fill import Filler, Step
 from stoker.reader.packing import Packed
 from stoker.reader.windows import Window
-from stoker.source.table import Table
 
-# Batches are filled several at a time while that takes less than this, and their data is no larger.
-_TASK_SECONDS = 0.008
-_TASK_BYTES = 14 << 20
-_TASK_BATCHES = 256
+Task = Callable[[], list[Step]]
+
 _STEPS_LOOKED_AT = 32  # At a time, to find a window's records.
 
 
-@dataclass(frozen=True)
-class Filler:
-    """How batches are made, whatever they hold."""
-
-    pad_values: Mapping[str, float]
-    skip: bool
-    hand_over: Callable[[Batch], Batch]
-
-    def fill(self, table: Table, layout: Layout, by: str) -> tuple[list[Filled], Exception | None]:
-        """Return the batches up to the first that fails, and its error."""
-        done: list[Filled] = []
-        try:
-            done = fill_batches(table, layout, by, self.pad_values)
-        except Exception as error:
-            failure = error
-        else:
-            return [filled._replace(batch=self.hand_over(filled.batch)) for filled in done], None
-        try:
-            faults: dict[int, FormatError] = {}
-            for k in range(len(layout)):
-                done.append(self._fill_one(table, layout.batch(k), by, faults))
-        except Exception as error:
-            return done, error
-        # An error that does not come again may be a race in a user's function: never hide it.
-        return (done, None) if faults else ([], failure)
-
-    def _fill_one(self, table: Table, layout: Layout, by: str, known: dict[int, FormatError]) -> Filled:
-        faults = find_faults(table, layout.without(list(known)), by, skip=self.skip)
-        known.update(faults)
-        [filled] = fill_batches(table, layout.without(list(known)), by, self.pad_values)
-        return filled._replace(batch=self.hand_over(filled.batch), skipped=faults)
-
-
-class Pace:
-    """How many batches a task should fill. Their bits do not depend on that, so it can follow the clock."""
-
-    span = 1
-
-    def fill(
-        self, filler: Filler, table: Table, layout: Layout, by: str
-    ) -> tuple[list[Filled], Exception | None]:
-        began = time.thread_time()
-        batches, error = filler.fill(table, layout, by)
-        if batches:
-            size = sum(getattr(data, "nbytes", 0) for data, _ in batches[0].batch.values())
-            by_time = _TASK_SECONDS * len(batches) / max(time.thread_time() - began, 1e-6)
-            self.span = max(int(min(by_time, _TASK_BYTES / max(size, 1), 4 * len(batches), _TASK_BATCHES)), 1)
-        return batches, error
-
-
-class Outline(NamedTuple):
-    """What the training loop's side needs to know of a stretch."""
-
-    number: int
-    steps: int
-    idle_steps: int  # Those that only other ranks take, after its last.
-    last: bool  # Whether the epoch ends with it.
-    seen: str
-    left_out: Mapping[str, int]
-    faults: list[FormatError]
-
-
-class Done(NamedTuple):
-    """The result of one task."""
-
-    outline: Outline
-    first: int
-    batches: list[Filled]
-    error: Exception | None
-
-
 @dataclass(eq=False)
-class Stretch:
+class RankPlan:
     packed: Packed
     schedule: Schedule
     first: int = 0  # The first step that is still to be taken.
-    last: bool = True
-    seen: str = ""  # For a stream, a digest of the records read so far.
-    number: int = 0
-    _pace: Pace = field(default_factory=Pace, init=False)
+    last: bool = True  # Whether the epoch ends with this table.
+    seen: str = ""  # For a sequential source, a digest of the records read so far.
     _windows: dict[int, Window] = field(default_factory=dict, init=False)
 
-    def from_step(self, first: int) -> "Stretch":
-        return replace(self, first=first)
-
-    @cached_property
-    def outline(self) -> Outline:
-        schedule, packed = self.schedule, self.packed
-        idle = max(schedule.all_steps - max(schedule.steps, self.first), 0)
-        left_out = {**packed.table.left_out, **{f"dropped {unit}": n for unit, n in schedule.dropped.items()}}
-        return Outline(
-            self.number, schedule.steps, idle, self.last, self.seen, left_out, list(packed.faults.values())
-        )
-
-    def tasks(self, filler: Filler, *, paced: bool) -> Generator[Callable[[], Done], None, None]:
-        """Yield the tasks that fill the remaining steps, in order. There is at least one."""
-        step, steps = self.first, self.schedule.steps
-        if step >= steps:
-            yield partial(Done, self.outline, step, [], None)
-        while step < steps:
-            run_end = int(self._runs[np.searchsorted(self._runs, step, "right")])
-            stop = min(step + (self._pace.span if paced else 1), run_end)
+    def tasks(self, filler: Filler) -> Generator[Task, None, None]:
+        """Yield the tasks for the remaining steps, in order. The first also reports what is left out."""
+        schedule, step = self.schedule, self.first
+        if step >= schedule.steps:
+            yield partial(self._run, filler, None, step, step)
+        while step < schedule.steps:
+            stop = min(step + filler.span, int(self._runs[np.searchsorted(self._runs, step, "right")]))
             yield partial(self._run, filler, self._window(step, read_ahead=True), step, stop)
             step = stop
 
-    def fill(self, filler: Filler, step: int) -> Filled:
-        """Return the batch of any one step."""
-        done = self._run(filler, self._window(step, read_ahead=False), step, step + 1)
-        if done.error:
-            raise done.error
-        return done.batches[0]
+    def fill(self, filler: Filler, step: int) -> Step:
+        """Return any one step."""
+        [filled] = self._fill(filler, self._window(step, read_ahead=False), step, step + 1)
+        if filled.error:
+            raise filled.error
+        return filled
 
     @cached_property
     def _runs(self) -> Ints:
@@ -186,9 +93,27 @@ class Stretch:
         on_disk = self.packed.records.on_disk
         return None if on_disk is None else np.argsort(on_disk)
 
-    def _run(self, filler: Filler, window: Window | None, start: int, stop: int) -> Done:
+    def _run(self, filler: Filler, window: Window | None, start: int, stop: int) -> list[Step]:
+        schedule, packed = self.schedule, self.packed
+        steps = self._fill(filler, window, start, stop) if start < stop else []
+        if start == self.first:
+            dropped = {f"dropped {unit}": count for unit, count in schedule.dropped.items()}
+            faults = list(packed.faults.values())
+            steps.insert(0, Step(skipped=faults, left_out={**packed.table.left_out, **dropped}, count=0))
+        if stop >= schedule.steps:
+            if schedule.all_steps > stop:
+                steps.append(Step(count=schedule.all_steps - stop))
+            steps[-1].last = self.last
+        for step in steps if self.seen else ():
+            step.seen = self.seen
+        return steps
+
+    def _fill(self, filler: Filler, window: Window | None, start: int, stop: int) -> list[Step]:
         layout = self.schedule.layout(start, stop)
+        if filler.reseed:  # Its first rows name a step, on whichever rank and world size it is taken.
+            firsts = () if layout.starts is None else layout.starts[:8].tolist()
+            rows = (*layout.records[:8].tolist(), *firsts)
+            filler.reseed(self.packed.records.draw.key("step", *rows))
         if window:
             window.prepare(layout.records)
-        table = window.table if window else self.packed.table
-        return Done(self.outline, start, *self._pace.fill(filler, table, layout, self.packed.by))
+        return filler.fill(window.table if window else self.packed.table, layout, self.packed.by)

@@ -6,6 +6,7 @@ turn. The position stays in the parent.
 
 import itertools
 import pickle
+import random
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -19,11 +20,9 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from stoker.core.batch import Batch
 from stoker.core.errors import StokerError
-from stoker.reader.checkpoint import Position
-from stoker.reader.epochs import Epochs
+from stoker.reader.fill import Filler, Step
 from stoker.reader.prefetch import prefetch
-from stoker.reader.ranks import Share
-from stoker.reader.tasks import Done, Filler
+from stoker.reader.tasks import Task
 
 _SHARED_BYTES = 1 << 18  # Above this, shared memory is quicker than a pipe.
 
@@ -53,23 +52,26 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
-@dataclass(eq=False)
-class _Work(IterableDataset[Done | Exception]):
-    epochs: Epochs
-    position: Position
-    share: Share
-    filler: Filler
+def _seed_globals(key: np.uint64) -> None:
+    """Seed the generators that users' functions draw on without asking for one."""
+    random.seed(int(key))
+    np.random.seed([int(key) >> 32, int(key) & 0xFFFFFFFF])
+    torch.default_generator.manual_seed(int(key))
 
-    def __iter__(self) -> Iterator[Done | Exception]:
+
+@dataclass(eq=False)
+class _Work(IterableDataset[list[Step]]):
+    tasks: Callable[[], Generator[Task, None, None]]
+
+    def __iter__(self) -> Iterator[list[Step]]:
         worker = get_worker_info()
         assert worker is not None
-        with closing(self.epochs.tasks(self.position, self.share, self.filler, paced=False)) as tasks:
+        with closing(self.tasks()) as tasks:
             try:
                 for task in itertools.islice(tasks, worker.id, None, worker.num_workers):
-                    done = task()
-                    yield done._replace(error=done.error and _portable(done.error))
+                    yield [replace(step, error=step.error and _portable(step.error)) for step in task()]
             except Exception as error:
-                yield _portable(error)
+                yield [Step(error=_portable(error))]
 
 
 def _portable(error: Exception) -> Exception:
@@ -84,37 +86,34 @@ def _portable(error: Exception) -> Exception:
     return portable
 
 
-def results_from_workers(
-    epochs: Epochs, position: Position, share: Share, filler: Filler, workers: int, context: Any
-) -> Generator[Done, None, None]:
-    """Yield the results of an epoch's tasks. The workers end when the generator does."""
+def in_workers(
+    workers: int,
+    context: Any,
+    tasks: Callable[[Filler], Generator[Task, None, None]],
+    filler: Filler,
+    key: int,
+) -> Generator[list[Step], None, None]:
+    """Yield the results of the tasks. The workers end when the generator does."""
 
-    def hand_over(done: Done) -> Done:
-        return done._replace(
-            batches=[each._replace(batch=filler.hand_over(each.batch)) for each in done.batches]
-        )
-
-    def arrivals() -> Generator[Callable[[], Done], None, None]:
-        work = _Work(epochs, position, share, replace(filler, hand_over=_for_travel))
+    def arrivals() -> Generator[Task, None, None]:
+        work = _Work(partial(tasks, replace(filler, hand_over=_for_travel, reseed=_seed_globals)))
         # A generator of its own keeps the loader from drawing on the user's random numbers.
         options = {
             "collate_fn": _unchanged,
             "multiprocessing_context": context,
-            "generator": torch.Generator(),
+            "generator": torch.Generator().manual_seed(key),
         }
-        results: Any = iter(DataLoader(work, batch_size=None, num_workers=workers, **options))
-        seen: dict[int, str] = {}
+        results, seen = iter(DataLoader(work, batch_size=None, num_workers=workers, **options)), ""
         try:
-            for done in results:
-                if isinstance(done, Exception):
-                    raise done
-                if seen.setdefault(done.outline.number, done.outline.seen) != done.outline.seen:
+            for steps in results:
+                if steps[0].left_out is not None:  # A new buffer begins.
+                    seen = steps[0].seen
+                elif steps[0].seen != seen and not steps[0].error:
                     raise StokerError(
-                        "the workers get different records from the stream; it must repeat exactly"
+                        "the workers get different records from the source; it must repeat exactly"
                     )
-                yield partial(hand_over, done)
+                yield partial(filler.handed_over, steps)
         finally:
-            # PyTorch has no public way, and otherwise waits until no traceback refers to the iterator.
-            results._shutdown_workers()
+            del results  # Its workers end with it, and a traceback would keep this frame alive.
 
     return prefetch(arrivals(), 1)
