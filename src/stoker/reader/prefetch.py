@@ -1,16 +1,16 @@
 """Running tasks ahead of the training loop, on threads, with their results in order."""
 
+import operator
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, TypeVar
 
+from stoker.core.threads import map_on_threads
+
 T = TypeVar("T")
 
-_PREFIX = "stoker-fill"
 _PATIENCE_SECONDS = 2.0
 
 
@@ -20,27 +20,9 @@ def prefetch(tasks: Generator[Callable[[], T], None, None], threads: int) -> Gen
     An error arrives in its turn, after all earlier results. Closing the generator ends the threads.
     """
     with closing(tasks):
-        if not threads:
-            yield from (task() for task in tasks)
-            return
-        pool, pending = ThreadPoolExecutor(threads, _PREFIX), deque[Future[T]]()
-
-        def submit(count: int) -> None:
-            try:
-                pending.extend(pool.submit(task) for _, task in zip(range(count), tasks, strict=False))
-            except Exception as error:
-                pending.append(Future())
-                pending[-1].set_exception(error)
-
-        try:
-            submit(threads + 1 + threads // 4)
-            while pending:
-                pending[0].exception()  # Waits.
-                submit(1)
-                yield pending.popleft().result()
-        finally:
-            # The garbage collector may close this generator on one of its own threads.
-            pool.shutdown(wait=not threading.current_thread().name.startswith(_PREFIX), cancel_futures=True)
+        yield from map_on_threads(
+            operator.call, tasks, threads, ahead=threads + 1 + threads // 4, name="stoker-fill"
+        )
 
 
 def read_ahead(items: Callable[[threading.Event], Iterator[T]]) -> Generator[T, None, None]:
