@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from stoker import egs
 from stoker.cli import egs_making
 from stoker.cli.egs_options import Option, Options, boolean, integer, real
-from stoker.cli.egs_tasks import TASK_OPTIONS, in_parts, shuffle_all
 
 if TYPE_CHECKING:
     from stoker.egs.summary import Summary
+
+log = logging.getLogger("stoker")
 
 
 class Command(NamedTuple):
@@ -31,14 +32,40 @@ class Command(NamedTuple):
     script: bool = False
 
 
-def program(name: str) -> Callable[..., "Summary"]:
-    """Return the function of `stoker.egs`, loaded when called. Like Kaldi, it runs an scp's commands."""
-    return partial(_call, name)
-
-
-def _call(name: str, /, *arguments: str, **options: Any) -> "Summary":
-    summary: Summary = getattr(egs, name)(*arguments, allow_commands=True, **options)
+def _call(name: str, /, *arguments: Any, **options: Any) -> "Summary":
+    """Run the function of `stoker.egs`, once or for each part. Like Kaldi, it runs an scp's commands."""
+    function = getattr(egs, name)
+    if name != "shuffle_all" and not options.keys().isdisjoint(_TASKS):
+        if "parts" not in options:
+            raise ValueError("--jobs and --scheduler share out parts; say how many there are with --parts")
+        function = partial(egs.in_parts, function)
+    summary: Summary = function(*arguments, allow_commands=True, **options)
     return summary
+
+
+def _make(name: str, /, *arguments: str, kind: str | None, **options: Any) -> "Summary":
+    """Run a command that works on graphs. Unless it runs as tasks, it uses several cores."""
+    if options.keys().isdisjoint(("jobs", "scheduler")):
+        from stoker.core.threads import default_threads
+
+        options.setdefault("processes", min(default_threads(), egs_making.MOST_THREADS))
+    if "ivectors" in options:
+        options["online_ivectors"] = options.pop("ivectors")
+    return _call(name, *arguments, **options)
+
+
+def _get(*arguments: str, kind: str | None, **options: Any) -> "Summary":
+    if kind == "plain" and len(arguments) > 3:
+        log.error("expected FEATS POSTERIORS OUT, but got %d arguments", len(arguments))
+        return egs.Summary()
+    if kind == "plain" and "num_pdfs" not in options:
+        raise ValueError("the option --num-pdfs is required")
+    graph = arguments[0] if len(arguments) > 3 else None
+    return _make("get", *arguments[-3:], kind=kind, normalization_fst=graph, **options)
+
+
+def _shuffle_all(*arguments: str, **options: Any) -> "Summary":
+    return _call("shuffle_all", arguments[:-1], arguments[-1], **options)
 
 
 def _pair(name: str) -> dict[str, str]:
@@ -51,7 +78,7 @@ def _frame(text: str) -> int | str | None:
 
 def _obsolete(name: str) -> dict[str, Option]:
     def warn(_: str) -> None:
-        logging.getLogger("stoker").warning("the option --%s is obsolete and has no effect", name)
+        log.warning("the option --%s is obsolete and has no effect", name)
 
     return {name: Option(warn, "obsolete; has no effect", passed=False)}
 
@@ -63,7 +90,12 @@ def _combine(count: str, *folders: str, **options: Any) -> "Summary":
 
 
 _TWO, _MANY = range(2, 3), 1 << 30
-_LAST = slice(-1, None)
+_OWN = "stoker"  # No kind of egs, so no link offers the option.
+_TASKS = {
+    "parts": Option(integer, "how many parts there are; JOB in a name stands for 1, 2, ...", only=_OWN),
+    "jobs": Option(integer, "run the parts on so many processes here (1)", only=_OWN),
+    "scheduler": Option(str, "run the parts on the Dask cluster at this address", only=_OWN),
+}
 _SRAND = {"srand": Option(integer, "seed of the random numbers (0)")}
 
 COMMANDS = {
@@ -71,7 +103,7 @@ COMMANDS = {
         "Copy egs, deal them to several outputs, or change their times, context, weight or output name.",
         "IN OUT [OUT ...]",
         range(2, _MANY),
-        partial(in_parts, program("copy"), "copy", slice(1, None)),
+        partial(_call, "copy"),
         {
             "keep-proportion": Option(real, "how many times each eg is written, on average (1)"),
             "random": Option(boolean, "pick each eg's output at random, not by turns (false)"),
@@ -82,7 +114,7 @@ COMMANDS = {
             "left-context": Option(integer, "input frames to keep before the first output (-1: all)"),
             "right-context": Option(integer, "input frames to keep after the last output (-1: all)"),
             "frame": Option(_frame, "keep one target of a plain eg: its t, or 'random'", only="plain"),
-            **TASK_OPTIONS,
+            **_TASKS,
         },
         _pair("copy"),
     ),
@@ -90,7 +122,7 @@ COMMANDS = {
         "Write egs in a random order.",
         "IN OUT",
         _TWO,
-        program("shuffle"),
+        partial(_call, "shuffle"),
         {**_SRAND, "buffer-size": Option(integer, "egs to hold for a partial shuffle (0: a whole one)")},
         _pair("shuffle"),
     ),
@@ -98,15 +130,15 @@ COMMANDS = {
         "Shuffle the egs of many archives, which a glob may name, into --parts others.",
         "IN [IN ...] OUT",
         range(2, _MANY),
-        shuffle_all,
-        {**_SRAND, "memory-mb": Option(integer, "the egs that a task may hold (128)"), **TASK_OPTIONS},
+        _shuffle_all,
+        {**_SRAND, "memory-mb": Option(integer, "the egs that a task may hold (128)"), **_TASKS},
         {},
     ),
     "subset": Command(
         "Write some of the egs, chosen at random.",
         "IN OUT",
         _TWO,
-        program("subset"),
+        partial(_call, "subset"),
         {
             "n": Option(integer, "how many egs to keep (1000)"),
             **_SRAND,
@@ -119,7 +151,7 @@ COMMANDS = {
         "Merge egs of one shape into minibatches.",
         "IN OUT",
         _TWO,
-        program("merge"),
+        partial(_call, "merge"),
         {
             "minibatch-size": Option(str, "as in 128,64 or 1:32,64 or 150=64/300=32 (chain 64, plain 256)"),
             "compress": Option(boolean, "compress the merged matrices (false)"),
@@ -133,16 +165,16 @@ COMMANDS = {
         "Cut utterances into egs: plain ones from posteriors, given --num-pdfs, or else chain ones.",
         "[NORMALIZATION_FST] FEATS TARGETS OUT",
         range(3, 5),
-        partial(in_parts, egs_making.get, "get", _LAST),
-        egs_making.GET_OPTIONS | TASK_OPTIONS,
+        _get,
+        egs_making.GET_OPTIONS | _TASKS,
         _pair("get"),
     ),
     "normalize": Command(
         "Add the costs of the normalization graph to chain egs.",
         "NORMALIZATION_FST IN OUT",
         range(3, 4),
-        partial(in_parts, egs_making.normalize, "normalize", _LAST),
-        egs_making.NORMALIZE_OPTIONS | TASK_OPTIONS,
+        partial(_make, "normalize"),
+        egs_making.NORMALIZE_OPTIONS | _TASKS,
         {"nnet3-chain-normalize-egs": "chain"},
     ),
     "combine": Command(

@@ -1,15 +1,8 @@
-"""The options of `stoker egs get` and `normalize`, and their translation into the functions' arguments."""
+"""The options of `stoker egs get` and `normalize`."""
 
-import logging
-from typing import TYPE_CHECKING, Any
-
-from stoker import egs
 from stoker.cli.egs_options import Option, boolean, integer, real
 
-if TYPE_CHECKING:
-    from stoker.egs.summary import Summary
-
-_MOST_PROCESSES = 4  # By default. Recipes run many of these commands side by side.
+MOST_THREADS = 4  # By default. Recipes run many of these commands side by side.
 
 
 def _widths(text: str) -> list[int] | None:
@@ -26,7 +19,7 @@ def _chain(option: Option) -> Option:
 
 NORMALIZE_OPTIONS = {
     "normalization-fst-scale": Option(real, "multiplies the costs of the normalization graph (1)"),
-    "processes": Option(integer, f"how many work on graphs (the cores, up to {_MOST_PROCESSES})"),
+    "processes": Option(integer, f"how many work on graphs (the cores, up to {MOST_THREADS})"),
 }
 GET_OPTIONS = {
     "num-pdfs": Option(integer, "columns of the targets; needed for plain egs", only="plain"),
@@ -50,26 +43,3 @@ GET_OPTIONS = {
     "srand": _chain(Option(integer, "seed of the random numbers (0)")),
     **{name: _chain(option) for name, option in NORMALIZE_OPTIONS.items()},
 }
-
-
-def _with_defaults(options: dict[str, Any]) -> dict[str, Any]:
-    from stoker.core.threads import default_threads
-
-    return {"processes": min(default_threads(), _MOST_PROCESSES), "allow_commands": True, **options}
-
-
-def get(*arguments: str, kind: str | None, **options: Any) -> "Summary":
-    if kind == "plain" and len(arguments) > 3:
-        logging.getLogger("stoker").error(
-            "expected FEATS POSTERIORS OUT, but got %d arguments", len(arguments)
-        )
-        return egs.Summary()
-    if kind == "plain" and "num_pdfs" not in options:
-        raise ValueError("the option --num-pdfs is required")
-    options = {"online_ivectors" if name == "ivectors" else name: value for name, value in options.items()}
-    normalization = arguments[0] if len(arguments) > 3 else None
-    return egs.get(*arguments[-3:], normalization_fst=normalization, **_with_defaults(options))
-
-
-def normalize(*arguments: str, kind: str | None, **options: Any) -> "Summary":
-    return egs.normalize(*arguments, **_with_defaults(options))

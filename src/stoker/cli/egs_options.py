@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from stoker.io.lines import read_text
+
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
@@ -60,8 +62,7 @@ def _split(argument: str) -> tuple[str, str | None]:
 
 def _config_lines(path: str) -> list[str]:
     try:
-        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-            return [text for line in file if (text := line.partition("#")[0].strip())]
+        return [text for line in read_text(path).split("\n") if (text := line.partition("#")[0].strip())]
     except OSError as error:
         raise ValueError(f"cannot read the config file {path!r}: {error.strerror}") from None
 

@@ -6,9 +6,9 @@ Names load on first use, so that the commands that only move bytes never import 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from stoker.egs.array_jobs import in_parts as in_parts
     from stoker.egs.combining import combine as combine
     from stoker.egs.copying import copy as copy
-    from stoker.egs.dealing import shuffle_all as shuffle_all
     from stoker.egs.examples import ChainOutput as ChainOutput
     from stoker.egs.examples import Compressed as Compressed
     from stoker.egs.examples import Example as Example
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from stoker.egs.examples import Io as Io
     from stoker.egs.examples import read as read
     from stoker.egs.examples import write as write
+    from stoker.egs.external_shuffle import shuffle_all as shuffle_all
     from stoker.egs.making.getting import get as get
     from stoker.egs.making.normalizing import normalize as normalize
     from stoker.egs.merging import merge as merge
-    from stoker.egs.parts import in_parts as in_parts
     from stoker.egs.shuffling import shuffle as shuffle
     from stoker.egs.shuffling import subset as subset
     from stoker.egs.summary import Summary as Summary
@@ -28,11 +28,11 @@ _HOMES = {
     "combine": "combining",
     "copy": "copying",
     "get": "making.getting",
-    "in_parts": "parts",
+    "in_parts": "array_jobs",
     "merge": "merging",
     "normalize": "making.normalizing",
     "shuffle": "shuffling",
-    "shuffle_all": "dealing",
+    "shuffle_all": "external_shuffle",
     "subset": "shuffling",
     "Summary": "summary",
     **dict.fromkeys(("ChainOutput", "Compressed", "Example", "Graph", "Io", "read", "write"), "examples"),

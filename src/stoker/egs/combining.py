@@ -1,5 +1,6 @@
 """`combine_egs.sh`: one egs directory for several languages, made of lists that point into theirs."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -7,15 +8,17 @@ from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
 from stoker.egs.summary import Summary, log
+from stoker.formats.kaldi.egs.folders import archive_count
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.specifiers import decode_name
+from stoker.io.lines import decode_text, numbered_lines
 from stoker.io.output import Outputs
 
 _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
 _SUBSETS = ("combine", "train_diagnostic", "valid_diagnostic")
 _CONTEXTS = ("left_context", "right_context", "left_context_initial", "right_context_final")
 
-Block = tuple[int, int, int]  # A language, and the first and stop of its lines.
+Lines = tuple[int, int, int]  # A language, and the first and stop of its lines.
 
 
 def _read(path: Path) -> bytes:
@@ -25,43 +28,33 @@ def _read(path: Path) -> bytes:
         raise StokerError(f"cannot read {path}: {error.strerror}; is that a whole egs directory?") from None
 
 
-def _clean(text: bytes) -> bytes:
-    return text.removeprefix(b"\xef\xbb\xbf").strip()
-
-
-def _archive_count(folder: Path) -> int:
-    path = folder / "info/num_archives"
-    text = _clean(_read(path))
-    if not (text.isdigit() and len(text) < 8 and int(text)):
-        raise FormatError(f"expected a number of archives, but found {text[:20]!r}", file=str(path))
-    return int(text)
+def _setting(path: Path) -> str:
+    return decode_text(_read(path), str(path)).strip()
 
 
 def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
     """Return the first language's settings by file name, once the other languages are seen to agree."""
     names = ["cmvn_opts", *(f"info/{name}" for name in ("feat_dim", "ivector_dim", *_CONTEXTS))]
-    if _clean(_read(folders[0] / "info/ivector_dim")) != b"0":
+    if _setting(folders[0] / "info/ivector_dim") != "0":
         names.append("info/final.ie.id")
-    settings = {name: _read(folders[0] / name) for name in names}
-    for folder in folders[1:]:
-        for name, wanted in settings.items():
-            if not (folder / name).is_file():
-                log.warning(
-                    "%s is missing, so it cannot be compared with %s", folder / name, folders[0] / name
-                )
-            elif (found := _clean(_read(folder / name))) != _clean(wanted):
-                raise StokerError(
-                    f"{folder / name} has {decode_name(found)!r}, but {folders[0] / name} has "
-                    f"{decode_name(_clean(wanted))!r}; make all languages' egs with the same settings"
-                )
-    return settings | {"info/frames_per_eg": _read(folders[0] / "info/frames_per_eg")}
+    settings = {name: _read(folders[0] / name) for name in (*names, "info/frames_per_eg")}
+    for folder, name in itertools.product(folders[1:], names):
+        wanted = _setting(first := folders[0] / name)
+        if not (folder / name).is_file():
+            log.warning("%s is missing, so it cannot be compared with %s", folder / name, first)
+        elif (found := _setting(folder / name)) != wanted:
+            raise StokerError(
+                f"{folder / name} has {found!r}, but {first} has {wanted!r}; "
+                "make all languages' egs with the same settings"
+            )
+    return settings
 
 
 def _read_lists(paths: list[Path]) -> list[list[bytes]]:
     """Return each language's lines, once it is sure that no key is in two languages."""
     lists, owners = [], dict[bytes, int]()
     for language, path in enumerate(paths):
-        lines = [line for raw in _clean(_read(path)).splitlines() if (line := raw.strip())]
+        lines = [line for _, line in numbered_lines([_read(path)], str(path))]
         for line in lines:
             key, *place = line.split(None, 1)
             if not place:
@@ -77,9 +70,9 @@ def _read_lists(paths: list[Path]) -> list[list[bytes]]:
     return lists
 
 
-def _deal(totals: list[int], archives: int, block_size: int) -> list[list[Block]]:
+def _allot(totals: list[int], archives: int, block_size: int) -> list[list[Lines]]:
     """Return the blocks of each archive. The language with the largest share of its lines left goes next."""
-    taken, dealt = [0] * len(totals), []
+    taken, allotted = [0] * len(totals), []
     for archives_left in range(archives, 0, -1):
         count = round((sum(totals) - sum(taken)) / block_size / archives_left)
         blocks = []
@@ -89,20 +82,20 @@ def _deal(totals: list[int], archives: int, block_size: int) -> list[list[Block]
             first, taken[language] = taken[language], min(taken[language] + block_size, totals[language])
             if first < taken[language]:
                 blocks.append((language, first, taken[language]))
-        dealt.append(blocks)
-    return dealt
+        allotted.append(blocks)
+    return allotted
 
 
-def _deal_to_all(totals: list[int], archives: int, block_size: int, name: str) -> list[list[Block]]:
-    """Deal with a block so small that no archive stays empty, for training fails on an empty one."""
+def _allot_to_all(totals: list[int], archives: int, block_size: int, name: str) -> list[list[Lines]]:
+    """Allot with a block so small that no archive stays empty, for training fails on an empty one."""
     if sum(totals) < archives:
         raise StokerError(f"the {name}.scp files have {sum(totals)} egs, too few to fill {archives} list(s)")
     size = block_size
-    while not all(dealt := _deal(totals, archives, size)):
+    while not all(allotted := _allot(totals, archives, size)):
         size = min(size // 2, sum(totals) // archives)
     if size < block_size:
         log.warning("blocks of %d egs would leave a list empty; using blocks of %d", block_size, size)
-    return dealt
+    return allotted
 
 
 def _spell_weights(weights: Sequence[float | str] | None, count: int) -> list[bytes]:
@@ -117,7 +110,7 @@ def _spell_weights(weights: Sequence[float | str] | None, count: int) -> list[by
 
 
 def _list_files(
-    names: tuple[str, str, str], blocks: list[Block], lists: list[list[bytes]], weights: list[bytes]
+    names: tuple[str, str, str], blocks: list[Lines], lists: list[list[bytes]], weights: list[bytes]
 ) -> dict[str, bytes]:
     scp, outputs, weighted = [], [], []
     for language, first, stop in blocks:
@@ -152,7 +145,7 @@ def combine(
     if any(source.resolve() == target.resolve() for source in sources):
         raise ValueError(f"{target} is one of the inputs, whose lists would be lost; name a new directory")
     prefix = _PREFIXES[kind or ("chain" if (sources[0] / "cegs.scp").exists() else "plain")]
-    archives, languages = sum(map(_archive_count, sources)), b"%d\n" % len(sources)
+    archives, languages = sum(map(archive_count, sources)), b"%d\n" % len(sources)
     files = _shared_settings(sources) | {"info/num_archives": b"%d\n" % archives, "info/num_tasks": languages}
     with Outputs() as outputs:
 
@@ -171,7 +164,7 @@ def combine(
         for name, lists in every.items():
             totals = [len(lines) for lines in lists]
             if name != prefix:
-                (blocks,) = _deal(totals, 1, block_size)
+                (blocks,) = _allot(totals, 1, block_size)
                 write(
                     _list_files(
                         (f"{name}.scp", f"{name}.output.ark", f"{name}.weight.ark"), blocks, lists, weights
@@ -179,7 +172,7 @@ def combine(
                 )
                 files |= {f"info/{name}.num_archives": b"1\n", f"info/{name}.num_tasks": languages}
             elif stage <= 0:
-                for i, blocks in enumerate(_deal_to_all(totals, archives, block_size, name), 1):
+                for i, blocks in enumerate(_allot_to_all(totals, archives, block_size, name), 1):
                     names = f"{name}.{i}.scp", f"{name}.output.{i}.ark", f"{name}.weight.{i}.ark"
                     write(_list_files(names, blocks, lists, weights))
                 summary.read = summary.written = sum(totals)

@@ -12,8 +12,8 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
 from stoker.egs.making.blocks import Block
+from stoker.egs.making.objects import Posterior
 from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats
-from stoker.egs.making.tables import Posterior
 from stoker.egs.making.utterances import Inputs, Utterance
 from stoker.formats.kaldi.egs.graphs import BadGraphError
 from stoker.formats.kaldi.egs.indexes import Indexes, encode_indexes

@@ -12,7 +12,7 @@ from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.egs.making import _kernels
-from stoker.egs.making.tables import Posterior
+from stoker.egs.making.objects import Posterior
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import graphs, sparse
 from stoker.formats.kaldi.egs.matrices import dense

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from stoker.core.errors import FormatError
-from stoker.egs.making.tables import Posterior, PosteriorAt, SupervisionAt, cropped, matrix_at, vector_at
+from stoker.egs.making.objects import Posterior, PosteriorAt, SupervisionAt, cropped, matrix_at, vector_at
 from stoker.egs.summary import Summary
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.parse import Matrix, Supervision

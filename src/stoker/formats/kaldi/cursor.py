@@ -22,8 +22,7 @@ CUT_SHORT = "The file looks cut short; copy or write it again"
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:[ \t]|(?=[\r\n]))" % _MOST_WORD_BYTES)
 _PAIRS = rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}"
-_BOM = b"\xef\xbb\xbf"
-_GZIP_MAGIC = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
 
@@ -138,11 +137,6 @@ class Cursor:
                 raise FormatError(f"{what} has no end; the file is damaged")
             self.fill(2 * (len(self.data) - self.at) + 1)
 
-    def skip_byte_order_mark(self) -> None:
-        if self.peek(2) in (b"\xff\xfe", b"\xfe\xff"):
-            raise FormatError("this is UTF-16; save it as UTF-8", file=self.name)
-        self.at += len(_BOM) * (self.peek(len(_BOM)) == _BOM)
-
     def skip_space(self) -> bytes:
         """Move to the next byte that is not white space and return it, or nothing at the end."""
         while self.fill(1):
@@ -163,7 +157,7 @@ class Cursor:
                     return self.take(len(rest), what)
                 if _WORD.fullmatch(rest + b" ") or not rest:
                     raise FormatError(f"the data ends in {what}, at {shown(rest)}. {CUT_SHORT}")
-                advice = "; unzip it, or give it a name that ends in .gz" * rest.startswith(_GZIP_MAGIC)
+                advice = "; unzip it, or give it a name that ends in .gz" * rest.startswith(GZIP_MAGIC)
                 raise FormatError(f"expected {what}, but found {shown(rest)}{advice}")
         self.at = found.end()
         return found[1]
@@ -272,7 +266,7 @@ def open_cursor(place: Place) -> Iterator[Cursor]:
             cursor = _in_descriptor(0, place.name)
         else:
             cursor = _in_file(stack, place.target)
-            if place.target.endswith(".gz") and cursor.peek(2) == _GZIP_MAGIC:  # Kaldi zips by no ending.
+            if place.target.endswith(".gz") and cursor.peek(2) == GZIP_MAGIC:  # Kaldi zips by no ending.
                 from stoker.io.sequential import GZIP, unpacked
 
                 blocks = unpacked(place.name, blocks_at(cursor, _CHUNK_BYTES), GZIP, 1 << 22)

@@ -12,6 +12,7 @@ from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi.inputs import blocks_from
 from stoker.io.files import PathLike
+from stoker.io.lines import mark_size
 
 MOST_MODEL_BYTES = 1 << 28  # Of the transition model alone; the network after it is not read.
 MOST_TRANSITIONS = 1 << 26
@@ -38,10 +39,9 @@ def read_transition_model(name: PathLike) -> TransitionModel:
         end = _END.search(data, max(len(data) - len(block) - 16, 0))
         if end or b"<TransitionModel>" not in data[:4096] or len(data) > MOST_MODEL_BYTES:
             break
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):
-        raise FormatError("this is UTF-16; save it as UTF-8.", file=name)
+    start = mark_size(data, name)
     try:
-        text = bytes(data[: end.start()] if data and end else b"")
+        text = bytes(data[start : end.start()] if data and end else b"")
         return _number_transitions(*(_parse_binary(text) if text.startswith(b"\0B") else _parse_text(text)))
     except (ValueError, IndexError, KeyError, OverflowError, struct.error):
         problem = "this does not start with a whole Kaldi transition model. Give a file such as final.mdl."
@@ -49,7 +49,7 @@ def read_transition_model(name: PathLike) -> TransitionModel:
 
 
 def _parse_text(data: bytes) -> tuple[_Topology, Ints]:
-    topology_text, _, rest = data.decode("utf-8-sig").partition("</Topology>")
+    topology_text, _, rest = data.decode().partition("</Topology>")
     topology = {}
     for entry in topology_text.split("<TopologyEntry>")[1:]:
         phones = entry.partition("<ForPhones>")[2].partition("</ForPhones>")[0].split()

@@ -8,7 +8,7 @@ from contextlib import ExitStack, nullcontext
 from typing import IO, Any, Generic, Self, TypeVar, cast
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.formats.kaldi.cursor import Cursor, open_cursor, placed, shown, written_real
+from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor, placed, shown, written_real
 from stoker.formats.kaldi.specifiers import (
     Place,
     Range,
@@ -19,11 +19,12 @@ from stoker.formats.kaldi.specifiers import (
     parse_rxfilename,
     split_entry,
 )
+from stoker.io.lines import mark_size, numbered_lines
 
 T = TypeVar("T")
 log = logging.getLogger("stoker")
 
-_MOST_OPEN_FILES, _MOST_LINE_BYTES = 64, 1 << 20
+_MOST_OPEN_FILES = 64
 _KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 
 
@@ -54,35 +55,26 @@ read_float = Word(written_real, lambda cursor: cursor.real("a number"))
 read_token = Word(decode_name, lambda cursor: decode_name(cursor.word("a name")))
 
 
-def script_lines(cursor: Cursor) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield the number, key and file name of each line of an scp that is not blank."""
-    cursor.skip_byte_order_mark()
-    number, more = 0, True
-    while more:
-        more = cursor.fill(_MOST_LINE_BYTES)
-        end = cursor.data.rfind(b"\n", cursor.at) + 1 if more else len(cursor.data)
-        lines = cursor.take(max(end - cursor.at, 0), "lines")
-        if b"\0" in lines or (more and not lines):
-            raise FormatError("this is not an scp; for an archive, say 'ark:'", file=cursor.name)
-        for line in lines.splitlines():
-            number += 1
-            fields = line.split(None, 1)
-            if len(fields) == 2:
-                yield number, fields[0], fields[1].rstrip()
-            elif fields:
+def read_script(name: str) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yield the number, key and place of each line of the scp that an rxfilename names."""
+    with open_cursor(parse_rxfilename(name)) as cursor:
+        refuse_archive(cursor.peek(256), cursor.name)
+        for number, line in numbered_lines(blocks_at(cursor, 1 << 16), cursor.name):
+            if len(fields := line.split(None, 1)) < 2:
                 problem = f"expected a key and a file name, but found {shown(line)}"
                 raise FormatError(problem, file=cursor.name, line=number)
+            yield number, fields[0], fields[1]
 
 
-def read_script(name: str) -> Iterator[tuple[int, bytes, bytes]]:
-    """Yield the `script_lines` of the scp that an rxfilename names."""
-    with open_cursor(parse_rxfilename(name)) as cursor:
-        yield from script_lines(cursor)
+def refuse_archive(head: bytes, file: str) -> None:
+    if b" \0B" in head:
+        raise FormatError("this is an archive, not an scp. Name it with 'ark:' instead of 'scp:'.", file=file)
 
 
 def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple[bytes, T]]:
     """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
-    cursor.skip_byte_order_mark()
+    size = mark_size(cursor.peek(3), cursor.name)
+    cursor.at += size
     if isinstance(parse, Word):
         yield from parse.plain_lines(cursor)
     while True:

@@ -10,6 +10,7 @@ from stoker.core.arrays import Array, Bytes, Ints, first_true
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.grammar import EXPECTED
+from stoker.formats.kaldi.reading import refuse_archive
 from stoker.formats.kaldi.specifiers import command_refusal
 from stoker.io.files import Files
 from stoker.io.lines import line_number, split_lines
@@ -86,8 +87,7 @@ def _parse(
         return FormatError(problem, file=name, line=line, key=ids[i][:200])
 
     name = lists.paths[file]
-    if not offset and b" \0B" in data[:256].tobytes():
-        raise FormatError("this is an archive, not a list. Name it with 'ark:' instead of 'scp:'.", file=name)
+    refuse_archive(data[:256].tobytes(), name)
     lines = split_lines(data, name)
     ids, values = lines.split()
     places = split_places(values)

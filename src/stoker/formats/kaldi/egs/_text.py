@@ -1,4 +1,4 @@
-"""Kernels that print and parse the two bulky parts of a text eg: matrices and graphs."""
+"""Kernels for the two bulky parts of a text eg: matrices and graphs."""
 
 import numpy as np
 
@@ -8,19 +8,6 @@ from stoker.core.arrays import Array, Bytes
 from stoker.core.jit import inline, kernel
 
 _TAB, _NEWLINE, _SPACE, _SEMICOLON = 9, 10, 32, 59
-
-
-@kernel
-def print_rows(values: Array, columns: int, out: Bytes) -> int:
-    """Print the flat `values`, each row on a new line. Return the number of bytes."""
-    at = 0
-    for first in range(0, len(values), columns):
-        out[at], out[at + 1], out[at + 2] = _NEWLINE, _SPACE, _SPACE
-        at += 3
-        for i in range(first, first + columns):
-            at = print_float(out, at, values[np.uint64(i)]) + 1
-            out[np.uint64(at - 1)] = _SPACE
-    return at
 
 
 @kernel

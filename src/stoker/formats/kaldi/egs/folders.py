@@ -4,10 +4,9 @@ import os
 import re
 from typing import NamedTuple
 
-from stoker.core.errors import StokerError
-from stoker.formats.kaldi.inputs import inputs_named
+from stoker.core.errors import FormatError, StokerError
 from stoker.formats.kaldi.specifiers import specifier_of
-from stoker.io.files import PathLike
+from stoker.io.lines import read_text
 
 
 class EgsTables(NamedTuple):
@@ -20,18 +19,28 @@ class EgsTables(NamedTuple):
     weights: tuple[str, ...] = ()
 
 
+def _count(text: str, file: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", text.strip()):
+        raise FormatError(f"expected the number of archives, but found {text.strip()[:20]!r}", file=file)
+    return int(text)
+
+
+def archive_count(folder: str | os.PathLike[str]) -> int:
+    path = os.path.join(folder, "info/num_archives")
+    try:
+        return _count(read_text(path, 100), path)
+    except OSError as error:
+        raise StokerError(f"cannot read {path}: {error.strerror}; is that a whole egs directory?") from None
+
+
 def _numbered(folder: str, entries: set[str], pattern: str) -> list[str]:
     """Return the paths that `pattern` gives for 1, 2 and so on, if there are any."""
     head, _, tail = pattern.partition("{}")
     found = (re.fullmatch(rf"{re.escape(head)}([1-9]\d{{0,6}}){re.escape(tail)}", entry) for entry in entries)
     count = max((int(match[1]) for match in found if match), default=0)
     # The count matters both ways: an archive may be missing, and an earlier run may have left more.
-    if count and os.path.isfile(info := os.path.join(folder, "info/num_archives")):
-        with open(info, encoding="utf-8-sig", errors="replace") as file:
-            text = file.read(100).strip()
-        if not re.fullmatch(r"[1-9][0-9]{0,6}", text):
-            raise StokerError(f"{info} should hold the number of archives, but has {text!r}")
-        count = int(text)
+    if count and os.path.isfile(os.path.join(folder, "info/num_archives")):
+        count = archive_count(folder)
     return [os.path.join(folder, pattern.format(i + 1)) for i in range(count)]
 
 
@@ -63,11 +72,13 @@ def _in_folder(folder: str, subset: str | None) -> EgsTables:
     raise StokerError(f"{folder} is not an egs directory: it has no {wanted}")
 
 
-def find_tables(egs: PathLike, subset: str | None = None) -> EgsTables:
+def find_tables(egs: str | os.PathLike[str], subset: str | None = None) -> EgsTables:
     name = os.fspath(egs)
     if os.path.isdir(os.path.expanduser(name)):
         return _in_folder(os.path.expanduser(name), subset)
     if subset is not None:
         raise ValueError(f"{subset=} needs an egs directory, and {name!r} is none")
+    from stoker.formats.kaldi.inputs import inputs_named  # `combine` needs no NumPy.
+
     table = specifier_of(egs)
     return EgsTables(table.kind, inputs_named(table.name), table.permissive)

@@ -15,7 +15,8 @@ from typing import TypeVar
 import numpy as np
 
 from stoker.core.arrays import offsets_of
-from stoker.core.errors import FormatError, StokerError, amended
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.faults import Faults
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.cursor import Cursor, placed
@@ -34,7 +35,7 @@ from stoker.formats.kaldi.reading import (
 from stoker.formats.kaldi.script import ScriptBlock, read_scripts
 from stoker.formats.kaldi.specifiers import ReadSpecifier, encode_name
 from stoker.io.files import Files
-from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.index import Index
 from stoker.io.scans import Advance, map_scans
 
 T = TypeVar("T")
@@ -207,15 +208,15 @@ def index_scripts(tables: EgsTables, allow_commands: bool) -> Index:
     )
     files = Files.open([*paths, *paths[-1:]] or tables.names[:1])
     files = files.spooling({len(files) - 1: filter(None, _scan_entries(scan, lines, files, found))})
-    index, faults = scan.index(files), dict(sorted(scan.faults.items()))
-    if faults and not tables.permissive and (not found or len(faults) > MOST_FAULTS):
-        entry, error = next(iter(faults.items()))
-        raise amended(error, key=lines.ids[entry])
+    index, faults = (
+        scan.index(files),
+        Faults(lines.ids, lenient=tables.permissive).merge(scan.faults).checked(),
+    )
     rows = np.zeros(len(lines.ids), np.int64)  # A faulty entry borrows the facts of a sound one.
     rows[np.array(found)] = np.arange(len(found))
     entries = np.arange(len(rows))
     if tables.permissive:
-        for error in faults.values():
+        for error in scan.faults.values():
             scan.forgive(error)
         entries, faults = np.sort(found), {}
     arrays = {name: values[rows[entries]] for name, values in index.arrays.items()}

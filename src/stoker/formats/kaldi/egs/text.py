@@ -7,6 +7,7 @@ import numpy as np
 
 from stoker.core._printing import FLOAT_BYTES
 from stoker.core.errors import FormatError
+from stoker.core.printing import print_rows
 from stoker.formats.kaldi.cursor import shown
 from stoker.formats.kaldi.egs import _graphs, _text, graphs, matrices, sparse
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
@@ -76,12 +77,10 @@ def _print_payload(slot: Slot, payload: Payload) -> Payload:
     if form == SPARSE:
         printed = b"".join([_print_sparse_row(row, columns) for row in sparse.split_rows(payload)])
         return b"rows=%d %s\n" % (rows, printed)
-    if not columns:
+    if not (rows and columns):
         return b" [ ]\n"
-    out = np.empty(rows * (columns * (FLOAT_BYTES + 1) + 3) + 4, np.uint8)
-    end = 2 + _text.print_rows(matrices.dense(form, rows, columns, payload).reshape(-1), columns, out[2:])
-    out.data[:2], out.data[end : end + 2] = b" [", b"]\n"
-    return out.data[: end + 2]
+    printed = print_rows(matrices.dense(form, rows, columns, payload), ending=" \n ", exact=False)
+    return b"".join((b" [\n ", printed.data.data[:-2], b"]\n"))
 
 
 def _spell(item: Item) -> bytes:

@@ -25,19 +25,22 @@ def unpack_integers(data: Bytes, counts: Ints, out: Ints, at: Ints) -> int:
 
 
 @kernel
-def map_integers(out: Ints, at: Ints, counts: Ints, lowest: int, limit: int, table: Ints) -> tuple[int, int]:
-    """Check that runs of `out` lie in `lowest .. limit`, and look them up if there is a table.
-
-    Return the first bad run and its value, or -1.
-    """
+def find_outside(ids: Ints, at: Ints, counts: Ints, lowest: int, limit: int) -> tuple[int, int]:
+    """Return the first run of `ids` that has a value outside `lowest .. limit` and that value, or -1."""
     for run in range(len(counts)):
-        target = out[at[run] : at[run] + counts[run]]
-        for i in range(len(target)):
-            if not lowest <= target[i] < limit:
-                return run, target[i]
-            if len(table):
-                target[i] = table[np.uint64(target[i])]
+        for value in ids[at[run] : at[run] + counts[run]]:
+            if not lowest <= value < limit:
+                return run, value
     return -1, 0
+
+
+@kernel
+def look_up(ids: Ints, at: Ints, counts: Ints, table: Ints) -> None:
+    """Replace runs of checked `ids` with their entries in `table`."""
+    for run in range(len(counts)):
+        target = ids[at[run] : at[run] + counts[run]]
+        for i in range(len(target)):
+            target[i] = table[np.uint64(target[i])]
 
 
 @kernel

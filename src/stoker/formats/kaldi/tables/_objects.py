@@ -12,6 +12,7 @@ from stoker.core._numbers import parse_float
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 from stoker.formats.kaldi.tables import codes as c
+from stoker.io._line_kernels import MARK_BYTES, is_mark
 
 Numbers = NDArray[np.float64]
 Found = tuple[int, int, int, int, int, int]
@@ -135,10 +136,8 @@ def _fixed(data: Bytes, at: int, end: int, limit: int, kind: int) -> Found:
         return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
     elif kind <= c.VECTOR:
         token = _int32(data, at)
-        if token & 0xFFFF00 == (0x204D00 if kind == c.MATRIX else 0x205600) and first in (
-            70,
-            68,
-        ):  # "FM ", "DV "
+        letter = 0x204D00 if kind == c.MATRIX else 0x205600
+        if token & 0xFFFF00 == letter and first in (70, 68):  # "FM ", "DV "
             form, header = c.FLOATS if first == 70 else c.DOUBLES, 13 if kind == c.MATRIX else 8
         elif kind == c.MATRIX and token & 0xFFFFFF == 0x204D43:  # "CM "
             form, header = 1, 19
@@ -187,8 +186,8 @@ def _object(data: Bytes, at: int, end: int, limit: int, kind: int, numbers: Numb
 def _key(data: Bytes, at: int, end: int, limit: int) -> tuple[int, int, int]:
     """Return the status, start and end of the next key. Start and end are equal at the end of the file."""
     while at < end:
-        if data[at] == 0xEF and at + 2 < end and data[at + 1] == 0xBB and data[at + 2] == 0xBF:
-            at += 3
+        if is_mark(data, at, end):
+            at += MARK_BYTES
         elif _is_blank(data[at]):
             at += 1
         else:
@@ -210,50 +209,48 @@ def _note(
 
 
 @kernel
-def scan(
-    data: Bytes,
-    starts: Ints,
-    ends: Ints,
-    limits: Ints,
-    kind: int,
-    found: Ints,
-    numbers: Numbers,
-    row_ends: Ints,
-) -> int:
-    """Fill rows of `found` and return their number.
+def scan_archive(data: Bytes, limit: int, kind: int, keyed: bool, found: Ints) -> int:
+    """Fill rows of `found` up to the first record that is not good, and return their number.
 
-    With more `starts` than `ends`, walk an archive from `starts[0]` up to its first record that is not good,
-    passing over bodies that lie beyond the data; `starts[1]` tells whether the first object has a key.
-    Otherwise read one object at each start, and put their numbers and rows one after another.
+    Bodies that lie beyond the data are passed over. Unless `keyed`, the first object has no key.
     """
-    walking = len(starts) > len(ends)
-    at, count, used, rows_used = starts[0] if walking else 0, 0, 0, 0
-    while count < len(found):
-        end, limit = ends[0 if walking else count], limits[0 if walking else count]
-        at = at if walking else starts[count]
+    at, end, no_numbers, no_rows = int(np.int64(0)), len(data), np.empty(0), np.empty(0, np.int64)
+    for count in range(len(found)):
         status, key, key_end = c.GOOD, at, at
-        if walking and (count or starts[1]):
+        if count or keyed:
             status, key, key_end = _key(data, at, end, limit)
             if status == c.GOOD and key == key_end:
-                break
+                return count
             if status == c.CUT and kind == c.TEXT:
                 status = c.GOOD  # A last line with no words and no newline.
             at = key_end + (status == c.GOOD and key_end < end and data[key_end] not in (_NEWLINE, _RETURN))
         body, form, rows, columns = at, 0, 0, 0
-        room, row_room = numbers[used:], row_ends[rows_used:]
         if status == c.GOOD:
-            status, body, at, form, rows, columns = _object(data, at, end, limit, kind, room, row_room)
+            status, body, at, form, rows, columns = _object(data, at, end, limit, kind, no_numbers, no_rows)
         _note(found[count], status, key, key_end, body, at, form, rows, columns)
-        count += 1
-        if status != c.GOOD and walking:
-            break
+        if status != c.GOOD:
+            return count + 1
+    return len(found)
+
+
+@kernel
+def scan_objects(
+    data: Bytes, bounds: Ints, limits: Ints, kind: int, found: Ints, numbers: Numbers, row_ends: Ints
+) -> None:
+    """Fill a row of `found` for the object in each range, and put their numbers and rows one after another."""
+    used = rows_used = 0
+    for i in range(len(found)):
+        at, room, row_room = bounds[i], numbers[used:], row_ends[rows_used:]
+        status, body, end, form, rows, columns = _object(
+            data, at, bounds[i + 1], limits[i], kind, room, row_room
+        )
+        _note(found[i], status, at, at, body, end, form, rows, columns)
         if status == c.GOOD and kind == c.POSTERIOR and rows_used + rows <= len(row_ends):
-            for i in range(rows):
-                row_room[i] += used // 2
+            for row in range(rows):
+                row_room[row] += used // 2
             used, rows_used = 2 * row_room[rows - 1] if rows else used, rows_used + rows
         elif status == c.GOOD and kind != c.POSTERIOR:
             used += rows * columns
-    return count
 
 
 @kernel
@@ -262,7 +259,7 @@ def hop(
 ) -> int:
     """Walk binary records of at least `least` bytes in an open file, reading only their heads into `heads`.
 
-    Row `i` of `found` counts from byte `bases[i]`. Return the number of rows; `scan` takes over from there.
+    Row `i` of `found` counts from byte `bases[i]`. Return the number of rows; `scan_archive` takes over from there.
     """
     for count in range(len(found)):
         data, limit = heads[count], total - base

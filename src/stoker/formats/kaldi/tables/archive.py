@@ -15,7 +15,7 @@ from stoker.core.progress import progress
 from stoker.core.strings import Strings, decode
 from stoker.core.urls import is_url
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
+from stoker.formats.kaldi.tables.entries import Entries, entries_of, index_of
 from stoker.formats.kaldi.tables.kinds import detect_kind
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyless, walk
 from stoker.io.files import Files
@@ -40,9 +40,10 @@ def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
         kind = kind_in_file(files, filled[0], 0, keyed=keyed) if filled else c.MATRIX
     with progress("Indexing", int(files.sizes.sum())) as advance:
         results = list(map_scans(partial(_index_file, files, kind, permissive), filled, files, advance))
-    ids = Strings.concat([ids for parts, _ in results for ids, _ in parts])
-    arrays = joined([entries for parts, _ in results for _, entries in parts])
-    return Index(ids, files, arrays, {"kind": kind, "damage": [damage for _, damage in results if damage]})
+    ids = Strings.concat([ids for runs, _ in results for ids, _ in runs])
+    index = index_of(ids, files, [entries for runs, _ in results for _, entries in runs], kind)
+    index.facts["damage"] += [damage for _, damage in results if damage]
+    return index
 
 
 def kind_in_file(files: Files, file: int, offset: int, *, keyed: bool) -> int:
@@ -56,7 +57,7 @@ def _index_file(
     files: Files, kind: int, permissive: bool, file: int, advance: Callable[[int], None]
 ) -> tuple[list[tuple[Strings, Entries]], str | None]:
     name, total = files.paths[file], int(files.sizes[file])
-    parts, base, size = [], 0, _FIRST_BYTES
+    runs, base, size = [], 0, _FIRST_BYTES
     while base < total:
         data = files.read_range(file, base, size)
         keyed = bool(base) or not is_keyless(data)
@@ -64,23 +65,23 @@ def _index_file(
         if not len(found):
             break
         good = found[found[:, c.STATUS] == c.GOOD]
-        parts.append((_keys(data, good, None if keyed else name), entries_of(good, file, base)))
+        runs.append((_keys(data, good, None if keyed else name), entries_of(good, file, base)))
         if found[-1, c.STATUS] > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):
             error = describe(found[-1], data, total - base, kind, name, base)
             if not permissive:
                 raise error
-            return parts, str(error)
+            return runs, str(error)
         step = int(good[-1, c.END]) if len(good) else 0
         size = _SCAN_BYTES if step else size * 4
         if kind <= c.ALIGNMENT and step > _LARGE_RECORD * len(good):
-            step += _hop(files, file, base + step, kind, parts)
+            step += _hop(files, file, base + step, kind, runs)
         base += step
         advance(step)
-    return parts, None
+    return runs, None
 
 
-def _hop(files: Files, file: int, start: int, kind: int, parts: list[tuple[Strings, Entries]]) -> int:
-    """Add a run of large records from byte `start` of a local file to `parts`, and return its size."""
+def _hop(files: Files, file: int, start: int, kind: int, runs: list[tuple[Strings, Entries]]) -> int:
+    """Add a run of large records from byte `start` of a local file to `runs`, and return its size."""
     from stoker.formats.kaldi.tables._objects import hop
 
     if files.spooled_at[file] >= 0 or is_url(files.paths[file]):
@@ -94,7 +95,7 @@ def _hop(files: Files, file: int, start: int, kind: int, parts: list[tuple[Strin
         return 0
     found, entries = found[:count], entries_of(found[:count], file, bases[:count])
     found[:, c.KEY : c.KEY_END + 1] += np.arange(count)[:, None] * _HEAD_BYTES
-    parts.append((_keys(heads.reshape(-1), found, None), entries))
+    runs.append((_keys(heads.reshape(-1), found, None), entries))
     return int(bases[count - 1] + found[-1, c.END]) - start
 
 
@@ -124,7 +125,7 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
         good = found[(found[:, c.STATUS] == c.GOOD) & (found[:, c.END] <= len(data))]
         if len(good):
             ids = _keys(data, good, None if keyed else name or "-")
-            yield Index(ids, Files.in_memory(name, data), entries_of(good, 0, 0), {"kind": kind})
+            yield index_of(ids, Files.in_memory(name, data), [entries_of(good, 0, 0)], kind)
         if not len(found):
             return
         if found[-1, c.STATUS] > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):

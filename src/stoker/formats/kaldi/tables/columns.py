@@ -19,6 +19,7 @@ from stoker.formats.kaldi.tables.objects import read_objects
 from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
 from stoker.source.file_columns import InFiles
+from stoker.source.places import Need
 
 
 class TableColumn(InFiles):
@@ -31,15 +32,15 @@ class TableColumn(InFiles):
             arrays[key] for key in ("file", "offsets", "sizes", "forms")
         )
         self.lengths = arrays["rows"] if stream.timed else ones(len(self.forms))
-        self.used_forms = np.flatnonzero(np.bincount(self.forms)[1:]) + 1  # Faults have form 0.
-        self.sliceable = bool(np.isin(self.used_forms, (c.FLOATS, c.DOUBLES, c.TAGGED)).all())
+        self.used_forms = index.facts["forms"]
+        self.sliceable = {*self.used_forms} <= {c.FLOATS, c.DOUBLES, c.TAGGED}
 
     def error(self, record: int, problem: str) -> FormatError:
         return FormatError(problem, file=self.files.paths[self.file[record]], byte=self.offsets[record])
 
     def by_form(self, pieces: Pieces, at: Ints) -> Iterator[tuple[int, Pieces, Ints]]:
         if len(self.used_forms) == 1:
-            yield int(self.used_forms[0]), pieces, at
+            yield self.used_forms[0], pieces, at
             return
         forms = self.forms[pieces.records]
         for form in np.unique(forms).tolist():
@@ -61,14 +62,14 @@ class TableColumn(InFiles):
 class FloatColumn(TableColumn, DenseColumn):
     """Matrices, vectors and single floats. A vector is read as a matrix of one column."""
 
-    def warm(self, records: Ints, memo: Memo) -> None:
+    def needs(self, records: Ints) -> list[Need]:
         files, offsets, sizes = self.ranges(records)
         if "first_rows" in self.arrays:  # A range may be a small part of a long recording.
             plain = np.isin(self.forms[records], (c.FLOATS, c.DOUBLES))
             row_bytes = sizes // np.maximum(self.arrays["stored_rows"][records], 1)
             offsets = offsets + plain * row_bytes * self.arrays["first_rows"][records]
             sizes = np.where(plain, row_bytes * self.arrays["rows"][records], sizes)
-        self.files.warm(files, offsets, sizes)
+        return [Need(self.files, files, offsets, sizes)]
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not out.size:
@@ -149,21 +150,22 @@ class _Labels(TableColumn):
 
     def to_classes(self, records: Ints, ids: Ints, at: Ints, counts: Ints) -> None:
         """Check runs of ids, and turn transition ids into pdfs, in place."""
-        from stoker.formats.kaldi.tables._kernels import map_integers
+        from stoker.formats.kaldi.tables._kernels import find_outside, look_up
 
         if self.model is not None:
-            bad, value = map_integers(ids, at, counts, 1, len(self.model.pdfs), self.model.pdfs)
-            problem = (
-                f"the model has transition ids 1 to {len(self.model.pdfs) - 1}, but this record has {value}. "
-            )
-            problem += "Give the model that made the alignments, or leave out pdfs_from if they are pdfs."
+            bad, value = find_outside(ids, at, counts, 1, len(self.model.pdfs))
+            if bad >= 0:
+                raise self.error(
+                    records[bad],
+                    f"the model has transition ids 1 to {len(self.model.pdfs) - 1}, but this record has {value}. "
+                    "Give the model that made the alignments, or leave out pdfs_from if they are pdfs.",
+                )
+            look_up(ids, at, counts, self.model.pdfs)
         elif self.classes is not None:
-            bad, value = map_integers(ids, at, counts, 0, self.classes, np.zeros(0, np.int64))
-            problem = f"class {value} is outside 0 to {self.classes - 1}. Check classes=."
-        else:
-            return
-        if bad >= 0:
-            raise self.error(records[bad], problem)
+            bad, value = find_outside(ids, at, counts, 0, self.classes)
+            if bad >= 0:
+                problem = f"class {value} is outside 0 to {self.classes - 1}. Check classes=."
+                raise self.error(records[bad], problem)
 
 
 class IntegerColumn(_Labels, DenseColumn):

@@ -8,19 +8,20 @@ import numpy as np
 
 from stoker.core.arrays import Bytes, Ints, first_true, runs
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.inputs import blocks_from
-from stoker.formats.kaldi.script import ScriptBlock, read_scripts
+from stoker.formats.kaldi.script import ScriptBlock
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import kind_in_file
 from stoker.formats.kaldi.tables.edges import misplaced
-from stoker.formats.kaldi.tables.entries import Entries, entries_of, joined
+from stoker.formats.kaldi.tables.entries import Entries, entries_of, index_of
 from stoker.formats.kaldi.tables.objects import describe, read_objects
 from stoker.io.files import Files
-from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.index import Index
 from stoker.io.scans import map_scans
 
 R = TypeVar("R")
@@ -28,27 +29,25 @@ R = TypeVar("R")
 _HEADER_BYTES = 32
 _READ_BYTES = 1 << 23
 _BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
-_PARTS_AT_ONCE = 8
+_GROUPS_AT_ONCE = 8
 
 
-def index_scripts(lists: Files, kind: int | None, permissive: bool, allow_commands: bool) -> Index:
-    """Return the index of the objects that the lists point to. Those that cannot be read are its faults."""
-    paths, blocks = read_scripts(lists, allow_commands)
+def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, permissive: bool) -> Index:
+    """Return the index of the objects that scps point to. Those that cannot be read are its faults."""
     commands = np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()
     files = Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
     kind = _kind_of_first(files, blocks) if kind is None else kind
     ranged = any(block.ranges is not None for block in blocks)
-    ids, parts, faults = Strings.concat([block.ids for block in blocks]), [], dict[int, FormatError]()
+    ids = Strings.concat([block.ids for block in blocks])
+    measured, faults = [], Faults(ids, lenient=permissive)
     with progress("Indexing", len(ids)) as advance:
         first, measure = 0, partial(_measure, files, kind, ranged)
         for entries, errors in map_scans(measure, blocks, files, advance, here=_in_turn):
-            faults.update({first + i: error for i, error in errors.items()})
-            if faults and not permissive and (len(faults) > MOST_FAULTS or len(faults) == len(ids)):
-                faults[min(faults)].key = ids[min(faults)]
-                raise faults[min(faults)]
-            parts.append(entries)
+            faults.merge(errors, first)
+            entries["forms"][list(errors)] = 0
+            measured.append(entries)
             first += len(entries["rows"])
-    return Index(ids, files, joined(parts), {"kind": kind}, faults)
+    return index_of(ids, files, measured, kind, faults.checked())
 
 
 def _kind_of_first(files: Files, blocks: list[ScriptBlock]) -> int:
@@ -108,9 +107,9 @@ def _read_objects(
     pending, sizes = np.flatnonzero(left > 0), np.full(len(left), _HEADER_BYTES)
     while len(pending):
         costs = np.cumsum(np.minimum(left, sizes)[pending] + _BYTES_PER_READ) // _READ_BYTES
-        parts, again = np.split(pending, runs(costs)[1:-1]), []
-        for first in range(0, len(parts), _PARTS_AT_ONCE):
-            for result in map_threads(read, parts[first : first + _PARTS_AT_ONCE]):
+        groups, again = np.split(pending, runs(costs)[1:-1]), []
+        for first in range(0, len(groups), _GROUPS_AT_ONCE):
+            for result in map_threads(read, groups[first : first + _GROUPS_AT_ONCE]):
                 again.append(result[0][result[3][:, c.STATUS] == c.MORE])
                 yield result
         pending = np.concatenate(again)

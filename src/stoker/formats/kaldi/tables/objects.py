@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.strings import decode
+from stoker.formats.kaldi.cursor import GZIP_MAGIC
 from stoker.formats.kaldi.tables import codes as c
+from stoker.io.lines import mark_size
 
 _NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
 _NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
@@ -22,10 +24,10 @@ def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -
 
     The last row may have a bad status. Unless `keyed`, the first object has no key.
     """
-    from stoker.formats.kaldi.tables._objects import scan
+    from stoker.formats.kaldi.tables._objects import scan_archive
 
-    found, bounds = np.empty((most, c.FIELDS), np.int64), np.array([0, keyed, len(data), limit])
-    return found[: scan(data, bounds[:2], bounds[2:3], bounds[3:], kind, found, _NO_NUMBERS, _NO_ROWS)]
+    found = np.empty((most, c.FIELDS), np.int64)
+    return found[: scan_archive(data, limit, kind, bool(keyed), found)]
 
 
 def read_objects(
@@ -37,10 +39,10 @@ def read_objects(
     row_ends: Ints = _NO_ROWS,
 ) -> Ints:
     """Return a row for the object at the start of each range of `data`, and keep their numbers if there is room."""
-    from stoker.formats.kaldi.tables._objects import scan
+    from stoker.formats.kaldi.tables._objects import scan_objects
 
     found = np.empty((len(limits), c.FIELDS), np.int64)
-    scan(data, bounds[:-1], bounds[1:], limits, kind, found, numbers, row_ends)
+    scan_objects(data, bounds, limits, kind, found, numbers, row_ends)
     return found
 
 
@@ -55,9 +57,13 @@ def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int
     status, key, key_end, body, end, _, rows, columns = row.tolist()
     name = decode(data[key:key_end]) if key < key_end and status != c.BAD_KEY else None
     near, again = data[end : end + 24].tobytes(), "copy or write it again."
-    if base == 0 and data[:2].tobytes() in (b"\x1f\x8b", b"\xff\xfe", b"\xfe\xff"):
-        fix = "gzipped; give it a name that ends in .gz" if data[0] == 0x1F else "UTF-16; save it as UTF-8"
-        return FormatError(f"this is {fix}.", file=file)
+    if base == 0:
+        try:
+            mark_size(data, file)
+        except FormatError as error:
+            return error
+        if data[:2].tobytes() == GZIP_MAGIC:
+            return FormatError("this is gzipped; give it a name that ends in .gz.", file=file)
     if status == c.CUT and end > limit:
         shape = f"{rows} x {columns} " if kind == c.MATRIX else ""
         what = _NAMES[kind].replace(" ", f" {shape}", 1)

@@ -1,13 +1,18 @@
 """`read_kaldi`."""
 
+import hashlib
 import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from stoker.core.arrays import first_true
 from stoker.core.checks import check_choice
+from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.formats.kaldi.grammar import EXPECTED
 from stoker.formats.kaldi.inputs import (
     blocks_from,
     inputs_named,
@@ -17,10 +22,11 @@ from stoker.formats.kaldi.inputs import (
     stamped,
 )
 from stoker.formats.kaldi.model import read_transition_model
+from stoker.formats.kaldi.script import ScriptBlock, read_scripts, split_places
 from stoker.formats.kaldi.specifiers import specifier_of
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
-from stoker.formats.kaldi.tables.listed import index_scripts
+from stoker.formats.kaldi.tables.listed import index_listed
 from stoker.formats.kaldi.tables.streams import Reading
 from stoker.io.files import Files, PathLike
 from stoker.io.index import Index, cached_index
@@ -57,9 +63,8 @@ def read_kaldi(
     for (form, permissive), group in itertools.groupby(specifiers, lambda s: (s.kind, s.permissive)):
         patterns = [specifier.name for specifier in group]
         names = [name for pattern in patterns for name in inputs_named(pattern)]
-        opened = _Tables(
-            form, names, stamped(names), Reading(kind, model, classes, permissive, allow_commands)
-        )
+        reading = Reading(kind, model, classes, permissive=permissive, allow_commands=allow_commands)
+        opened = _Tables(form, names, stamped(names), reading)
         if form == "ark" and any(map(is_sequential, names)):
             sources.append(
                 SequentialSource(
@@ -69,6 +74,21 @@ def read_kaldi(
         else:
             sources.append(Indexed(opened.whole()))
     return sources[0] if len(sources) == 1 else concat(sources)
+
+
+def read_places(places: Strings, ids: Strings, inputs: Files) -> Table:
+    """Return the matrices at places such as `feats.ark:123`, which the files `inputs` list. None is run."""
+
+    def index() -> Index:
+        split = split_places(places)
+        if (i := first_true(split.commands) if split.bad is None else split.bad) is not None:
+            raise FormatError(f"expected {EXPECTED}, not {places[i]!r}.", file=inputs.paths[0], key=ids[i])
+        paths, numbers = split.paths.unique()
+        block = ScriptBlock(0, ids, numbers, split.offsets, split.ranges)
+        return index_listed(paths, [block], c.MATRIX, permissive=False)
+
+    content = [hashlib.sha256(array).hexdigest() for strings in (places, ids) for array in strings.pack()]
+    return Reading("matrix").table(cached_index(("kaldi places", *content), inputs, index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +109,7 @@ class _Tables:
         files, reading = spooled(self.inputs), self.reading
         if self.form == "ark":
             return index_archives(files, reading.code, reading.permissive)
-        return index_scripts(files, reading.code, reading.permissive, reading.allow_commands)
+        return index_listed(*read_scripts(files, reading.allow_commands), reading.code, reading.permissive)
 
     def blocks(self) -> Iterator[Table]:
         reading, kind = self.reading, self.reading.code
@@ -105,9 +125,6 @@ class _Tables:
                 stream = table.streams["data"]
                 yield table
         if unsized:
-            stream = replace(reading.table(unsized[0]).streams["data"], shape=(_dimension(unsized),))
+            classes = max(index.facts["most_columns"] for index in unsized)
+            stream = replace(reading.table(unsized[0]).streams["data"], shape=(classes,))
             yield from (reading.table(index, stream) for index in unsized)
-
-
-def _dimension(posteriors: list[Index]) -> int:
-    return max(int(index.arrays["columns"].max(initial=1)) for index in posteriors)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.stream import TEXT, Stream
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
@@ -17,7 +18,7 @@ from stoker.formats.kaldi.tables.columns import (
     PosteriorColumn,
     TableColumn,
 )
-from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.index import Index
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -30,10 +31,10 @@ class Reading:
     """How the user asked for a table to be read."""
 
     kind: c.Kind | None
-    model: TransitionModel | None
-    classes: int | None
-    permissive: bool
-    allow_commands: bool
+    model: TransitionModel | None = None
+    classes: int | None = None
+    permissive: bool = False
+    allow_commands: bool = False
 
     @property
     def code(self) -> int | None:
@@ -58,35 +59,28 @@ class Reading:
         else:
             column = (LineColumn if kind == c.TEXT else FloatColumn)(index, stream)
         table = Table(index.ids, {"data": column}, faults={**_misfits(index, column), **index.faults})
-        for damage in index.facts.get("damage", ()):
+        for damage in index.facts["damage"]:
             warn_of_damage(damage)
         if self.permissive and table.faults:
             first = min(table.faults)
             message = "%d unreadable records are left out, as the 'p' flag asks. The first is %r: %s"
-            log.warning(message, len(table.faults), table.ids[first], table.faults[first])
-            return table.take(np.setdiff1d(np.arange(len(table)), list(table.faults)), "unreadable")
+            readable = column.forms > 0
+            readable[list(table.faults)] = False
+            log.warning(message, np.count_nonzero(~readable), table.ids[first], table.faults[first])
+            return table.take(np.flatnonzero(readable), "unreadable")
         return table
 
     def _stream(self, index: Index) -> Stream:
-        kind, rows, columns, forms = (
-            index.facts["kind"],
-            *(index.arrays[key] for key in ("rows", "columns", "forms")),
-        )
+        kind, usual = index.facts["kind"], index.facts["usual_size"]
         classes = self.model.pdf_count if self.model else self.classes
         if kind == c.TEXT:
             return TEXT
         if kind in (c.ALIGNMENT, c.INTEGER):
             return replace(Stream.of_arrays((), np.int64, timed=kind == c.ALIGNMENT), classes=classes)
         if kind == c.POSTERIOR:
-            return Stream("sparse", (classes or max(int(columns.max(initial=0)), 1),))
-        dtype = np.float64 if set(np.flatnonzero(np.bincount(forms))) - {0} == {c.DOUBLES} else np.float32
-        sizes = columns[rows > 0] if kind == c.MATRIX else rows[forms > 0]
-        if not len(sizes) or sizes.min() == sizes.max():
-            usual, alike = int(sizes.max(initial=0)), True
-        else:
-            values, firsts, counts = np.unique(sizes, return_index=True, return_counts=True)
-            usual = int(values[np.lexsort((firsts, -counts))[0]])
-            alike = counts.max() > _ALIKE_SHARE * len(sizes)
+            return Stream("sparse", (classes or max(index.facts["most_columns"], 1),))
+        dtype = np.float64 if index.facts["forms"] == [c.DOUBLES] else np.float32
+        alike = index.facts["usual_share"] > _ALIKE_SHARE
         if kind == c.VECTOR and (self.kind == "frame_values" or not (alike or self.kind)):
             return Stream.of_arrays((), dtype)
         return Stream.of_arrays(() if kind == c.FLOAT else (usual,), dtype, timed=kind == c.MATRIX)
@@ -97,16 +91,10 @@ def _misfits(index: Index, column: TableColumn) -> dict[int, FormatError]:
     if column.stream.kind != "dense" or not column.stream.shape:
         return {}
     rows, wanted = index.arrays["rows"], column.stream.shape[0]
+    if (index.facts["usual_size"], index.facts["usual_share"]) == (wanted, 1):
+        return {}
     sizes = index.arrays["columns"] if column.kind == c.MATRIX else rows
     misfits = np.flatnonzero((sizes != wanted) & ((rows if column.kind == c.MATRIX else column.forms) > 0))
     advice = "" if column.kind == c.MATRIX else " For a value on each frame, pass kind='frame_values'."
-    faults = {
-        record: column.error(
-            record, f"this record has dimension {sizes[record]}, but the others have {wanted}.{advice}"
-        )
-        for record in misfits[: MOST_FAULTS + 1].tolist()
-    }
-    if len(faults) > MOST_FAULTS:
-        faults[misfits[0]].key = index.ids[misfits[0]]
-        raise faults[misfits[0]]
-    return faults
+    problem = "this record has dimension {}, but the others have " + f"{wanted}.{advice}"
+    return Faults(index.ids).add(misfits, lambda record: column.error(record, problem.format(sizes[record])))

@@ -101,47 +101,6 @@ def _inputs(names: Iterable[Any], options: Mapping[str, Any], part: int) -> list
     return [numbered(name, part) for name in (*names, *tables) if name]
 
 
-def run_parts(
-    title: str,
-    command: Callable[..., Summary],
-    arguments: Sequence[Any],
-    options: Mapping[str, Any],
-    *,
-    first_output: int,
-    seeded: bool,
-    parts: int,
-    executor: Executor | None,
-) -> Summary:
-    """Run `command`, whose `arguments` from `first_output` on are wspecifiers, once for each part."""
-    sources, destinations = arguments[:first_output], arguments[first_output:]
-    names = [_inputs(sources, options, part) for part in range(1, max(parts, 1) + 2)]
-    if parts > 1 and names[0] == names[1]:
-        raise ValueError("every part would read the same; put JOB in an input, as in scp:feats.JOB.scp")
-    stamps = {name: stamps_of(name) for name in {name for each in names[:-1] for name in each}}
-    check_outputs(destinations, parts, stamps.values())
-    for name in names[-1]:
-        if name not in stamps and is_specifier(name) and os.path.isfile(path := parse_rspecifier(name).name):
-            log.warning("%s is not read, as there are only %d parts", path, parts)
-    tasks = []
-    for part in range(1, parts + 1):
-        own = {name: numbered(value, part) for name, value in options.items()}
-        if seeded:
-            own["srand"] = int(digest_of(operator.index(options.get("srand", 0)), part), 16) % 2**31
-        filled, read = (
-            [numbered(value, part) for value in arguments],
-            [stamps[name] for name in names[part - 1]],
-        )
-        known = all(all(each.values()) for each in read)
-        deciding = sorted((name, value) for name, value in own.items() if name != "processes")
-        version = digest_of(title, filled, deciding, read) if known else None
-        run = partial(_counted, partial(command, *filled, **own))
-        tasks.append(Task(run, outputs_of(filled[first_output:]), version))
-    counts = run_tasks(title, tasks, executor)
-    if empty := [part for part, (_, written, _) in enumerate(counts, 1) if not written]:
-        log.warning("%d of %d parts have no egs; the first is part %d", len(empty), parts, empty[0])
-    return total_of(counts)
-
-
 def in_parts(
     command: Callable[..., Summary],
     /,
@@ -163,14 +122,30 @@ def in_parts(
     if not (command.__module__.startswith("stoker.egs.") and outputs and len(arguments) > outputs[0]):
         raise TypeError("expected a command such as stoker.egs.get, then its inputs and outputs by position")
     signature(command).bind(*arguments, **options)
+    title, first_output = command.__name__, outputs[0]
+    sources, destinations = arguments[:first_output], arguments[first_output:]
+    names = [_inputs(sources, options, part) for part in range(1, max(parts, 1) + 2)]
+    if parts > 1 and names[0] == names[1]:
+        raise ValueError("every part would read the same; put JOB in an input, as in scp:feats.JOB.scp")
+    stamps = {name: stamps_of(name) for name in {name for each in names[:-1] for name in each}}
+    check_outputs(destinations, parts, stamps.values())
+    for name in names[-1]:
+        if name not in stamps and is_specifier(name) and os.path.isfile(path := parse_rspecifier(name).name):
+            log.warning("%s is not read, as there are only %d parts", path, parts)
+    tasks = []
+    for part in range(1, parts + 1):
+        own = {name: numbered(value, part) for name, value in options.items()}
+        if "srand" in parameters:
+            own["srand"] = int(digest_of(operator.index(options.get("srand", 0)), part), 16) % 2**31
+        filled = [numbered(value, part) for value in arguments]
+        read = [stamps[name] for name in names[part - 1]]
+        known = all(all(each.values()) for each in read)
+        deciding = sorted((name, value) for name, value in own.items() if name != "processes")
+        version = digest_of(title, filled, deciding, read) if known else None
+        run = partial(_counted, partial(command, *filled, **own))
+        tasks.append(Task(run, outputs_of(filled[first_output:]), version))
     with executor_for(jobs, scheduler, executor) as runner:
-        return run_parts(
-            command.__name__,
-            command,
-            arguments,
-            options,
-            first_output=outputs[0],
-            seeded="srand" in parameters,
-            parts=parts,
-            executor=runner,
-        )
+        counts = run_tasks(title, tasks, runner)
+    if empty := [part for part, (_, written, _) in enumerate(counts, 1) if not written]:
+        log.warning("%d of %d parts have no egs; the first is part %d", len(empty), parts, empty[0])
+    return total_of(counts)

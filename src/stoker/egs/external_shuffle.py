@@ -27,14 +27,14 @@ import numpy as np
 
 from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import StokerError
-from stoker.egs.parts import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
+from stoker.egs.array_jobs import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
 from stoker.egs.summary import Summary, log, open_egs
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.reading import walk_archive
-from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename
+from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename, specifier_of
 from stoker.io.files import expand
 from stoker.io.output import open_output
 from stoker.jobs.executors import executor_for
@@ -122,8 +122,7 @@ def shuffle_all(
 
 def _tables(text: str) -> list[str]:
     """Return the rspecifiers that a path or rspecifier stands for, once a glob in it is expanded."""
-    text = os.fspath(text)
-    text = text if is_specifier(text) else f"{'scp' if text.endswith('.scp') else 'ark'}:{text}"
+    text = text if is_specifier(text := os.fspath(text)) else f"{specifier_of(text).kind}:{text}"
     name = parse_rspecifier(text).name
     if parse_rxfilename(name).kind != "file" or not glob.has_magic(name):
         return [text]
@@ -159,17 +158,17 @@ def _sort(
 ) -> tuple[list[int], str | None, dict[str, int]]:
     """Write the runs of one input. Return where they start, the kind of its egs, and what was skipped."""
     summary, starts, found = Summary(), [], None
-    tickets, held, size = _tickets(f"{srand} {number}", parts), list[bytes](), 0
+    tickets, waiting, size = _tickets(f"{srand} {number}", parts), list[bytes](), 0
     with open_output(path) as file, open_egs(table, kind, allow_commands, summary) as egs:
         for key, (outline, payloads) in egs:
             found = "chain" if outline.outputs else "plain"
-            held.append(b"".join([key, b" ", *outline.fill(payloads)]))
-            size += len(held[-1]) + _EG_BYTES
+            waiting.append(b"".join([key, b" ", *outline.fill(payloads)]))
+            size += len(waiting[-1]) + _EG_BYTES
             if size >= memory:
-                starts.append(_write_run(file, held, tickets, parts))
-                held, size = [], 0
-        if held:
-            starts.append(_write_run(file, held, tickets, parts))
+                starts.append(_write_run(file, waiting, tickets, parts))
+                waiting, size = [], 0
+        if waiting:
+            starts.append(_write_run(file, waiting, tickets, parts))
     return starts, found, dict(summary.skipped)
 
 
