@@ -6,7 +6,6 @@ import pytest
 
 import stoker as st
 from stoker.formats.cbf import indexing
-from stoker.formats.cbf.source import sizes_and_chunks
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from tests.ctf.plain import cbf_bytes, contents, through_reader
@@ -88,7 +87,8 @@ def test_renaming_and_checking(write):
 
 def test_sizes_and_chunks_are_the_file_s(write):
     source = st.read_cbf(write(cbf_bytes(corpus(5), 2, sizes=[9, 1, 7, 2, 3])))
-    assert [part.tolist() for part in sizes_and_chunks(source)] == [[9, 1, 7, 2, 3], [0, 2, 4, 5]]
+    index = next(iter(table_of(source).columns.values())).index
+    assert (index.arrays["sizes"].tolist(), index.facts["chunks"]) == ([9, 1, 7, 2, 3], 3)
 
 
 def test_joining_as_a_secondary(write, ctf):

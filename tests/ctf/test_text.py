@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as hs
 
 import stoker as st
+from stoker.formats import text_blocks
 from stoker.formats.ctf import scanning
-from stoker.formats.ctf.source import chunk_starts
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
 from tests.ctf.plain import contents, dim_of, parse_ctf, through_reader, to_array
@@ -140,10 +140,9 @@ def test_defines_size_drops_sequences_without_that_stream(ctf):
     assert table_of(source).left_out == {"without 'y'": 1}
 
 
-def test_chunks_hold_whole_sequences(ctf):
+def test_places_give_the_bytes_of_whole_sequences(ctf):
     source = ctf("0 |x 1\n1 |x 1\n2 |x 1\n2 |x 1\n2 |x 1\n3 |x 1\n")
-    assert chunk_starts(source, 14).tolist() == [0, 2, 3, 4]
-    assert chunk_starts(source, 1 << 25).tolist() == chunk_starts(source, 2**64 - 1).tolist() == [0, 4]
+    assert next(iter(table_of(source).columns.values())).places().sizes.tolist() == [7, 7, 21, 7]
 
 
 def test_every_spelling_of_a_number(ctf):
@@ -219,7 +218,7 @@ def texts(draw):
 def test_blocks_of_any_size_give_what_a_plain_parser_does(ctf, text, block, runs, max_errors):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scanning, "BLOCK_BYTES", block)
-        patch.setattr(scanning, "_OVERLAP_BYTES", 4)
+        patch.setattr(text_blocks, "_SEARCH_BYTES", 4)
         patch.setattr(scanning, "_PART_RUNS", runs)
         source = ctf(text, max_errors=max_errors)
     dims = {name: dim_of(stream) for name, stream in source.streams.items()}
@@ -238,7 +237,7 @@ def sentences(write):
 
 def test_a_cached_index_and_a_pickled_source_read_the_same(sentences, monkeypatch):
     expected = through_reader(st.read_ctf(sentences))
-    monkeypatch.delattr(scanning.Scanner, "run")
+    monkeypatch.delattr(scanning.CtfScanner, "run")
     source = pickle.loads(pickle.dumps(st.read_ctf(sentences)))
     assert sorted(through_reader(source, 100, shuffle=True, window_frames=400)) == sorted(expected)
 

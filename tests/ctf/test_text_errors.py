@@ -3,7 +3,9 @@ import gzip
 import pytest
 
 import stoker as st
-from stoker.formats.ctf import indexing, scanning
+from stoker.core import faults
+from stoker.formats import text_blocks
+from stoker.formats.ctf import scanning
 from tests.ctf.plain import cbf_bytes, contents, through_reader
 
 STATED = {"dims": {"x": 2, "y": 3}, "sparse": {"x": False, "y": True}}
@@ -130,10 +132,10 @@ def test_a_misspelt_field_gets_a_suggestion(ctf):
 
 
 def test_limits(ctf, monkeypatch):
-    monkeypatch.setattr(scanning, "MOST_LINE_BYTES", 1 << 15)
+    monkeypatch.setattr(text_blocks, "MOST_LINE_BYTES", 1 << 15)
     with pytest.raises(st.FormatError, match="longer than the limit"):
         ctf("|x" + " 1" * 30_000)
-    monkeypatch.setattr(indexing, "MOST_FAULTS", 2)
+    monkeypatch.setattr(faults, "MOST_FAULTS", 2)
     with pytest.raises(st.FormatError, match="line 2"):
         ctf("|x 1 |y 1\n" + "|x 1\n" * 3)
 

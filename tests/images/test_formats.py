@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import stoker as st
-from stoker.formats.images import lines
+from stoker.formats.images import maps
 from tests.images.making import KINDS, encoded, epoch, picture, write_map
 
 PICTURES = [picture(i, 9 + i, 14 - i) for i in range(5)]
@@ -53,7 +53,7 @@ def test_map_files_as_people_save_them(tmp_path, kind, saved):
 @pytest.mark.parametrize("kind", ["plain", "base64"])
 @pytest.mark.parametrize("block", [1, 7, 13, 600])
 def test_lines_may_cross_blocks(tmp_path, monkeypatch, kind, block):
-    monkeypatch.setattr(lines, "_BLOCK", block if kind == "plain" else 20 * block + 1)
+    monkeypatch.setattr(maps, "BLOCK_BYTES", block if kind == "plain" else 20 * block + 1)
     path = edit(write_map(tmp_path, FILES, kind), lambda text: text.replace(b"\n", b"\r\n\r\n"))
     assert_holds_the_pictures(st.read_images(path))
     with pytest.raises(st.FormatError, match="line 9"):
@@ -101,7 +101,7 @@ def test_a_bad_label_names_its_line_and_can_be_skipped(tmp_path, label):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace(b"\t", b" "), "line 1.*found no tab.*5 of the 5 lines"),
+        (lambda text: text.replace(b"\t", b" "), "line 1.*found no tab.*None of the 5 records"),
         (lambda text: text.replace(b"\t", b"\t1\t2\t"), "found 4 columns"),
         (lambda text: text.decode().encode("utf-16"), "UTF-16"),
         (lambda text: text.replace(b"...", b"k" * 8190 + b"\t..."), "longer than the limit"),

@@ -1,14 +1,11 @@
 """`from_config`: the `reader` block of a BrainScript config."""
 
-import io
 import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from stoker.cntk import brainscript, images, parts
 from stoker.cntk.bundle import Bundle, bundle, open_deserializer
@@ -17,7 +14,7 @@ from stoker.cntk.options import OptionError, Options
 from stoker.cntk.parts import Part
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
 from stoker.cntk.sweeps import FileSweeps, Settings
-from stoker.io.lines import refuse_wide_text
+from stoker.io.lines import read_text
 from stoker.source.base import Source
 
 log = logging.getLogger("stoker")
@@ -93,10 +90,7 @@ def _bundle(reader: Options, kind: str, types: Types, settings: Settings) -> Bun
 
 def find_reader(path: Path, section: str | None, variables: Mapping[str, Any]) -> Options:
     """Return the `reader` block of a config file."""
-    with path.open("rb") as file:
-        data = file.read(4 * brainscript.MOST_CHARACTERS + 4)
-    refuse_wide_text(np.frombuffer(data, np.uint8), str(path))
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "surrogateescape").read()
+    text = read_text(path, 4 * brainscript.MOST_CHARACTERS + 4)
     top = brainscript.parse(text, str(path), {"ConfigDir": path.absolute().parent, **variables})
     top.check_syntax()
     if section is None and top.owns("reader"):

@@ -5,14 +5,16 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from stoker.cntk.options import Options
+from stoker.core.arrays import Array, offsets_of
 from stoker.core.seeds import EpochSeed
+from stoker.io.lines import read_text
 from stoker.source.base import Derived, Indexed, Source, table_of
+from stoker.source.column import ones
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
 
@@ -88,7 +90,7 @@ def _shape(stream: Options, *, sparse: bool) -> tuple[int, ...]:
 
 
 def text_format(options: Options) -> Iterator[Part]:
-    from stoker.formats.ctf.source import chunk_starts, is_field_name, read_ctf
+    from stoker.formats.ctf.source import is_field_name, read_ctf
 
     inputs = inputs_of(options)
     fields: dict[str, str] = {}
@@ -116,12 +118,24 @@ def text_format(options: Options) -> Iterator[Part]:
     table = table_of(source)
     if table.faults:  # Such as a sequence that lacks a stream, which no `maxErrors` allows.
         raise table.fault(min(table.faults))
-    chunks = len(chunk_starts(source, options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))) - 1
+    places = next(iter(table.columns.values())).places()
+    assert places is not None
+    chunks = _count_chunks(places.sizes, options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))
     yield Part(source, inputs, chunks, shapes=shapes)
 
 
+def _count_chunks(sizes: Array, chunk_bytes: int) -> int:
+    """Return how many chunks CNTK fills with sequences of these sizes."""
+    totals, first, count = offsets_of(sizes), 0, 0
+    while first < len(sizes):
+        fitting = int(np.searchsorted(totals, totals[first] + min(chunk_bytes, totals[-1]), "right"))
+        first, count = max(fitting - 1, first + 1), count + 1
+    return count
+
+
 def binary_format(options: Options) -> Iterator[Part]:
-    from stoker.formats.cbf.source import read_cbf, sizes_and_chunks
+    from stoker.formats.cbf.columns import CbfColumn
+    from stoker.formats.cbf.source import read_cbf
 
     inputs = {child.name: child for child in options.block("input").children()} if "input" in options else {}
     for stream in inputs.values():
@@ -135,10 +149,12 @@ def binary_format(options: Options) -> Iterator[Part]:
         keep_others=True,
     )
     table, name = table_of(source), f"size of {', '.join(source.streams)}"
-    counts, chunks = sizes_and_chunks(source)
+    column = next(iter(table.columns.values()))
+    assert isinstance(column, CbfColumn)
+    counts, chunks = column.index.arrays.get("sizes", ones(len(table))), column.index.facts["chunks"]
     sizes = ArrayColumn(np.empty((int(counts.sum()), 0), np.float32), counts)
     with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}))
-    yield Part(with_sizes, inputs, len(chunks) - 1, shapes=shapes, sizes=name)
+    yield Part(with_sizes, inputs, chunks, shapes=shapes, sizes=name)
 
 
 def htk_features(stream: Options) -> Part:
@@ -193,7 +209,7 @@ def _label_files(stream: Options) -> list[str]:
     if stream.owns("mlfFile") or "mlfFileList" not in stream:
         files = stream.value("mlfFile")
     elif len(files := stream.array("mlfFileList")) == 1:
-        lines = Path(stream.text("mlfFileList")).read_text("utf-8-sig", "surrogateescape").splitlines()
+        lines = read_text(stream.text("mlfFileList")).splitlines()
         files = [line.strip() for line in lines if line.strip()]
     files = files if isinstance(files, list | tuple) else [files]
     if not files or not all(isinstance(file, str | os.PathLike) for file in files):

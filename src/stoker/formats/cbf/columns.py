@@ -1,10 +1,9 @@
 """The streams of a CBF source."""
 
-import math
+from functools import cached_property
 
 import numpy as np
 
-from stoker.core import memory
 from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
@@ -14,33 +13,32 @@ from stoker.formats.cntk_streams import canonical
 from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
+from stoker.source.places import Need
 
 
-class _Stored(InFiles):
+class CbfColumn(InFiles):
     """Stream `number` of an index. `offsets` point at each sequence's values."""
 
     lengths: Ints
 
     def __init__(self, index: Index, number: int, stream: Stream) -> None:
         self.stream, self.stored = stream, StoredStream(*index.facts["streams"][number])
-        self.files, self.file, self.offsets = (
-            index.files,
-            index.arrays["file"],
-            index.arrays[f"offsets {number}"],
-        )
+        self.index, self.files, self.file = index, index.files, index.arrays["file"]
+        self.offsets = index.arrays[f"offsets {number}"]
         self.lengths = index.arrays.get(f"lengths {number}", ones(len(index.ids)))
         self.entries = index.arrays.get(f"entries {number}", self.lengths)
         self.classes = index.arrays.get(f"classes {number}")
         self.value_type = np.dtype(f"<f{self.stored.value_bytes}")
         self.sliceable = stream.kind != "sparse" or not stream.timed
 
-    def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
-        lengths, stored = self.lengths[records], self.stored
-        if stored.sparse:
-            sizes = self.entries[records].astype(np.int64) * (stored.value_bytes + 4) + lengths * 4
-        else:
-            sizes = lengths * (stored.dim * stored.value_bytes)
-        return self._files(records), self.offsets[records], sizes
+    @cached_property
+    def sizes(self) -> Ints:  # type: ignore[override]
+        if self.stored.sparse:
+            return self.entries.astype(np.int64) * (self.stored.value_bytes + 4) + self.lengths * 4
+        return self.lengths * (self.stored.dim * self.stored.value_bytes)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return super().needs(records) if self.classes is None else []  # The index holds single classes.
 
     def _files(self, records: Ints) -> Ints:
         return self.file[records].astype(np.int64) if len(self.files) > 1 else np.zeros_like(records)
@@ -62,14 +60,7 @@ class _Stored(InFiles):
             raise self._fault(np.repeat(records, counts)[entry], problem)
 
 
-def _place(frames: Array, counts: Ints, out: Array, at: Ints) -> None:
-    """Convert pieces that lie end to end to the type of `out`, and copy them to their places in it."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        frames, size = frames.astype(out.dtype), out.itemsize * math.prod(out.shape[1:])
-    memory.copy_from(offsets_of(counts)[:-1] * size + frames.ctypes.data, counts * size, out, at * size)
-
-
-class DenseStream(_Stored, DenseColumn):
+class DenseStream(CbfColumn, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         size = self.stored.dim * self.stored.value_bytes
         ranges = self._files(pieces.records), self.offsets[pieces.records] + pieces.starts * size
@@ -77,10 +68,11 @@ class DenseStream(_Stored, DenseColumn):
             self.files.read_into(*ranges, pieces.counts * size, out, at * size)
         else:
             data, _ = self.files.read(*ranges, pieces.counts * size)
-            _place(data.view(self.value_type), pieces.counts, out, at)
+            with np.errstate(over="ignore", invalid="ignore"):
+                out[spread(at, pieces.counts)] = data.view(self.value_type).reshape(-1, self.stored.dim)
 
 
-class ClassStream(_Stored, DenseColumn):
+class ClassStream(CbfColumn, DenseColumn):
     """A one-hot stream. Only its indices are read; where each record has one, the index holds them."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
@@ -93,10 +85,10 @@ class ClassStream(_Stored, DenseColumn):
         else:
             indices = self.classes[records[counts > 0]]
         self._check_indices(indices, records, counts)
-        _place(indices, counts, out, at)
+        out[spread(at, counts)] = indices
 
 
-class SparseStream(_Stored, SparseColumn):
+class SparseStream(CbfColumn, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
         if np.array_equal(pieces.counts, self.lengths[pieces.records]):
             return self._whole(pieces.records)
@@ -108,17 +100,14 @@ class SparseStream(_Stored, SparseColumn):
         lengths, entries = self.lengths[records], self.entries[records].astype(np.int64)
         if self.classes is None:
             data, at = self.files.read(*self.ranges(records))
-            addresses, parts = at[:-1] + data.ctypes.data, []
-            for dtype, items in (
-                (self.value_type, entries),
-                (np.dtype("<u4"), entries),
-                (np.dtype("<u4"), lengths),
-            ):
-                sizes = items * dtype.itemsize
-                parts.append(np.empty(items.sum(), dtype))
-                memory.copy_from(addresses, sizes, parts[-1], offsets_of(sizes))
-                addresses += sizes
-            values, indices, counts = parts
+            words, firsts, value_words = (
+                data.view("<u4"),
+                at[:-1] // 4,
+                entries * (self.value_type.itemsize // 4),
+            )
+            values = words[spread(firsts, value_words)].view(self.value_type)
+            indices = words[spread(firsts + value_words, entries)]
+            counts = words[spread(firsts + value_words + entries, lengths)]
         else:
             values, indices, counts = np.ones(len(records), np.float32), self.classes[records], lengths
         indptr = offsets_of(counts)

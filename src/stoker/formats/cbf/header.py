@@ -27,13 +27,13 @@ class StoredStream(NamedTuple):
         )
 
 
-class Header(NamedTuple):
+class CbfHeader(NamedTuple):
     streams: list[StoredStream]
     bounds: Ints  # Where each chunk starts, and the last one ends.
     sequences: Ints  # In each chunk.
 
 
-def read_header(files: Files, file: int) -> Header:
+def read_header(files: Files, file: int) -> CbfHeader:
     """Return a header whose chunks lie in the file, and are large enough for their sequences."""
     size, at = int(files.sizes[file]), 0
 
@@ -88,4 +88,4 @@ def read_header(files: Files, file: int) -> Header:
     inside = bounds[0] == layout.START.size and ((bounds >= 0) & (bounds <= header_at)).all()
     if not inside or (np.diff(bounds) < sequences * 4 * (1 + stream_count)).any():
         raise damaged("the chunks that the header lists do not fit the file")
-    return Header(list(streams.values()), bounds, sequences)
+    return CbfHeader(list(streams.values()), bounds, sequences)

@@ -9,7 +9,7 @@ from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
-from stoker.formats.cbf.header import Header, read_header
+from stoker.formats.cbf.header import CbfHeader, read_header
 from stoker.io.files import Files
 from stoker.io.index import Index
 
@@ -67,7 +67,7 @@ def build_index(files: Files) -> Index:
         one_hot = np.all([table[:, 0], *map_threads(walk_chunks, tasks)], axis=0)
 
     numbers = np.arange(len(files), dtype=np.min_scalar_type(len(files)))
-    arrays = {"file": np.repeat(numbers, np.diff(firsts[first_chunks])), "chunk_starts": np.unique(firsts)}
+    arrays = {"file": np.repeat(numbers, np.diff(firsts[first_chunks]))}
     if (sizes != 1).any():
         arrays["sizes"] = sizes
     for number, stream in enumerate(streams):
@@ -78,10 +78,10 @@ def build_index(files: Files) -> Index:
             arrays[f"classes {number}"] = classes[number]
         if stream.sparse and not one_hot[number]:
             arrays[f"entries {number}"] = entries[number]
-    return Index(ids, files, arrays, {"streams": streams})
+    return Index(ids, files, arrays, {"streams": streams, "chunks": len(np.unique(firsts)) - 1})
 
 
-def _headers(files: Files) -> list[Header]:
+def _headers(files: Files) -> list[CbfHeader]:
     headers = [read_header(files, file) for file in range(len(files))]
     for file, header in enumerate(headers):
         if header.streams != headers[0].streams:

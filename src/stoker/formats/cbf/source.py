@@ -5,17 +5,16 @@ from dataclasses import replace
 
 from numpy.typing import DTypeLike
 
-from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
 from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
 from stoker.formats.cbf.header import StoredStream
 from stoker.formats.cbf.indexing import build_index
 from stoker.io.files import PathLike, expand, open_lists
-from stoker.io.index import Index, cached_index
+from stoker.io.index import cached_index
 from stoker.io.mapped import MappedFiles
 from stoker.source.base import Indexed, Source
-from stoker.source.column import Column, ones
+from stoker.source.column import Column
 from stoker.source.table import Table
 
 _COLUMNS: dict[str, type[DenseStream | ClassStream | SparseStream]] = {
@@ -23,21 +22,6 @@ _COLUMNS: dict[str, type[DenseStream | ClassStream | SparseStream]] = {
     "integer": ClassStream,
     "sparse": SparseStream,
 }
-
-
-class _CbfSource(Indexed):
-    def __init__(self, table: Table, index: Index) -> None:
-        super().__init__(table)
-        self._arrays = index.arrays
-
-
-def sizes_and_chunks(source: Source) -> tuple[Ints, Ints]:
-    """Return, for what `read_cbf` gave, what each record counts towards one of CNTK's minibatches.
-
-    With that comes the first record of each chunk that has any, followed by the number of records.
-    """
-    assert isinstance(source, _CbfSource)
-    return source._arrays.get("sizes", ones(len(source))), source._arrays["chunk_starts"]
 
 
 def read_cbf(
@@ -80,7 +64,7 @@ def read_cbf(
             dtype=dtype,
         )
         columns[name] = _COLUMNS[stream.kind](index, number, stream)
-    return _CbfSource(Table(index.ids, columns), index)
+    return Indexed(Table(index.ids, columns))
 
 
 def _numbers(chosen: Mapping[str, str], present: list[str], keep_others: bool, file: str) -> dict[str, int]:

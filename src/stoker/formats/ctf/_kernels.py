@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core._bits import WIDTH, lowest_bit, matches, word_at
+from stoker.core._bits import WIDTH, lowest_bit, matches
 from stoker.core._numbers import parse_float, parse_int
 from stoker.core._rows import SCRATCH_WORDS, count_tokens, is_blank, parse_floats, short_int
 from stoker.core.arrays import Array, Bytes, Ints
@@ -23,6 +23,7 @@ from stoker.formats.ctf.grammar import (
     TOO_MANY,
     UNKNOWN,
 )
+from stoker.io._line_kernels import MARK_BYTES, is_mark
 
 _NEWLINE, _HASH, _COLON, _BAR = b"\n#:|"
 
@@ -148,8 +149,8 @@ def _survey(
 @inline
 def _read_id(text: Bytes, at: int, bar: int, mode: int) -> tuple[int, int, int]:
     """Return the bounds of the id in `text[at:bar]`, and the position of any text that cannot be one."""
-    if bar - at >= 3 and word_at(text, at) & 0xFFFFFF == 0xBFBBEF:  # Joined files have a mark on any line.
-        at += 3
+    if is_mark(text, at, bar):  # Joined files have one on any line.
+        at += MARK_BYTES
     first = last = _skip_blanks(text, at, bar)
     while last < bar and _byte(text, last) > 32:
         last += 1

@@ -6,15 +6,15 @@ from stoker.core.arrays import Array, Bytes, Ints, spread
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.cntk_streams import canonical
-from stoker.formats.ctf.text import Text
+from stoker.formats.ctf.text import CtfText
 from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn
 from stoker.source.file_columns import InFiles
 
 _SHORTEST_ENTRY = len(" 0:1")
 
 
-class _Field(InFiles):
-    def __init__(self, text: Text, field: int, stream: Stream, *, sliceable: bool) -> None:
+class _CtfField(InFiles):
+    def __init__(self, text: CtfText, field: int, stream: Stream, *, sliceable: bool) -> None:
         self.text, self.field, self.stream, self.sliceable = text, field, stream, sliceable
         self.files, self.file, self.offsets, self.sizes = text.files, text.file, text.offsets, text.sizes
         self.lengths, self.dim = text.lengths[field], int(text.fields["dim"][field])
@@ -38,7 +38,7 @@ class _Field(InFiles):
             raise self.text.fault(int(pieces.records[failed]))
 
 
-class ArrayField(_Field, DenseColumn):
+class ArrayField(_CtfField, DenseColumn):
     """A dense field, or a one-hot one as class numbers."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
@@ -48,7 +48,7 @@ class ArrayField(_Field, DenseColumn):
         self._check(pieces, fill(*self._samples(pieces), self.dim, out.reshape(-1), np.ascontiguousarray(at)))
 
 
-class SparseField(_Field, SparseColumn):
+class SparseField(_CtfField, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
         from stoker.formats.ctf._kernels import fill_sparse
 

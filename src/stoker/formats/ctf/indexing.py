@@ -6,21 +6,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
+from stoker.core.faults import Faults
 from stoker.formats.cntk_streams import unknown_field
 from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
-from stoker.formats.ctf.scanning import Field, Scanner, Sequences
-from stoker.formats.ctf.text import Text
+from stoker.formats.ctf.scanning import CtfScanner, KnownField, ScannedSequences
+from stoker.formats.ctf.text import CtfText
 from stoker.io.files import Files
-from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.index import Index
 from stoker.io.mapped import MappedFiles
 from stoker.source.column import ones
 
 
 @dataclass(frozen=True)
-class Options:
+class CtfOptions:
     """All that an index depends on. Names are those in the file."""
 
-    fields: Mapping[str, Field]
+    fields: Mapping[str, KnownField]
     discover: bool
     one_hot: bool
     skip_ids: bool
@@ -28,9 +29,9 @@ class Options:
     defines_size: str | None
 
 
-def build_index(files: Files, options: Options) -> Index:
+def build_index(files: Files, options: CtfOptions) -> Index:
     tolerant = options.max_errors > 0
-    scanner = Scanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
+    scanner = CtfScanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
     found = scanner.run()
     _check_present(scanner, found)
     if not tolerant and any(
@@ -38,7 +39,9 @@ def build_index(files: Files, options: Options) -> Index:
     ):
         scanner = replace(scanner, check=True)  # Stray words in a row must not widen its stream.
         found = scanner.run()
-    fields = {name: _settled(options.fields.get(name, Field()), seen) for name, seen in found.surveys.items()}
+    fields = {
+        name: _settled(options.fields.get(name, KnownField()), seen) for name, seen in found.surveys.items()
+    }
     if any(seen["dense"].any() and seen["sparse"].any() for seen in found.surveys.values()):
         found = replace(scanner, fields=fields).run()  # Samples of the rarer kind are errors.
     facts = {"fields": [_facts(name, field, found.surveys[name]) for name, field in fields.items()]}
@@ -71,14 +74,12 @@ def build_index(files: Files, options: Options) -> Index:
         error = text.fault(int(np.searchsorted(np.cumsum(errors), options.max_errors, "right")))
         error.problem += f" There are {errors.sum():,} errors in all, above max_errors={options.max_errors}."
         raise error
-    bad, kept = np.flatnonzero(faulty), np.flatnonzero(~dropped)
-    if len(bad) and (len(bad) > MOST_FAULTS or len(bad) == len(kept)):
-        raise text.fault(int(bad[0]))
+    kept = np.flatnonzero(~dropped)
+    faults = Faults(len(kept)).add(np.flatnonzero(faulty[kept]), lambda i: text.fault(int(kept[i]))).checked()
     if not len(kept) and errors.any():
         raise text.fault(int(errors.argmax()))
     index.facts["tolerated"] = int(errors.sum()) * tolerant
     index.facts["left_out"] = {reason: int(which.sum()) for reason, which in left_out.items() if which.any()}
-    faults = dict(zip(np.searchsorted(kept, bad).tolist(), map(text.fault, bad.tolist()), strict=True))
     if len(kept) < len(dropped):
         index = replace(
             index, ids=index.ids.take(kept), arrays={n: array[kept] for n, array in arrays.items()}
@@ -86,28 +87,16 @@ def build_index(files: Files, options: Options) -> Index:
     return replace(index, faults=faults)
 
 
-def text_of(index: Index) -> Text:
+def text_of(index: Index) -> CtfText:
     fields, arrays = index.facts["fields"], index.arrays
     lengths: list[Ints] = [arrays.get(f"lengths {i}", ones(len(index.ids))) for i in range(len(fields))]
-    names, kinds, dims = ([field[fact] for field in fields] for fact in ("name", "kind", "dim"))
-    per_record = (arrays[name] for name in ("file", "offsets", "sizes", "first_lines", "damaged"))
-    file, offsets, sizes, first_lines, damaged = per_record
-    modes, packed = np.array(index.facts["modes"]), pack_fields(names, kinds, dims)
-    return Text(
-        MappedFiles.of(index.files),
-        index.ids,
-        file,
-        offsets,
-        sizes,
-        first_lines,
-        damaged,
-        modes,
-        *packed,
-        lengths,
-    )
+    names, packed = pack_fields(*([field[fact] for field in fields] for fact in ("name", "kind", "dim")))
+    per_record = {name: arrays[name] for name in ("file", "offsets", "sizes", "first_lines", "damaged")}
+    files, modes = MappedFiles.of(index.files), np.array(index.facts["modes"])
+    return CtfText(files, index.ids, modes=modes, names=names, fields=packed, lengths=lengths, **per_record)
 
 
-def _check_present(scanner: Scanner, found: Sequences) -> None:
+def _check_present(scanner: CtfScanner, found: ScannedSequences) -> None:
     """Raise for a field that was asked for but is on no line, and name those that are."""
     absent = [name for name, counts in found.counts.items() if not counts.any()]
     if absent and not scanner.discover:
@@ -117,17 +106,17 @@ def _check_present(scanner: Scanner, found: Sequences) -> None:
                 raise unknown_field(name, present, scanner.files.paths[0])
 
 
-def _settled(given: Field, seen: Array) -> Field:
+def _settled(given: KnownField, seen: Array) -> KnownField:
     """Return the kind and dimension of a field: as given, or else as most of its samples have them."""
     kind = given.kind
     if kind == UNKNOWN:
         sparse = seen["sparse"].sum()
         kind = SPARSE if sparse and sparse >= seen["dense"].sum() else DENSE
     dim = seen["top"].max() + 1 if kind == SPARSE else seen["widest"].max()
-    return Field(kind, int(dim) if given.dim == MOST_DIM and dim else given.dim)
+    return KnownField(kind, int(dim) if given.dim == MOST_DIM and dim else given.dim)
 
 
-def _facts(name: str, field: Field, seen: Array) -> dict[str, object]:
+def _facts(name: str, field: KnownField, seen: Array) -> dict[str, object]:
     return {
         "name": name,
         "kind": field.kind,

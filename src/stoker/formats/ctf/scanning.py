@@ -8,37 +8,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Bytes, Ints, first_true, offsets_of
+from stoker.core.arrays import Array, Ints, first_true, offsets_of
 from stoker.core.errors import FormatError
-from stoker.core.progress import progress
 from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_threads
 from stoker.formats.cbf.layout import MAGIC
 from stoker.formats.ctf import grammar
 from stoker.formats.ctf.grammar import FAULT, IDS, MARGIN, MOST_DIM, NO_IDS, RUN, SKIPPED_IDS, UNKNOWN
+from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files
 from stoker.io.lines import refuse_wide_text
-from stoker.io.scans import Advance, map_scans
 
 BLOCK_BYTES = 1 << 22
-MOST_LINE_BYTES = 1 << 28
 MOST_FIELDS = 1000
 
 _HEAD_BYTES = 1 << 12
-_OVERLAP_BYTES = 1 << 14  # Read beyond a block, in the hope that its last line ends there.
+_LINE_END = re.compile(b"\n")
 _PART_RUNS = 1 << 16
 _PART_COUNTS = 1 << 20
 _NAMES = re.compile(r"\|([^ \t\r|#][^ \t\r|]*)")
 
 
-class Field(NamedTuple):
+class KnownField(NamedTuple):
     """What is known of a field before a scan."""
 
     kind: int = UNKNOWN
     dim: int = MOST_DIM
 
 
-class _Part(NamedTuple):
+class _Runs(NamedTuple):
     """The runs in some lines. The first two may belong to a sequence that began earlier."""
 
     file: int
@@ -53,7 +51,7 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sequences:
+class ScannedSequences:
     """All that a scan has found. The arrays have an item for each sequence."""
 
     ids: Strings
@@ -69,28 +67,21 @@ class Sequences:
 
 
 @dataclass(frozen=True)
-class Scanner:
+class CtfScanner:
     files: Files
-    fields: Mapping[str, Field]
+    fields: Mapping[str, KnownField]
     discover: bool  # Whether all fields are wanted, rather than only `fields`.
     check: bool  # Whether every value is parsed.
     skip_ids: bool
     one_hot: bool  # Whether it matters which fields are one-hot.
 
-    def run(self) -> Sequences:
+    def run(self) -> ScannedSequences:
         modes = map_threads(self._mode, range(len(self.files)))
-        sizes = self.files.sizes.tolist()
-        blocks = [(file, at) for file, size in enumerate(sizes) for at in range(0, size, BLOCK_BYTES)]
-        with progress("Indexing", sum(sizes)) as advance:
-            scans = map_scans(partial(self._scan_block, modes), blocks, self.files, advance)
-            parts = [part for parts in scans for part in parts]
-        return self._joined(parts, np.array(modes))
+        scans = scan_blocks(partial(self._scan_block, modes), self.files, len(self.files), BLOCK_BYTES)
+        return self._joined([part for parts in scans for part in parts], np.array(modes))
 
-    def _scan_block(self, modes: list[int], block: tuple[int, int], advance: Advance) -> "list[_Part]":
-        file, start = block
-        parts = list(self._parts(file, start, start + BLOCK_BYTES, modes[file]))
-        advance(min(BLOCK_BYTES, int(self.files.sizes[file]) - start))
-        return parts
+    def _scan_block(self, modes: list[int], block: TextBlock) -> list[_Runs]:
+        return list(self._runs(block, modes[block.file]))
 
     def _mode(self, file: int) -> int:
         """Return what the file's first line with data says about ids."""
@@ -102,7 +93,7 @@ class Scanner:
         refuse_wide_text(head, name)
         start, size = 0, _HEAD_BYTES
         while start < self.files.sizes[file]:
-            for part in self._parts(file, start, start + size, IDS):
+            for part in self._runs(TextBlock(file, start, start + size), IDS):
                 if (run := first_true(part.lines)) is not None:
                     has_id = part.ids is not None and part.ids[run] != ""
                     return SKIPPED_IDS if self.skip_ids else IDS if has_id else NO_IDS
@@ -110,31 +101,12 @@ class Scanner:
         found = "no line has a field" if len(head) else "the file is empty"
         raise FormatError(f"expected CTF, with lines such as '|x 1 2 |y 0:1', but {found}.", file=name)
 
-    def _whole_lines(self, file: int, start: int, stop: int) -> tuple[Bytes, int, int, int]:
-        """Read the lines that begin in a range. Return a text, their bounds in it, and its file offset."""
-        from stoker.formats.ctf._kernels import line_end
-
-        size = int(self.files.sizes[file])
-        first, stop, overlap = max(start - 1, 0), min(stop, size), _OVERLAP_BYTES
-        while True:
-            last = min(stop + overlap, size)
-            text, _ = grammar.read_padded(self.files, *np.array([[file], [first], [last - first]]))
-            shift = first - MARGIN
-            at = line_end(text, MARGIN, stop - shift) + 1 if start else MARGIN
-            if at >= stop - shift:
-                return text, at, at, shift
-            end = line_end(text, stop - 1 - shift, last - shift) + 1
-            if end <= last - shift or last == size:
-                return text, at, min(end, last - shift), shift
-            if overlap >= MOST_LINE_BYTES:
-                problem = f"this line is longer than the limit of {MOST_LINE_BYTES >> 20} MiB."
-                raise FormatError(problem, file=self.files.paths[file], byte=stop)
-            overlap = min(8 * overlap, MOST_LINE_BYTES)
-
-    def _parts(self, file: int, start: int, stop: int, mode: int) -> Iterator[_Part]:
+    def _runs(self, block: TextBlock, mode: int) -> Iterator[_Runs]:
         from stoker.formats.ctf._kernels import line_end, scan
 
-        text, at, end, shift = self._whole_lines(file, start, stop)
+        file, (start, stop) = block.file, block.aligned(self.files, _LINE_END)
+        text, _ = grammar.read_padded(self.files, *np.array([[file], [start], [stop - start]]))
+        at, end, shift = MARGIN, MARGIN + stop - start, start - MARGIN
         known = {} if self.discover else dict(self.fields)
         while at < end:
             names, fields = grammar.pack_fields(
@@ -143,27 +115,18 @@ class Scanner:
             fields["one_hot"] = self.one_hot
             room = min(end - at, _PART_RUNS, _PART_COUNTS // max(len(known), 1))
             runs, counts = np.empty(room, RUN), np.empty((len(known), room), np.int32)
+            fault = np.zeros(1, FAULT)
             after, found, all_lines, new = scan(
-                text,
-                at,
-                end,
-                mode,
-                names,
-                fields,
-                self.discover,
-                self.check,
-                runs,
-                counts,
-                np.zeros(1, FAULT),
+                text, at, end, mode, names, fields, self.discover, self.check, runs, counts, fault
             )
             if new >= 0:
                 for name in _NAMES.findall(decode(text[new - 1 : line_end(text, new, end)])):
-                    known.setdefault(name, self.fields.get(name, Field()))
+                    known.setdefault(name, self.fields.get(name, KnownField()))
                 self._check_number(len(known), file)
                 continue
             runs, at = runs[:found], after
             ids = Strings(text, runs["id_start"].copy(), runs["id_end"].copy())
-            yield _Part(
+            yield _Runs(
                 file,
                 all_lines,
                 runs["start"] + shift,
@@ -182,7 +145,7 @@ class Scanner:
                 file=self.files.paths[file],
             )
 
-    def _joined(self, parts: list[_Part], modes: Ints) -> Sequences:
+    def _joined(self, parts: list[_Runs], modes: Ints) -> ScannedSequences:
         """Join the runs of all parts into sequences."""
         firsts = offsets_of(np.array([len(part.starts) for part in parts]))
         continuing, first_lines, ids, surveys = [], [], [], dict[str, list[Array]]()
@@ -221,7 +184,7 @@ class Scanner:
         offsets = first_of(np.concatenate([part.starts for part in parts]))
         ends = np.append(offsets[1:], 0)
         ends[np.searchsorted(files, np.arange(len(self.files)), "right") - 1] = self.files.sizes
-        return Sequences(
+        return ScannedSequences(
             Strings.concat(ids) if heads is None else Strings.concat(ids).take(heads),
             files,
             offsets,

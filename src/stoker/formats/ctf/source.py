@@ -4,17 +4,14 @@ import logging
 import operator
 from collections.abc import Iterable, Mapping
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
 from stoker.formats.ctf.columns import ArrayField, SparseField
 from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN
-from stoker.formats.ctf.indexing import Options, build_index, text_of
-from stoker.formats.ctf.scanning import Field
-from stoker.formats.ctf.text import Text
+from stoker.formats.ctf.indexing import CtfOptions, build_index, text_of
+from stoker.formats.ctf.scanning import KnownField
 from stoker.io.files import PathLike, expand, open_lists
 from stoker.io.index import cached_index
 from stoker.source.base import Indexed, Source
@@ -22,22 +19,6 @@ from stoker.source.column import Column
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
-
-
-class _CtfSource(Indexed):
-    def __init__(self, table: Table, text: Text) -> None:
-        super().__init__(table)
-        self._text = text
-
-
-def chunk_starts(source: Source, chunk_bytes: int) -> Ints:
-    """Return the first record of each of CNTK's chunks in what `read_ctf` gave, and then their number."""
-    assert isinstance(source, _CtfSource)
-    totals, starts = offsets_of(source._text.sizes), [0]
-    while starts[-1] < len(source):
-        fitting = int(np.searchsorted(totals, totals[starts[-1]] + min(chunk_bytes, totals[-1]), "right"))
-        starts.append(max(fitting - 1, starts[-1] + 1))
-    return np.array(starts)
 
 
 def read_ctf(
@@ -70,11 +51,8 @@ def read_ctf(
     >>> read_ctf(path)["7"]
     {'word': array([4, 2]), 'mood': array([0.5, 1. ], dtype=float32)}
     """
-    chosen, sizes, kinds = (
-        cntk_streams.chosen_fields(streams),
-        cntk_streams.checked_dims(dims),
-        dict(sparse or {}),
-    )
+    chosen, sizes = cntk_streams.chosen_fields(streams), cntk_streams.checked_dims(dims)
+    kinds = dict(sparse or {})
     as_csr, sizing = cntk_streams.csr_names(csr), [] if defines_size is None else [defines_size]
     dtype = cntk_streams.checked_dtype(dtype)
     if operator.index(max_errors) < 0:
@@ -84,13 +62,13 @@ def read_ctf(
         cntk_streams.check_names(chosen, dims=sizes, sparse=kinds, csr=as_csr, defines_size=sizing)
     field_of = chosen or {name: name for name in (*sizes, *kinds, *sizing)}
     fields = {
-        field: Field(
+        field: KnownField(
             (SPARSE if kinds[name] else DENSE) if name in kinds else UNKNOWN, sizes.get(name, MOST_DIM)
         )
         for name, field in field_of.items()
     }
     sized_by = None if defines_size is None else field_of[defines_size]
-    options = Options(fields, chosen is None, csr is not True, bool(skip_ids), int(max_errors), sized_by)
+    options = CtfOptions(fields, chosen is None, csr is not True, bool(skip_ids), int(max_errors), sized_by)
     files = open_lists(expand(paths))
     index = cached_index(("ctf", options), files, lambda: build_index(files, options))
 
@@ -120,7 +98,7 @@ def read_ctf(
             "%s: passed over %d errors, as max_errors=%d allows", files.paths[0], tolerated, max_errors
         )
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
-    return _CtfSource(table, text)
+    return Indexed(table)
 
 
 def is_field_name(text: str) -> bool:

@@ -25,7 +25,7 @@ class Located(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Text:
+class CtfText:
     """The arrays have an item for each record, except for `names`, `fields` and `modes`."""
 
     files: Files

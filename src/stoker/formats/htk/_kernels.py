@@ -9,6 +9,7 @@ from stoker.core.jit import inline, kernel
 
 _QUOTE, _COMMA, _DOT, _SLASH, _BACKSLASH, _STAR, _EQUALS, _OPEN, _CLOSE = b'",./\\*=[]'
 _MLF_HEADER = np.frombuffer(b"#!MLF!#", np.uint8)
+_OWN_FOLDER = np.frombuffer(b".../", np.uint8)
 _FRAME_TICKS = 100_000  # Labels count frames of 10 ms, whatever the features' period.
 MOST_FRAMES = 1 << 24
 
@@ -63,11 +64,6 @@ def _bare(text: Bytes, start: int, end: int) -> tuple[int, int]:
     return start, end
 
 
-@inline
-def _has_dots(text: Bytes, at: int, end: int) -> bool:
-    return bool(end - at > 3 and text[at] == _DOT and text[at + 1] == _DOT and text[at + 2] == _DOT)
-
-
 @kernel
 def trim_names(text: Bytes, starts: Ints, ends: Ints, drop_folders: bool) -> None:
     for i in range(len(starts)):
@@ -82,7 +78,7 @@ def trim_names(text: Bytes, starts: Ints, ends: Ints, drop_folders: bool) -> Non
             starts[i] = base
         elif base - start >= 2 and text[start] == _STAR and text[start + 1] == _SLASH:
             starts[i] += 2
-        elif _has_dots(text, start, base) and text[start + 3] == _SLASH:
+        elif base - start >= 4 and (text[start : start + 4] == _OWN_FOLDER).all():
             starts[i] += 4
 
 
@@ -101,10 +97,7 @@ def _range(text: Bytes, at: int, end: int) -> tuple[int, int]:
 
 @kernel
 def split_script(text: Bytes, starts: Ints, ends: Ints, fields: Ints) -> int:
-    """Find the spans of name and path, the range or -1, and whether the path starts with `...`.
-
-    Return the first malformed line, or -1.
-    """
+    """Find the spans of name and path, and the range or -1. Return the first malformed line, or -1."""
     for i in range(len(starts)):
         start, end = _bare(text, starts[i], ends[i]) if text[ends[i] - 1] == _QUOTE else (starts[i], ends[i])
         if _find(text, start, end, _QUOTE) < end:  # The quotes are around the name and the path.
@@ -121,9 +114,14 @@ def split_script(text: Bytes, starts: Ints, ends: Ints, fields: Ints) -> int:
         elif bracket >= start and _find(text, bracket, end, _CLOSE) == end:
             return i
         equals = _find(text, start, end, _EQUALS)
+        colon = _find(text, start, equals, ord(":"))
+        if colon + 2 < equals and text[colon + 1] == _SLASH and text[colon + 2] == _SLASH:
+            equals = (
+                end if _find(text, colon, equals, ord("?")) < equals else equals
+            )  # It is in a URL's query.
         fields[0, i], fields[1, i] = _bare(text, start, equals)
         fields[2, i], fields[3, i] = _bare(text, start if equals == end else equals + 1, end)
-        fields[4, i], fields[5, i], fields[6, i] = first, last, _has_dots(text, fields[2, i], fields[3, i])
+        fields[4, i], fields[5, i] = first, last
         if fields[0, i] == fields[1, i] or fields[2, i] == fields[3, i]:
             return i
     return -1
@@ -200,14 +198,10 @@ def parse_labels(
                 problem = BAD_LINE
             if numbered:
                 at = _class(text, _skip_blanks(text, after, end), end)
-            if problem == 0:
-                problem = (
-                    NO_CLASS
-                    if at < 0
-                    else NOT_IN_TURN
-                    if start != frames
-                    else TOO_LONG * (stop > MOST_FRAMES)
-                )
+            if problem == 0 and at < 0:
+                problem = NO_CLASS
+            elif problem == 0:
+                problem = NOT_IN_TURN if start != frames else TOO_LONG * (stop > MOST_FRAMES)
             if problem:
                 total -= utterances[3, u]
                 utterances[3, u], utterances[4, u], utterances[5, u] = 0, problem, line

@@ -1,21 +1,23 @@
 """`read_htk`: feature files, on their own or through SCP lists."""
 
-import copy
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterable
+from typing import get_args
 
 import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
+from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, Headers, read_headers
-from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
-from stoker.formats.htk.script import WHOLE, Script, read_script
+from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, HtkHeaders, read_headers
+from stoker.formats.htk.keys import Keys, keys_of
+from stoker.formats.htk.script import WHOLE, ScpLines, read_scp
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.lines import split_lines
@@ -38,7 +40,7 @@ def read_htk(
     before each path in an SCP. A record's id is its logical name without the extension, and with
     `keys="name"` also without folders. All records of an id that occurs twice are left out, with a warning.
     """
-    check_keys(keys)
+    check_choice("keys", keys, get_args(Keys))
     folder = None if prefix is None else os.path.expanduser(prefix)
     inputs = open_lists(expand(paths))
     index = cached_index(("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys))
@@ -83,9 +85,9 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
             f"prefix applies to the paths in an SCP, but {inputs.paths[first]} is a feature file"
         )
     if direct:
-        script = Script.of_files(list(inputs.paths))
+        script = ScpLines.of_files(list(inputs.paths))
     else:
-        script = Script.concat([read_script(inputs, file, prefix) for file in range(len(inputs))])
+        script = ScpLines.concat([read_scp(inputs, file, prefix) for file in range(len(inputs))])
     ids = keys_of(script.names, keys).compact()
     if not len(ids):
         raise FormatError("the list is empty. Check the step that wrote it.", file=inputs.paths[0])
@@ -107,7 +109,7 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
     return index
 
 
-def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
+def _locate(ids: Strings, script: ScpLines, files: Files, file: Ints) -> Index:
     """Return the index of records that lie in the files with the numbers `file`."""
     headers, unopened = read_headers(files)
     usual = _most_usual(headers, file)
@@ -121,7 +123,7 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
     def explain(record: int) -> FormatError:
         i = int(file[record])
         if i in unopened:
-            return copy.copy(unopened[i])
+            return unopened[i]
         if files.sizes[i] < 0:
             return files.fault(i, 0, 0)
         if not headers.readable[i]:
@@ -143,7 +145,7 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
             )
         return FormatError(problem, file=files.paths[i])
 
-    faults = faults_of(np.flatnonzero(~good), ids, explain)
+    faults = Faults(ids).add(np.flatnonzero(~good), explain).checked()
     arrays = {
         "file": file.astype(np.int32),
         "offsets": (headers.first_bytes[file] + firsts * good * headers.frame_bytes[file]) * good,
@@ -155,7 +157,7 @@ def _locate(ids: Strings, script: Script, files: Files, file: Ints) -> Index:
     return Index(ids, files, arrays, facts, faults)
 
 
-def _most_usual(headers: Headers, file: Ints) -> int:
+def _most_usual(headers: HtkHeaders, file: Ints) -> int:
     """Return a file with the dimension, period and kind of most records, so that odd ones get the blame."""
     used = file[headers.readable[file]]
     if not len(used):

@@ -27,7 +27,7 @@ _FILES_PER_TASK = 1024
 
 
 @dataclass(frozen=True, eq=False)
-class Headers:
+class HtkHeaders:
     """The header of each file, and the file's size."""
 
     fields: Array
@@ -35,7 +35,7 @@ class Headers:
     sizes: Ints
 
     @classmethod
-    def parse(cls, raw: Bytes, sizes: Ints) -> "Headers":
+    def parse(cls, raw: Bytes, sizes: Ints) -> "HtkHeaders":
         """Read each in the byte order that suits its file's size or, if both do, has the shorter period."""
         big = cls(raw.view(HEADER), np.ones(len(sizes), bool), sizes)
         little = cls(raw.view(HEADER.newbyteorder()), ~big.big_endian, sizes)
@@ -108,7 +108,7 @@ class Headers:
         )
 
 
-def read_headers(files: Files) -> tuple[Headers, dict[int, FormatError]]:
+def read_headers(files: Files) -> tuple[HtkHeaders, dict[int, FormatError]]:
     """Return the headers, with zeros for absent ones, and the errors of files that would not open."""
     size, errors = HEADER.itemsize, {}
     raw = np.zeros(len(files) * size, np.uint8)
@@ -128,4 +128,4 @@ def read_headers(files: Files) -> tuple[Headers, dict[int, FormatError]]:
     present = np.flatnonzero(files.sizes >= size)
     with progress("Indexing HTK files", len(present)) as advance:
         map_threads(read, [present[i : i + _FILES_PER_TASK] for i in range(0, len(present), _FILES_PER_TASK)])
-    return Headers.parse(raw, files.sizes), errors
+    return HtkHeaders.parse(raw, files.sizes), errors

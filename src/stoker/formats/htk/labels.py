@@ -3,32 +3,31 @@
 The index holds every segment, as its end and its class, so that filling a batch reads no file.
 """
 
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple, get_args
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, first_true, offsets_of
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
-from stoker.core.progress import progress
+from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.htk.records import Keys, check_keys, faults_of, keys_of
+from stoker.formats.htk.keys import Keys, keys_of
+from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.lines import line_number, split_lines
-from stoker.io.scans import Advance, map_scans
 from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
 from stoker.source.table import Table
 
 BLOCK_BYTES = 1 << 20  # About how much text a thread parses at a time.
-_SEARCH_BYTES = 1 << 14
 _END_OF_UTTERANCE = re.compile(rb"[\r\n][ \t]{0,80}\.[ \t]{0,80}[\r\n]")
 _FRAMES_A_SECOND = 100.0
 
@@ -58,7 +57,7 @@ def mlf_table(
     keys: Keys = "path",
 ) -> Table:
     """Return the classes as `data`, and as `boundaries` a uint8 1 at the first frame of each line."""
-    check_keys(keys)
+    check_choice("keys", keys, get_args(Keys))
     if classes is not None and classes < 1:
         raise ValueError(f"{classes=} must be at least 1")
     names = expand(paths)
@@ -98,9 +97,8 @@ class BoundaryColumn(LabelColumn):
         fill_boundaries(self.firsts, self.ends, pieces.records, pieces.starts, pieces.counts, out, at)
 
 
-@dataclass(frozen=True, eq=False)
-class _Block:
-    """The utterances in a run of lines. A problem comes with its line's number, from 0, and text."""
+class _Utterances(NamedTuple):
+    """Those of one block."""
 
     file: int
     newlines: int
@@ -110,17 +108,7 @@ class _Block:
     ends: Array
     classes: Array
     in_ticks: bool
-    problems: Ints
-    problem_lines: Ints
-    problem_texts: Strings
-
-
-def _parse_span(
-    inputs: Files, options: tuple[Any, ...], span: tuple[int, int, int], advance: Advance
-) -> _Block:
-    block = _parse(inputs, *span, *options)
-    advance(span[2] - span[1])
-    return block
+    problems: dict[int, tuple[int, int, str]]  # With each, its line's number in the block, from 0, and text.
 
 
 def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
@@ -128,33 +116,27 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
     from stoker.formats.htk._kernels import PROBLEMS, TOO_HIGH
 
     states = _read_states(inputs, count) if count < len(inputs) else None
-    spans = [span for file in range(count) for span in _spans(inputs, file)]
-    with progress("Indexing labels", int(inputs.sizes[:count].sum())) as advance:
-        blocks = list(
-            map_scans(partial(_parse_span, inputs, (states, classes, keys)), spans, inputs, advance)
-        )
+    for file, name in enumerate(inputs.paths[:count]):
+        if (start := split_lines(inputs.read_range(file, 0, 1 << 14), name)[:1]) != ["#!MLF!#"]:
+            found = repr(start[0][:60]) if start else "nothing"
+            problem = f"a master label file starts with the line #!MLF!#, but found {found}. Check the path."
+            raise FormatError(problem, file=name)
+    blocks = scan_blocks(partial(_parse, inputs, states, classes, keys), inputs, count, BLOCK_BYTES)
     ids = Strings.concat([block.ids for block in blocks])
     if not len(ids):
         raise FormatError("there are no utterances. Check the step that wrote it.", file=inputs.paths[0])
-    problems = np.concatenate([block.problems for block in blocks])
-    firsts = offsets_of(np.array([len(block.ids) for block in blocks]))
-    newlines = offsets_of(np.array([block.newlines for block in blocks]))
-    files = np.array([block.file for block in blocks])
-
-    def explain(record: int) -> FormatError:
-        b = int(np.searchsorted(firsts, record, "right")) - 1
-        block, i = blocks[b], record - firsts[b]
-        problem = PROBLEMS[problems[record]].format(states=inputs.paths[-1], classes=classes)
-        return FormatError(
-            f"{block.problem_texts[i][:200]!r}: {problem}",
-            file=inputs.paths[block.file],
-            line=newlines[b] - newlines[np.searchsorted(files, block.file)] + block.problem_lines[i] + 1,
-            key=ids[record],
-        )
-
-    if (record := first_true(problems == TOO_HIGH)) is not None:  # The argument is wrong, not the record.
-        raise explain(record)
-    faults = faults_of(np.flatnonzero(problems), ids, explain)
+    faults, first, lines_before = Faults(ids), 0, [0] * count
+    for block in blocks:
+        for record, (code, line, text) in block.problems.items():
+            words = f"{text!r}: {PROBLEMS[code].format(states=inputs.paths[-1], classes=classes)}"
+            name, number = inputs.paths[block.file], lines_before[block.file] + line + 1
+            error = FormatError(words, file=name, line=number, key=block.ids[record])
+            if code == TOO_HIGH:  # The argument is wrong, not the record.
+                raise error
+            faults.merge({record: error}, first)
+        first += len(block.ids)
+        lines_before[block.file] += block.newlines
+    errors = faults.checked()
     arrays = {
         "lengths": np.concatenate([block.lengths for block in blocks]),
         "firsts": offsets_of(np.concatenate([block.segments for block in blocks])),
@@ -165,7 +147,7 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
         "classes": int(classes or len(states or ()) or int(arrays["classes"].max()) + 1),
         "rate": _FRAMES_A_SECOND if any(block.in_ticks for block in blocks) else None,
     }
-    return Index(ids, Files.open([]), arrays, facts, faults)
+    return Index(ids, Files.open([]), arrays, facts, errors)
 
 
 def _read_states(inputs: Files, file: int) -> Strings:
@@ -173,37 +155,21 @@ def _read_states(inputs: Files, file: int) -> Strings:
     states = split_lines(text, name)
     if not len(states):
         raise FormatError("the state list is empty. It needs one name on each line.", file=name)
-    for i in states.repeats()[:1].tolist():
+    if len(repeats := states.repeats()):
+        i = repeats[0]
         problem = f"the state {states[i][:200]!r} is listed twice, so its class is unclear. Remove one."
         raise FormatError(problem, file=name, line=line_number(text, states.starts[i]))
     return states
 
 
-def _spans(inputs: Files, file: int) -> Iterator[tuple[int, int, int]]:
-    """Yield the file with the start and the end of each of its blocks, which hold whole utterances."""
-    size, cuts, at = int(inputs.sizes[file]), [0], BLOCK_BYTES
-    lines = split_lines(inputs.read_range(file, 0, _SEARCH_BYTES), inputs.paths[file])
-    if not lines or lines[0] != "#!MLF!#":
-        found = repr(lines[0][:60]) if lines else "nothing"
-        problem = f"a master label file starts with the line #!MLF!#, but found {found}. Check the path."
-        raise FormatError(problem, file=inputs.paths[file])
-    while at < size:
-        if end := _END_OF_UTTERANCE.search(inputs.read_range(file, at, _SEARCH_BYTES).data):
-            cuts.append(at + end.end())
-            at = cuts[-1] + BLOCK_BYTES
-        else:
-            at += _SEARCH_BYTES
-    for start, stop in itertools.pairwise([*cuts, size]):
-        yield file, start, stop
-
-
 def _parse(
-    inputs: Files, file: int, start: int, stop: int, states: Strings | None, classes: int | None, keys: Keys
-) -> _Block:
+    inputs: Files, states: Strings | None, classes: int | None, keys: Keys, block: TextBlock
+) -> _Utterances:
     from stoker.formats.htk._kernels import TOO_HIGH, UNKNOWN_STATE, parse_labels
 
-    text = inputs.read_range(file, start, stop - start)
-    lines = split_lines(text, inputs.paths[file])
+    start, stop = block.aligned(inputs, _END_OF_UTTERANCE)
+    name, text = inputs.paths[block.file], inputs.read_range(block.file, start, stop - start)
+    lines = split_lines(text, name)
     utterances, segments = np.empty((6, len(lines)), np.int64), np.empty((4, len(lines)), np.int64)
     count, total, in_ticks = parse_labels(
         text, lines.starts, lines.ends, states is None, utterances, segments
@@ -211,22 +177,22 @@ def _parse(
     name_starts, name_ends, lengths, sizes, problems, blamed = utterances[:, :count].copy()
     ends, label_starts, label_ends, segment_lines = (row[:total] for row in segments)
     labels = label_starts if states is None else states.find(Strings(text, label_starts, label_ends))
-    for problem, wrong in ((UNKNOWN_STATE, labels < 0), (TOO_HIGH, labels >= (classes or np.inf))):
-        found = np.flatnonzero(wrong)
-        owners, firsts = np.unique(np.searchsorted(np.cumsum(sizes), found, "right"), return_index=True)
-        problems[owners], blamed[owners] = problem, segment_lines[found[firsts]]
-    bad = problems > 0
-    starts = lines.starts[blamed]
-    return _Block(
-        file,
-        int(np.count_nonzero(text == 10)),
+    for code, wrong in ((UNKNOWN_STATE, labels < 0), (TOO_HIGH, labels >= (classes or 1 << 31))):
+        if len(places := np.flatnonzero(wrong)):
+            owners, firsts = np.unique(np.searchsorted(np.cumsum(sizes), places, "right"), return_index=True)
+            problems[owners], blamed[owners] = code, segment_lines[places[firsts]]
+    feeds, bad = np.flatnonzero(text == 10), np.flatnonzero(problems).tolist()
+    return _Utterances(
+        block.file,
+        len(feeds),
         keys_of(Strings(text, name_starts, name_ends), keys).compact(),
-        lengths * ~bad,
+        lengths * (problems == 0),
         sizes,
         ends.astype(np.int32),
         labels.astype(np.int32),
         in_ticks,
-        problems,
-        np.searchsorted(np.flatnonzero(text == 10), starts) if bad.any() else blamed,
-        Strings(text, starts, np.where(bad, lines.ends[blamed], starts)).compact(),
+        {
+            i: (problems[i], int(feeds.searchsorted(lines.starts[blamed[i]])), lines[blamed[i]][:200])
+            for i in bad
+        },
     )

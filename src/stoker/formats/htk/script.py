@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core import memory
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.core.strings import Strings, encode
+from stoker.core.strings import Strings
+from stoker.core.urls import public_name
 from stoker.io.files import Files
 from stoker.io.lines import line_number, split_lines
 
@@ -16,7 +16,7 @@ WHOLE = -1  # In place of a first frame: the line has no range.
 
 
 @dataclass(frozen=True, eq=False)
-class Script:
+class ScpLines:
     """Records, as frames `firsts[i]` to `lasts[i]` of `paths[i]`."""
 
     names: Strings
@@ -25,15 +25,15 @@ class Script:
     lasts: Ints
 
     @classmethod
-    def of_files(cls, paths: list[str]) -> "Script":
+    def of_files(cls, paths: list[str]) -> "ScpLines":
         """Return whole files, named by their paths from the folder that holds them all."""
-        start = os.path.commonprefix(paths)  # noqa: RUF071 - cut back to a folder, but not normalized
-        folder = len(encode(start[: start.rfind("/") + 1]))
-        strings, whole = Strings.of(paths), np.full(len(paths), WHOLE)
-        return cls(Strings(strings.data, strings.starts + folder, strings.ends), strings, whole, whole)
+        names = [public_name(path) for path in paths]
+        start = os.path.commonprefix(names)  # noqa: RUF071 - cut back to a folder, but not normalized
+        folder, whole = start.rfind("/") + 1, np.full(len(paths), WHOLE)
+        return cls(Strings.of(name[folder:] for name in names), Strings.of(paths), whole, whole)
 
     @classmethod
-    def concat(cls, parts: "list[Script]") -> "Script":
+    def concat(cls, parts: "list[ScpLines]") -> "ScpLines":
         if len(parts) == 1:
             return parts[0]
         return cls(
@@ -43,41 +43,32 @@ class Script:
             np.concatenate([part.lasts for part in parts]),
         )
 
-    def take(self, records: Ints) -> "Script":
-        return Script(
+    def take(self, records: Ints) -> "ScpLines":
+        return ScpLines(
             self.names.take(records), self.paths.take(records), self.firsts[records], self.lasts[records]
         )
 
 
-def read_script(lists: Files, file: int, prefix: str | None) -> Script:
+def read_scp(lists: Files, file: int, prefix: str | None) -> ScpLines:
     """Return one SCP's records. `prefix` goes before each path; without it, `...` is the SCP's folder."""
     from stoker.formats.htk._kernels import split_script
 
     name, text = lists.paths[file], lists.read_range(file)
     lines = split_lines(text, name)
-    fields = np.empty((7, len(lines)), np.int64)
+    fields = np.empty((6, len(lines)), np.int64)
     if (bad := split_script(text, lines.starts, lines.ends, fields)) >= 0:
         raise FormatError(
             f"expected logical=path[first,last], with frames from 0, but found {lines[bad][:200]!r}.",
             file=name,
             line=line_number(text, lines.starts[bad]),
         )
-    name_starts, name_ends, starts, ends, firsts, lasts, dotted = fields
-    if prefix:
-        paths = _prefixed(os.path.join(prefix, ""), np.ones_like(dotted), Strings(text, starts, ends))
-    else:
-        paths = _prefixed(os.path.dirname(name) or ".", dotted, Strings(text, starts + 3 * dotted, ends))
-    return Script(Strings(text, name_starts, name_ends), paths, firsts, lasts)
-
-
-def _prefixed(prefix: str, which: Ints, paths: Strings) -> Strings:
-    """Return `paths`, with `prefix` before those for which `which` is 1."""
-    if not which.any():
-        return paths
-    head = encode(prefix)
-    heads, tails = which * len(head), paths.ends - paths.starts
-    at = offsets_of(heads + tails)
-    data = np.empty(at[-1], np.uint8)
-    memory.copy_from(np.full_like(heads, head.ctypes.data), heads, data, at)
-    memory.copy_from(paths.starts + paths.data.ctypes.data, tails, data, at[:-1] + heads)
-    return Strings.packed(data, at)
+    names, paths, content = Strings(text, *fields[:2]), Strings(text, *fields[2:4]), text.tobytes()
+    if b"://" in content:  # A URL may serve as its own name.
+        names = Strings.of(map(public_name, names))
+    if prefix or b"..." in content:
+        (distinct, which), folder = paths.unique(), os.path.dirname(name) or "."
+        if prefix:
+            paths = Strings.of(f"{prefix.removesuffix('/')}/{path}" for path in distinct).take(which)
+        else:
+            paths = Strings.of(folder + p[3:] if p.startswith("...") else p for p in distinct).take(which)
+    return ScpLines(names, paths, *fields[4:])

@@ -2,40 +2,26 @@
 
 from stoker.core._numbers import parse_int
 from stoker.core.arrays import Bytes, Ints
-from stoker.core.jit import inline, kernel
-
-
-@inline
-def _skip_blanks(data: Bytes, at: int, end: int) -> int:
-    while at < end:
-        if data[at] == 32 or data[at] == 9:
-            at += 1
-        elif data[at] == 0xEF and at + 2 < end and data[at + 1] == 0xBB and data[at + 2] == 0xBF:
-            at += 3  # A byte order mark.
-        else:
-            break
-    return at
+from stoker.core.jit import kernel
 
 
 @kernel
-def find_columns(data: Bytes, starts: Ints, ends: Ints, counts: Ints, spans: Ints) -> None:
-    """Count the columns between tabs in each line, and find the first three, without their outer blanks.
-
-    `spans` has the shape (3, 2, lines): the column, and then its start and end.
-    """
+def find_columns(data: Bytes, starts: Ints, ends: Ints, counts: Ints, firsts: Ints, stops: Ints) -> None:
+    """Count the columns between tabs in each line, and find the first three, without their outer blanks."""
     for line in range(len(starts)):
-        end, count = ends[line], 0
-        at = _skip_blanks(data, starts[line], end)
+        at, end, count = starts[line], ends[line], 0
         while at < end:
             start = at
             while at < end and data[at] != 9:
                 at += 1
             stop = at
-            while data[stop - 1] == 32:
+            while stop > start and data[stop - 1] == 32:
                 stop -= 1
             if count < 3:
-                spans[count, 0, line], spans[count, 1, line] = start, stop
-            at, count = _skip_blanks(data, at, end), count + 1
+                firsts[3 * line + count], stops[3 * line + count] = start, stop
+            while at < end and (data[at] == 32 or data[at] == 9):
+                at += 1
+            count += 1
         counts[line] = count
 
 

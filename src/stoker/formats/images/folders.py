@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.pixels import IMAGE_EXTENSIONS, MOST_BYTES
 from stoker.core.strings import Strings
-from stoker.formats.images.lines import Labels
 from stoker.io.files import Files
 from stoker.io.index import Index
 
@@ -38,30 +38,33 @@ def images_under(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
             yield entry.path
 
 
-def index_folder(folder: str, options: Labels) -> Index:
+def index_folder(folder: str, labelled: bool, classes: int | None) -> Index:
     top = os.path.join(folder, "")
     ids = [path[len(top) :] for path in images_under(top)]
     if not ids:
         raise FormatError(f"holds no image ({', '.join(sorted(IMAGE_EXTENSIONS))}).", file=folder)
     names = [entry.name for entry in _entries(top) if os.path.isdir(entry)]
     labels, loose = np.zeros(len(ids), np.int64), []
-    if options.wanted:
+    if labelled:
         ids, loose = [key for key in ids if "/" in key], [key for key in ids if "/" not in key]
         if not ids:
             problem = (
                 "expected a subfolder of images for each class. To read these images, pass labels=False."
             )
             raise FormatError(problem, file=folder)
-        if options.classes and len(names) > options.classes:
-            raise FormatError(f"has {len(names)} subfolders, but classes={options.classes}.", file=folder)
+        if classes and len(names) > classes:
+            raise FormatError(f"has {len(names)} subfolders, but classes={classes}.", file=folder)
         if loose:
             log.warning("%s: left out %d images in no class folder, such as %r", folder, len(loose), loose[0])
         number = {name: i for i, name in enumerate(names)}
         labels = np.array([number[key.partition("/")[0]] for key in ids], np.int64)
     files = Files.open([top + key for key in ids])
-    sizes, faults = files.sizes.copy(), {}
-    for i in np.flatnonzero((sizes < 0) | (sizes > MOST_BYTES)).tolist():
+    bad = (files.sizes < 0) | (files.sizes > MOST_BYTES)
+
+    def explain(i: int) -> FormatError:
         large = FormatError(f"has more than the limit of {MOST_BYTES:,} bytes.", file=files.paths[i])
-        faults[i], sizes[i] = files.fault(i, 0, 0) if sizes[i] < 0 else large, 0
+        return files.fault(i, 0, 0) if files.sizes[i] < 0 else large
+
+    sizes, faults = np.where(bad, 0, files.sizes), Faults(ids).add(np.flatnonzero(bad), explain).checked()
     arrays = {"labels": labels, "file": np.arange(len(ids)), "offsets": np.zeros_like(sizes), "sizes": sizes}
     return Index(Strings.of(ids), files, arrays, {"classes": len(names), "loose": len(loose)}, faults)

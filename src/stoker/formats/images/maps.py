@@ -3,72 +3,97 @@
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.pixels import MOST_BYTES
-from stoker.core.progress import progress
 from stoker.core.strings import Strings
-from stoker.core.threads import map_threads
 from stoker.formats.images import zips
-from stoker.formats.images.lines import Faults, Labels, Lines, block_starts, read_lines
+from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files
 from stoker.io.index import Index
-from stoker.io.lines import refuse_wide_text
+from stoker.io.lines import split_lines
+
+BLOCK_BYTES = 1 << 22
 
 _LONGEST_PATH_LINE = 8192
 _LONGEST_KEY_AND_LABEL = 1024
+_LINE_END = re.compile(rb"[\r\n]")
 _BASE64_LINE = re.compile(rb"\t *[A-Za-z0-9+/]{32}[A-Za-z0-9+/=]*+[ \t]*+(?:[\r\n]|\Z)")
 
 
-class _Scan(NamedTuple):
-    """The lines with data of a whole file."""
+def _scan(file: Files, base64: bool, block: TextBlock) -> tuple[int, Strings, Ints]:
+    """Return a block's line feeds, and for each line three cells and the rows that `_MapLines` names."""
+    from stoker.formats.images._kernels import find_columns
 
-    counts: Ints  # The columns in each.
-    numbers: Ints
-    columns: list[Strings]  # What `keep` chose.
-    starts: Ints  # In the file: where the line starts, where its last column does, and where it ends.
-    last_starts: Ints
-    ends: Ints
-
-
-def _scan(file: Files, head: int, keep: Callable[[Lines], list[Strings]]) -> _Scan:
-    def block(offset: int) -> tuple[_Scan, int]:
-        lines = read_lines(file, offset, head)
-        columns = [column.compact() for column in keep(lines)]  # So that the block can go.
-        last = lines.column(np.minimum(lines.counts, 3) - 1).starts
-        advance(1)
-        places = (lines.starts + offset, last + offset, lines.breaks + offset)
-        return _Scan(lines.counts, lines.numbers, columns, *places), lines.feeds
-
-    refuse_wide_text(file.read_range(0, 0, 64), file.paths[0])
-    offsets = block_starts(file) or range(1)
-    with progress(f"Indexing {file.paths[0]}", len(offsets)) as advance:
-        scans, feeds = zip(*map_threads(block, offsets), strict=True)
-    counts, numbers, columns, line_starts, last_starts, breaks = zip(*scans, strict=True)
-    firsts = offsets_of(np.array(feeds))[:-1] + 1
-    starts, ends = np.concatenate(line_starts), np.concatenate([*breaks, file.sizes[:1]])
-    return _Scan(
-        np.concatenate(counts),
-        np.concatenate([part + first for part, first in zip(numbers, firsts, strict=True)]),
-        [Strings.concat(parts) for parts in zip(*columns, strict=True)],
-        starts,
-        np.concatenate(last_starts),
-        ends[np.searchsorted(ends, starts)],
-    )
+    start, stop = block.aligned(file, _LINE_END)
+    text = file.read_range(0, start, stop - start)
+    lines, feeds = split_lines(text, file.paths[0]), np.flatnonzero(text == 10)
+    counts, (starts, ends) = np.empty(len(lines), np.int64), np.zeros((2, 3 * len(lines)), np.int64)
+    head = _LONGEST_KEY_AND_LABEL if base64 else _LONGEST_PATH_LINE
+    find_columns(text, lines.starts, np.minimum(lines.ends, lines.starts + head), counts, starts, ends)
+    last = 3 * np.arange(len(lines)) + np.minimum(counts, 3) - 1
+    if base64:
+        ends[last] = starts[last]  # The image stays in the file.
+    places = (place + start for place in (lines.starts, starts[last], lines.ends))
+    rows = np.array([np.searchsorted(feeds, lines.starts), counts, *places])
+    return len(feeds), Strings(text, starts, ends).compact(), rows
 
 
-def _ids(keys: Strings, keyed: Array) -> Strings:
-    """Return the key of each line that has one, and the number of any other."""
-    numbers = np.arange(len(keys))
-    return Strings.concat([Strings.numbers(numbers), keys]).take(numbers + keyed * len(keys))
+class _MapLines:
+    """The lines with data: the number of each, its columns, where it and its last column start, and its end."""
 
+    def __init__(self, file: Files, *, base64: bool) -> None:
+        feeds, cells, rows = zip(
+            *scan_blocks(partial(_scan, file, base64), file, 1, BLOCK_BYTES), strict=True
+        )
+        self._name, self._cells = file.paths[0], Strings.concat(cells)
+        self.numbers, self.counts, self.starts, self.last_starts, self.ends = np.hstack(rows)
+        self.numbers += np.repeat(offsets_of(np.array(feeds))[:-1] + 1, [part.shape[1] for part in rows])
+        self.records = np.arange(len(self.counts))
+        if not len(self.records):
+            raise FormatError("the map file lists no images.", file=self._name)
+        self.faults = Faults(len(self.records))
 
-def _wrong_columns(expected: str, count: int) -> str:
-    found = "no tab" if count == 1 else f"{count} columns"
-    return f"expected {expected}, with tabs between them, but found {found}."
+    def column(self, which: int | Array) -> Strings:
+        """Return one column of each line. It is empty in lines that are too short."""
+        return self._cells.take(3 * self.records + which)
+
+    def refuse(self, mask: Array, problem: Callable[[int], str]) -> None:
+        self.faults.add(
+            np.flatnonzero(mask), lambda i: FormatError(problem(i), file=self._name, line=self.numbers[i])
+        )
+
+    def refuse_columns(self, mask: Array, expected: str) -> None:
+        def problem(record: int) -> str:
+            found = "no tab" if self.counts[record] == 1 else f"{self.counts[record]} columns"
+            return f"expected {expected}, with tabs between them, but found {found}."
+
+        self.refuse(mask, problem)
+
+    def labels(self, column: int | Array, classes: int | None) -> Ints:
+        """Return the class numbers that a column spells, with 0 for the faulty."""
+        from stoker.formats.images._kernels import parse_labels
+
+        texts, labels = self.column(column), np.empty_like(self.records)
+        parse_labels(texts.data, texts.starts, texts.ends, labels)
+        expected = f"from 0 to {classes - 1}" if classes else "from 0 up"
+        bad = (labels < 0) | (labels >= (classes or np.inf))
+        self.refuse(bad, lambda i: f"expected a class number {expected}, but found {texts[i][:40]!r}.")
+        return np.where(bad, 0, labels)
+
+    def index(self, keyed: Array, files: Files, arrays: dict[str, Array]) -> Index:
+        """Return the index. A line that is not `keyed` has its position as its id."""
+        sizes = arrays["sizes"]
+        too_large = f"the image has {{:,}} bytes, more than the limit of {MOST_BYTES:,}."
+        self.refuse(sizes > MOST_BYTES, lambda i: too_large.format(sizes[i]))
+        sizes[list(self.faults)] = 0
+        ids = Strings.concat([Strings.numbers(self.records), self.column(0)])
+        return Index(ids.take(self.records + keyed * len(sizes)), files, arrays, faults=self.faults.checked())
 
 
 def holds_base64(file: Files) -> bool:
@@ -76,63 +101,40 @@ def holds_base64(file: Files) -> bool:
     return bool(_BASE64_LINE.search(file.read_range(0, 0, 4096).tobytes()))
 
 
-def index_base64(file: Files, options: Labels) -> Index:
-    def keep(lines: Lines) -> list[Strings]:
-        return [lines.column(0), lines.column(np.clip(lines.counts, 2, 3) - 2)]
-
-    scan = _scan(file, _LONGEST_KEY_AND_LABEL, keep)
-    counts, faults = scan.counts, Faults(file.paths[0], scan.numbers)
+def index_base64(file: Files, labels: bool, classes: int | None) -> Index:
+    lines = _MapLines(file, base64=True)
+    counts = lines.counts
     # One line decides for all, or a key would pass for the label that its line has lost.
-    columns = int(counts[np.argmax((counts == 2) | (counts == 3))].clip(2, 3))
-    expected = "a key, a label and an image" if columns == 3 else "a label and an image"
-    faults.add(counts != columns, lambda i: _wrong_columns(expected, counts[i]))
-    keys, texts = scan.columns
-    sizes = scan.ends - scan.last_starts
+    keyed = bool(counts[np.argmax((counts == 2) | (counts == 3))] >= 3)
+    lines.refuse_columns(counts != 2 + keyed, "a key, " * keyed + "a label and an image")
     arrays: dict[str, Array] = {
-        "labels": faults.labels(texts, options),
         "file": np.zeros(len(counts), np.int32),
-        "offsets": scan.last_starts,
-        "sizes": sizes,
-        "lines": scan.numbers,
+        "offsets": lines.last_starts,
+        "sizes": lines.ends - lines.last_starts,
+        "lines": lines.numbers,
     }
-    faults.add(sizes > MOST_BYTES, lambda i: _too_large(sizes[i]))
-    return Index(_ids(keys, (counts == 3) & (columns == 3)), file, arrays, faults=faults.result())
+    if labels:
+        arrays["labels"] = lines.labels(keyed, classes)
+    return lines.index((counts == 3) & keyed, file, arrays)
 
 
-def _too_large(size: int) -> str:
-    return f"the image has {size:,} bytes, more than the limit of {MOST_BYTES:,}."
-
-
-def index_paths(file: Files, options: Labels) -> Index:
-    def keep(lines: Lines) -> list[Strings]:
-        keyed = (lines.counts >= 3).astype(np.int64)
-        return [lines.column(0), lines.column(keyed), lines.column(keyed + 1)]
-
-    scan = _scan(file, _LONGEST_PATH_LINE, keep)
-    counts, faults = scan.counts, Faults(file.paths[0], scan.numbers)
-    keys, paths, texts = scan.columns
-    too_long = scan.ends - scan.starts > _LONGEST_PATH_LINE
-    faults.add(too_long, lambda i: f"the line is longer than the limit of {_LONGEST_PATH_LINE:,} bytes.")
-    wrong = (counts > 3) | (counts < 1 + options.wanted)
-    faults.add(wrong, lambda i: _wrong_columns("[a key,] a path and a label", counts[i]))
-    labels = faults.labels(texts, options)
+def index_paths(file: Files, labels: bool, classes: int | None) -> Index:
+    lines = _MapLines(file, base64=False)
+    counts, keyed = lines.counts, lines.counts >= 3
+    too_long = f"the line is longer than the limit of {_LONGEST_PATH_LINE:,} bytes."
+    lines.refuse(lines.ends - lines.starts > _LONGEST_PATH_LINE, lambda i: too_long)
+    lines.refuse_columns((counts > 3) | (counts < 1 + labels), "[a key,] a path and a label")
+    arrays: dict[str, Array] = {"labels": lines.labels(keyed + 1, classes)} if labels else {}
 
     folder = os.path.dirname(file.paths[0]) or "."
-    names = [folder + path[3:] if path.startswith("...") else path for path in paths]
+    names = [folder + path[3:] if path.startswith("...") else path for path in lines.column(keyed)]
     members = zips.split_members(names)
     distinct, number = Strings.of(names).unique()
     files = Files.open(distinct)
     sizes = files.sizes[number]
-    faults.add(sizes < 0, lambda i: str(files.fault(int(number[i]), 0, 0)))
-    arrays: dict[str, Array] = {
-        "labels": labels,
-        "file": number.astype(np.int32),
-        "offsets": np.zeros_like(sizes),
-        "sizes": sizes,
-    }
-    if members:
-        arrays |= zips.locate(files, number, members, faults)
-    sizes = arrays["sizes"]
-    faults.add(sizes > MOST_BYTES, lambda i: _too_large(sizes[i]))
-    sizes[faults.bad] = 0
-    return Index(_ids(keys, counts == 3), files, arrays, faults=faults.result())
+    lines.refuse(sizes < 0, lambda i: str(files.fault(int(number[i]), 0, 0)))
+    arrays |= {"file": number.astype(np.int32), "offsets": np.zeros_like(sizes), "sizes": sizes}
+    if members := {record: member for record, member in members.items() if record not in lines.faults}:
+        arrays["packing"], problems = zips.locate(files, members, number, arrays["offsets"], sizes)
+        lines.refuse(np.isin(lines.records, list(problems)), problems.__getitem__)
+    return lines.index(counts == 3, files, arrays)

@@ -16,7 +16,6 @@ from stoker.core.pixels import IMAGE_EXTENSIONS, ColorMode, EncodedImage
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.formats.images import folders, maps, zips
-from stoker.formats.images.lines import Labels
 from stoker.io.files import Files, PathLike, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
@@ -48,15 +47,15 @@ def read_images(
     check_choice("color", color, get_args(ColorMode))
     if classes is not None and (classes := operator.index(classes)) < 1:
         raise ValueError(f"{classes=} must be at least 1")
-    name, options = os.path.expanduser(path), Labels(bool(labels), classes)
+    name, options = os.path.expanduser(path), (bool(labels), classes)
     if os.path.isdir(name):
-        index = folders.index_folder(name, options)
+        index = folders.index_folder(name, *options)
     else:
         file = open_lists([name])
         build = (
             maps.index_base64 if (maps.holds_base64(file) if base64 is None else base64) else maps.index_paths
         )
-        index = cached_index(("images", build.__name__, options), file, lambda: build(file, options))
+        index = cached_index(("images", build.__name__, options), file, lambda: build(file, *options))
     columns: dict[str, Column] = {"image": _Images(index, color)}
     if labels:
         numbers = index.arrays["labels"]
@@ -123,10 +122,7 @@ def _from_base64(text: Bytes) -> Bytes:
     with needs_extra("image"):
         import pybase64
 
-    end = len(text)
-    while end and text[end - 1] in (9, 32):
-        end -= 1
     try:
-        return np.frombuffer(pybase64.b64decode(text[:end].data, validate=True), np.uint8)
+        return np.frombuffer(pybase64.b64decode(text.data, validate=True), np.uint8)
     except ValueError as error:
         raise ValueError(f"it is not valid base64 ({error})") from None

@@ -1,6 +1,5 @@
 """Members of zip files. The directory is read once, for the index; after that a member is a byte range."""
 
-import io
 import re
 import struct
 import zipfile
@@ -9,12 +8,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from stoker.core.arrays import Array, Bytes, Ints
+from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.pixels import MOST_BYTES
 from stoker.core.strings import decode
-from stoker.formats.images.lines import Faults
 from stoker.io.files import Files
+from stoker.io.seekable import SeekableFile
 
 PLAIN = -1  # The method of a record that is a file of its own.
 
@@ -22,6 +21,7 @@ _SEPARATOR = re.compile(r"@[/\\]")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The signature, and the sizes of the name and the extra field.
 _MOST_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
+_ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError, struct.error)
 
 
 def split_members(paths: list[str]) -> dict[int, str]:
@@ -30,7 +30,9 @@ def split_members(paths: list[str]) -> dict[int, str]:
     names = sorted({split[0] for split in parts.values() if len(split) == 2})
     sizes = Files.open(names).sizes
     # What is neither a file nor named as a zip file is a folder whose name ends in "@".
-    archives = {name for name, size in zip(names, sizes, strict=True) if size >= 0 or name.lower().endswith(".zip")}
+    archives = {
+        name for name, size in zip(names, sizes, strict=True) if size >= 0 or name.lower().endswith(".zip")
+    }
     members = {}
     for i, split in parts.items():
         if len(split) == 2 and split[0] in archives:
@@ -38,38 +40,12 @@ def split_members(paths: list[str]) -> dict[int, str]:
     return members
 
 
-class _Seekable(io.RawIOBase):
-    """One of `files`, as `zipfile` needs it."""
-
-    def __init__(self, files: Files, file: int) -> None:
-        self._files, self._file, self._at = files, file, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        at = offset + (0, self._at, int(self._files.sizes[self._file]))[whence]
-        if at < 0:
-            raise OSError("a position before the start of the file")
-        self._at = at
-        return at
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._files.read_range(self._file, self._at, None if size < 0 else size).tobytes()
-        self._at += len(data)
-        return data
-
-
 def _directory(files: Files, file: int) -> dict[str, tuple[zipfile.ZipInfo, int]]:
     """Return each member's entry, and a position in the file that its data does not pass."""
     try:
-        with zipfile.ZipFile(_Seekable(files, file)) as archive:
+        with zipfile.ZipFile(SeekableFile(files, file)) as archive:
             entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
-    except (
-        zipfile.BadZipFile,
-        NotImplementedError,
-        OSError,
-        OverflowError,
-        ValueError,
-        struct.error,
-    ) as error:
+    except _ZIP_ERRORS as error:
         problem = f"cannot be read as a zip file ({error}). It may be cut short; copy it again."
         raise FormatError(problem, file=files.paths[file]) from None
     size, directory = int(files.sizes[file]), {}
@@ -95,15 +71,15 @@ def _refusal(entry: zipfile.ZipInfo, end: int) -> str | None:
     return None
 
 
-def locate(files: Files, file: Ints, members: dict[int, str], faults: Faults) -> dict[str, Array]:
-    """Return the byte range of every record, and in "packing" the other arguments of `unpack`."""
-    offsets, sizes = np.zeros_like(file), files.sizes[file]
+def locate(
+    files: Files, members: dict[int, str], file: Ints, offsets: Ints, sizes: Ints
+) -> tuple[Ints, dict[int, str]]:
+    """Set the byte range of each member. Return the other arguments of `unpack`, and what cannot be read."""
     packing = np.full((len(file), 4), PLAIN, np.int64)
     wanted = defaultdict(list)
     problems: dict[int, str] = {}
     for record in members:
-        if not faults.bad[record]:
-            wanted[int(file[record])].append(record)
+        wanted[int(file[record])].append(record)
     for number, records in wanted.items():
         try:
             directory = _directory(files, number)
@@ -119,10 +95,7 @@ def locate(files: Files, file: Ints, members: dict[int, str], faults: Faults) ->
             else:
                 refusal = refusal if found else "is not there"
                 problems[record] = f"{files.paths[number]}: the member {members[record]!r} {refusal}."
-    bad = np.zeros(len(file), bool)
-    bad[list(problems)] = True
-    faults.add(bad, problems.__getitem__)
-    return {"offsets": offsets, "sizes": sizes, "packing": packing}
+    return packing, problems
 
 
 def unpack(data: Bytes, method: int, packed_size: int, size: int, checksum: int) -> Bytes:
