@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from stoker.core.batch import Batch as Batch
     from stoker.core.errors import FormatError as FormatError
     from stoker.core.errors import StokerError as StokerError
+    from stoker.corpora.audio import read_audio as read_audio
     from stoker.corpora.kaldi_dir import read_kaldi_dir as read_kaldi_dir
-    from stoker.formats.audio import read_audio as read_audio
     from stoker.formats.cbf import read_cbf as read_cbf
     from stoker.formats.ctf import read_ctf as read_ctf
     from stoker.formats.htk import read_htk as read_htk

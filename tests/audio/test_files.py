@@ -139,7 +139,7 @@ def test_bad_files_are_named_and_can_be_skipped(tmp_path):
         "cut": "cut short",
         "short": "damaged",
         "empty": "not one byte",
-        "words": "not WAV",
+        "words": "this is text",
         "absent": "No such",
     }
     for key, reason in reasons.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
-from stoker.formats.audio import read_audio
+from stoker.corpora.audio import read_audio
 from stoker.formats.audio.column import Channel
 from stoker.formats.kaldi.tables import read_kaldi
 from stoker.io.files import Files, PathLike

@@ -55,7 +55,7 @@ BUILT_IN = {
         ending=".tar",
     ),
     "audio": Format(
-        "stoker.formats.audio:read_audio",
+        "stoker.corpora.audio:read_audio",
         _COMMANDS,
         name=_AUDIO + r"|\.jsonl?(\.gz)?|(^|/)wav\.scp",
         entry=".*" + _AUDIO,

@@ -1,7 +1,7 @@
-"""Audio in files, in parts of files and from commands, and the lists that name it."""
+"""Decoding audio that lies in byte ranges of files."""
 
-from stoker.formats.audio.column import audio_column
+from stoker.formats.audio.column import CodedAudio, audio_column, coded_audio
+from stoker.formats.audio.containers import AUDIO_EXTENSIONS
 from stoker.formats.audio.headers import probe
-from stoker.formats.audio.source import AUDIO_EXTENSIONS, read_audio
 
-__all__ = ["AUDIO_EXTENSIONS", "audio_column", "probe", "read_audio"]
+__all__ = ["AUDIO_EXTENSIONS", "CodedAudio", "audio_column", "coded_audio", "probe"]

@@ -1,4 +1,4 @@
-"""WAV and FLAC headers, PCM samples, and the numbers in lists."""
+"""WAV and FLAC headers, FLAC's frames, PCM samples, and the numbers in lists."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,32 +6,13 @@ from numpy.typing import NDArray
 from stoker.core._numbers import parse_float
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
-from stoker.formats.audio.codes import (
-    ALL_CHANNELS,
-    CHANNELS,
-    CODING,
-    CUT_SHORT,
-    DATA,
-    FLOAT32,
-    FLOAT64,
-    FOREIGN,
-    FRAMES,
-    INT16,
-    INT32,
-    LIBRARY,
-    MEAN_CHANNEL,
-    NEEDS_MORE,
-    PARSED,
-    RATE,
-    SAMPLE_BYTES,
-    UINT8,
-    UNREAD,
-)
+from stoker.formats.audio import codes as c
 
 _RIFF, _WAVE, _FMT, _DATA, _FLAC = (
     int.from_bytes(tag, "little") for tag in (b"RIFF", b"WAVE", b"fmt ", b"data", b"fLaC")
 )
 _PCM_TAG, _FLOAT_TAG, _EXTENSIBLE_TAG = 1, 3, 0xFFFE
+_FRAME_HEADER_BYTES = 16  # At most.
 
 
 @inline
@@ -49,13 +30,22 @@ def _parse_format(head: Bytes, at: int, size: int, header: Ints) -> bool:
     if tag == _EXTENSIBLE_TAG and size >= 40:
         tag = _little(head, at + 24, 4)
     if tag == _PCM_TAG and (bits == 8 or bits == 16 or bits == 24 or bits == 32):
-        header[CODING] = UINT8 + bits // 8 - 1
+        header[c.CODING] = c.UINT8 + bits // 8 - 1
     elif tag == _FLOAT_TAG and (bits == 32 or bits == 64):
-        header[CODING] = FLOAT32 + bits // 64
+        header[c.CODING] = c.FLOAT32 + bits // 64
     else:
         return False
-    header[RATE], header[CHANNELS] = _little(head, at + 4, 4), channels
+    header[c.RATE], header[c.CHANNELS] = _little(head, at + 4, 4), channels
     return channels > 0 and _little(head, at + 12, 2) == channels * bits // 8
+
+
+@inline
+def _is_chunk(head: Bytes, at: int, left: int) -> bool:
+    """Tell a chunk of notes, which has a name and a size that fits, from samples."""
+    for i in range(at, at + 4):
+        if not 32 <= head[i] < 127:
+            return False
+    return _little(head, at + 4, 4) <= left - 8
 
 
 @inline
@@ -68,34 +58,44 @@ def _parse_wav(head: Bytes, size: int, piped: bool, header: Ints) -> int:
             if at + min(length, 40) > len(head):
                 break
             if length < 16 or not _parse_format(head, at, length, header):
-                return FOREIGN
+                return c.FOREIGN
         elif tag == _DATA:
-            if header[CODING] == UNREAD:
-                return FOREIGN
+            if header[c.CODING] == c.UNREAD:
+                return c.FOREIGN
             left = size - at
             # Programs that write to a pipe cannot know the length. They state 0, or nearly 2 or 4 GB.
             unknown = piped or 0x7FFF0000 <= length <= 0x80000000 or length >= 0xFFFF0000
-            if (length > left and unknown) or (length == 0 and _little(head, 4, 4) <= at):
+            if length == 0 and left >= 8 and at + 8 > len(head):
+                break
+            if (length > left and unknown) or (length == 0 and not (left >= 8 and _is_chunk(head, at, left))):
                 length = left
             elif 0 <= (left - length) & 0xFFFFFFFF < 1 << 16 and left > length:
                 length += (left - length) >> 32 << 32  # Beyond 4 GB the field has wrapped around.
-            header[FRAMES], header[DATA] = length // (SAMPLE_BYTES[header[CODING]] * header[CHANNELS]), at
-            return PARSED if length <= left else CUT_SHORT
+            header[c.FRAMES], header[c.DETAIL] = (
+                length // (c.SAMPLE_BYTES[header[c.CODING]] * header[c.CHANNELS]),
+                at,
+            )
+            if length > left:
+                return c.CUT_SHORT
+            return c.TRAILED if size > max(_little(head, 4, 4) + 8, at + length) + 44 else c.PARSED
         at += length + (length & 1)
-    return NEEDS_MORE
+    return c.NEEDS_MORE
 
 
 @inline
 def _parse_flac(head: Bytes, header: Ints) -> int:
     if len(head) < 26:
-        return NEEDS_MORE
+        return c.NEEDS_MORE
     frames = int(head[21]) & 15
     for i in range(22, 26):
         frames = frames << 8 | int(head[i])
-    header[CODING], header[FRAMES] = LIBRARY, frames
-    header[RATE] = int(head[18]) << 12 | int(head[19]) << 4 | int(head[20]) >> 4
-    header[CHANNELS] = (int(head[20]) >> 1 & 7) + 1
-    return PARSED if frames and head[4] & 127 == 0 else FOREIGN  # An encoder may not have known the length.
+    header[c.CODING], header[c.FRAMES] = c.FLAC, frames
+    header[c.RATE] = int(head[18]) << 12 | int(head[19]) << 4 | int(head[20]) >> 4
+    header[c.CHANNELS] = (int(head[20]) >> 1 & 7) + 1
+    bits = ((int(head[20]) & 1) << 4 | int(head[21]) >> 4) + 1
+    header[c.DETAIL] = int(head[10]) << 16 | int(head[11]) << 8 | bits
+    # An encoder may not have known the length, and dr_flac does not decode all 32-bit audio.
+    return c.PARSED if frames and bits <= 24 and head[4] & 127 == 0 else c.FOREIGN
 
 
 @kernel
@@ -105,28 +105,73 @@ def parse_headers(
     """Parse recordings of `sizes` bytes, whose first `counts` bytes lie at `starts`."""
     for i in range(len(starts)):
         head, header = data[starts[i] : starts[i] + min(counts[i], sizes[i])], headers[i]
-        header[CODING] = header[DATA] = 0
+        header[c.CODING] = header[c.DETAIL] = 0
         if len(head) < 12:
-            outcomes[i] = NEEDS_MORE
+            outcomes[i] = c.NEEDS_MORE
         elif _little(head, 0, 4) == _RIFF and _little(head, 8, 4) == _WAVE:
             outcomes[i] = _parse_wav(head, sizes[i], piped, header)
         elif _little(head, 0, 4) == _FLAC:
             outcomes[i] = _parse_flac(head, header)
         else:
-            outcomes[i] = FOREIGN
+            outcomes[i] = c.FOREIGN
+
+
+@inline
+def _first_sample(data: Bytes, at: int, header: Ints) -> int:
+    """Return the first sample of the FLAC frame whose sync code is at `at`, or -1 if this is no frame."""
+    block, rate = int(data[at + 2]) >> 4, int(data[at + 2]) & 15
+    layout, lead = int(data[at + 3]) >> 4, int(data[at + 4])
+    if block == 0 or data[at + 3] & 1 or (layout + 1 if layout < 8 else 2) != header[c.CHANNELS]:
+        return -1
+    ones = 0  # The number is coded as UTF-8 codes a character.
+    while ones < 8 and lead & (128 >> ones):
+        ones += 1
+    if ones == 1 or ones == 8:
+        return -1
+    number, end = lead & (127 >> ones), at + 4 + max(ones, 1)
+    for i in range(at + 5, end):
+        if data[i] >> 6 != 2:
+            return -1
+        number = number << 6 | int(data[i]) & 63
+    end += (block == 6) + 2 * (block == 7) + (rate == 12) + 2 * (rate == 13 or rate == 14)
+    checksum = 0
+    for i in range(at, end + 1):
+        checksum ^= int(data[i])
+        for _ in range(8):
+            checksum = checksum << 1 ^ (0x107 if checksum & 128 else 0)
+    if checksum:
+        return -1
+    return number if data[at + 1] & 1 else number * (int(header[c.DETAIL]) >> 8)
+
+
+@kernel
+def narrow_brackets(
+    data: Bytes, bounds: Ints, offsets: Ints, headers: Ints, wanted: Ints, brackets: Ints
+) -> None:
+    """Move bracket `i` to the FLAC frames nearest to sample `wanted[i]`, given bytes from `offsets[i]` on."""
+    for i in range(len(wanted)):
+        window, bracket = data[bounds[i] : bounds[i + 1]], brackets[i]
+        for at in range(len(window) - _FRAME_HEADER_BYTES):
+            if window[at] == 0xFF and window[at + 1] >> 1 == 0x7C:
+                sample = _first_sample(window, at, headers[i])
+                if bracket[c.LOW_SAMPLE] <= sample <= wanted[i]:
+                    bracket[c.LOW_BYTE], bracket[c.LOW_SAMPLE] = offsets[i] + at, sample
+                elif wanted[i] < sample < bracket[c.HIGH_SAMPLE]:
+                    bracket[c.HIGH_BYTE], bracket[c.HIGH_SAMPLE] = offsets[i] + at, sample
+                    break
 
 
 @inline
 def _scale(samples: Array, factor: float, channels: int, channel: int, out: NDArray[np.float32]) -> None:
     scale = np.float32(factor)
-    if channel == ALL_CHANNELS or channels == 1:
+    if channel == c.ALL_CHANNELS or channels == 1:
         for i in range(len(out)):
             out[i] = np.float32(samples[i]) * scale
-    elif channel == MEAN_CHANNEL:
+    elif channel == c.MEAN_CHANNEL:
         for i in range(len(out)):
             total = np.float32(0)
-            for c in range(channels):
-                total += np.float32(samples[i * channels + c])
+            for j in range(channels):
+                total += np.float32(samples[i * channels + j])
             out[i] = total * scale / np.float32(channels)
     else:
         for i in range(len(out)):
@@ -146,22 +191,22 @@ def convert_pcm(
     """Write channel `picks[i]` of the PCM between neighbouring `bounds` to `out[at[i]:]`, or return False."""
     for i in range(len(codings)):
         raw, coding, pick = data[bounds[i] : bounds[i + 1]], codings[i], picks[i]
-        width = SAMPLE_BYTES[coding]
-        count = len(raw) // width // (1 if pick == ALL_CHANNELS else channels[i])
+        width = c.SAMPLE_BYTES[coding]
+        count = len(raw) // width // (1 if pick == c.ALL_CHANNELS else channels[i])
         if pick >= channels[i] or at[i] < 0 or count > len(out) - at[i]:
             return False
         target = out[at[i] : at[i] + count]
-        if coding == INT16:
+        if coding == c.INT16:
             _scale(raw.view(np.int16), 2.0**-15, channels[i], pick, target)
-        elif coding == INT32:
+        elif coding == c.INT32:
             _scale(raw.view(np.int32), 2.0**-31, channels[i], pick, target)
-        elif coding == FLOAT32:
+        elif coding == c.FLOAT32:
             _scale(raw.view(np.float32), 1.0, channels[i], pick, target)
-        elif coding == FLOAT64:
+        elif coding == c.FLOAT64:
             _scale(raw.view(np.float64), 1.0, channels[i], pick, target)
         else:
             wide = np.empty(len(raw) // width, np.int32)
-            if coding == UINT8:
+            if coding == c.UINT8:
                 for j in range(len(wide)):
                     wide[j] = (int(raw[j]) - 128) << 24
             else:

@@ -1,25 +1,29 @@
-"""The column that decodes audio."""
+"""The columns that decode audio, and a record's audio as a file for writers."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, first_true
 from stoker.core.errors import StokerError
-from stoker.core.stream import Stream
+from stoker.core.stream import OBJECT, Stream
+from stoker.core.urls import redact
 from stoker.formats.audio import codes as c
-from stoker.formats.audio import commands, sndfile
+from stoker.formats.audio import containers, ffmpeg, flac, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
-from stoker.formats.audio.ranges import Ranges
+from stoker.formats.audio.ranges import AudioError, Ranges
 from stoker.io.files import Files
-from stoker.source.column import Column, DenseColumn, Pieces
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, ones
 from stoker.source.file_columns import InFiles
+from stoker.source.places import Places
 
 Channel = int | Literal["mean"] | None
 
 # Coded audio is fetched whole unless it is larger than this, plus so much for each sample that is wanted.
 _WHOLE_BYTES, _WHOLE_BYTES_PER_SAMPLE = 1 << 17, 3
+_SEEK_BUFFER_BYTES = 1 << 16
+FACTS = [c.FRAMES, c.RATE, c.CHANNELS]
 
 
 class Cuts(NamedTuple):
@@ -31,6 +35,16 @@ class Cuts(NamedTuple):
 
     def take(self, which: Array) -> "Cuts":
         return Cuts(self.starts[which], self.counts[which], self.picks[which])
+
+
+class CodedAudio(NamedTuple):
+    """The content of an audio file, its usual ending, and what its header says."""
+
+    data: bytes
+    ending: str
+    frames: int
+    rate: int
+    channels: int
 
 
 def pick_of(channel: Channel) -> int:
@@ -46,126 +60,173 @@ def audio_column(
     files: Files, file: Ints, offsets: Ints, sizes: Ints, headers: Ints, channel: Channel = None
 ) -> Column:
     """Return the whole recordings in these byte ranges, given their headers from `probe`."""
-    starts, picks = np.zeros(len(file), np.int64), np.full(len(file), pick_of(channel))
     ranges = Ranges(files, *(np.asarray(array, np.int64) for array in (file, offsets, sizes)))
+    starts, picks = (np.broadcast_to(np.int64(n), len(file)) for n in (0, pick_of(channel)))
     return AudioColumn(ranges, headers, Cuts(starts, headers[:, c.FRAMES].copy(), picks))
 
 
 class AudioColumn(InFiles, DenseColumn):
-    """Record `i` is cut `i` of the recording in range `i`. The files marked in `piped` are commands."""
+    """Record `i` is cut `i` of the recording in range `i`."""
 
-    def __init__(self, ranges: Ranges, headers: Ints, cuts: Cuts, piped: Array | None = None) -> None:
-        self.files, self.file, self.offsets, self.sizes = self._ranges = ranges
+    def __init__(self, ranges: Ranges, headers: Ints, cuts: Cuts) -> None:
+        self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
-        self.piped = piped if piped is not None and piped.any() else None
-        good = np.flatnonzero(headers[:, c.RATE])
-        rates, width = headers[good, c.RATE], self._width(good)
-        rate = int(rates[0]) if len(good) and (rates == rates[0]).all() else None
-        self.stream = Stream("dense", () if width == 1 else (width,), rate=rate)
-        self.sliceable = self.piped is None and bool(c.SAMPLE_BYTES[headers[good, c.CODING]].all())
+        rates = headers[:, c.RATE]
+        good, rate = rates > 0, int(rates.max(initial=0))
+        width = self._width(good)
+        uniform = rate > 0 and not (good & (rates != rate)).any()
+        self.stream = Stream("dense", () if width == 1 else (width,), rate=rate if uniform else None)
+        self.sliceable = bool((c.SAMPLE_BYTES > 0)[headers[:, c.CODING]].all(where=good))
 
-    def _width(self, good: Ints) -> int:
+    def _width(self, good: Array) -> int:
         """Return the channels that each record has. It is the option, not a file, that is wrong otherwise."""
-        channels, picks = self.headers[good, c.CHANNELS], self.cuts.picks[good]
-        if (i := first_true(picks >= channels)) is not None:
+        channels, picks = self.headers[:, c.CHANNELS], self.cuts.picks
+        if (i := first_true(good & (picks >= channels))) is not None:
             problem = f"there is no channel {picks[i]}: the audio has {channels[i]}, counted from 0."
-            raise self._ranges.error(good[i], problem)
+            raise self.recordings.error(i, problem)
+        if (first := first_true(good)) is None:
+            return 1
         widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
-        if (i := first_true(widths != widths[:1])) is not None:
-            first, other = (self.files.paths[self.file[good[j]]] for j in (0, i))
+        if (i := first_true(good & (widths != widths[first]))) is not None:
+            one, other = (self.files.paths[self.file[j]] for j in (first, i))
             raise StokerError(
-                f"the audio differs in its number of channels: {widths[0]} from {first}, but {widths[i]} "
-                f"from {other}. Pass channel=0 or channel='mean'."
+                redact(
+                    f"the audio differs in its number of channels: {widths[first]} from {one}, but {widths[i]} "
+                    f"from {other}. Pass channel=0 or channel='mean'."
+                )
             )
-        return int(widths[0]) if len(good) else 1
+        return int(widths[first])
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not pieces.counts.all():
             pieces, at = pieces.take(pieces.counts > 0), at[pieces.counts > 0]
         records = pieces.records
-        ranges, headers = self._ranges.take(records), self.headers[records]
         cuts = Cuts(self.cuts.starts[records] + pieces.starts, pieces.counts, self.cuts.picks[records])
-        if self.piped is not None:
-            piped = self.piped[ranges.file]
-            for one in np.flatnonzero(piped)[:, None]:
-                output, found = commands.run(self.files.paths[ranges.file[one[0]]])
-                _check(output, headers[one], found)
-                _decode(output, found, cuts.take(one), out, at[one])
-            ranges, headers, cuts, at = ranges.take(~piped), headers[~piped], cuts.take(~piped), at[~piped]
-        if len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
-            found, faults = probe(*ranges.take(unread))
-            if faults:
-                raise faults[min(faults)]
-            _check(ranges.take(unread), headers[unread], found)
-            headers[unread] = found
-        _decode(ranges, headers, cuts, out, at)
+        self.decode(records, cuts, out, at)
+
+    def decode(self, records: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+        decode(self.recordings.take(records), self.headers[records], cuts, out, at)
+
+    def rates(self) -> Array | None:
+        return self.headers[:, c.RATE]
+
+    def undecoded(self) -> Column | None:
+        return _Originals(self)
+
+    def untouched(self, records: Ints) -> Array:
+        """Tell which records are just what their files hold."""
+        headers = self.headers[records]
+        whole = (self.cuts.counts[records] == headers[:, c.FRAMES]) & (headers[:, c.RATE] > 0)
+        untouched: Array = whole & (
+            (self.cuts.picks[records] == c.ALL_CHANNELS) | (headers[:, c.CHANNELS] == 1)
+        )
+        return untouched
 
     def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Return about the bytes of each record: a segment's share of its recording."""
-        if self.piped is not None:
-            records = records[~self.piped[self.file[records]]]
         file, offsets, sizes = super().ranges(records)
         starts, frames = self.cuts.starts[records], np.maximum(self.headers[records, c.FRAMES], 1)
         first, last = (
             (sizes * (n / frames)).astype(np.int64) for n in (starts, starts + self.cuts.counts[records])
         )
-        return file, offsets + first, last - first
+        return file, offsets + first, np.maximum(np.minimum(last, sizes) - first, 0)
 
-    def rates(self) -> Array | None:
-        return self.headers[:, c.RATE]
-
-
-def _check(ranges: Ranges, stated: Ints, found: Ints) -> None:
-    """Raise unless recordings are what the plan took them for."""
-    facts = [c.FRAMES, c.RATE, c.CHANNELS]
-    if (i := first_true((stated[:, facts] != found[:, facts]).any(axis=1))) is not None:
-        said, real = (
-            "{} samples at {} Hz in {} channels".format(*rows[i, facts]) for rows in (stated, found)
-        )
-        raise ranges.error(
-            i,
-            f"expected {said}, but found {real}. Pass read_headers=True to take all lengths from the audio "
-            "itself, and not from its list.",
-        )
+    def places(self) -> Places | None:
+        if self.cuts.starts.any():
+            return Places(*self.ranges(np.arange(len(self.file))), slow=self.files.is_remote)
+        return super().places()
 
 
-def _decode(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
-    coded = headers[:, c.CODING] == c.LIBRARY
-    if coded.any():
-        _decode_coded(ranges.take(coded), headers[coded], cuts.take(coded), out, at[coded])
-        ranges, headers, cuts, at = ranges.take(~coded), headers[~coded], cuts.take(~coded), at[~coded]
-    if len(at):
-        size = frame_bytes(headers)
-        offsets = ranges.offsets + headers[:, c.DATA] + cuts.starts * size
-        data, bounds = ranges.files.read(ranges.file, offsets, cuts.counts * size)
-        _convert(
-            data, bounds, headers[:, c.CODING].copy(), headers[:, c.CHANNELS].copy(), cuts.picks, out, at
-        )
+class _Originals(RecordColumn):
+    """The `CodedAudio` of each record that is a whole file, and `None` for the others."""
+
+    def __init__(self, audio: AudioColumn) -> None:
+        self.audio, self.stream, self.lengths = audio, OBJECT, ones(len(audio.headers))
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        values: list[CodedAudio | None] = [None] * len(records)
+        whole = np.flatnonzero(self.audio.untouched(records))
+        ranges, headers = self.audio.recordings.take(records[whole]), self.audio.headers[records[whole]]
+        data, bounds = ranges.read()
+        sound = np.ones(len(headers), bool)
+        if len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
+            found, _ = probe(*ranges.take(unread), heads=(data, bounds[unread], ranges.sizes[unread]))
+            sound[unread] = (found[:, FACTS] == headers[unread][:, FACTS]).all(axis=1)
+        for i in np.flatnonzero(sound).tolist():
+            content = data[bounds[i] : bounds[i + 1]].tobytes()
+            if ending := containers.ending_of(content):
+                values[whole[i]] = CodedAudio(content, ending, *headers[i, FACTS].tolist())
+        return values
+
+
+def coded_audio(column: Column, records: Ints, memo: Memo) -> list[CodedAudio]:
+    """Return records of any waveform as files. Whole recordings are copied, and all else is coded exactly."""
+    originals = column.undecoded()
+    values = originals.load(records, memo) if originals else [None] * len(records)
+    others = [i for i, value in enumerate(values) if not isinstance(value, CodedAudio)]
+    rates = None if column.stream.rate or not others else column.rates()
+    for i, samples in zip(others, column.load(records[others], memo) if others else (), strict=True):
+        rate = column.stream.rate if rates is None else rates[records[i]]
+        if not rate or rate != int(rate):
+            raise StokerError("audio cannot be written without its sample rate; see Resample(input_rate=)")
+        channels = samples.shape[1] if samples.ndim > 1 else 1
+        values[i] = CodedAudio(*sndfile.encode(samples, int(rate)), len(samples), int(rate), channels)
+    return [value for value in values if value]
+
+
+def decode(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+    """Write cut `i` of recording `i` to `out[at[i]:]`."""
+    codings = np.maximum(headers[:, c.CODING], c.FLOAT64)  # All PCM goes one way.
+    kinds = set(codings.tolist())
+    for coding in kinds:
+        step = _decode_pcm if coding == c.FLOAT64 else _decode_coded
+        if len(kinds) == 1:
+            step(ranges, headers, cuts, out, at)
+        else:
+            which = codings == coding
+            step(ranges.take(which), headers[which], cuts.take(which), out, at[which])
+
+
+def _decode_pcm(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+    size = frame_bytes(headers)
+    offsets = ranges.offsets + headers[:, c.DETAIL] + cuts.starts * size
+    data, bounds = ranges.files.read(ranges.file, offsets, cuts.counts * size)
+    _convert(data, bounds, headers[:, c.CODING].copy(), headers[:, c.CHANNELS].copy(), cuts.picks, out, at)
 
 
 def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+    """Decode recordings of one coding: in place, or if a channel is picked into arrays of their own."""
+    frames = out.reshape(len(out), -1)
+    width, channels = frames.shape[1], headers[:, c.CHANNELS].copy()
+    outs = [
+        frames[first : first + count] if own == width else memory.empty((count, own), np.float32)
+        for first, count, own in zip(at.tolist(), cuts.counts.tolist(), channels.tolist(), strict=True)
+    ]
+    if headers[0, c.CODING] == c.FLAC:
+        flac.decode(ranges, headers, cuts.starts, outs)
+    else:
+        _decode_each(ranges, headers, cuts, outs)
+    for one in np.flatnonzero(channels != width)[:, None]:
+        samples = as_bytes(outs[one[0]])
+        bounds, coding = np.array([0, len(samples)]), np.array([c.FLOAT32])
+        _convert(samples, bounds, coding, channels[one], cuts.picks[one], out, at[one])
+
+
+def _decode_each(ranges: Ranges, headers: Ints, cuts: Cuts, outs: list[Array]) -> None:
+    library = sndfile.decode if headers[0, c.CODING] == c.SNDFILE else ffmpeg.decode
     whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * cuts.counts * headers[:, c.CHANNELS]
-    data, bounds = ranges.files.read(ranges.file[whole], ranges.offsets[whole], ranges.sizes[whole])
+    data, bounds = ranges.take(whole).read()
     contents = iter(np.split(data, bounds[1:-1]))
-    rows = np.column_stack([cuts.starts, cuts.counts, headers[:, [c.RATE, c.CHANNELS]], at]).tolist()
-    width = out[0].size
-    for i, (start, count, rate, channels, first) in enumerate(rows):
-        direct = channels == width
-        samples = out[first : first + count] if direct else memory.empty((count, channels), np.float32)
-        sndfile.decode(
-            ranges, i, next(contents) if whole[i] else None, start, rate, samples.reshape(count, -1)
-        )
-        if not direct:
-            piece = np.array([[c.FLOAT32], [channels], [cuts.picks[i]]])
-            _convert(
-                as_bytes(samples),
-                np.array([0, samples.nbytes]),
-                piece[0],
-                piece[1],
-                piece[2],
-                out,
-                at[i : i + 1],
-            )
+    rows = np.column_stack([cuts.starts, headers[:, [c.RATE, c.DETAIL]]]).tolist()
+    for i, (start, rate, last_seek) in enumerate(rows):
+        try:
+            if whole[i]:
+                library(next(contents), start, rate, last_seek, outs[i])
+            else:
+                with ranges.opened(i, _SEEK_BUFFER_BYTES) as stream:
+                    library(stream, start, rate, last_seek, outs[i])
+        except AudioError as error:
+            raise ranges.error(i, str(error)) from None
 
 
 def _convert(

@@ -1,4 +1,4 @@
-"""All that is not PCM in a WAV file, through libsndfile."""
+"""Ogg, MP3, AIFF, SPHERE and the rarer codings of WAV, through libsndfile."""
 
 import functools
 import io
@@ -6,19 +6,24 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from stoker.core.arrays import Array, Bytes
 from stoker.core.extras import needs_extra
-from stoker.formats.audio.ranges import Ranges
+from stoker.formats.audio import containers
+from stoker.formats.audio.ranges import AGAIN, AudioError, check_count
 
-_HEAD_BUFFER_BYTES = 1 << 14
-_SEEK_BUFFER_BYTES = 1 << 16
-_OGG_TAIL_BYTES = 1 << 16  # More than the largest page.
 _UNKNOWN_FRAMES = 2**63 - 1
-_MP3_LEAD_FRAMES = 12 * 1152  # At low bit rates, an MP3 frame borrows bits from this far back.
+_MP3_FRAME = 1152
+# What is decoded before a segment, so that it equals the same part of the whole. At low bit rates an MP3 frame
+# borrows bits from far back, and Opus predicts from what came before.
+_LEAD_FRAMES = {"MPEG_LAYER_III": 12 * _MP3_FRAME, "MPEG_LAYER_II": 2 * _MP3_FRAME, "OPUS": 48_000}
+
+
+class UnknownAudioError(AudioError):
+    """libsndfile cannot read this."""
 
 
 @functools.cache
@@ -27,93 +32,64 @@ def _library() -> tuple[Any, type[Exception]]:
         import soundfile
 
     class Decoder(soundfile.SoundFile):  # type: ignore[misc]
+        can_seek = soundfile.SoundFile.seekable
+
         def seekable(self) -> bool:
-            return False  # Or soundfile seeks after each read, which in FLAC and Ogg is a binary search.
+            return False  # Or soundfile seeks after each read, which in Ogg is a binary search.
 
     return Decoder, soundfile.LibsndfileError
 
 
 @contextmanager
-def _decoder(ranges: Ranges, i: int, source: int | io.BufferedReader) -> Iterator[Any]:
+def _decoder(source: int | BinaryIO) -> Iterator[Any]:
     decoder_type, error_type = _library()
     try:
         with decoder_type(source, "r") as decoder:
             yield decoder
     except error_type as error:
         reason = getattr(error, "error_string", "").removeprefix("Error : ").rstrip(".")
-        raise ranges.error(i, f"this is damaged, or is not WAV, FLAC, Ogg or MP3 audio ({reason}).") from None
+        raise UnknownAudioError(f"the audio cannot be decoded ({reason}). {AGAIN}") from None
 
 
-def describe(ranges: Ranges, i: int) -> tuple[int, int, int]:
-    """Return the frames, sample rate and channels of one recording."""
-    with ranges.opened(i, _HEAD_BUFFER_BYTES) as stream, _decoder(ranges, i, stream) as decoder:
+def _skip(decoder: Any, frames: int) -> int:
+    """Decode and drop up to so many frames. Return how many there were."""
+    block, left = np.empty((min(frames, (1 << 18) // decoder.channels), decoder.channels), np.float32), frames
+    while left and (count := decoder.buffer_read_into(block[:left], "float32")):
+        left -= count
+    return frames - left
+
+
+def describe(stream: BinaryIO, size: int, ending: str | None) -> tuple[int, int, int, int]:
+    """Return the frames, sample rate and channels of a recording, and the last frame to seek to."""
+    last_page = containers.check_ogg(stream, size) if ending in ("ogg", "opus") else 0
+    framed = containers.check_mp3(stream, size) if ending == "mp3" else None
+    stream.seek(0)
+    with _decoder(stream) as decoder:
         frames = decoder.frames
-        if decoder.format == "OGG" and not _has_last_page(stream):
-            problem = "this Ogg stream lacks its last page. The file looks cut short; copy or write it again."
-            raise ranges.error(i, problem)
-        guessed = decoder.format == "MP3" and not _states_length(stream)
-        if guessed or frames == _UNKNOWN_FRAMES:
-            block, frames = np.empty(((1 << 18) // decoder.channels, decoder.channels), np.float32), 0
-            while count := decoder.buffer_read_into(block[: decoder.frames - frames], "float32"):
-                frames += count
-        if guessed and frames == decoder.frames and stream.read(2) >= b"\xff\xe0":  # Another frame starts.
-            raise ranges.error(
-                i,
+        if ending not in ("wav", "aiff") and "truncated" in decoder.extra_info:
+            raise AudioError(f"the header states more samples than there are. {AGAIN}")
+        if framed is not None or frames == _UNKNOWN_FRAMES:  # For an MP3, libsndfile has only guessed.
+            frames = _skip(decoder, frames)
+        if framed and frames < framed - _MP3_FRAME:
+            raise AudioError(
                 "this MP3 does not state its length, and libsndfile stops decoding it before the end. "
-                "Add the length with `ffmpeg -i OLD.mp3 -c copy NEW.mp3`.",
+                "Add the length with `ffmpeg -i OLD.mp3 -c copy NEW.mp3`."
             )
-        return frames, decoder.samplerate, decoder.channels
+        last_seek = frames if decoder.can_seek() else 0
+        if decoder.subtype == "VORBIS":  # A seek into the last page lands in the wrong place.
+            last_seek = max(min(last_page, frames) - 8192, 0)
+        return frames, decoder.samplerate, decoder.channels, last_seek
 
 
-def _has_last_page(stream: io.BufferedReader) -> bool:
-    """Tell whether the last page of an Ogg file is whole and ends the stream. Ogg states no total length."""
-    position = stream.tell()
-    stream.seek(-_OGG_TAIL_BYTES, io.SEEK_END)
-    _, found, page = stream.read().rpartition(b"OggS\0")
-    stream.seek(position)
-    if not found or len(page) < 22:
-        return False
-    body = 22 + page[21]  # After the sizes of the segments.
-    return bool(page[0] & 4) and len(page) >= body + sum(page[22:body])
-
-
-def _states_length(stream: io.BufferedReader) -> bool:
-    """Tell whether an MP3 starts with a Xing frame. Without one, libsndfile guesses from the bit rate."""
-    position, start = stream.tell(), stream.seek(0)
-    while len(head := stream.read(64)) > 10 and head.startswith(b"ID3"):
-        start = stream.seek(start + 10 + sum((head[9 - n] & 127) << 7 * n for n in range(4)))
-    stream.seek(position)
-    return b"Xing" in head or b"Info" in head
-
-
-def decode(ranges: Ranges, i: int, content: Bytes | None, start: int, rate: int, out: Array) -> None:
-    """Fill `out`, of shape (frames, channels), from frame `start` of one recording.
-
-    Given its `content`, decoding never needs the GIL. Without, only the bytes that are needed are fetched.
-    """
-    if content is None:
-        with ranges.opened(i, _SEEK_BUFFER_BYTES) as stream:
-            _decode(ranges, i, stream, start, rate, out)
-    else:
-        _decode(ranges, i, _descriptor_of(content), start, rate, out)
-
-
-def _decode(
-    ranges: Ranges, i: int, source: int | io.BufferedReader, start: int, rate: int, out: Array
-) -> None:
-    with _decoder(ranges, i, source) as decoder:
+def decode(source: Bytes | BinaryIO, start: int, rate: int, last_seek: int, out: Array) -> None:
+    """Fill `out`, of shape (frames, channels), from frame `start`. Given bytes, this never needs the GIL."""
+    with _decoder(_descriptor_of(source) if isinstance(source, np.ndarray) else source) as decoder:
         if (decoder.samplerate, decoder.channels) != (rate, out.shape[1]):
-            raise ranges.error(i, "the header is damaged: it states two sample rates or numbers of channels.")
-        if start:
-            lead = min(start, _MP3_LEAD_FRAMES) if decoder.format == "MP3" else 0
-            decoder.seek(start - lead)
-            decoder.buffer_read(lead, "float32")
-        if (count := decoder.buffer_read_into(out, "float32")) < len(out):
-            raise ranges.error(
-                i,
-                f"the audio ends after {start + count} samples, but its header promises at least "
-                f"{start + len(out)}. The file looks damaged or cut short; copy or write it again.",
-            )
+            raise AudioError("the header is damaged: it states two sample rates or numbers of channels.")
+        if first := min(max(start - _LEAD_FRAMES.get(decoder.subtype, 0), 0), last_seek):
+            decoder.seek(first)
+        _skip(decoder, start - first)
+        check_count(start, len(out), decoder.buffer_read_into(out, "float32"))
 
 
 def _descriptor_of(content: Bytes) -> int:
@@ -123,3 +99,16 @@ def _descriptor_of(content: Bytes) -> int:
         file.write(content.data)
         file.seek(0)
         return os.dup(file.fileno())
+
+
+def encode(samples: Array, rate: int) -> tuple[bytes, str]:
+    """Return a file that holds the samples exactly, and its ending: FLAC if it can, or else WAV."""
+    ending, subtype = "wav", "DOUBLE" if samples.dtype == np.float64 else "FLOAT"
+    channels = samples.shape[1] if samples.ndim > 1 else 1
+    if len(samples) and channels <= 8 and rate <= 655_350 and -1 <= samples.min() <= samples.max() < 1:
+        whole = (samples * np.float32(2**31)).astype(np.int32)
+        if not (whole & 0xFF).any() and np.array_equal(whole * 2.0**-31, samples):
+            ending, subtype, samples = "flac", "PCM_24" if (whole & 0xFFFF).any() else "PCM_16", whole
+    with _library()[0](out := io.BytesIO(), "w", rate, channels, subtype, format=ending) as encoder:
+        encoder.write(samples if ending == "flac" or subtype == "DOUBLE" else samples.astype(np.float32))
+    return out.getvalue(), ending

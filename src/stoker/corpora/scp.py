@@ -5,9 +5,9 @@ import numpy as np
 from stoker.core.arrays import Array, first_true
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
+from stoker.corpora import commands
+from stoker.corpora.listing import MOST_SECONDS, Listing, Recordings
 from stoker.formats.audio import codes as c
-from stoker.formats.audio import commands
-from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 from stoker.io.files import Files
 from stoker.io.index import MOST_FAULTS

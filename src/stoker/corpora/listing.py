@@ -17,9 +17,10 @@ from stoker.core.errors import FormatError, amended
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
+from stoker.corpora import commands
 from stoker.formats.audio import codes as c
-from stoker.formats.audio import commands
-from stoker.formats.audio.headers import Faults, blank_headers, frame_bytes, probe
+from stoker.formats.audio.headers import Errors as Faults
+from stoker.formats.audio.headers import archived, blank_headers, frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import MOST_FAULTS, Index
@@ -143,6 +144,8 @@ class _Prober:
         offsets = np.zeros(len(uses), np.int64) if recordings.offsets is None else recordings.offsets
         sizes = files.sizes[file]
         self.ranges = Ranges(files, file, offsets, np.where(sizes < 0, -1, np.maximum(sizes - offsets, 0)))
+        if len(inner := np.flatnonzero(offsets)):
+            _, _, offsets[inner], self.ranges.sizes[inner] = archived(self.ranges.take(inner))
         self.needed[list(self.faults)] = False
 
     def _output(self, i: int) -> Iterator[bytes]:
@@ -179,7 +182,7 @@ class _Prober:
             if size := int(frame_bytes(first)):  # The size of a PCM file betrays another rate or length.
                 spare = self.ranges.sizes - stated[:, c.FRAMES] * size
                 sure &= (spare == spare[spots[0]]) | self.commands
-            stated[:, [c.CODING, c.DATA]] = 0
+            stated[:, [c.CODING, c.DETAIL]] = 0
         facts = [c.FRAMES, c.RATE, c.CHANNELS]
         wrong = stated[spots][:, facts] != self.headers[spots][:, facts]
         if not wrong.any():

@@ -14,10 +14,10 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
+from stoker.corpora import commands
+from stoker.corpora.listing import MOST_SECONDS, Listing, Recordings, ids_of
 from stoker.formats.audio import codes as c
-from stoker.formats.audio import commands
 from stoker.formats.audio.headers import blank_headers
-from stoker.formats.audio.listing import MOST_SECONDS, Listing, Recordings, ids_of
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.lines import refuse_wide_text

@@ -9,12 +9,14 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
+from stoker.corpora.listed_audio import ListedAudio
+from stoker.corpora.listing import Listing, Recordings, ids_of, index_of
+from stoker.corpora.manifests import read_manifest
+from stoker.corpora.scp import read_scp
+from stoker.formats.audio import AUDIO_EXTENSIONS
 from stoker.formats.audio import codes as c
-from stoker.formats.audio.column import AudioColumn, Channel, Cuts, pick_of
-from stoker.formats.audio.listing import Listing, Recordings, ids_of, index_of
-from stoker.formats.audio.manifests import read_manifest
+from stoker.formats.audio.column import Channel, Cuts, pick_of
 from stoker.formats.audio.ranges import Ranges
-from stoker.formats.audio.scp import read_scp
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import cached_index
 from stoker.source.base import Indexed, Source
@@ -22,7 +24,6 @@ from stoker.source.column import Column
 from stoker.source.memory_columns import TextColumn
 from stoker.source.table import Table, chain
 
-AUDIO_EXTENSIONS = frozenset({"wav", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "au", "sph"})
 MANIFEST_ENDINGS = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 
 
@@ -124,7 +125,7 @@ def _table(
     ranges = Ranges(index.files, arrays["file"], arrays["offsets"], arrays["sizes"])
     picks = np.where(arrays["channels"] == c.ALL_CHANNELS, pick, arrays["channels"])
     cuts = Cuts(arrays["starts"], arrays["lengths"], picks)
-    columns: dict[str, Column] = {"audio": AudioColumn(ranges, arrays["headers"], cuts, arrays["piped"])}
+    columns: dict[str, Column] = {"audio": ListedAudio(ranges, arrays["headers"], cuts, arrays["piped"])}
     for i, field in enumerate(index.facts["fields"]):
         columns[field] = TextColumn(Strings.packed(arrays[f"text {i}"], arrays[f"text offsets {i}"]))
     return Table(index.ids, columns, faults=index.faults)
