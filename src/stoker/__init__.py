@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stoker.formats.webdataset import read_webdataset as read_webdataset
     from stoker.jobs.convert import convert as convert
     from stoker.jobs.executors import indexing as indexing
+    from stoker.jobs.write_kaldi import write_kaldi as write_kaldi
     from stoker.plan.packers import Buckets as Buckets
     from stoker.plan.packers import Frames as Frames
     from stoker.plan.packers import Sequences as Sequences
@@ -55,6 +56,7 @@ _HOMES = {  # The `read_` functions are in the table of formats.
     "indexing": "jobs.executors",
     "join": "source.compose",
     "mix": "source.mixing",
+    "write_kaldi": "jobs.write_kaldi",
 }
 _TO_COME = ("Packed", "from_dataset", "read_lhotse")
 

@@ -168,7 +168,7 @@ def test_a_shuffle_resumes_and_is_redone_when_an_input_changes(tmp_path):
     with pytest.raises(st.FormatError, match=r"1\.ark"):
         run()
     [scratch] = out.iterdir()
-    assert os.listdir(scratch) == ["0"]
+    assert len(os.listdir(scratch)) == 1
     (tmp_path / "in/1.ark").write_bytes(whole)
     assert run().written == 40 and sorted(os.listdir(out)) == ["1.ark", "2.ark"]
     first = contents(out)

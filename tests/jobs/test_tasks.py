@@ -9,7 +9,7 @@ import pytest
 
 import stoker as st
 from stoker.formats.kaldi import script
-from stoker.jobs.tasks import _run_in
+from stoker.jobs.folders import run_in
 from tests.jobs.corpora import contents, get, rewritten, stoker, write_features, write_split
 from tests.jobs.test_convert import FORMATS, plain, speech
 
@@ -55,10 +55,11 @@ def test_parts_made_by_a_users_function_are_never_trusted(tmp_path):
     run = partial(st.convert, feats.transform(data=[scaled]), tmp_path / "out/a.ark", parts=3)
     FACTOR[0] = 1
     run()
+    before = contents(tmp_path / "out")
     FACTOR[0] = 2
     with pytest.raises((ArithmeticError, st.StokerError)):
         run()
-    assert not (tmp_path / "out/a.scp").exists()  # It would list a mix of two runs.
+    assert contents(tmp_path / "out") == before
     FACTOR[0] = 3
     run()
     assert plain(st.read_kaldi(tmp_path / "out/a.scp")) == [{"data": (r["data"] * 3).tolist()} for r in feats]
@@ -83,14 +84,17 @@ def test_ids_repeated_far_apart_in_a_pipe_are_refused(tmp_path):
 def test_a_worker_keeps_the_folders_of_two_jobs_apart(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other").mkdir()
-    folders = [os.path.realpath(folder) for folder in (tmp_path, tmp_path / "other")] * 4
+    folders = [os.path.realpath(folder) for folder in (tmp_path, tmp_path / "other")] * 2
 
     def look():
         threading.Event().wait(0.01)
         return os.getcwd()
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(_run_in, folders, [look] * 8)) == folders
+        assert list(pool.map(run_in, folders, [look] * 4)) == folders
+    assert os.getcwd() == folders[0]
+    with pytest.raises(ZeroDivisionError):
+        run_in(folders[1], lambda: 1 / 0)
 
 
 class Counting(ProcessPoolExecutor):

@@ -50,7 +50,7 @@ def inspect(
     sources: Sources,
     key: Annotated[str | None, Option(metavar="ID", help="Show this record.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
-    plot: Annotated[str | None, Option(metavar="FILE", help="EpochSeed an eg, or a grid of images.")] = None,
+    plot: Annotated[str | None, Option(metavar="FILE", help="Draw an eg, or a grid of images.")] = None,
     pdfs_from: PdfsFrom = None,
     states: States = None,
     section: Section = None,

@@ -13,7 +13,7 @@ from stoker.cli.sources import Opened, Opening, joined
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.urls import redact
-from stoker.source.base import blocks_of
+from stoker.source.base import tables_of
 
 
 def inspect_sources(
@@ -62,7 +62,7 @@ def _inspect(opened: Opened, key: str | None, plot: str | None) -> tuple[dict[st
         if plot:
             plotting.plot(example, plot)
         return {"format": "egs", **facts}, explaining.words(facts)
-    facts = describe.facts(blocks_of(opened.source, EpochSeed()), key)
+    facts = describe.facts(tables_of(opened.source, EpochSeed()), key)
     if plot:
         _plot_images(opened, key, plot)
     return {"format": opened.format, **facts}, describe.words(facts)

@@ -12,7 +12,7 @@ from stoker.core.extras import needs_extra
 from stoker.core.seeds import EpochSeed
 from stoker.io.files import PathLike
 from stoker.io.output import open_output
-from stoker.source.base import Source, blocks_of
+from stoker.source.base import Source, tables_of
 
 _MOST_IMAGES = 24
 _COLUMNS = 6
@@ -20,15 +20,15 @@ _LONGEST_TITLE = 22
 
 
 def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = False) -> None:
-    """EpochSeed a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
+    """Draw a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 
-    table = next(blocks_of(source, EpochSeed()), None)
+    table = next(tables_of(source, EpochSeed()), None)
     if table is None or not len(table):
         raise StokerError("the source has no records, so there is nothing to draw")
     records = np.linspace(0, len(table) - 1, min(len(table), _MOST_IMAGES)).round().astype(int).tolist()
-    images = _displayable([table.value(stream, record, {}) for record in records])
+    images = _displayable([table.value(stream, record) for record in records])
     columns = min(len(images), _COLUMNS)
     rows = math.ceil(len(images) / columns)
     figure = Figure(figsize=(max(2 * columns, 5), 2.2 * rows + 0.4), layout="constrained")
@@ -40,7 +40,7 @@ def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = Fals
         key = ascii(table.ids[record])[1:-1] if not table.ids[record].isprintable() else table.ids[record]
         title = key if len(key) <= _LONGEST_TITLE else "…" + key[1 - _LONGEST_TITLE :]
         if label and label.stream.kind == "integer" and label.stream.shape == () and not label.stream.timed:
-            title += f"\nlabel {table.value('label', record, {})}"
+            title += f"\nlabel {table.value('label', record)}"
         axes = figure.add_subplot(rows, columns, cell)
         axes.imshow(image[:, :, ::-1] if bgr else image, cmap="gray", vmin=0, vmax=255)
         axes.set_title(title, fontsize=8, parse_math=False)

@@ -16,7 +16,7 @@ from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.source.blocks import Block
+from stoker.source.portions import Portion
 from stoker.source.table import Table
 
 Paths = Mapping[str, str]  # By role.
@@ -107,21 +107,25 @@ class Writer(ABC):
                 raise StokerError(
                     f"an id in {cls.name} cannot be empty or hold blanks{others}, as {table.ids[i]!r} does"
                 )
-        for i in table.ids.repeats()[:1] if cls.needs_distinct_ids else ():
-            raise StokerError(f"ids in {cls.name} must differ, but {table.ids[i]!r} occurs more than once")
+        if cls.needs_distinct_ids and len(repeats := table.ids.repeats()):
+            raise cls.repeated(table.ids[int(repeats[0])])
+
+    @classmethod
+    def repeated(cls, key: str) -> StokerError:
+        return StokerError(f"ids in {cls.name} must differ, but {key!r} occurs more than once")
 
     def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
         self.out = {role: create(path) for role, path in self.files.items()}
 
     @abstractmethod
-    def encode(self, block: Block) -> Any:
-        """Return the block's bytes, in the form that `write` takes."""
+    def encode(self, portion: Portion) -> Any:
+        """Return the portion's bytes, in the form that `write` takes."""
 
     def write(self, encoded: Any) -> None:
         self.out["data"].write(encoded)
 
     def finish(self) -> None:  # noqa: B027 - most formats have no trailer
-        """Write what follows the last block."""
+        """Write what follows the last portion."""
 
 
 def refuse_empty(form: str, name: str, ids: Strings, counts: Ints) -> None:
@@ -139,15 +143,17 @@ def is_labels(stream: Stream) -> bool:
     )
 
 
-def narrowed(block: Block, name: str, dtype: Any) -> tuple[Array, Ints]:
+def narrowed(portion: Portion, name: str, dtype: Any) -> tuple[Array, Ints]:
     """Return a stream's frames as rows of `dtype`, which must keep every value, and each record's count."""
-    frames, counts = block.frames(name)
+    frames, counts = portion.frames(name)
     frames = frames.reshape(len(frames), int(np.prod(frames.shape[1:])))
     with np.errstate(all="ignore"):
         stored = frames.astype(dtype, copy=False)
         if not np.can_cast(frames.dtype, dtype):
-            for row, column in np.argwhere((stored.astype(frames.dtype) != frames) & (frames == frames))[:1]:
-                key = block.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
+            changed = (stored.astype(frames.dtype) != frames) & (frames == frames)
+            if (i := first_true(changed.reshape(-1))) is not None:
+                row, column = divmod(i, frames.shape[1])
+                key = portion.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
                 raise StokerError(
                     f"record {key!r} has the value {frames[row, column]} in {name!r}, which the format's "
                     f"{np.dtype(dtype).name} cannot hold exactly. To round, transform the stream with astype."
@@ -155,19 +161,19 @@ def narrowed(block: Block, name: str, dtype: Any) -> tuple[Array, Ints]:
     return stored, counts
 
 
-def class_numbers(block: Block, name: str, classes: int | None) -> tuple[Array, Ints]:
-    labels, counts = narrowed(block, name, np.int32)
+def class_numbers(portion: Portion, name: str, classes: int | None) -> tuple[Array, Ints]:
+    labels, counts = narrowed(portion, name, np.int32)
     if (row := first_true((labels < 0) | (labels >= (classes or 2**31 - 1)))) is not None:
-        key = block.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
+        key = portion.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
         raise StokerError(f"record {key!r} has {labels[row, 0]} in {name!r}, which is no class number")
     return labels[:, 0], counts
 
 
-def sparse_frames(block: Block, name: str, stream: Stream) -> tuple[SparseRows, Ints]:
+def sparse_frames(portion: Portion, name: str, stream: Stream) -> tuple[SparseRows, Ints]:
     """Return a sparse stream's frames, or class numbers as one-hot rows."""
     if stream.kind == "sparse":
-        return block.rows(name)
-    labels, counts = class_numbers(block, name, stream.classes)
+        return portion.rows(name)
+    labels, counts = class_numbers(portion, name, stream.classes)
     return SparseRows(np.arange(len(labels) + 1), labels, np.ones(len(labels), np.float32)), counts
 
 
@@ -201,21 +207,3 @@ def merged(items: Strings, counts: Ints) -> Strings:
     return Strings.packed(
         items.data, np.append(items.starts, items.ends[-1:] if len(items) else 0)[offsets_of(counts)]
     )
-
-
-def printed(frames: Array | SparseRows, glue: bytes = b":") -> Strings:
-    """Return each frame as text, with a space before each value or each index, `glue` and value."""
-    from stoker.formats import _printing
-
-    if isinstance(frames, SparseRows):
-        values, indices, rows = frames.values, np.array(frames.indices, np.int32), frames.indptr.copy()
-    else:
-        values, indices, rows = (
-            frames.reshape(-1),
-            np.zeros(0, np.int32),
-            np.arange(len(frames) + 1) * frames.shape[1],
-        )
-    out = memory.empty((len(values) * _printing.VALUE_BYTES + len(indices) * _printing.INDEX_BYTES,))
-    with np.errstate(invalid="ignore"):
-        _printing.print_rows(values.astype(np.float64), indices, ord(glue), rows, out)
-    return Strings.packed(out[: rows[-1]], rows)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Self
 
 from stoker.core.errors import StokerError
+from stoker.io.publishing import draft_name, publish
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # Open already, whatever they lead to.
 
@@ -17,11 +18,6 @@ _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # Open alre
 def _failure(path: str, error: OSError) -> StokerError:
     advice = "; free some space or write elsewhere" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
     return StokerError(f"cannot write {path}: {error.strerror}{advice}")
-
-
-def _draft_path(final: str) -> str:
-    folder, name = os.path.split(final)
-    return os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
 
 
 class NamedOutput(io.FileIO):
@@ -81,7 +77,7 @@ class Outputs:
         final = os.path.realpath(path)
         if final in self._drafts:
             raise StokerError(f"{path} is named as an output twice")
-        self._drafts[final] = _draft_path(final)
+        self._drafts[final] = draft_name(final)
         file = NamedOutput(self._drafts[final], "x", path, 0o600 if private else 0o666)
         if mode is not None and not private:
             with suppress(OSError):  # Some file systems have no permissions.
@@ -106,12 +102,8 @@ class Outputs:
     def _publish(self) -> None:
         for stream in self._streams:
             stream.close()
-        for final in list(self._drafts):
-            try:
-                os.replace(self._drafts[final], final)
-            except OSError as error:
-                raise _failure(final, error) from None
-            del self._drafts[final]
+        publish(self._drafts)
+        self._drafts.clear()
 
 
 def remove_drafts(paths: list[str]) -> None:
@@ -136,7 +128,7 @@ def open_output(path: str | os.PathLike[str], *, private: bool = False) -> Itera
 @contextmanager
 def scratch_beside(path: str, data: bytes) -> Iterator[str]:
     """Give the path of a private file with `data`. It is gone after the block, or after `remove_drafts([path])`."""
-    scratch = _draft_path(os.path.realpath(path))
+    scratch = draft_name(os.path.realpath(path))
     try:
         with open_output(scratch, private=True) as file:
             file.write(data)

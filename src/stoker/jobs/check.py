@@ -1,22 +1,20 @@
 """Reading all of some sources, to find what would go wrong in training."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Ints, first_true, offsets_of
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.progress import progress
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
-from stoker.core.threads import default_threads
-from stoker.reader.prefetch import prefetch
-from stoker.source.base import Source, blocks_of, is_sequential
-from stoker.source.blocks import Block, blocks_in
+from stoker.core.threads import default_threads, map_on_threads
+from stoker.source.base import Source, is_sequential, tables_of
+from stoker.source.portions import Portion, portions_of
 
 # Streams are meant to be aligned if most records agree in length. Those of different sources also if their
 # lengths are usually this close, as when every alignment is two frames short.
@@ -42,23 +40,25 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
     """Yield the problems within one source, and return what comparing it with others needs."""
     ids, lengths, whole = [], dict[str, list[Ints]](), True
 
-    def tasks() -> Generator[Callable[[], tuple[Block, list[Problem], dict[str, Ints]]], None, None]:
-        for table in blocks_of(source, EpochSeed()):
-            yield from (partial(_check_block, block) for block in blocks_in(table, np.arange(len(table))))
-
+    threads = default_threads()
+    portions = (
+        portion
+        for table in tables_of(source, EpochSeed())
+        for portion in portions_of(table, np.arange(len(table)))
+    )
     try:
         total = None if is_sequential(source) else len(source)
         with (
             progress(f"Checking {label}", total) as advance,
-            closing(prefetch(tasks(), default_threads())) as results,
+            closing(map_on_threads(_check_portion, portions, threads, ahead=threads + 1)) as results,
         ):
-            for block, problems, counts in results:
+            for portion, problems, counts in results:
                 yield from problems
-                ids.append(Strings.packed(*block.ids.pack()))
+                ids.append(Strings.packed(*portion.ids.pack()))
                 for name, values in counts.items():
                     lengths.setdefault(name, []).append(values)
-                advance(len(block))
-        left_out = {} if total is None else next(blocks_of(source, EpochSeed())).left_out
+                advance(len(portion))
+        left_out = {} if total is None else next(tables_of(source, EpochSeed())).left_out
     except StokerError as error:
         whole, left_out = False, {}
         yield Problem("unreadable", str(error))
@@ -74,20 +74,20 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
     return listing
 
 
-def _check_block(block: Block) -> tuple[Block, list[Problem], dict[str, Ints]]:
-    table, problems, lengths = block.table, [], {}
+def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, Ints]]:
+    table, problems, lengths = portion.table, [], {}
     try:
-        for record in block.records[np.isin(block.records, list(table.faults))][:1].tolist():
-            raise table.fault(record)
+        if (i := first_true(np.isin(portion.records, list(table.faults)))) is not None:
+            raise table.fault(int(portion.records[i]))
         for name, stream in table.streams.items():
             if stream.kind == "sparse":
-                rows, counts = block.rows(name)
+                rows, counts = portion.rows(name)
                 values, bounds = rows.values, rows.indptr[offsets_of(counts)]
             elif stream.is_array:
-                values, counts = block.frames(name)
+                values, counts = portion.frames(name)
                 bounds = offsets_of(counts) * (values.size // max(len(values), 1))
             else:
-                block.values(name)
+                portion.values(name)
                 continue
             if stream.timed:
                 lengths[name] = counts
@@ -98,18 +98,19 @@ def _check_block(block: Block) -> tuple[Block, list[Problem], dict[str, Ints]]:
                 for i, count in zip(owners.tolist(), many.tolist(), strict=True):
                     problems.append(
                         Problem(
-                            "not finite", f"{block.ids[i]!r}: {count} values of {name!r} are NaN or infinite"
+                            "not finite",
+                            f"{portion.ids[i]!r}: {count} values of {name!r} are NaN or infinite",
                         )
                     )
     except StokerError as error:
         timed = [name for name, stream in table.streams.items() if stream.timed and stream.shape is not None]
-        if len(block) == 1:
-            text = str(error) if isinstance(error, FormatError) else f"{block.ids[0]!r}: {error}"
-            return block, [Problem("bad record", text)], {name: np.array([-1]) for name in timed}
-        halves = [_check_block(Block(table, records)) for records in np.array_split(block.records, 2)]
+        if len(portion) == 1:
+            text = str(error) if isinstance(error, FormatError) else f"{portion.ids[0]!r}: {error}"
+            return portion, [Problem("bad record", text)], {name: np.array([-1]) for name in timed}
+        halves = [_check_portion(Portion(table, records)) for records in np.array_split(portion.records, 2)]
         problems = [problem for _, found, _ in halves for problem in found]
         lengths = {name: np.concatenate([counts[name] for _, _, counts in halves]) for name in timed}
-    return block, problems, lengths
+    return portion, problems, lengths
 
 
 def compare(listings: Sequence[Listing]) -> Iterator[Problem]:

@@ -1,14 +1,12 @@
 """`convert`: writing any source in any format."""
 
-import io
 import itertools
 import operator
 import os
 import shutil
-import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,25 +14,31 @@ from typing import Any
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
+from stoker.core.checks import check_count
 from stoker.core.errors import StokerError
 from stoker.core.progress import progress
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
-from stoker.core.threads import default_threads
-from stoker.formats.ctf.writer import CtfWriter, has_numeric_ids
-from stoker.formats.kaldi.specifiers import Place, parse_wxfilename
+from stoker.core.threads import default_threads, map_on_threads
 from stoker.formats.writing import Writer, is_labels
 from stoker.io.files import PathLike
-from stoker.io.output import NamedOutput, Outputs, remove_drafts
-from stoker.io.pipes import write_command
-from stoker.jobs.destinations import Destination
+from stoker.io.output import Outputs, remove_drafts
+from stoker.io.publishing import latest
+from stoker.jobs.destinations import Destination, paths_of
 from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
-from stoker.jobs.tasks import Task, refuse_leftover, run_tasks
+from stoker.jobs.tasks import Task, run_tasks
 from stoker.plan.order import permutation
-from stoker.reader.prefetch import prefetch
-from stoker.source.base import Source, blocks_of, is_sequential, table_of
-from stoker.source.blocks import Block, blocks_in, weights_of
+from stoker.source.base import (
+    Source,
+    check_source,
+    files_of,
+    is_sequential,
+    runs_commands,
+    table_of,
+    tables_of,
+)
+from stoker.source.portions import Portion, portions_of, sizes_of
 from stoker.source.table import Table
 
 
@@ -59,30 +63,25 @@ def convert(
     processes, on the Dask cluster at `scheduler`, or on any `executor`, with the same bytes. Running the same
     job again writes only the parts that are missing. `compress` stores Kaldi matrices as `CM`, which rounds.
     """
-    if operator.index(parts) < 1:
-        raise ValueError(f"{parts=} must be at least 1")
-    target, draw = (
-        Destination.parse(os.fspath(destination), format, parts, compress),
-        EpochSeed(operator.index(seed)),
-    )
+    check_source(source)
+    check_count("parts", parts, 1)
+    target = Destination.parse(os.fspath(destination), format, parts, compress)
+    draw = EpochSeed(operator.index(seed))
     with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner:
-        if isinstance(source, Source) and is_sequential(source) and parts == 1 and not shuffle:
+        if is_sequential(source) and parts == 1 and not shuffle:
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
-                return _convert_stream((_chosen(table, streams) for table in blocks_of(source, draw)), target)
+                tables = (_chosen(table, streams) for table in tables_of(source, draw))
+                return _convert_in_order(tables, target, files_of(source))
         table = _checked(_chosen(table_of(source, draw), streams), target)
         if len(table) < parts:
             raise StokerError(f"{len(table)} records cannot make {parts} parts")
+        written = target.prepare(table.streams, files_of(source))
         order = permutation(len(table), draw.key("convert")) if shuffle else np.arange(len(table))
-        job = _Job(
-            table,
-            order,
-            _cuts(table, order, parts),
-            target,
-            _streams(table, target),
-            has_numeric_ids(table.ids),
-        )
-        return job.run(runner)
+        target = replace(target, first=replace(target.first, facts=target.kind.survey(table)))
+        job = _Job(table, order, _cuts(table, order, parts), target, _streams(table, target))
+        job.run(runner, repeatable=target.writes_files and not runs_commands(source))
+        return written
 
 
 def _chosen(table: Table, names: Sequence[str] | None) -> Table:
@@ -102,7 +101,8 @@ def _streams(table: Table, target: Destination) -> dict[str, Stream]:
     for name, stream in streams.items():
         if target.kind.needs_classes and is_labels(stream) and not stream.classes:
             largest = (
-                block.frames(name)[0].max(initial=0) for block in blocks_in(table, np.arange(len(table)))
+                portion.frames(name)[0].max(initial=0)
+                for portion in portions_of(table, np.arange(len(table)))
             )
             streams[name] = replace(stream, classes=min(int(max(largest)) + 1, 2**31 - 1))
     return streams
@@ -110,7 +110,7 @@ def _streams(table: Table, target: Destination) -> dict[str, Stream]:
 
 def _cuts(table: Table, order: Ints, parts: int) -> Ints:
     """Return the bounds of parts of like size, none of them empty."""
-    totals, numbers = offsets_of(weights_of(table, order)), np.arange(parts + 1)
+    totals, numbers = offsets_of(sizes_of(table, order)), np.arange(parts + 1)
     cuts = np.searchsorted(totals, numbers * (totals[-1] / parts) - 0.5)
     return np.minimum(np.maximum.accumulate(cuts - numbers), len(order) - parts) + numbers
 
@@ -122,33 +122,16 @@ class _Job:
     cuts: Ints
     target: Destination
     streams: dict[str, Stream]
-    numeric_ids: bool
 
-    def files(self, part: int) -> list[str]:
-        return _paths(self.target.writers(self.streams, part))
-
-    def run(self, executor: Executor | None) -> list[str]:
-        parts = self.target.parts
-        files, lists = [self.files(part) for part in range(parts)], self.target.whole_lists(self.streams)
-        written, identity = [*itertools.chain(*files), *lists], Identity(self)
-        for path in filter(identity.reads, written):
-            raise StokerError(f"{path} is both read and written. Write to another place.")
-        if parts > 1:
-            refuse_leftover(self.files(parts)[0])
-        self.target.refuse_foreign_lists(self.streams)
-        version = identity.digest if self.target.writes_files else None
-        joining = Task(partial(_join, lists), list(lists), version)
-        _make_folders(self.target, files[0])
-        executor = executor if parts > 1 else None
+    def run(self, executor: Executor | None, *, repeatable: bool) -> None:
+        parts, lists = range(self.target.parts), self.target.whole_lists(self.streams)
+        files = [paths_of(self.target.writers(self.streams, part)) for part in parts]
+        version = Identity(self).digest if repeatable else None
+        joining = Task(partial(_join, lists), list(lists), version) if lists else None
+        executor = executor if len(parts) > 1 else None
         with shipped(self, files[0][0] if executor else None) as parcel:
-            tasks = [Task(partial(_write_part, parcel, part), files[part], version) for part in range(parts)]
-            if not all(task.earlier() for task in tasks):
-                for whole in lists:  # If this run fails, an old list would point amiss in the new parts.
-                    with suppress(FileNotFoundError):
-                        os.unlink(os.path.realpath(whole))
-            run_tasks("Converting", tasks, executor)
-        run_tasks("Joining lists", [joining], None)
-        return written
+            tasks = [Task(partial(_write_part, parcel, part), files[part], version) for part in parts]
+            run_tasks("Converting", tasks, executor, joining)
 
 
 def _join(lists: dict[str, list[str]]) -> None:
@@ -156,7 +139,7 @@ def _join(lists: dict[str, list[str]]) -> None:
         for whole, pieces in lists.items():
             joined = outputs.open(whole)
             for piece in pieces:
-                with open(piece, "rb") as lines:
+                with open(latest(piece), "rb") as lines:
                     shutil.copyfileobj(lines, joined)
 
 
@@ -164,78 +147,44 @@ def _write_part(parcel: Parcel[_Job], part: int) -> None:
     job = parcel.open()
     start, stop = job.cuts[part : part + 2].tolist()
     writers = job.target.writers(job.streams, part)
-    for writer in writers:
-        if isinstance(writer, CtfWriter):
-            writer.keep_ids = job.numeric_ids
     with progress("Writing", stop - start) if job.target.parts == 1 else nullcontext(int) as advance:
-        _write(job.target, writers, blocks_in(job.table, job.order[start:stop], start), advance)
+        _write(job.target, writers, portions_of(job.table, job.order[start:stop], start), advance)
 
 
-def _convert_stream(tables: Iterator[Table], target: Destination) -> list[str]:
+def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iterable[str]) -> list[str]:
+    """Write a sequential source as it comes."""
     first = next((table for table in tables if len(table)), None)
     if first is None:
         raise StokerError("the source has no records")
-    writers, count, seen = target.writers(_checked(first, target).streams, 0), 0, set[str]()
-    target.refuse_foreign_lists(first.streams)
+    written = target.prepare(_checked(first, target).streams, inputs)
+    count, seen = 0, set[str]()
 
-    def blocks() -> Iterator[Block]:
+    def portions() -> Iterator[Portion]:
         nonlocal count
         for table in itertools.chain([first], (_checked(table, target) for table in tables)):
             if target.kind.needs_distinct_ids:
-                for key in sorted(seen.intersection(table.ids))[:1]:
-                    raise StokerError(
-                        f"ids in {target.kind.name} must differ, but {key!r} occurs more than once"
-                    )
+                if repeated := seen.intersection(table.ids):
+                    raise target.kind.repeated(min(repeated))
                 seen.update(table.ids)
-            yield from blocks_in(table, np.arange(len(table)), count)
+            yield from portions_of(table, np.arange(len(table)), count)
             count += len(table)
 
-    _make_folders(target, _paths(writers))
     with progress("Writing", None) as advance:
-        _write(target, writers, blocks(), advance)
-    remove_drafts(_paths(writers))
-    return _paths(writers)
-
-
-def _paths(writers: Iterable[Writer]) -> list[str]:
-    return [path for writer in writers for path in writer.files.values()]
-
-
-def _make_folders(target: Destination, paths: list[str]) -> None:
-    if target.writes_files:
-        os.makedirs(os.path.dirname(paths[0]) or ".", exist_ok=True)
+        _write(target, target.writers(first.streams), portions(), advance)
+    remove_drafts(written)
+    return written
 
 
 def _write(
-    target: Destination, writers: list[Writer], blocks: Iterable[Block], advance: Callable[[int], Any]
+    target: Destination, writers: list[Writer], portions: Iterable[Portion], advance: Callable[[int], Any]
 ) -> None:
-    def encode(block: Block) -> tuple[int, list[Any]]:
-        return len(block), [writer.encode(block) for writer in writers]
+    def encode(portion: Portion) -> tuple[int, list[Any]]:
+        return len(portion), [writer.encode(portion) for writer in writers]
 
-    def tasks() -> Generator[Callable[[], tuple[int, list[Any]]], None, None]:
-        yield from (partial(encode, block) for block in blocks)
-
-    with Outputs() as outputs, ExitStack() as pipes:
-
-        def create(name: str) -> io.BufferedWriter:
-            place = parse_wxfilename(name) if target.specified else Place("file", name)
-            if place.kind == "standard":
-                sys.stdout.flush()
-                return pipes.enter_context(
-                    io.BufferedWriter(NamedOutput(sys.stdout.fileno(), "w", "standard output"))
-                )
-            return (
-                outputs.open(name)
-                if place.kind == "file"
-                else pipes.enter_context(write_command(place.target))
-            )
-
-        for writer in writers:
-            writer.open(create)
-        with closing(prefetch(tasks(), default_threads())) as results:
-            for count, encoded in results:
-                for writer, part in zip(writers, encoded, strict=True):
-                    writer.write(part)
-                advance(count)
-        for writer in writers:
-            writer.finish()
+    threads = default_threads()
+    results = map_on_threads(encode, portions, threads, ahead=threads + 1, name="stoker-convert")
+    with target.opened(writers), closing(results):
+        for count, encoded in results:
+            for writer, part in zip(writers, encoded, strict=True):
+                writer.write(part)
+            advance(count)

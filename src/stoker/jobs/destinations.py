@@ -1,150 +1,182 @@
-"""From a destination's name to the files and writers of each part."""
+"""From a destination's name to the writers of each part, and what must not be in their way."""
 
+import io
+import mmap
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
 from stoker.core.urls import is_url
-from stoker.formats.cbf.writer import CbfWriter
-from stoker.formats.ctf.writer import CtfWriter
-from stoker.formats.htk.writer import HtkFormat, HtkWriter, MlfWriter
-from stoker.formats.kaldi.specifiers import is_specifier, parse_wspecifier, parse_wxfilename
+from stoker.formats.kaldi.specifiers import (
+    Place,
+    WriteSpecifier,
+    is_specifier,
+    parse_wspecifier,
+    parse_wxfilename,
+)
 from stoker.formats.kaldi.tables.writer import KaldiWriter
-from stoker.formats.webdataset.writer import TarWriter
-from stoker.formats.writing import Writer, is_labels
+from stoker.formats.registry import format_named, formats
+from stoker.formats.writing import Part, Writer
+from stoker.io.output import NamedOutput, Outputs
+from stoker.io.pipes import write_command
+from stoker.io.publishing import PLACEHOLDER, refuse_overwriting
+from stoker.jobs.tasks import refuse_leftover
 
-_FORMATS: dict[str, tuple[str, type[Writer]]] = {
-    "kaldi": (".ark", KaldiWriter),
-    "htk": (".htk", HtkFormat),
-    "ctf": (".ctf", CtfWriter),
-    "cbf": (".cbf", CbfWriter),
-    "webdataset": (".tar", TarWriter),
-}
+Streams = Mapping[str, Stream]
 
 
 @dataclass(frozen=True)
 class Destination:
-    """Files are named `stem`, then the stream if that is needed, then the part if there are several, then `ending`."""
-
     format: str
-    stem: str
-    ending: str
-    parts: int
-    compress: bool
-    text: bool = False
-    specified: bool = False  # By a wspecifier, which names one table,
-    script: str | None = None  # and perhaps its scp.
+    kind: type[Writer]
+    first: Part
+    table: WriteSpecifier | None = None  # If a wspecifier names the files.
 
     @classmethod
     def parse(cls, name: str, form: str | None, parts: int, compress: bool) -> "Destination":
         if is_url(name):
             raise ValueError("stoker writes to local or mounted folders only; upload the result afterwards")
         if is_specifier(name):
-            table = parse_wspecifier(name)
-            places = [parse_wxfilename(place) for place in (table.archive, table.script) if place is not None]
-            if table.archive is None or (parts > 1 and any(place.kind != "file" for place in places)):
-                raise ValueError(
-                    f"cannot write {name!r}: name an archive, which for several parts must be a file"
-                )
-            if compress and table.text:
-                raise ValueError("a text archive cannot be compressed")
-            return cls(
-                "kaldi", *os.path.splitext(table.archive), parts, compress, table.text, True, table.script
-            )
-        prefix, _, rest = name.partition(":")
-        form, name = (prefix, rest) if prefix in _FORMATS else (form, name)
+            return cls._of_wspecifier(name, parts, compress)
+        prefix, colon, rest = name.partition(":")
+        form, name = (prefix, rest) if colon and format_named(prefix) else (form, name)
         stem, ending = os.path.splitext(os.path.expanduser(name))
-        if ending in (".scp", ".gz", ".tgz", ".mlf", ".states"):
+        if ending.lower() in (".scp", ".gz", ".tgz", ".mlf", ".states"):
             raise ValueError(
                 f"name the archive, not {name!r}: its lists are written beside it, and none is zipped"
             )
-        form = form or next((key for key, (usual, _) in _FORMATS.items() if ending == usual), None)
-        if form not in _FORMATS:
-            endings = ", ".join(usual for usual, _ in _FORMATS.values())
+        form = form or next((key for key, row in formats() if row.ending == ending.lower()), "")
+        if not ((row := format_named(form)) and row.writer):
+            written = {key: row.ending for key, row in formats() if row.writer}
+            endings = ", ".join(filter(None, written.values()))
             raise ValueError(
-                f"cannot tell the format of {name!r}: end it in one of {endings}, or name one of {list(_FORMATS)}"
+                f"cannot tell the format of {name!r}: end it in one of {endings}, or name one of {list(written)}"
             )
-        if compress and form != "kaldi":
+        kind = row.load("writer")
+        if compress and not kind.compresses:
             raise ValueError("compress is for Kaldi matrices")
-        if not ending or os.path.isdir(stem + ending):
-            stem, ending = os.path.join(stem + ending, ""), _FORMATS[form][0]
-        return cls(form, stem, ending, parts, compress)
+        if not (ending and row.ending) or os.path.isdir(stem + ending):
+            stem, ending = os.path.join(stem + ending, ""), row.ending or ""
+        return cls(form, kind, Part(stem, ending, count=parts, compress=compress))
+
+    @classmethod
+    def _of_wspecifier(cls, name: str, parts: int, compress: bool) -> "Destination":
+        table = parse_wspecifier(name)
+        stem, ending = os.path.splitext(table.archive or "")
+        target = cls("kaldi", KaldiWriter, Part(stem, ending, count=parts, compress=compress), table)
+        if table.archive is None or (parts > 1 and not target.writes_files):
+            raise ValueError(
+                f"cannot write {name!r}: name an archive, which for several parts must be a file"
+            )
+        if compress and table.text:
+            raise ValueError("a text archive cannot be compressed")
+        return target
 
     @property
-    def kind(self) -> type[Writer]:
-        return _FORMATS[self.format][1]
-
-    def writers(self, streams: Mapping[str, Stream], part: int) -> list[Writer]:
-        if self.format not in ("kaldi", "htk"):
-            return [self.kind(streams, {"data": self._base(None, part) + self.ending})]
-        if self.specified and len(streams) > 1:
-            raise StokerError(
-                f"a wspecifier names one table, but there are the streams {list(streams)}; give a folder"
-            )
-        writers: list[Writer] = []
-        for name, stream in streams.items():
-            base, one = (
-                self._base(name if len(streams) > 1 or self._is_folder else None, part),
-                {name: stream},
-            )
-            files = {"data": base + self.ending, "scp": base + ".scp"}
-            if self.format == "htk":
-                labels = {"data": base + ".mlf", "states": base + ".states"}
-                writers.append(MlfWriter(one, labels) if is_labels(stream) else HtkWriter(one, files))
-                continue
-            if self.specified and self.script is not None:
-                stem, ending = os.path.splitext(self.script)
-                files["scp"] = stem + self._number(part) + ending
-            elif self.specified:
-                del files["scp"]
-            listed_as = files["data"] if self.specified else os.path.abspath(files["data"])
-            writers.append(KaldiWriter(one, files, listed_as, text=self.text, compress=self.compress))
-        return writers
-
-    def whole_lists(self, streams: Mapping[str, Stream]) -> dict[str, list[str]]:
-        """Return the scps of all parts, by the name of the scp that joins them."""
-        whole = replace(self, parts=1).writers(streams, 0) if self.parts > 1 else []
-        parts = [self.writers(streams, part) for part in range(self.parts * bool(whole))]
-        return {
-            w.files["scp"]: [each[i].files["scp"] for each in parts]
-            for i, w in enumerate(whole)
-            if "scp" in w.files
-        }
+    def parts(self) -> int:
+        return self.first.count
 
     @property
     def writes_files(self) -> bool:
-        names = [self.stem + self.ending, *filter(None, [self.script])] if self.specified else []
-        return all(parse_wxfilename(name).kind == "file" for name in names)
+        names = (self.table.archive, self.table.script) if self.table else ()
+        return all(parse_wxfilename(name).kind == "file" for name in names if name is not None)
 
-    def refuse_foreign_lists(self, streams: Mapping[str, Stream]) -> None:
-        """Raise if an scp that the caller has not named would replace a list of other files."""
-        for writer in () if self.specified else replace(self, parts=1).writers(streams, 0):
-            if os.path.isfile(path := writer.files.get("scp", "")):
-                stem, ending = (
-                    re.escape(os.fsencode(x))
-                    for x in os.path.splitext(os.path.basename(writer.files["data"]))
-                )
-                with open(path, "rb") as file:
-                    line = file.readline(1 << 16)
-                if line and not re.search(rb"/%s(\.\d+)?%s[:\[]" % (stem, ending), line):
-                    raise StokerError(
-                        f"{path} lists other files, and would be replaced. Remove it, or write elsewhere."
-                    )
+    def writers(self, streams: Streams, number: int = 0, count: int | None = None) -> list[Writer]:
+        """Return the writers of one part, by default of as many as were asked for."""
+        part = replace(self.first, number=number, count=count or self.parts)
+        if self.table:
+            return [KaldiWriter.for_wspecifier(self.table, part, streams)]
+        return self.kind.for_part(part, streams)
 
-    @property
-    def _is_folder(self) -> bool:
-        return self.stem.endswith(os.sep)
-
-    def _number(self, part: int) -> str:
+    def whole_lists(self, streams: Streams) -> dict[str, list[str]]:
+        """Return the scps of all parts, by the name of the scp that joins them."""
         if self.parts == 1:
-            return ""
-        return f"-{part:06}" if self.format == "webdataset" else f".{part + 1}"
+            return {}
+        parts = [self.writers(streams, number) for number in range(self.parts)]
+        return {
+            whole.files["scp"]: [each[i].files["scp"] for each in parts]
+            for i, whole in enumerate(self.writers(streams, count=1))
+            if "scp" in whole.files
+        }
 
-    def _base(self, stream: str | None, part: int) -> str:
-        if stream is not None and not re.fullmatch(r"\w[\w.+-]*", stream):
-            raise StokerError(f"a file cannot be named after the stream {stream!r}; rename it")
-        label = (stream or "data") if self._is_folder else f".{stream}" if stream else ""
-        return self.stem + label + self._number(part)
+    def prepare(self, streams: Streams, inputs: Iterable[str]) -> list[str]:
+        """Return the paths of all files, and make their folders. Raise if writing them would do harm."""
+        writers = [writer for number in range(self.parts) for writer in self.writers(streams, number)]
+        lists = self.whole_lists(streams)
+        written = [*paths_of(writers), *lists]
+        files = [path for path in written if not self.table or parse_wxfilename(path).kind == "file"]
+        refuse_overwriting(files, inputs)
+        if not self.table:
+            for writer in self.writers(streams, count=1) if lists or self.parts == 1 else ():
+                _refuse_foreign_lists(writer)
+            for writer in writers if self.parts > 1 else ():
+                if not os.path.exists(writer.files.get("data", "")) or "scp" not in writer.files:
+                    _refuse_foreign_lists(writer)  # The scp of one part goes with its archive.
+        if self.parts > 1 or not self.table:
+            self._refuse_leftovers(streams, written)
+        for folder in {*map(os.path.dirname, files)} - {""}:
+            os.makedirs(folder, exist_ok=True)
+        return written
+
+    def _refuse_leftovers(self, streams: Streams, written: Sequence[str]) -> None:
+        """Raise if the files of a run with another number of parts are there."""
+        single, first, second = (paths_of(self.writers(streams, *part)) for part in ((0, 1), (0, 2), (1, 2)))
+        folder, names = os.path.dirname(first[0]), {*map(os.path.basename, written)}
+        pattern = "|".join(map(_any_number, [*single, *first], [*single, *second]))
+        for name in sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else ():
+            if name not in names and re.fullmatch(pattern, name):
+                refuse_leftover(os.path.join(folder, name))
+
+    @contextmanager
+    def opened(self, writers: Sequence[Writer]) -> Iterator[None]:
+        """Open the writers' files and pipes. The files appear when the block ends without error."""
+        with Outputs() as outputs, ExitStack() as pipes:
+
+            def create(name: str) -> io.BufferedWriter:
+                place = parse_wxfilename(name) if self.table else Place("file", name)
+                if place.kind == "file":
+                    return outputs.open(name)
+                if place.kind == "command":
+                    return pipes.enter_context(write_command(place.target))
+                sys.stdout.flush()
+                standard = NamedOutput(sys.stdout.fileno(), "w", "standard output")
+                return pipes.enter_context(io.BufferedWriter(standard))
+
+            for writer in writers:
+                writer.open(create)
+            yield
+            for writer in writers:
+                writer.finish()
+
+
+def paths_of(writers: Iterable[Writer]) -> list[str]:
+    return [path for writer in writers for path in writer.files.values()]
+
+
+def _any_number(first: str, second: str) -> str:
+    r"""Return a pattern for the name of a file in any part, from its paths in the first two.
+
+    >>> _any_number("out/a7-000000.tar", "out/a7-000001.tar")
+    'a7\\-\\d{6,}\\.tar'
+    """
+    pairs = zip(*(re.split(r"(\d+)", os.path.basename(path)) for path in (first, second)), strict=True)
+    return "".join(re.escape(a) if a == b else rf"\d{{{len(a)},}}" for a, b in pairs)
+
+
+def _refuse_foreign_lists(writer: Writer) -> None:
+    for role, line in writer.own_lines().items():
+        path = writer.files[role]
+        if not (os.path.isfile(path) and os.path.getsize(path)):
+            continue
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            foreign = bool(re.search(rb"(?m)^(?!(?:%s)?$)" % line, text))
+            if foreign and text[: len(PLACEHOLDER)] != PLACEHOLDER:
+                raise StokerError(
+                    f"{path} lists other files or labels than an earlier run would, and would be replaced. "
+                    "Remove it, or write elsewhere."
+                )

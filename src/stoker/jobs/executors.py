@@ -25,12 +25,24 @@ def _start_worker(jobs: int) -> None:
     end_with_parent()
 
 
+def _start(pool: Executor) -> None:
+    """Start a worker, which under `spawn` and `forkserver` first runs the main script once more."""
+    try:
+        pool.submit(int).result()
+    except (BrokenExecutor, ConnectionError, EOFError) as error:
+        raise StokerError(
+            "the worker processes did not start. Each imports your script, so with jobs= put its work under "
+            '`if __name__ == "__main__":`.'
+        ) from error
+
+
 @contextmanager
 def _processes(jobs: int) -> Iterator[Executor]:
     from concurrent.futures import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(jobs,))
     try:
+        _start(pool)
         yield pool
     except BrokenExecutor as error:
         raise StokerError(f"a worker died, perhaps for lack of memory. {_AGAIN}") from error

@@ -2,11 +2,10 @@
 
 import hashlib
 import io
-import os
 import pickle
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -14,7 +13,8 @@ import cloudpickle
 import numpy as np
 
 from stoker.core.errors import StokerError
-from stoker.io.files import INODE, MODIFIED, SIZE, Files
+from stoker.io.files import Files
+from stoker.io.output import scratch_beside
 
 T = TypeVar("T")
 
@@ -34,14 +34,14 @@ _KNOWN_CODE = (
 
 
 class Identity(cloudpickle.Pickler):  # type: ignore[misc]
-    """What a job reads and does.
+    """What a job does.
 
-    `digest` changes with its files and options. It is `None` if the job runs a user's code, which may read
-    anything, or cannot be pickled at all.
+    `digest` changes with its files and options. It is `None` if the job runs a user's code or a command,
+    which may read anything, or cannot be pickled at all.
     """
 
     def __init__(self, work: object) -> None:
-        self._pickled, self._stamps, self._known = io.BytesIO(), set[tuple[int, ...]](), True
+        self._pickled, self._known = io.BytesIO(), True
         super().__init__(self._pickled)
         try:
             self.dump(work)
@@ -56,18 +56,11 @@ class Identity(cloudpickle.Pickler):  # type: ignore[misc]
             return f"{value.dtype}{value.shape}".encode() + hashlib.sha256(data.data).digest()
         if isinstance(value, str | np.dtype):
             return ascii(value).encode()
-        if isinstance(value, Files):
-            self._stamps.update(map(tuple, value.stamps[:, [SIZE, MODIFIED, INODE]].tolist()))
+        if isinstance(value, Files) and (value.sizes < 0).any():  # Only a command is read without a size.
+            self._known = False
         code = value if isinstance(value, type | types.FunctionType) else type(value)
         self._known &= str(code.__module__).partition(".")[0] in _KNOWN_CODE
         return None
-
-    def reads(self, path: str) -> bool:
-        """Tell whether the job takes data from this file."""
-        with suppress(OSError):
-            status = os.stat(path)
-            return (status.st_size, status.st_mtime_ns, status.st_ino) in self._stamps
-        return False
 
 
 @dataclass(frozen=True)
@@ -100,18 +93,11 @@ def shipped(value: T, beside: str | None) -> Iterator[Parcel[T]]:
     if beside is None:
         yield Parcel(value)
         return
-    folder, name = os.path.split(os.path.abspath(beside))
-    path = os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
     try:
         data = cloudpickle.dumps(value)
     except (pickle.PicklingError, TypeError) as error:
         raise TypeError(
             f"the source cannot be sent to workers ({error}); convert it in this process"
         ) from error
-    try:
-        with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-            file.write(data)
+    with scratch_beside(beside, data) as path:
         yield Parcel(None, path, hashlib.sha256(data).hexdigest())
-    finally:
-        with suppress(OSError):
-            os.unlink(path)

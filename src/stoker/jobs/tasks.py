@@ -4,10 +4,10 @@ import hashlib
 import json
 import logging
 import os
-import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Executor, as_completed
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from stoker.core.errors import StokerError
 from stoker.core.progress import progress
 from stoker.io.index import cache_folder, code_version
 from stoker.io.output import open_output, remove_drafts
+from stoker.io.publishing import discard, holding_back, latest, release
+from stoker.jobs.folders import run_in
 
 log = logging.getLogger("stoker")
 
@@ -43,8 +45,13 @@ class Task(NamedTuple):
     outputs: list[str]
     version: str | None
 
-    def earlier(self) -> list[Any]:
-        """Return a list of the result of an earlier run, if that left the outputs as they are now."""
+    def earlier(self, *, published: bool = False) -> list[Any]:
+        """Return a list of the result of an earlier run, if that left the outputs as they are now.
+
+        They may still be held back, unless they must be `published`.
+        """
+        if published and any(latest(path) != path for path in self.outputs):
+            return []
         with suppress(OSError, ValueError):
             state, result = json.loads(self._receipt().read_bytes())
             if state == self._state():
@@ -63,25 +70,33 @@ class Task(NamedTuple):
 
     def _state(self) -> str | None:
         # Not the change time or inode, which a chmod or a move to another disk would spoil.
-        stamps = [stamp and stamp[:2] for stamp in map(stamp_of, self.outputs)]
+        stamps = [stamp and stamp[:2] for stamp in map(stamp_of, map(latest, self.outputs))]
         known = self.version and stamps and all(stamps)
         return digest_of(self.version, stamps, __version__, code_version()) if known else None
 
 
 def refuse_leftover(path: str) -> None:
-    """Raise if the file of the part after the last exists."""
+    """Raise if a file exists that only a run with another number of parts would write."""
     if os.path.isfile(path):
         raise StokerError(
-            f"{path} is left from a run with more parts, and would be read with these. Remove it."
+            f"{path} is left from a run with more parts or fewer, and would be read with these. Remove the "
+            "files of that run, or write elsewhere."
         )
 
 
-def run_tasks(title: str, tasks: Sequence[Task], executor: Executor | None) -> list[Any]:
-    """Return the result of each task. One whose outputs are as an earlier run of it left them is not run."""
+def run_tasks(
+    title: str, tasks: Sequence[Task], executor: Executor | None, last: Task | None = None
+) -> list[Any]:
+    """Return the result of each task. One whose outputs are as an earlier run of it left them is not run.
+
+    `last` runs here after them, and finds their outputs through `latest`. Only then do all outputs appear.
+    """
     results = {i: result for i, task in enumerate(tasks) for result in task.earlier()}
     if results:
         log.info("%s: %d of %d parts are finished already", title, len(results), len(tasks))
     missing = {i: task for i, task in enumerate(tasks) if i not in results}
+    everyone = [*tasks, *filter(None, [last])]
+    outputs = [path for task in everyone for path in task.outputs]
     try:
         with progress(title, len(tasks)) as advance, closing(_finished(missing, executor)) as finished:
             advance(len(results))
@@ -89,17 +104,35 @@ def run_tasks(title: str, tasks: Sequence[Task], executor: Executor | None) -> l
                 tasks[i].note(result)
                 results[i] = result
                 advance(1)
+        if last and (missing or not last.earlier()):
+            last.note(_held_back(last))
+    except BaseException:
+        kept = [bool(task.earlier()) for task in everyone]
+        discard(path for task, keep in zip(everyone, kept, strict=True) if not keep for path in task.outputs)
+        if waiting := next((latest(path) for path in outputs if latest(path) != path), None):
+            log.warning(
+                "%d finished parts wait for the next run, in hidden files such as %s", sum(kept), waiting
+            )
+        raise
     finally:
-        remove_drafts([path for task in tasks for path in task.outputs])
+        remove_drafts(outputs)
+    release(outputs)
     return [results[i] for i in range(len(tasks))]
+
+
+def _held_back(task: Task) -> Any:
+    with holding_back(task.outputs):
+        return task.run()
 
 
 def _finished(tasks: dict[int, Task], executor: Executor | None) -> Generator[tuple[int, Any], None, None]:
     """Yield each task's result as it comes. After a failure, those that cannot be called off still count."""
     if executor is None:
-        yield from ((i, task.run()) for i, task in tasks.items())
+        yield from ((i, _held_back(task)) for i, task in tasks.items())
         return
-    futures = {executor.submit(_run_in, os.getcwd(), task.run): i for i, task in tasks.items()}
+    futures = {
+        executor.submit(run_in, os.getcwd(), partial(_held_back, task)): i for i, task in tasks.items()
+    }
     try:
         for future in as_completed(futures):
             i = futures.pop(future)
@@ -110,33 +143,3 @@ def _finished(tasks: dict[int, Task], executor: Executor | None) -> Generator[tu
     finally:
         for future in futures:
             future.cancel()
-
-
-class _Folder(threading.Condition):
-    """The working folder of a worker, whose threads may be given tasks of jobs in different folders."""
-
-    path, users = "", 0
-
-    @contextmanager
-    def at(self, path: str) -> Iterator[None]:
-        with self:
-            self.wait_for(lambda: not self.users or self.path == path)
-            try:
-                os.chdir(path)
-            except OSError as error:
-                raise StokerError(f"a worker cannot enter {path}. All must share the file system.") from error
-            self.path, self.users = path, self.users + 1
-        try:
-            yield
-        finally:
-            with self:
-                self.users -= 1
-                self.notify_all()
-
-
-_folder = _Folder()
-
-
-def _run_in(folder: str, run: Callable[[], Any]) -> Any:
-    with _folder.at(folder):  # Paths in Kaldi's lists and commands are relative to where the job started.
-        return run()

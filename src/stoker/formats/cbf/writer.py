@@ -1,4 +1,4 @@
-"""Writing CBF. Each block is a chunk."""
+"""Writing CBF. Each portion is a chunk."""
 
 import io
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from stoker.core.arrays import Bytes, as_bytes, offsets_of
 from stoker.core.stream import Stream
 from stoker.formats.cbf import layout
 from stoker.formats.writing import Writer, glued, is_labels, narrowed, raw, refuse_empty, sparse_frames
-from stoker.source.blocks import Block
+from stoker.source.portions import Portion
 
 
 class CbfWriter(Writer):
@@ -25,21 +25,21 @@ class CbfWriter(Writer):
         self.offset = self.out["data"].write(layout.START.pack(layout.MAGIC, layout.VERSION))
         self.chunks: list[tuple[int, int, int]] = []
 
-    def encode(self, block: Block) -> tuple[list[Bytes], int, int]:
-        parts, sizes = [], np.zeros(len(block), "<u4")
+    def encode(self, portion: Portion) -> tuple[list[Bytes], int, int]:
+        parts, sizes = [], np.zeros(len(portion), "<u4")
         for name, stream in self.streams.items():
             if stream.kind == "sparse" or is_labels(stream):
-                rows, counts = sparse_frames(block, name, stream)
+                rows, counts = sparse_frames(portion, name, stream)
                 entries = np.diff(rows.indptr[offsets_of(counts)])
                 body = [raw(entries.astype("<u4")), raw(rows.values, entries), raw(rows.indices, entries)]
                 body.append(raw(np.diff(rows.indptr).astype("<i4"), counts))
             else:
-                frames, counts = narrowed(block, name, np.float32)
+                frames, counts = narrowed(portion, name, np.float32)
                 body = [raw(frames, counts)]
-            refuse_empty(self.name, name, block.ids, counts)
+            refuse_empty(self.name, name, portion.ids, counts)
             parts.append(glued(raw(counts.astype("<u4")), *body).data)
             sizes = np.maximum(sizes, counts.astype("<u4"))
-        return [as_bytes(sizes), *parts], len(block), int(sizes.sum())
+        return [as_bytes(sizes), *parts], len(portion), int(sizes.sum())
 
     def write(self, encoded: tuple[list[Bytes], int, int]) -> None:
         parts, sequences, samples = encoded

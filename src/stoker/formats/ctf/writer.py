@@ -1,19 +1,22 @@
 """Writing CTF."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from stoker.core.arrays import offsets_of, spread
 from stoker.core.errors import StokerError
+from stoker.core.printing import print_rows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.writing import Writer, glued, is_labels, narrowed, printed, refuse_empty, sparse_frames
-from stoker.source.blocks import Block
+from stoker.formats.writing import Part, Writer, glued, is_labels, narrowed, refuse_empty, sparse_frames
+from stoker.source.portions import Portion
 from stoker.source.table import Table
 
 
-def has_numeric_ids(ids: Strings) -> bool:
+def _has_numeric_ids(ids: Strings) -> bool:
     """Tell whether the ids can be CNTK's keys: distinct numbers, written in one way only."""
     sizes = ids.ends - ids.starts
     if not len(ids) or sizes.min() < 1 or sizes.max() > 18:
@@ -31,6 +34,16 @@ class CtfWriter(Writer):
     keep_ids = False
 
     @classmethod
+    def survey(cls, table: Table) -> dict[str, Any]:
+        return {"numeric ids": _has_numeric_ids(table.ids)}
+
+    @classmethod
+    def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
+        writer = cls(streams, {"data": part.base() + part.ending})
+        writer.keep_ids = part.facts.get("numeric ids", False)
+        return [writer]
+
+    @classmethod
     def holds(cls, stream: Stream) -> bool:
         return stream.kind == "sparse" or (stream.is_array and stream.frame_bytes > 0)
 
@@ -41,18 +54,18 @@ class CtfWriter(Writer):
             if not re.fullmatch(r"[^\s|#][^\s|]*", name):
                 raise StokerError(f"a CTF field cannot be called {name!r}; rename the stream")
 
-    def encode(self, block: Block) -> memoryview:
+    def encode(self, portion: Portion) -> memoryview:
         fields = []
         for name, stream in self.streams.items():
             sparse = stream.kind == "sparse" or is_labels(stream)
             frames, counts = (
-                sparse_frames(block, name, stream) if sparse else narrowed(block, name, np.float32)
+                sparse_frames(portion, name, stream) if sparse else narrowed(portion, name, np.float32)
             )
-            refuse_empty(self.name, name, block.ids, counts)
-            fields.append((glued(f" |{name}".encode(), printed(frames)), counts))
+            refuse_empty(self.name, name, portion.ids, counts)
+            fields.append((glued(f" |{name}".encode(), print_rows(frames)), counts))
         if not self.keep_ids:
-            comments = (" |# " + " ".join(key.replace("|", "|#").splitlines()) for key in block.ids)
-            fields.append((Strings.of(comments), np.ones(len(block), np.int64)))
+            comments = (" |# " + " ".join(key.replace("|", "|#").splitlines()) for key in portion.ids)
+            fields.append((Strings.of(comments), np.ones(len(portion), np.int64)))
         lines_each = np.max([counts for _, counts in fields], axis=0)
         firsts, parts = offsets_of(lines_each), []
         for texts, counts in fields:  # A stream that is shorter than others is absent from the last lines.
@@ -60,5 +73,5 @@ class CtfWriter(Writer):
             present = spread(firsts[:-1], counts)
             starts[present], ends[present] = texts.starts, texts.ends
             parts.append(Strings(texts.data, starts, ends))
-        keys = block.ids if self.keep_ids else Strings.numbers(block.first + np.arange(len(block)))
-        return glued(keys.take(np.arange(len(block)).repeat(lines_each)), *parts, b"\n").data.data
+        keys = portion.ids if self.keep_ids else Strings.numbers(portion.first + np.arange(len(portion)))
+        return glued(keys.take(np.arange(len(portion)).repeat(lines_each)), *parts, b"\n").data.data

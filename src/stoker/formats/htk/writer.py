@@ -3,9 +3,10 @@
 import io
 import math
 import os
+import re
 import struct
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -13,8 +14,17 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings, encode
-from stoker.formats.writing import Writer, class_numbers, glued, merged, narrowed, refuse_empty
-from stoker.source.blocks import Block
+from stoker.formats.writing import (
+    Part,
+    Writer,
+    class_numbers,
+    glued,
+    is_labels,
+    merged,
+    narrowed,
+    refuse_empty,
+)
+from stoker.source.portions import Portion
 
 _TICKS = 100_000  # 10 ms, in HTK's units of 100 ns.
 _USER_KIND = 9
@@ -27,6 +37,15 @@ class HtkFormat(Writer):
     name = "HTK"
     forbidden_in_ids = b'="*[]'
     needs_distinct_ids = needs_frames = needs_classes = True
+
+    @classmethod
+    def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
+        return [
+            MlfWriter({name: streams[name]}, {"data": base + ".mlf", "states": base + ".states"})
+            if is_labels(streams[name])
+            else HtkWriter({name: streams[name]}, {"data": base + part.ending, "scp": base + ".scp"})
+            for name, base in part.bases(streams).items()
+        ]
 
     @classmethod
     def holds(cls, stream: Stream) -> bool:
@@ -49,16 +68,22 @@ class HtkWriter(HtkFormat):
 
     frames = 0
 
+    def own_lines(self) -> dict[str, bytes]:
+        stem, ending = (
+            re.escape(os.fsencode(x)) for x in os.path.splitext(os.path.basename(self.files["data"]))
+        )
+        return {"scp": rb"\S+=\.\.\./%s(\.\d+)?%s\[\d+,\d+\]" % (stem, ending)}
+
     def _header(self) -> bytes:
         [stream] = self.streams.values()
         period = round(1e7 / stream.rate) if stream.rate else _TICKS
         return struct.pack(">iihh", self.frames, period, 4 * math.prod(stream.frame_shape), _USER_KIND)
 
-    def encode(self, block: Block) -> tuple[Strings, Array, Ints]:
+    def encode(self, portion: Portion) -> tuple[Strings, Array, Ints]:
         [name] = self.streams
-        frames, counts = narrowed(block, name, ">f4")
-        refuse_empty(self.name, name, block.ids, counts)
-        return block.ids, frames, counts
+        frames, counts = narrowed(portion, name, ">f4")
+        refuse_empty(self.name, name, portion.ids, counts)
+        return portion.ids, frames, counts
 
     def write(self, encoded: tuple[Strings, Array, Ints]) -> None:
         ids, frames, counts = encoded
@@ -80,20 +105,23 @@ class HtkWriter(HtkFormat):
 class MlfWriter(HtkFormat):
     """`files` has the MLF as "data", and its "states"."""
 
+    def own_lines(self) -> dict[str, bytes]:
+        return {"data": rb'\d+ \d+ s\d+|".*\.lab"|\.|#!MLF!#', "states": rb"s\d+"}
+
     def _header(self) -> bytes:
         return b"#!MLF!#\n"
 
-    def encode(self, block: Block) -> memoryview:
+    def encode(self, portion: Portion) -> memoryview:
         [(name, stream)] = self.streams.items()
-        labels, counts = class_numbers(block, name, stream.classes)
-        refuse_empty(self.name, name, block.ids, counts)
+        labels, counts = class_numbers(portion, name, stream.classes)
+        refuse_empty(self.name, name, portion.ids, counts)
         firsts = offsets_of(counts)
         bounds = np.union1d(np.flatnonzero(labels[1:] != labels[:-1]) + 1, firsts)
         lines_each = np.diff(np.searchsorted(bounds, firsts))
         origins = firsts[:-1].repeat(lines_each)
         starts, ends = (Strings.numbers((times - origins) * _TICKS) for times in (bounds[:-1], bounds[1:]))
         lines = glued(starts, b" ", ends, b" s", Strings.numbers(labels[bounds[:-1]].astype(np.int64)), b"\n")
-        return glued(b'"', block.ids, b'.lab"\n', merged(lines, lines_each), b".\n").data.data
+        return glued(b'"', portion.ids, b'.lab"\n', merged(lines, lines_each), b".\n").data.data
 
     def finish(self) -> None:
         [stream] = self.streams.values()

@@ -18,7 +18,8 @@ from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.writing import Part, Writer, is_labels
-from stoker.source.blocks import Block
+from stoker.source.column import Memo
+from stoker.source.portions import Portion
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -76,19 +77,19 @@ class TarWriter(Writer):
                 f"fields in {cls.name} ignore case and cannot hold '/'; rename {list(table.columns)}"
             )
         keys = Strings.of(map(_key, table.ids))
-        for i in np.union1d(keys.repeats(), np.flatnonzero(keys.starts == keys.ends))[:1]:
+        if len(unfit := np.union1d(keys.repeats(), np.flatnonzero(keys.starts == keys.ends))):
             raise StokerError(
-                f"{cls.name} needs distinct ids, but {table.ids[i]!r} is empty or like an earlier one"
+                f"{cls.name} needs distinct ids, but {table.ids[int(unfit[0])]!r} is empty or like an earlier one"
             )
         if changed := next((key for key in table.ids if key != _key(key)), None):
             log.warning(
                 "WebDataset cuts names at a dot, so ids such as %r are written as %r", changed, _key(changed)
             )
 
-    def encode(self, block: Block) -> bytes:
+    def encode(self, portion: Portion) -> bytes:
         parts: list[Any] = []
-        fields = [list(self._members(block, name, stream)) for name, stream in self.streams.items()]
-        for key, *members in zip(map(_key, block.ids), *fields, strict=True):
+        fields = [list(self._members(portion, name, stream)) for name, stream in self.streams.items()]
+        for key, *members in zip(map(_key, portion.ids), *fields, strict=True):
             for name, (extension, head, body) in zip(self.streams, members, strict=True):
                 size = len(head) + len(body)
                 header = _tar_header(key + _ending(name, extension), size)
@@ -98,11 +99,11 @@ class TarWriter(Writer):
     def finish(self) -> None:
         self.out["data"].write(bytes(2 * tarfile.BLOCKSIZE))
 
-    def _members(self, block: Block, name: str, stream: Stream) -> Iterator[tuple[str, bytes, Any]]:
+    def _members(self, portion: Portion, name: str, stream: Stream) -> Iterator[tuple[str, bytes, Any]]:
         """Yield each record's extension, header and bytes."""
         is_class = is_labels(stream) and not stream.timed
         is_audio = (stream.rate or 0) >= _LOWEST_AUDIO_RATE and stream.dtype == np.float32
-        for i, value in enumerate(_original_images(block, name) or block.values(name)):
+        for i, value in enumerate(_original_images(portion, name) or portion.values(name)):
             if isinstance(value, EncodedImage):
                 yield _IMAGE_TYPES[value.data[:2].tobytes()], b"", value.data
             elif isinstance(value, str):
@@ -110,7 +111,7 @@ class TarWriter(Writer):
             elif isinstance(value, bytes):
                 yield "", b"", value
             elif stream.kind == "object":
-                yield "json", b"", _as_json(value, block.ids[i], name)
+                yield "json", b"", _as_json(value, portion.ids[i], name)
             elif is_class:
                 yield "cls", b"", b"%d" % value
             elif is_audio and value.ndim <= 2:
@@ -120,12 +121,12 @@ class TarWriter(Writer):
                 yield "npy", _npy_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8)
 
 
-def _original_images(block: Block, name: str) -> list[EncodedImage] | None:
+def _original_images(portion: Portion, name: str) -> list[EncodedImage] | None:
     """Return the stream as the files that it came from, if they are all of one type and read as they are."""
-    view = block.table.columns[name].undecoded()
-    if view is None or block.table.columns[name].stream.shape is not None:
+    view = portion.table.columns[name].undecoded()
+    if view is None or portion.table.columns[name].stream.shape is not None:
         return None
-    images = view.load(block.records, {})
+    images = view.load(portion.records, Memo())
     kept = all(
         isinstance(x, EncodedImage) and x.color == "rgb" and x.data[:2].tobytes() in _IMAGE_TYPES
         for x in images
