@@ -24,7 +24,7 @@ from tests.shards.tars import assert_holds, members_of, npy, read_all, samples, 
 @pytest.fixture(params=["indexed", "streamed", "remote"])
 def opened(request, tmp_path, monkeypatch):
     """Return a function that opens a tar, given as bytes or as members, in one of the three ways."""
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(streaming, "TABLE_BYTES", 20_000)
     monkeypatch.setattr(streaming, "_READ_BYTES", 3000)
     home = request.getfixturevalue("web").url if request.param == "remote" else tmp_path
 
@@ -113,11 +113,29 @@ def test_a_link_to_nothing_is_reported(opened):
         read_all(opened([("a.txt", b"x"), ("b.txt", {"type": tarfile.LNKTYPE, "linkname": "z.txt"})]))
 
 
-def test_a_field_that_only_late_records_have(opened):
+def test_a_field_that_few_records_have_costs_no_record(opened, caplog):
     members = [*members_of(truth := samples(30)), ("s0/u29.json", b"1")]
-    with pytest.raises(st.FormatError, match=r"field 'json'.*fields="):
+    assert_holds(read_all(opened(members)), truth)
+    assert "few records have the fields ['json']" in caplog.text
+    assert ids(opened(members, ["json"], on_error="skip")) == ["s0/u29"]
+    with pytest.raises(st.FormatError, match=r"key 's0/u29'.*1\.npy.*split='last'"):
+        read_all(opened([*members, ("s0/u29.1.npy", b"1")]))
+
+
+@pytest.mark.parametrize("at", [0, 45, 90])
+def test_an_odd_member_is_passed_over_or_blamed(opened, at):
+    members = members_of(truth := samples(30))
+    for note in ("README.md", "docs/License.TXT"):
+        assert_holds(read_all(opened([*members[:at], (note, b"?"), *members[at:]])), truth)
+    members = [*members[:at], ("stats.csv", b"?"), *members[at:]]
+    with pytest.raises(st.FormatError, match="key 'stats': this record has no field"):
         read_all(opened(members))
-    assert_holds(read_all(opened(members, ["cls", "npy", "txt"])), truth)
+    assert_holds(read_all(opened(members, on_error="skip")), truth)
+
+
+def test_endings_in_capitals(opened):
+    source = opened([("a.NPY", npy(np.ones(2))), ("a.TXT.GZ", gzip.compress(b"x")), ("a.Cls", b"1")])
+    np.testing.assert_equal(read_all(source), [("a", {"npy": np.ones(2), "txt.gz": "x", "cls": 1})])
 
 
 def test_joined_tars(opened):
@@ -235,7 +253,7 @@ def test_audio_of_either_field(opened):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize(("counts", "world_size"), [([61], 4), ([3, 0, 40, 1, 17], 3)])
 def test_any_shards_serve_any_ranks(tmp_path, pack, counts, world_size, monkeypatch):
-    monkeypatch.setattr(streaming, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(streaming, "TABLE_BYTES", 20_000)
     monkeypatch.setattr(streaming, "_READ_BYTES", 3000)
     truth, packer = write_shards(tmp_path, counts, pack), st.Buckets(max_frames=150)
     source = pickle.loads(pickle.dumps(st.read_webdataset(tmp_path / "*.tar")))

@@ -5,7 +5,6 @@ import json
 import math
 import pickle
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,14 @@ import numpy as np
 from stoker.core.extras import needs_extra
 from stoker.core.pixels import IMAGE_EXTENSIONS
 from stoker.formats.audio import AUDIO_EXTENSIONS
-
-Decoder = Callable[[bytes], Any]
+from stoker.formats.fields import Decoder
+from stoker.io.lines import mark_size
 
 _TENBIN_CHUNK = struct.Struct("<8sq")
 
 
 def _text(data: bytes) -> str:
-    return data.decode("utf-8-sig")
+    return data[mark_size(data, None) :].decode()
 
 
 def _integer(data: bytes) -> np.int64:

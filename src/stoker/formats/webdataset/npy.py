@@ -12,11 +12,12 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.formats.fields import Field, RangeColumn
 from stoker.formats.webdataset.codes import HEAD_BYTES
-from stoker.formats.webdataset.columns import Field, FieldColumn
-from stoker.io.index import MOST_FAULTS
+from stoker.io.files import Files
 from stoker.io.sequential import GZIP
 from stoker.source.column import DenseColumn, Pieces
 
@@ -110,8 +111,9 @@ def read_headers(
     )
     stream = stream or _common_stream(forms, np.bincount(numbers[sound], minlength=len(forms)).tolist())
     fits = np.array([*(_fits(form, stream) for form in forms), False])
-    bad, faults = records[~(sound & fits[numbers])], {}
-    for record in bad[: MOST_FAULTS + 1].tolist():
+    bad = records[~(sound & fits[numbers])]
+
+    def explain(record: int) -> FormatError:
         length, _, number, size = rows[record].tolist()
         if number < 0:
             problem = f"is not a .npy array of numbers. {_OTHERWISE.format(field.name)}"
@@ -122,7 +124,9 @@ def read_headers(
         else:
             problem = f"is {forms[number]}, but others are {stream}. Time must be the first axis. "
             problem += _OTHERWISE.format(field.name)
-        faults[record] = field.error(record, problem)
+        return field.error(record, problem)
+
+    faults = Faults(len(rows), lenient=True).add(bad, explain)
     rows[bad] = 0
     return rows[:, :3], {"forms": forms, "stream": (stream.shape, stream.dtype.str, stream.timed)}, faults
 
@@ -153,7 +157,16 @@ def npy_stream(facts: dict[str, Any]) -> Stream:
     return Stream.of_arrays(None if shape is None else tuple(shape), dtype, timed=timed)
 
 
-class NpyColumn(FieldColumn, DenseColumn):
+def npy_column(
+    files: Files, file: Ints, offsets: Ints, sizes: Ints
+) -> tuple["NpyColumn", dict[int, FormatError]]:
+    """Return the arrays in these byte ranges, and the errors of those that are bad."""
+    field = Field("npy", files, file, offsets, sizes, gzipped=False)
+    headers, facts, faults = read_headers(field, np.arange(len(file)), None, None)
+    return NpyColumn(field, headers, facts), faults
+
+
+class NpyColumn(RangeColumn, DenseColumn):
     def __init__(self, field: Field, headers: Ints, facts: dict[str, Any]) -> None:
         super().__init__(field)
         self.headers, self.forms, self.stream = headers, facts["forms"], npy_stream(facts)

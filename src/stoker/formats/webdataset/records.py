@@ -1,33 +1,38 @@
 """From members to records: an index of their fields, and the table over it."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, runs
-from stoker.core.errors import FormatError, amended
+from stoker.core.errors import FormatError
+from stoker.core.faults import MOST_FAULTS, Faults
 from stoker.core.pixels import ColorMode
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
-from stoker.formats.audio import audio_column, probe
+from stoker.formats.audio import audio_column
 from stoker.formats.audio.column import Channel
+from stoker.formats.fields import Decoder, Field, IntegerColumn, PictureColumn, ValueColumn, audio_headers
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import npy
-from stoker.formats.webdataset.columns import Field, IntegerColumn, PictureColumn, ValueColumn
-from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, Decoder, kind_of
-from stoker.formats.webdataset.scanning import Members
+from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, kind_of
+from stoker.formats.webdataset.scanning import Members, resolve_links
 from stoker.io.files import Files
-from stoker.io.index import MOST_FAULTS, Index
+from stoker.io.index import Index
 from stoker.source.column import Column
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
 MOST_FIELDS = 256
+_NOTES = re.compile(r"(?i)(.*/)?(README|LICEN[CS]E|COPYING|NOTICE|CHANGELOG)")
+_LIGHT = ("text", "json", "msgpack", "cbor")
 _DOTS = "If ids hold dots, pass split='last'."
 
 
@@ -81,18 +86,8 @@ def record_bounds(members: Members) -> Ints:
 
 def in_records(members: Members) -> Members:
     """Return the members that belong to a record. A hard link stands for its target, if that is here."""
-    rows = members.rows
-    for shard in np.unique(rows[rows[:, c.SIZE] == c.LINK, c.SHARD]).tolist():
-        mine = members.take(slice(*np.searchsorted(rows[:, c.SHARD], [shard, shard + 1])))
-        latest: dict[str, Ints] = {}
-        for row, name, target in zip(
-            mine.rows, mine.strings(c.NAME, c.NAME_END), mine.strings(c.NAME_END, c.TEXT_END), strict=True
-        ):
-            if row[c.SIZE] == c.LINK and target in latest:
-                row[[c.DATA, c.SIZE]] = latest[target][[c.DATA, c.SIZE]]
-                row[c.TEXT_END] = row[c.NAME_END]  # None of its bytes are kept here.
-            latest[name] = row
-    ignored = rows[:, c.DOT] == c.IGNORED
+    resolve_links(members)
+    ignored = members.rows[:, c.DOT] == c.IGNORED
     return members.take(np.flatnonzero(~ignored)) if ignored.any() else members
 
 
@@ -108,9 +103,19 @@ class _Records:
         numbers = [self.numbers.setdefault(field.lower(), len(self.numbers)) for field in spellings]
         self.field = np.array(numbers, np.int64)[spelling]
 
-    def choose(self, fields: Sequence[str], faults: dict[int, FormatError]) -> Ints:
+    def __len__(self) -> int:
+        return len(self.firsts.rows)
+
+    def usual_fields(self) -> list[str]:
+        """Return the fields that at least half of the records have or, if there is none, all."""
+        counts = np.bincount(self.field, minlength=len(self.numbers))
+        return [name for name, number in self.numbers.items() if 2 * counts[number] >= len(self)] or [
+            *self.numbers
+        ]
+
+    def choose(self, fields: Sequence[str], faults: Faults) -> Ints:
         """Return the member that each record has for these fields. Where that is -1, there is a fault."""
-        chosen, repeated = np.full(len(self.firsts.rows), -1), np.zeros(len(self.firsts.rows), bool)
+        chosen, repeated = np.full(len(self), -1), np.zeros(len(self), bool)
         for field in reversed(fields):
             found = np.flatnonzero(self.field == self.numbers.get(field, -1))
             records = self.record[found]
@@ -118,36 +123,53 @@ class _Records:
             repeated[records[1:][records[1:] == records[:-1]]] = True
         dangling = (chosen >= 0) & (self.members.rows[chosen, c.SIZE] == c.LINK)
         bad, named = repeated | dangling | (chosen < 0), repr(";".join(fields))
-        for record in np.flatnonzero(bad)[: MOST_FAULTS + 1].tolist():
-            if record in faults:
-                continue
+
+        def explain(record: int) -> FormatError:
             if repeated[record]:
                 problem = f"the field {named} occurs twice in this record. Give each record its own key."
             elif dangling[record]:
                 problem = f"the field {named} is a hard link to a member that is not at hand. "
                 problem += "Unpack a compressed shard, or write it again with tar --hard-dereference."
             else:
-                present = self.members.take(slice(*self.bounds[record : record + 2])).strings(
-                    c.DOT, c.NAME_END, 1
-                )
                 problem = (
-                    f"this record has no field {named}, only {present}. A record's members must be adjacent "
+                    f"this record has no field {named}, only {self._fields_of(record)}. A record's members must "
+                    f"be adjacent in the tar (tar --sort=name). {_DOTS} To read fewer fields, pass fields=; to "
+                    "leave such records out, on_error='skip'."
                 )
-                problem += f"in the tar (tar --sort=name). {_DOTS} To read fewer fields, pass fields=."
-            faults[record] = self._error(record, problem)
+            return self._error(record, problem)
+
+        faults.add(np.flatnonzero(bad), explain)
         chosen[bad] = -1
         return chosen
 
-    def with_other_fields(self, known: Sequence[str], faults: dict[int, FormatError]) -> Ints:
-        """Return the records that have a field which is not `known`. Each gets a fault."""
-        others = np.flatnonzero(~np.isin(self.field, [self.numbers.get(name, -1) for name in known]))
-        fields = self.members.take(others).strings(c.DOT, c.NAME_END, 1)
-        for record, field in zip(self.record[others].tolist(), fields, strict=True):
-            problem = (
-                f"the field {field!r} is not in the first records. {_DOTS} To leave it out, pass fields=."
+    def pass_over(self, read: Sequence[str], told: list[str], faults: Faults) -> Ints:
+        """Warn of the fields that are neither `read` nor `told` yet.
+
+        Return the records in which such a field may be the rest of a dotted id.
+        """
+        others = [name for name in self.numbers if name not in read]
+        endings = tuple(f".{name}" for name in read)
+        if rare := [name for name in others if not name.endswith(endings) and name not in told]:
+            told += rare
+            log.warning(
+                "few records have the fields %s, so they are not read unless fields= names them", rare[:5]
             )
-            faults.setdefault(record, self._error(record, problem))
-        return self.record[others]
+        dotted = [self.numbers[name] for name in others if name.endswith(endings)]
+        records = np.unique(self.record[np.isin(self.field, dotted)])
+        problem = "this record has the fields {}, unlike the others. " + _DOTS + " Or pass fields=."
+        faults.add(records, lambda record: self._error(record, problem.format(self._fields_of(record))))
+        return records
+
+    def notes(self, fields: Sequence[str]) -> Ints:
+        """Return the members, such as README.md, that are about the shard and lack the `fields` of a record."""
+        lone = np.flatnonzero(np.diff(self.bounds) == 1)
+        usual = [self.numbers.get(name, -1) for name in fields]
+        odd = lone if len(usual) > 1 else lone[~np.isin(self.field[self.bounds[lone]], usual)]
+        keys = self.firsts.take(odd[:MOST_FAULTS]).strings(c.NAME, c.DOT)
+        return self.bounds[odd[[i for i, key in enumerate(keys) if _NOTES.fullmatch(key)]]]
+
+    def _fields_of(self, record: int) -> Strings:
+        return self.members.take(slice(*self.bounds[record : record + 2])).strings(c.DOT, c.NAME_END, 1)
 
     def _error(self, record: int, problem: str) -> FormatError:
         shard, start = self.firsts.rows[record, [c.SHARD, c.START]]
@@ -161,12 +183,15 @@ def index_of(
     options: Options,
     earlier: Mapping[str, Any] | None = None,
 ) -> Index:
-    """Return the index of the records in `members`. `earlier` has the facts of a stream's first block."""
+    """Return the index of the records in `members`. `earlier` has the facts of a sequential source's first table."""
     if damage and not options.skip:
         raise damage[0]
     for error in damage:
         log.warning("skipped the rest of a shard: %s", error)
     records = _Records(files, members)
+    usual = [wanted.fields[0] for wanted in earlier["streams"]] if earlier else records.usual_fields()
+    if len(notes := records.notes(usual)):
+        records = _Records(files, members.take(np.delete(np.arange(len(members.rows)), notes)))
     ids = records.firsts.strings(c.NAME, c.DOT).compact()
     if earlier:
         streams = earlier["streams"]
@@ -174,14 +199,16 @@ def index_of(
         problem = f"there are {len(records.numbers)} fields, such as {list(records.numbers)[:3]}. {_DOTS}"
         raise FormatError(problem, file=files.paths[0])
     else:
-        streams = options.wanted(list(records.numbers)) if len(ids) or options.fields else []
-    arrays: dict[str, Array] = {"file": records.firsts.rows[:, c.SHARD].copy()}
-    facts: dict[str, Any] = {"streams": streams}
-    faults: dict[int, FormatError] = {}
-    bad = np.zeros(len(ids), bool)
+        streams = options.wanted(records.usual_fields()) if len(ids) or options.fields else []
+    arrays: dict[str, Array] = {
+        name: records.firsts.rows[:, column].copy()
+        for name, column in (("file", c.SHARD), ("starts", c.START))
+    }
+    facts: dict[str, Any] = {"streams": streams, "rare": earlier["rare"] if earlier else []}
+    faults, bad = Faults(ids, lenient=options.skip), np.zeros(len(ids), bool)
     for i, wanted in enumerate(streams):
         chosen = records.choose(wanted.fields, faults)
-        mine, present = members.take(chosen), np.flatnonzero(chosen >= 0)
+        mine, present = records.members.take(chosen), np.flatnonzero(chosen >= 0)
         sizes = arrays[f"{i}.sizes"] = mine.rows[:, c.SIZE] * (chosen >= 0)
         arrays[f"{i}.offsets"] = mine.rows[:, c.DATA].copy()
         heads = mine.strings(c.NAME_END, c.TEXT_END) if members.kept else None
@@ -192,37 +219,27 @@ def index_of(
         ):
             arrays[f"{i}.kept"], arrays[f"{i}.kept_at"] = heads.pack()  # Spares a request for each label.
         field, sound = _field(files, arrays, i, wanted), chosen >= 0
-        found: dict[int, FormatError] = {}
+        found: Mapping[int, FormatError] = {}
         if wanted.kind == "npy":
             stream = npy.npy_stream(earlier[str(i)]) if earlier else None
             arrays[f"{i}.headers"], facts[str(i)], found = npy.read_headers(field, present, heads, stream)
             sound = arrays[f"{i}.headers"][:, npy.VALUES] > 0
         elif wanted.kind == "audio":
-            arrays[f"{i}.headers"], found = _audio_headers(field, present, heads)
+            arrays[f"{i}.headers"], found = audio_headers(field, present, heads)
             sound = np.count_nonzero(arrays[f"{i}.headers"], axis=1) > 0
-        faults, bad = {**found, **faults}, bad | ~sound
-    if earlier and options.fields is None:
-        bad[records.with_other_fields([wanted.name for wanted in streams], faults)] = True
-    faults = {record: amended(faults[record], key=ids[record]) for record in sorted(faults)}
-    if faults and ((bad.all() and not earlier) or (bad.sum() > MOST_FAULTS and not options.skip)):
-        raise next(iter(faults.values()))
+        faults.merge(found)
+        if not options.skip:  # Past the cap, there is no error to merge.
+            faults.add(np.flatnonzero(~sound), partial(field.error, problem="cannot be read."))
+        bad |= ~sound
+    if options.fields is None:
+        bad[records.pass_over([wanted.name for wanted in streams], facts["rare"], faults)] = True
+    if faults and bad.all() and not earlier:
+        raise faults[min(faults)]
     facts["left_out"] = +Counter({"damaged shard ends": len(damage), "bad": int(bad.sum()) * options.skip})
     if options.skip and faults:
-        log.warning("skipped %d bad records, the first at %s", bad.sum(), next(iter(faults.values())))
-        arrays["sound"], faults = np.flatnonzero(~bad), {}
-    return Index(ids, files, arrays, facts, faults)
-
-
-def _audio_headers(field: Field, present: Ints, heads: Strings | None) -> tuple[Ints, dict[int, FormatError]]:
-    given = (
-        None if heads is None else (heads.data, heads.starts[present], (heads.ends - heads.starts)[present])
-    )
-    found, faults = probe(
-        field.files, field.file[present], field.offsets[present], field.sizes[present], heads=given
-    )
-    headers = np.zeros((len(field.file), found.shape[1]), np.int64)
-    headers[present] = found
-    return headers, {int(present[i]): error for i, error in faults.items()}
+        log.warning("skipped %d bad records, the first at %s", bad.sum(), faults[min(faults)])
+        return Index(ids, files, arrays | {"sound": np.flatnonzero(~bad)}, facts)
+    return Index(ids, files, arrays, facts, dict(sorted(faults.items())))
 
 
 def _field(files: Files, arrays: Mapping[str, Array], i: int, wanted: Wanted) -> Field:
@@ -250,7 +267,7 @@ def _column(index: Index, i: int, wanted: Wanted, options: Options) -> Column:
     if kind == "integer":
         return IntegerColumn(field, DECODERS[kind])
     if kind != "npy":
-        return ValueColumn(field, DECODERS[kind], TEXT if kind == "text" else OBJECT)
+        return ValueColumn(field, DECODERS[kind], TEXT if kind == "text" else OBJECT, light=kind in _LIGHT)
     stream: Stream = npy.npy_stream(index.facts[str(i)])
     if stream.shape is None:
         return ValueColumn(field, DECODERS["npy_object"], stream)

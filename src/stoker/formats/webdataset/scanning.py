@@ -4,19 +4,19 @@ A group of tars advances in rounds of one read. Where members are long, a round 
 header of each tar; where that would gain less than a round costs, it reads straight through.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.core import memory, urls
+from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
-from stoker.core.threads import default_threads
+from stoker.core.threads import REMOTE_THREADS, default_threads, map_on_threads
 from stoker.formats.webdataset import codes as c
 from stoker.io.files import Files
 from stoker.io.scans import executor_of, map_scans
@@ -78,24 +78,25 @@ def scan_blocks(data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: b
 
 def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
     """Return the whole members of all tars in order, and what is wrong with the tars that are damaged."""
-    remote = files.remote is not None and bool((files.spooled_at < 0).any())
-    pace, threads = (_REMOTE, urls.waiting_threads()) if remote else (_LOCAL, default_threads())
+    remote = files.is_remote
+    pace, threads = (_REMOTE, REMOTE_THREADS) if remote else (_LOCAL, default_threads())
     size = min(-(-len(files) // (_TASKS if executor_of(files) else threads)), pace.shards)
     groups = np.split(np.arange(len(files)), range(size, len(files), size))
-    pool, stopped = ThreadPoolExecutor(threads, "stoker-index"), False
+    scan_group, stopped = partial(_scan_group, files, last_dot, remote), False
 
     def go_on(amount: int) -> bool:
         advance(amount)
         return not stopped
 
-    try:
-        with progress("Indexing shards", int(files.sizes.sum())) as advance:
-            scan_group = partial(_scan_group, files, last_dot, remote)
-            parts, ends = zip(*map_scans(scan_group, groups, files, go_on, here=pool.map), strict=True)
-            members, tars = Members.concat(parts), np.concatenate(ends)
-    finally:
-        stopped = True
-        pool.shutdown(cancel_futures=True)
+    def here(function: Callable[[Ints], Any], items: Sequence[Ints]) -> Iterator[Any]:
+        return stack.enter_context(closing(map_on_threads(function, items, threads)))
+
+    with progress("Indexing shards", int(files.sizes.sum())) as advance, ExitStack() as stack:
+        try:
+            parts, ends = zip(*map_scans(scan_group, groups, files, go_on, here=here), strict=True)
+        finally:
+            stopped = True
+    members, tars = Members.concat(parts), np.concatenate(ends)
     suspect = np.flatnonzero((tars[:, c.STATE] != c.AT_END) | (tars[:, c.POSITION] != files.sizes)).tolist()
     errors = [
         damage(files.paths[i], tars[i], int(files.sizes[i]), files.read_range(i, tars[i, c.POSITION], 512))
@@ -133,6 +134,21 @@ def _hop_length(sizes: Ints, passed: int) -> float:
     """Return about how far a hop goes, given the members in `passed` bytes: past one long or a few short."""
     hops = max(int(np.count_nonzero(sizes > _HOP_BYTES // 2)), len(sizes) // 4, 1)
     return passed / hops if passed > 2 * _HOP_BYTES * hops else 0
+
+
+def resolve_links(members: Members) -> None:
+    """Let each hard link stand for its target, if that is here."""
+    rows = members.rows
+    for shard in np.unique(rows[rows[:, c.SIZE] == c.LINK, c.SHARD]).tolist():
+        mine = members.take(slice(*np.searchsorted(rows[:, c.SHARD], [shard, shard + 1])))
+        latest: dict[str, Ints] = {}
+        for row, name, target in zip(
+            mine.rows, mine.strings(c.NAME, c.NAME_END), mine.strings(c.NAME_END, c.TEXT_END), strict=True
+        ):
+            if row[c.SIZE] == c.LINK and target in latest:
+                row[[c.DATA, c.SIZE]] = latest[target][[c.DATA, c.SIZE]]
+                row[c.TEXT_END] = row[c.NAME_END]  # None of its bytes are kept here.
+            latest[name] = row
 
 
 def whole(members: Members, sizes: Ints | int) -> Members:

@@ -20,7 +20,7 @@ from stoker.formats.webdataset.records import Options, in_records, index_of, rec
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
 from stoker.io.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
-from stoker.source.sequential import BLOCK_BYTES
+from stoker.source.sequential import TABLE_BYTES
 from stoker.source.table import Table
 
 MOST_RECORD_BYTES = 1 << 31
@@ -31,7 +31,7 @@ _SHARDS_AHEAD, _READS_AHEAD = 2, 64  # The start of the next compressed shards i
 
 @dataclass(frozen=True)
 class Shards:
-    """Calling this yields the records of all shards, as tables of about `BLOCK_BYTES`."""
+    """Calling this yields the records of all shards, as tables of about `TABLE_BYTES`."""
 
     files: Files  # Those without a size are commands and pipes.
     options: Options
@@ -114,7 +114,7 @@ def _blocks(
 ) -> Iterator[tuple[Files, scanning.Members, Sequence[FormatError]]]:
     """Cut a tar between records. Yield each piece, its members, and for the last one any damage."""
     data: Bytes = np.zeros(0, np.uint8)
-    base, state, wanted = 0, c.IN_MEMBERS, BLOCK_BYTES
+    base, state, wanted = 0, c.IN_MEMBERS, TABLE_BYTES
     while True:
         parts, size = [data], len(data)
         while size < wanted and (block := next(content, None)) is not None:
@@ -144,4 +144,4 @@ def _blocks(
                 f"a record is above {MOST_RECORD_BYTES:,} bytes, the limit of a stream. Unpack the shard."
             )
             raise FormatError(problem, file=name, byte=base)
-        wanted = min(max(BLOCK_BYTES, 2 * len(data)), MOST_RECORD_BYTES + BLOCK_BYTES)
+        wanted = min(max(TABLE_BYTES, 2 * len(data)), MOST_RECORD_BYTES + TABLE_BYTES)

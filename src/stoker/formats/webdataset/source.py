@@ -8,7 +8,8 @@ import numpy as np
 from stoker.core.checks import check_choice
 from stoker.core.pixels import ColorMode
 from stoker.formats.audio.column import Channel, pick_of
-from stoker.formats.webdataset.decoders import KINDS, Decoder
+from stoker.formats.fields import Decoder
+from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.names import is_command, shard_names
 from stoker.formats.webdataset.records import Options, in_records, index_of, table_of_index
 from stoker.formats.webdataset.scanning import scan
@@ -57,14 +58,16 @@ def read_webdataset(
         if not (is_command(names[i]) or is_single_use(names[i])):
             raise files.fault(i, 0, 0)
     if unsized or _any_compressed(files):
-        streamed, once = Shards(files, options), any(is_single_use(names[i]) for i in unsized)
-        return SequentialSource("the shards", streamed, streamed.spool, once=once)
+        in_order, once = Shards(files, options), any(is_single_use(names[i]) for i in unsized)
+        return SequentialSource(
+            "the shards", in_order, in_order.spool, once=once, reads=files, commands=bool(unsized)
+        )
 
     def build() -> Index:
         members, damage = scan(files, last_dot)
         return index_of(files, in_records(members), damage, options)
 
-    return Indexed(table_of_index(cached_index(options.key(), files, build), options))
+    return Indexed(table_of_index(cached_index(options.key(), files, build), options), reads=files)
 
 
 def _choices(fields: Iterable[str] | Mapping[str, str] | None) -> dict[str, list[str]] | None:

@@ -1,8 +1,9 @@
-"""The columns over one field of every record."""
+"""The columns over a field of which each record has one byte range: a tar member, or a Parquet value."""
 
 import gzip
 import io
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +14,21 @@ from stoker.core.errors import FormatError
 from stoker.core.pixels import ColorMode, EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.webdataset.decoders import Decoder
+from stoker.formats.audio import probe
 from stoker.io.files import Files
 from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
+from stoker.source.places import Need
+
+Decoder = Callable[[bytes], Any]
 
 MOST_INFLATED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """Where a field's member lies, for each record. `kept` holds all their bytes, if the index has them."""
+    """Where a field lies, for each record. `kept` holds all their bytes, if the index has them."""
 
     name: str
     files: Files
@@ -35,7 +39,7 @@ class Field:
     kept: Strings | None = None
 
     def stored(self, records: Ints, most: int | None = None) -> Strings:
-        """Return the members' bytes as they are in the tar, or the first `most` of them."""
+        """Return the bytes as they are stored, or the first `most` of them."""
         if self.kept is not None:
             return self.kept.take(records)
         sizes = self.sizes[records] if most is None else np.minimum(self.sizes[records], most)
@@ -76,29 +80,44 @@ class Field:
         return FormatError(f"the field {self.name!r} {problem}", file=file, byte=self.offsets[record])
 
 
-class FieldColumn(InFiles):
+def audio_headers(
+    field: Field, records: Ints, heads: Strings | None = None
+) -> tuple[Ints, dict[int, FormatError]]:
+    """Return a header for every record, blank but for these, and their errors. `heads` has their first bytes."""
+    given = (
+        None if heads is None else (heads.data, heads.starts[records], (heads.ends - heads.starts)[records])
+    )
+    found, faults = probe(
+        field.files, field.file[records], field.offsets[records], field.sizes[records], heads=given
+    )
+    headers = np.zeros((len(field.file), found.shape[1]), np.int64)
+    headers[records] = found
+    return headers, {int(records[i]): error for i, error in faults.items()}
+
+
+class RangeColumn(InFiles):
     def __init__(self, field: Field) -> None:
         self.files, self.file, self.offsets, self.sizes = field.files, field.file, field.offsets, field.sizes
         self.field, self.lengths = field, ones(len(field.file))
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        if self.field.kept is None:
-            super().warm(records, memo)
+    def needs(self, records: Ints) -> list[Need]:
+        return super().needs(records) if self.field.kept is None else []
 
 
-class ValueColumn(FieldColumn, RecordColumn):
-    """Text, or any other value that one call makes of a member's bytes."""
+class ValueColumn(RangeColumn, RecordColumn):
+    """Text, or any other value that one call makes of a record's bytes."""
 
-    def __init__(self, field: Field, decoder: Decoder, stream: Stream) -> None:
+    def __init__(self, field: Field, decoder: Decoder, stream: Stream, *, light: bool = False) -> None:
         super().__init__(field)
-        self.decoder, self.stream = decoder, stream
+        self.decoder, self.stream, self.light = decoder, stream, light
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         return self.field.decoded(records, self.decoder)
 
 
-class IntegerColumn(FieldColumn, DenseColumn):
+class IntegerColumn(RangeColumn, DenseColumn):
     stream = Stream.of_arrays((), np.int64, timed=False)
+    light = True
 
     def __init__(self, field: Field, decoder: Decoder) -> None:
         super().__init__(field)
@@ -108,7 +127,7 @@ class IntegerColumn(FieldColumn, DenseColumn):
         out[at[: len(pieces.records)]] = self.field.decoded(pieces.records, self.decoder)
 
 
-class PictureColumn(ImageColumn, FieldColumn):
+class PictureColumn(ImageColumn, RangeColumn):
     def __init__(self, field: Field, color: ColorMode) -> None:
         super().__init__(field)
         self.color = color
