@@ -1,9 +1,11 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from scipy.sparse import csr_array
 
-from stoker import StokerError
+from stoker import StokerError, egs
 from stoker.egs.explaining import survey, words
 from stoker.egs.plotting import allowed_pdfs, plot
 from tests.egs.corpus import graph_of
@@ -41,3 +43,14 @@ def test_a_picture_is_drawn(name):
     example.key = r"$\not_math$"
     plot(example, "eg.svg")
     assert all(label in Path("eg.svg").read_text() for label in (example.key, "context"))
+
+
+def test_an_x_vector_eg_has_a_label_and_no_context():
+    features = egs.Io("input", [(0, t, 0) for t in range(150)], np.random.default_rng(0).random((150, 3)))
+    speaker = egs.Io("output", [(0, 0, 0)], csr_array(np.eye(9)[[7]]))
+    egs.write("ark:xvector", [egs.Example("utt", [features, speaker])])
+    facts, example = survey("xvector")
+    assert "x-vector" in words(facts) and "label is 7" in words(facts) and "context" not in words(facts)
+    pytest.importorskip("matplotlib")
+    plot(example, "eg.svg")
+    assert "label 7 of 9" in Path("eg.svg").read_text() and "context" not in Path("eg.svg").read_text()

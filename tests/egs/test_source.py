@@ -9,7 +9,10 @@ import pytest
 
 import stoker as st
 from stoker import egs
+from stoker.egs.explaining import survey
+from stoker.formats.kaldi.egs.folders import is_egs_folder
 from stoker.io.files import Files
+from stoker.source.base import files_of
 from tests.egs.corpus import LEFT, PDFS, STEP, chain_egs, egs_directory, plain_egs
 
 pytestmark = pytest.mark.usefixtures("data")
@@ -63,11 +66,11 @@ def test_an_archive_may_mix_text_and_binary_and_be_gzipped():
     Path("mixed").write_bytes(Path("text").read_bytes() + Path("chain").read_bytes())
     Path("mixed.gz").write_bytes(gzip.compress(Path("mixed").read_bytes()))
     for source in (st.read_egs("mixed"), st.read_egs("mixed.gz"), st.join(st.read_egs("mixed.gz"))):
-        check_against_objects(batches(source), "ark:mixed")
+        check_against_objects(batches(source), "mixed.gz")
 
 
 def test_a_long_pipe_is_read_in_blocks(monkeypatch):
-    monkeypatch.setattr("stoker.formats.kaldi.egs.source.BLOCK_BYTES", 3000)
+    monkeypatch.setattr("stoker.formats.kaldi.egs.source.TABLE_BYTES", 3000)
     check_against_objects(batches(st.read_egs("ark:cat chain |")), "ark:chain")
 
 
@@ -145,6 +148,72 @@ def test_renamed_outputs_are_languages():
         assert len(set(batch.corpus)) == 1
 
 
+def with_languages(script, languages):
+    lines = [line.split() for line in Path(script).read_text().splitlines()]
+    return [f"{key}?lang={languages[i % len(languages)]} {place}\n" for i, (key, place) in enumerate(lines)]
+
+
+@pytest.mark.parametrize("table", ["scp:keyed.scp", "keyed", "ark:cat keyed |", "merged.keyed"])
+def test_keys_name_languages(table):
+    Path("keyed.scp").write_text("".join(with_languages("chain.scp", ["en", "fr"])))
+    egs.copy("scp:keyed.scp", "ark:keyed")
+    egs.merge("ark:keyed", "ark:merged.keyed", minibatch_size="1:3", multilingual_eg=True)
+    found = batches(st.read_egs(table), 8)
+    assert sum(len(batch.ids) for batch in found) == len(st.read_egs("chain"))
+    for batch in found:
+        assert [f"output-{language}" for language in {key[-2:] for key in batch.ids}] == [*{*batch.corpus}]
+
+
+def test_the_directories_of_chain2():
+    lines = with_languages("chain.scp", ["en", "fr"])
+    lists = {"all": lines, "train": lines[3:], "train.1": lines[3:7], "train.2": lines[7:]}
+    lists |= {"heldout_subset": lines[:3], "train.3": lines[:1]}  # The last is left from an earlier run.
+    Path("dir").mkdir()
+    for name, own in lists.items():
+        Path(f"dir/{name}.scp").write_text("".join(own))
+        weights = f"train.weight.{name[-1]}" if name[-1].isdigit() else f"{name}.weight"
+        keys = [line.split()[0] for line in own]
+        Path(f"dir/{weights}.ark").write_text("".join(f"{key} {1 + key.endswith('fr')}\n" for key in keys))
+    for stage, wanted in (("raw", lines), ("processed", lines[3:]), ("randomized", lines[3:])):
+        Path("dir/info.txt").write_text(f"dir_type {stage}_chain_egs\r\nnum_scp_files 2\nlangs en fr")
+        assert list(st.read_egs("dir").ids) == [line.split()[0] for line in wanted]
+        assert survey("dir")[0]["egs"] == len(wanted) and is_egs_folder("dir")
+    assert len(st.read_egs("dir", subset="heldout_subset")) == 3
+    assert survey("dir", subset="heldout_subset")[0]["egs"] == 3
+    for batch in batches(st.read_egs("dir")):
+        assert {*zip(batch.corpus, batch.weights, strict=True)} in ({("output-en", 1)}, {("output-fr", 2)})
+    with pytest.raises(st.StokerError, match="heldout_subset"):
+        st.read_egs("dir", subset="valid_diagnostic")
+
+
+@pytest.mark.parametrize("name", ["chain", "e2e", "plain", "dense"])
+@pytest.mark.parametrize("table", ["ark:out", "scp:out.scp"])
+def test_merged_egs_are_taken_apart(name, table):
+    originals = {eg["input"].dense().tobytes(): eg for eg in egs.read(name)}
+    egs.merge(f"ark:{name}", "ark,scp:out,out.scp", minibatch_size="1:4")
+    lost = 0.0
+    for batch in batches(st.read_egs(table)):
+        for row, key in enumerate(batch.ids):
+            eg, got = originals.pop(batch["input"].data[row].tobytes()), batch["output"].data
+            assert key.startswith("merged-")
+            if not eg.outputs:
+                got = got.toarray().reshape(len(batch.ids), -1, PDFS) if hasattr(got, "toarray") else got
+                np.testing.assert_array_equal(got[row], eg["output"].dense())
+                continue
+            output, frames = eg["output"], got.frames[row]
+            np.testing.assert_array_equal(
+                got.deriv_weights[row], 1 if (w := output.deriv_weights) is None else w
+            )
+            assert (got.left_contexts[row], got.subsampling[row]) == (LEFT, STEP)
+            assert {*graph_in(got, row).labels} == {*output.graphs[0].labels}
+            lost += total_cost(graph_in(got, row), frames) - total_cost(output.graphs[0], frames)
+    assert not originals and lost == pytest.approx(0, abs=1e-4)
+
+
+def test_a_source_knows_its_lists_and_archives():
+    assert {Path(path).name for path in files_of(st.read_egs("chain.scp"))} == {"chain.scp", "chain"}
+
+
 def test_ranks_share_the_egs_and_resume():
     source = pickle.loads(pickle.dumps(st.read_egs("chain", frame_shifts=(0, 1, 2))))
     ranks = [batches(source, 4, rank=rank, world_size=2) for rank in range(2)]
@@ -196,7 +265,6 @@ def test_a_damaged_graph_is_named():
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("merged", "before merging"),
         ("ark:cat chain e2e |", "separate sources"),
         ("ark:head -c 2000 chain |", "cut short"),
         ("scp:echo 'k cat chain |' |", "allow_commands"),

@@ -58,7 +58,7 @@ def test_mixed_matrices_whatever_the_block_size(tmp_path_factory, shapes, data):
         tmp_path / "a.ark", {k: writers[f](x) for (k, x), f in zip(wanted.items(), forms, strict=True)}
     )
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("_FIRST_BYTES", "_HEAD_BYTES", "_SCAN_BYTES", "_LARGE_RECORD", "BLOCK_BYTES"):
+        for name in ("_FIRST_BYTES", "_HEAD_BYTES", "_SCAN_BYTES", "_LARGE_RECORD", "TABLE_BYTES"):
             patch.setattr(archive, name, data.draw(some.integers(1, 3000)))
         patch.setattr(script, "_TEXT_BYTES", data.draw(some.integers(200, 600)))
         for name in (scp, f"ark:{tmp_path}/a.ark", f"ark,s,cs:cat {tmp_path}/a.ark |"):

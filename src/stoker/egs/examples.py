@@ -1,6 +1,7 @@
 """Egs as objects with NumPy arrays, to read, change and write back."""
 
 import operator
+import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from stoker.egs.summary import Summary, open_egs
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import matrices, sparse
+from stoker.formats.kaldi.egs.folders import find_tables
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
     DENSE,
@@ -250,17 +252,20 @@ def pack(example: Example) -> tuple[bytes, Eg]:
     return encode_name(_word(example.key)), (outline, [*payloads, *(p for _, own in outputs for p in own)])
 
 
-def read(source: str, *, kind: Kind | None = None, allow_commands: bool = False) -> Iterator[Example]:
-    """Yield the egs of an rspecifier, plain or chain, binary or text."""
+def read(
+    source: str | os.PathLike[str], *, kind: Kind | None = None, allow_commands: bool = False
+) -> Iterator[Example]:
+    """Yield the egs of an rspecifier, a path or glob, or a directory: plain or chain, binary or text."""
     summary = Summary()
-    with open_egs(source, kind, allow_commands, summary) as egs:
-        for key, eg in egs:
-            summary.read += 1
-            try:
-                example = unpack(key, eg)
-            except FormatError as error:
-                raise egs.locate(error, key) from None
-            yield example
+    for table in find_tables(source).specifiers():
+        with open_egs(table, kind, allow_commands, summary) as egs:
+            for key, eg in egs:
+                summary.read += 1
+                try:
+                    example = unpack(key, eg)
+                except FormatError as error:
+                    raise egs.locate(error, key) from None
+                yield example
     summary.finish()
 
 

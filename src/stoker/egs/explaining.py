@@ -12,29 +12,25 @@ import numpy as np
 from stoker.core.errors import FormatError, StokerError
 from stoker.egs.examples import ChainOutput, Compressed, Example, Io, unpack
 from stoker.egs.summary import Summary, open_egs
-from stoker.formats.kaldi.egs.folders import find_tables
+from stoker.formats.kaldi.egs.folders import EgsTables, find_tables
 from stoker.formats.kaldi.egs.outline import Eg, Outline
-from stoker.formats.kaldi.egs.parse import EgParser
-from stoker.formats.kaldi.egs.scan import walk
-from stoker.formats.kaldi.inputs import stamped
 from stoker.formats.kaldi.reading import read_script
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 Facts = dict[str, Any]
 
 _MOST_COUNTED, _MOST_LISTED = 200_000, 8
+_LEAST_POOLED = 32  # Fewer frames after a single target may be its right context.
 
 
-def _stored_egs(path: str, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
+def _stored_egs(tables: EgsTables, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
     """Yield the egs, or those with the `wanted` key."""
-    tables, parser = find_tables(path), EgParser()
-    for name in tables.names:
-        if tables.form == "ark":
-            found = walk(stamped([name]), 0, parser, (lambda _: None) if tables.permissive else None)
-            yield from ((key, eg) for key, eg, _ in found if wanted in (None, key))
-        else:
-            with open_egs(f"scp{',p' * tables.permissive}:{name}", None, allow_commands, Summary()) as egs:
-                for line, key, place in read_script(name):
+    for table in tables.specifiers():
+        with open_egs(table, None, allow_commands, Summary()) as egs:
+            if table.kind == "ark":
+                yield from ((key, eg) for key, eg in egs if wanted in (None, key))
+            else:
+                for line, key, place in read_script(table.name):
                     if wanted in (None, key) and (eg := egs.read_entry(line, key, place)):
                         yield key, eg
 
@@ -43,9 +39,12 @@ def _sizes(outline: Outline) -> tuple[tuple[str, int], ...]:
     return tuple((part.name, part.indexes.rows) for part in outline.parts)
 
 
-def survey(path: str, key: str | None = None, *, allow_commands: bool = False) -> tuple[Facts, Example]:
+def survey(
+    path: str, key: str | None = None, *, subset: str | None = None, allow_commands: bool = False
+) -> tuple[Facts, Example]:
     """Return the facts about egs, and the one that they explain: that of `key`, or else the first."""
-    with closing(_stored_egs(path, None if key is None else encode_name(key), allow_commands)) as egs:
+    wanted = None if key is None else encode_name(key)
+    with closing(_stored_egs(find_tables(path, subset), wanted, allow_commands)) as egs:
         if (first := next(egs, None)) is None:
             raise StokerError(
                 f"{path} has no egs" if key is None else f"{path} has no eg with the key {key!r}"
@@ -72,6 +71,17 @@ def main_parts(example: Example) -> tuple[Io, Io | ChainOutput | None]:
     features = next((io for io in example.ios if io.name == "input"), example.ios[0])
     outputs: list[Io | ChainOutput] = [*example.outputs, *filter(is_target, example.ios)]
     return features, outputs[0] if outputs else None
+
+
+def labels_whole_chunk(example: Example) -> bool:
+    """Tell an x-vector eg: a long chunk with one label, which stands at its first frame."""
+    features, output = main_parts(example)
+    if not isinstance(output, Io):
+        return False
+    given, wanted = _time_facts(features), _time_facts(output)
+    return bool(
+        wanted["frames"] == 1 and given["frames"] >= _LEAST_POOLED and given["first_t"] == wanted["first_t"]
+    )
 
 
 def _time_facts(part: Io | ChainOutput) -> Facts:
@@ -126,6 +136,8 @@ def _example_facts(example: Example) -> Facts:
     if output is None or not (len(output.indexes) and len(features.indexes)):
         return facts
     given, wanted = _time_facts(features), _time_facts(output)
+    if isinstance(output, Io) and labels_whole_chunk(example):
+        return facts | {"input_frames": given["frames"], "x_vector_labels": output.dense().argmax(1).tolist()}
     return facts | {
         "input_frames": given["last_t"] - given["first_t"] + 1,
         "output_frames": wanted["frames"],
@@ -180,6 +192,12 @@ def words(facts: Facts) -> str:
     width = max(len(name) for name, _ in described)
     for name, texts in described:
         lines += [f"  {name * (not i):<{width}}  {text}" for i, text in enumerate(texts)]
+    if labels := eg.get("x_vector_labels"):
+        lines += [
+            "",
+            f"An x-vector eg: one label, such as a speaker, for a whole chunk of {eg['input_frames']} frames.",
+            f"The label{' of the first sequence' * bool(merged)} is {labels[0]}. The network pools over time.",
+        ]
     if "subsampling" in eg:
         left, right, factor = eg["left_context"], eg["right_context"], eg["subsampling"]
         lines += [

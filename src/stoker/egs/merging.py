@@ -1,6 +1,5 @@
 """`nnet3-merge-egs` and `nnet3-chain-merge-egs`: egs of one shape, joined into minibatches."""
 
-import re
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 
@@ -27,11 +26,11 @@ from stoker.formats.kaldi.egs.outline import (
     Payload,
     outline_of,
 )
+from stoker.formats.kaldi.egs.relabel import language_of
 from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 _DEFAULT_SIZES = {"chain": "64", "plain": "256"}
-_LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
 
 
 @lru_cache(1024)
@@ -52,8 +51,8 @@ def _in_language(outline: Outline, language: bytes) -> Outline:
 
 
 def _language(key: bytes) -> bytes:
-    if found := _LANGUAGE.fullmatch(key):
-        return found[1]
+    if language := language_of(key):
+        return language
     raise FormatError("a multilingual eg needs a key that ends like '?lang=en'")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from stoker.core.arrays import Array
 from stoker.core.extras import needs_extra
 from stoker.egs.examples import ChainOutput, Example, Graph, Io
-from stoker.egs.explaining import main_parts
+from stoker.egs.explaining import labels_whole_chunk, main_parts
 from stoker.io.output import open_output
 
 _MOST_LABELLED_PDFS = 45
@@ -96,7 +96,7 @@ def _draw_output(middle: Any, bottom: Any, output: Io | ChainOutput, step: int) 
 
 
 def plot(example: Example, path: str | os.PathLike[str]) -> None:
-    """EpochSeed an eg, or the first sequence of a merged one, into a file whose extension names its format."""
+    """Draw an eg, or the first sequence of a merged one, into a file whose extension names its format."""
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 
@@ -104,6 +104,27 @@ def plot(example: Example, path: str | os.PathLike[str]) -> None:
     if output is None or not (len(output.indexes) and len(features.indexes)):
         raise ValueError(f"the eg {example.key!r} needs an input and an output to be drawn")
     figure = Figure(figsize=(11, 9), layout="constrained")
+    if isinstance(output, Io) and labels_whole_chunk(example):
+        _draw_chunk(figure, features, output)
+    else:
+        _draw_frames(figure, features, output)
+    figure.suptitle(example.key, parse_math=False)
+    with open_output(path) as file:
+        figure.savefig(file, format=os.path.splitext(path)[1][1:] or "png", dpi=110)
+
+
+def _draw_chunk(figure: Any, features: Io, output: Io) -> None:
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=(8, 1))
+    (rows, times), labels = _first_sequence(features), output.dense()[0]
+    _draw_matrix(top, features.dense()[rows], times)
+    top.set_title(f"{features.name}: features, each standardized", loc="left", parse_math=False)
+    bottom.barh(0, len(times), left=times[0] - 0.5, alpha=0.3)
+    bottom.text(times.mean(), 0, f"label {labels.argmax()} of {len(labels):,}", ha="center", va="center")
+    bottom.set_title(f"{output.name}: one label for the whole chunk (x-vector)", loc="left", parse_math=False)
+    bottom.set(yticks=[], xlabel="t, in input frames")
+
+
+def _draw_frames(figure: Any, features: Io, output: Io | ChainOutput) -> None:
     top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=(3, 5, 1))
     (rows, times), (_, output_times) = _first_sequence(features), _first_sequence(output)
     step = int(output_times[1] - output_times[0]) if len(output_times) > 1 else 1
@@ -120,6 +141,3 @@ def plot(example: Example, path: str | os.PathLike[str]) -> None:
     top.set_title(f"{features.name}: features, each standardized", loc="left", parse_math=False)
     top.set(ylabel="column", xlim=(times[0] - 0.5, times[-1] + 0.5))
     bottom.set_xlabel("t, in input frames")
-    figure.suptitle(example.key, parse_math=False)
-    with open_output(path) as file:
-        figure.savefig(file, format=os.path.splitext(path)[1][1:] or "png", dpi=110)

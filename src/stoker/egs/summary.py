@@ -7,6 +7,7 @@ from typing import Self
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.reading import TableReader
+from stoker.formats.kaldi.specifiers import ReadSpecifier
 
 log = logging.getLogger("stoker")
 
@@ -36,7 +37,9 @@ class Summary:
         return self
 
 
-def open_egs(rspecifier: str, kind: Kind | None, allow_commands: bool, summary: Summary) -> TableReader[Eg]:
+def open_egs(
+    rspecifier: str | ReadSpecifier, kind: Kind | None, allow_commands: bool, summary: Summary
+) -> TableReader[Eg]:
     """Return a table of egs of one kind, whose forgiven faults count in `summary`."""
     if kind not in (None, "plain", "chain"):
         raise ValueError(f"kind must be 'plain', 'chain' or None, not {kind!r}")

@@ -5,11 +5,11 @@ import numpy as np
 from stoker.core import _libc
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
+from stoker.formats.kaldi.egs._graphs import ARCS, OFFSETS, STATES
 
 f32, i32, u64 = np.float32, np.int32, np.uint64
 
 _ROWS_AT = 8  # In the header of a compressed matrix.
-_START, _STATES, _ARCS, _OFFSETS = 13, 15, 17, 19  # In the header of a graph, as words.
 
 
 @inline
@@ -109,40 +109,6 @@ def cut_posteriors(
 
 
 @kernel
-def find_layers(words: Array, starts: Ints, frames: Ints, bases: Ints, layers: Ints) -> int:
-    """Note at `layers[bases[g] + t]` the first state of time `t` in each checked graph `g`.
-
-    Return the first graph whose states are not in time order or whose paths are not of `frames[g]`, or -1.
-    """
-    reached = np.zeros(len(words), np.uint8)
-    for g in range(len(starts)):
-        graph = starts[g]
-        states, offsets = words[graph + _STATES], words[graph + _OFFSETS :]
-        entries, seen = offsets[states + 1 :], reached[graph:]
-        if words[graph + _START] != 0 or frames[g] >= states:
-            return g
-        first, stop, sound = 0, 1, True
-        for time in range(frames[g]):
-            layers[bases[g] + time], end = first, stop
-            for entry in range(offsets[first], offsets[stop]):
-                label, target = entries[u64(3 * entry)], entries[u64(3 * entry + 2)]
-                if label <= 0 or target < stop:
-                    return g
-                seen[u64(target)], end = 1, max(end, target + 1)
-            for state in range(first, stop):
-                sound &= offsets[u64(state)] < offsets[u64(state + 1)]
-            for state in range(stop, end):
-                sound &= seen[u64(state)] == 1
-            first, stop = stop, end
-        layers[bases[g] + frames[g]] = first
-        for entry in range(offsets[first], offsets[stop]):
-            sound &= entries[3 * entry] < 0
-        if not sound or first == stop or stop != states:
-            return g
-    return -1
-
-
-@kernel
 def cut_graphs(words: Array, places: Ints, out: Array, starts: Ints) -> None:
     """Write the states of a range of times between a new start and a new end. Properties are left to fill in.
 
@@ -151,16 +117,16 @@ def cut_graphs(words: Array, places: Ints, out: Array, starts: Ints) -> None:
     """
     for i in range(places.shape[1]):
         graph, first, second, stop = places[0, i], places[1, i], places[2, i], places[3, i]
-        offsets, own = words[graph + _OFFSETS :], out[starts[i] :]
-        entries = offsets[words[graph + _STATES] + 1 + 3 * offsets[first] :]
+        offsets, own = words[graph + OFFSETS :], out[starts[i] :]
+        entries = offsets[words[graph + STATES] + 1 + 3 * offsets[first] :]
         last, epsilons, arcs = stop - first + 1, second - first, offsets[stop] - offsets[first]
-        for j in range(_OFFSETS):
+        for j in range(OFFSETS):
             own[j] = words[graph + j]
-        own[_STATES], own[_ARCS], own[_ARCS + 1], own[_OFFSETS] = last + 1, epsilons + arcs, 0, 0
+        own[STATES], own[ARCS], own[ARCS + 1], own[OFFSETS] = last + 1, epsilons + arcs, 0, 0
         for state in range(last):
-            own[u64(_OFFSETS + 1 + state)] = offsets[u64(first + state)] - offsets[first] + epsilons
-        own[_OFFSETS + 1 + last] = epsilons + arcs + 1
-        to = _OFFSETS + last + 2
+            own[u64(OFFSETS + 1 + state)] = offsets[u64(first + state)] - offsets[first] + epsilons
+        own[OFFSETS + 1 + last] = epsilons + arcs + 1
+        to = OFFSETS + last + 2
         for state in range(epsilons):
             own[to], own[to + 1], own[to + 2] = 0, 0, state + 1
             to += 3

@@ -131,15 +131,9 @@ class Supervisions:
         frames = np.array([supervision.frames_per_sequence for supervision in supervisions])
         self.label_dim = supervisions[0].label_dim
         self.weights = Strings.of_bytes([supervision.weight for supervision in supervisions])
-        self.words, self.starts, states, _ = graphs.check_graphs(stored, len(stored), self.label_dim)
-        self.bases = offsets_of(np.minimum(frames, states) + 1)
-        self.layers = np.empty(self.bases[-1], np.int64)
-        if (bad := _kernels.find_layers(self.words, self.starts, frames, self.bases, self.layers)) >= 0:
-            raise graphs.BadGraphError(
-                f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its "
-                "states in time order, as chain-get-supervision makes it",
-                bad,
-            )
+        checked = graphs.check_graphs(stored, len(stored), self.label_dim)
+        self.words, self.starts = checked.words, checked.starts
+        self.layers, self.bases = graphs.find_layers(checked, frames)
         self.frame_bytes = self.words.nbytes // int(frames.sum())
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:

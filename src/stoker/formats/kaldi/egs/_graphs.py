@@ -79,6 +79,40 @@ def flatten_graphs(
 
 
 @kernel
+def find_layers(words: Array, starts: Ints, frames: Ints, bases: Ints, layers: Ints) -> int:
+    """Note at `layers[bases[g] + t]` the first state of time `t` in each checked graph `g`.
+
+    Return the first graph whose states are not in time order or whose paths are not of `frames[g]`, or -1.
+    """
+    reached = np.zeros(len(words), np.uint8)
+    for g in range(len(starts)):
+        graph = starts[g]
+        states, offsets = words[graph + STATES], words[graph + OFFSETS :]
+        entries, seen = offsets[states + 1 :], reached[graph:]
+        if words[graph + START] != 0 or frames[g] >= states:
+            return g
+        first, stop, sound = 0, 1, True
+        for time in range(frames[g]):
+            layers[bases[g] + time], end = first, stop
+            for entry in range(offsets[first], offsets[stop]):
+                label, target = entries[np.uint64(3 * entry)], entries[np.uint64(3 * entry + 2)]
+                if label <= 0 or target < stop:
+                    return g
+                seen[np.uint64(target)], end = 1, max(end, target + 1)
+            for state in range(first, stop):
+                sound &= offsets[np.uint64(state)] < offsets[np.uint64(state + 1)]
+            for state in range(stop, end):
+                sound &= seen[np.uint64(state)] == 1
+            first, stop = stop, end
+        layers[bases[g] + frames[g]] = first
+        for entry in range(offsets[first], offsets[stop]):
+            sound &= entries[3 * entry] < 0
+        if not sound or first == stop or stop != states:
+            return g
+    return -1
+
+
+@kernel
 def _components(offsets: Array, entries: Array, start: int) -> tuple[Array, bool, bool]:
     """Return each state's strongly connected component (Tarjan), and if all are reached and reach an end."""
     count = len(offsets) - 1

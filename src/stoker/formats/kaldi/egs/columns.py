@@ -13,7 +13,7 @@ from stoker.core.stream import OBJECT, Stream
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.outline import DERIV_WEIGHTS, GRAPHS
-from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, Part, Shape
+from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, Shape, StreamShape
 from stoker.formats.kaldi.egs.supervision import StoredSupervision, collate
 from stoker.io.index import Index
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
@@ -29,7 +29,7 @@ class _Payloads(InFiles):
         arrays = index.arrays
         self.files, self.shape, self.origin = index.files, arrays["shape"], (arrays["file"], arrays["byte"])
         self.parts = [shape.parts[name] for shape in shapes]
-        self.by_shape = Part(*np.array(self.parts, np.int64).T)  # An array for each field.
+        self.by_shape = StreamShape(*np.array(self.parts, np.int64).T)  # An array for each field.
         first = self.field(self.by_shape.payload, slice(None))
         own = first[:, None] + np.arange(self.count)
         ends = (

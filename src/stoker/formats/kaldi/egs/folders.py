@@ -2,21 +2,24 @@
 
 import os
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.formats.kaldi.specifiers import specifier_of
+from stoker.formats.kaldi.specifiers import ReadSpecifier, specifier_of
 from stoker.io.lines import read_text
 
 
 class EgsTables(NamedTuple):
     """Archives or lists of egs. Those combined from languages each have tables of names and weights."""
 
-    form: str
+    form: Literal["ark", "scp"]
     names: list[str]
     permissive: bool = False
     outputs: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
+
+    def specifiers(self) -> list[ReadSpecifier]:
+        return [ReadSpecifier(self.form, name, permissive=self.permissive) for name in self.names]
 
 
 def _count(text: str, file: str) -> int:
@@ -44,7 +47,37 @@ def _numbered(folder: str, entries: set[str], pattern: str) -> list[str]:
     return [os.path.join(folder, pattern.format(i + 1)) for i in range(count)]
 
 
+def _chain2_settings(folder: str) -> dict[str, str]:
+    """Return the lines of `info.txt` if chain2's scripts wrote one, and else nothing."""
+    path = os.path.join(folder, "info.txt")
+    lines = read_text(path, 1 << 16).split("\n") if os.path.isfile(path) else []
+    settings = {words[0]: words[1] for words in map(str.split, lines) if len(words) > 1}
+    return settings if settings.get("dir_type", "").endswith("_chain_egs") else {}
+
+
+def _in_chain2_folder(folder: str, subset: str | None, settings: dict[str, str]) -> EgsTables:
+    if subset is None and settings["dir_type"] == "randomized_chain_egs":
+        count = _count(settings.get("num_scp_files", ""), os.path.join(folder, "info.txt"))
+        names = [(f"train.{i}.scp", f"train.weight.{i}.ark") for i in range(1, count + 1)]
+    else:
+        name = subset or ("all" if settings["dir_type"] == "raw_chain_egs" else "train")
+        if not os.path.exists(os.path.join(folder, f"{name}.scp")):
+            raise StokerError(
+                f"{folder} has no {name}.scp. chain2's subsets are heldout_subset and train_subset"
+            )
+        names = [(f"{name}.scp", f"{name}.weight.ark")]
+    lists, weights = ([os.path.join(folder, name) for name in each] for each in zip(*names, strict=True))
+    return EgsTables("scp", lists, weights=tuple(weights) if any(map(os.path.exists, weights)) else ())
+
+
+def is_egs_folder(folder: str) -> bool:
+    listed = any(re.fullmatch(r"c?egs\.(\d+\.)?(ark|scp)", entry) for entry in os.listdir(folder))
+    return listed or bool(_chain2_settings(folder))
+
+
 def _in_folder(folder: str, subset: str | None) -> EgsTables:
+    if settings := _chain2_settings(folder):
+        return _in_chain2_folder(folder, subset, settings)
     entries = set(os.listdir(folder))
     for prefix in ("cegs", "egs"):
         name = subset or prefix
@@ -53,12 +86,12 @@ def _in_folder(folder: str, subset: str | None) -> EgsTables:
             lists, outputs, weights = (_numbered(folder, entries, pattern) for pattern in patterns)
             if not len(lists) == len(outputs) == len(weights):
                 raise StokerError(f"{folder} lacks some of its lists of egs or weights; combine them again")
-            return EgsTables("scp", lists, False, tuple(outputs), tuple(weights))
+            return EgsTables("scp", lists, outputs=tuple(outputs), weights=tuple(weights))
         if f"{name}.output.ark" in entries:
             script, output, weight = (
                 os.path.join(folder, name + end) for end in (".scp", ".output.ark", ".weight.ark")
             )
-            return EgsTables("scp", [script], False, (output,), (weight,))
+            return EgsTables("scp", [script], outputs=(output,), weights=(weight,))
         if subset is None and (archives := _numbered(folder, entries, f"{prefix}.{{}}.ark")):
             return EgsTables("ark", archives)
         if subset and f"{subset}.{prefix}" in entries:
@@ -81,4 +114,4 @@ def find_tables(egs: str | os.PathLike[str], subset: str | None = None) -> EgsTa
     from stoker.formats.kaldi.inputs import inputs_named  # `combine` needs no NumPy.
 
     table = specifier_of(egs)
-    return EgsTables(table.kind, inputs_named(table.name), table.permissive)
+    return EgsTables(table.kind, inputs_named(table.name), permissive=table.permissive)

@@ -67,6 +67,19 @@ def flatten(graphs: StoredGraphs) -> FlatGraphs:
     return FlatGraphs(arc_offsets, state_offsets, start_states, sources, targets, labels, costs, finals)
 
 
+def find_layers(graphs: StoredGraphs, frames: Ints) -> tuple[Ints, Ints]:
+    """Return `layers` and `bases`: the first state of time `t` in graph `g` is `layers[bases[g] + t]`."""
+    bases = offsets_of(np.minimum(frames, graphs.states) + 1)
+    layers = np.empty(bases[-1], np.int64)
+    if (bad := _graphs.find_layers(graphs.words, graphs.starts, frames, bases, layers)) >= 0:
+        raise BadGraphError(
+            f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its "
+            "states in time order, as chain-get-supervision makes it",
+            bad,
+        )
+    return layers, bases
+
+
 def seal_all(words: Array, starts: Ints) -> None:
     """Fill in the properties of sound graphs in the int32 `words`, whose headers are otherwise complete."""
     _graphs.set_properties(words, starts)
@@ -122,6 +135,29 @@ def join(payloads: Sequence[Payload]) -> bytes:
         if states > 0:
             return seal(offsets[: states + 1], entries[: 3 * offsets[states]], 0)
     raise FormatError("the graphs have cycles of epsilons, or too many epsilons to remove")
+
+
+def split_joined(payload: Payload, count: int, frames: int) -> list[bytes]:
+    """Return `count` graphs of so many `frames` that `join` makes this one of. Their paths cost the same in all.
+
+    The states where two graphs meet all have the arcs of the second's start, each with its own final cost
+    added. The first of them serves as that start.
+    """
+    joined = check_graphs([payload], 1)
+    flat, layers = flatten(joined), [*find_layers(joined, np.array([count * frames]))[0], joined.states[0]]
+    arcs, graphs = np.searchsorted(flat.sources, np.arange(layers[-1] + 1)), []
+    for time in range(0, count * frames, frames):
+        start, second, last, stop = (layers[time + t] for t in (0, 1, frames, frames + 1))
+        finals = np.full(stop - second + 1, np.inf, np.float32)
+        if stop == layers[-1]:
+            finals[last - stop :] = flat.final_costs[last:]
+        else:
+            least = np.minimum.reduceat(flat.costs[: arcs[stop]], arcs[last:stop])
+            finals[last - stop :] = least - least[0]
+        own = np.r_[arcs[start] : arcs[start + 1], arcs[second] : arcs[last]]
+        sources, targets = np.maximum(flat.sources[own] - second + 1, 0), flat.targets[own] - second + 1
+        graphs.append(store_graph(0, sources, targets, flat.labels[own], flat.costs[own], finals))
+    return graphs
 
 
 def vector_graph_at(cursor: Cursor) -> bytes:

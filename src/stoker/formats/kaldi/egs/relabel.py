@@ -1,10 +1,18 @@
 """Changes to an eg's names and times. They leave its payloads alone, so each is worked out once."""
 
+import re
 from functools import lru_cache
 
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi.egs.indexes import frame_step, shift_indexes
 from stoker.formats.kaldi.egs.outline import Outline, outline_of
+
+_LANGUAGE = re.compile(rb".*\?(?:[^?]*?&)??lang=([^&?]+)(?:&[^?]*)?")
+
+
+def language_of(key: bytes) -> bytes | None:
+    """Return the language of a key such as `utt-0?lang=en`."""
+    return found[1] if (found := _LANGUAGE.fullmatch(key)) else None
 
 
 @lru_cache(1024)

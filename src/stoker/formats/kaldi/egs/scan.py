@@ -1,20 +1,20 @@
 """Indexing egs: which outline each has, and where its payloads lie.
 
-An eg that is not stored as Kaldi writes it today (text, doubles, old weights), or that comes from a pipe, is
-converted to that form and spooled. So there is one way to read them all.
+An eg that is not stored as Kaldi writes it today (text, doubles, old weights), that is merged, or that comes
+from a pipe, is converted to that form and spooled. So there is one way to read them all.
 """
 
 import logging
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.core.arrays import offsets_of
+from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.progress import progress
@@ -23,7 +23,9 @@ from stoker.formats.kaldi.cursor import Cursor, placed
 from stoker.formats.kaldi.egs.folders import EgsTables
 from stoker.formats.kaldi.egs.outline import Eg, Outline
 from stoker.formats.kaldi.egs.parse import EgParser
+from stoker.formats.kaldi.egs.relabel import language_of
 from stoker.formats.kaldi.egs.shapes import Shapes
+from stoker.formats.kaldi.egs.unmerging import unmerged
 from stoker.formats.kaldi.inputs import cursor_in, is_command, is_sequential, spooled, stamped
 from stoker.formats.kaldi.reading import (
     TableReader,
@@ -33,13 +35,22 @@ from stoker.formats.kaldi.reading import (
     walk_archive,
 )
 from stoker.formats.kaldi.script import ScriptBlock, read_scripts
-from stoker.formats.kaldi.specifiers import ReadSpecifier, encode_name
+from stoker.formats.kaldi.specifiers import ReadSpecifier, decode_name, encode_name
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import Advance, map_scans
 
 T = TypeVar("T")
 log = logging.getLogger("stoker")
+
+
+def _numbered(names: Iterable[str]) -> tuple[list[str], Ints]:
+    distinct, numbers = Strings.of(names).unique()
+    return list(distinct), numbers
+
+
+def _binary(eg: Eg) -> bytes:
+    return b"".join(eg[0].fill(eg[1]))
 
 
 class Scan:
@@ -58,23 +69,29 @@ class Scan:
         return len(self.key_sizes)
 
     def add(self, key: bytes, eg: Eg, cursor: Cursor, file: int) -> bytes:
-        outline, payloads = eg
+        converted = b""
         try:
-            shape = self.shapes.number(outline)
+            if eg[0].merged:
+                name, mark, query = key.partition(b"?")
+                return b"".join(
+                    self._note(b"%s-%d%s" % (name, n, mark + query), own, file, cursor.mark, _binary(own))
+                    for n, own in enumerate(unmerged(eg))
+                )
+            in_place = self._in_place and cursor.seekable
+            if self._parsed != self.parser.parsed or not in_place:
+                self._parsed, converted = self.parser.parsed, _binary(eg)
+                if in_place and cursor.tell() - cursor.mark == len(converted):
+                    cursor.seek(cursor.mark)
+                    converted = b"" if cursor.take(len(converted), "an eg") == converted else converted
+            return self._note(key, eg, file, cursor.mark, converted)
         except FormatError as error:
             raise placed(error, key, cursor.name, cursor.mark) from None
-        converted = b""
-        in_place = self._in_place and cursor.seekable
-        if self._parsed != self.parser.parsed or not in_place:
-            self._parsed = self.parser.parsed
-            converted = b"".join(outline.fill(payloads))
-            if in_place and cursor.tell() - cursor.mark == len(converted):
-                cursor.seek(cursor.mark)
-                converted = b"" if cursor.take(len(converted), "an eg") == converted else converted
+
+    def _note(self, key: bytes, eg: Eg, file: int, byte: int, converted: bytes) -> bytes:
+        self.places.extend((self.shapes.number(eg[0]), file, byte, self.spooled_bytes if converted else -1))
         self.keys += key
         self.key_sizes.append(len(key))
-        self.places.extend((shape, file, cursor.mark, self.spooled_bytes if converted else -1))
-        self.sizes.extend(map(len, payloads))
+        self.sizes.extend(map(len, eg[1]))
         self.spooled_bytes += len(converted)
         return converted
 
@@ -98,7 +115,12 @@ class Scan:
         shape, file, byte, spooled = np.array(self.places).reshape(-1, 4).T.copy()
         sizes = np.array(self.sizes, np.int32).reshape(len(self), -1 if len(self) else 0)
         arrays = {"shape": shape, "file": file, "byte": byte, "spooled": spooled, "sizes": sizes}
-        return Index(ids, files, arrays, {"shapes": self.shapes.facts(), "left_out": self.left_out})
+        facts: dict[str, Any] = {"shapes": self.shapes.facts(), "left_out": self.left_out}
+        if b"lang=" in self.keys:  # Kaldi's merge names the output after it.
+            named = zip(map(language_of, map(encode_name, ids)), shape.tolist(), strict=True)
+            names = [f"output-{decode_name(own)}" if own else facts["shapes"][i].output for own, i in named]
+            facts["languages"], arrays["language"] = _numbered(names)
+        return Index(ids, files, arrays, facts)
 
     def forgive(self, error: StokerError) -> None:
         self.left_out += 1
@@ -166,7 +188,7 @@ def index_archives(inputs: Files, permissive: bool) -> Index:
 
 
 def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[int]") -> Iterator[bytes]:
-    """Read the entries in their order on disk. Note in `found` which could be, and the others as faults."""
+    """Read the entries in their order on disk. Note in `found` the entry of each eg, and faults in `scan`."""
     order = np.lexsort((lines.offsets, lines.file))
     places = zip(order.tolist(), lines.file[order].tolist(), lines.offsets[order].tolist(), strict=True)
     cursor: Cursor | None = None
@@ -188,8 +210,8 @@ def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[in
                     raise
                 scan.faults[entry] = error if isinstance(error, FormatError) else FormatError(str(error))
                 continue
-            found.append(entry)
             yield scan.add(key, eg, cursor, file)
+            found.extend([entry] * (len(scan) - len(found)))
             advance(1)
 
 
@@ -208,25 +230,24 @@ def index_scripts(tables: EgsTables, allow_commands: bool) -> Index:
     )
     files = Files.open([*paths, *paths[-1:]] or tables.names[:1])
     files = files.spooling({len(files) - 1: filter(None, _scan_entries(scan, lines, files, found))})
-    index, faults = (
-        scan.index(files),
-        Faults(lines.ids, lenient=tables.permissive).merge(scan.faults).checked(),
-    )
-    rows = np.zeros(len(lines.ids), np.int64)  # A faulty entry borrows the facts of a sound one.
-    rows[np.array(found)] = np.arange(len(found))
-    entries = np.arange(len(rows))
+    faults = Faults(lines.ids, lenient=tables.permissive).merge(scan.faults).checked()
     if tables.permissive:
         for error in scan.faults.values():
             scan.forgive(error)
-        entries, faults = np.sort(found), {}
-    arrays = {name: values[rows[entries]] for name, values in index.arrays.items()}
-    facts = {**index.facts, "left_out": scan.left_out}
+        faults = {}
+    index, faulty = scan.index(files), np.array(list(faults), np.int64)
+    entries = np.append(np.array(found, np.int64), faulty)
+    order = np.argsort(entries, kind="stable")
+    rows = np.where(order < len(found), order, 0)  # A faulty entry borrows the facts of a sound one.
+    arrays, entries = {name: values[rows] for name, values in index.arrays.items()}, entries[order]
     if tables.outputs:
-        languages, arrays["language"] = Strings.of(_values(tables.outputs, read_token, blocks)).unique()
-        facts["languages"] = list(languages)
+        index.facts["languages"], numbers = _numbered(_values(tables.outputs, read_token, blocks))
+        arrays["language"] = numbers[entries]
     if tables.weights:
-        arrays["weight"] = np.array(_values(tables.weights, read_float, blocks), np.float32)
-    return replace(index, ids=lines.ids.take(entries), arrays=arrays, facts=facts, faults=faults)
+        arrays["weight"] = np.array(_values(tables.weights, read_float, blocks), np.float32)[entries]
+    faults = dict(zip(np.searchsorted(entries, faulty).tolist(), faults.values(), strict=True))
+    ids = Strings.concat([index.ids, lines.ids.take(faulty)]).take(order).compact()
+    return replace(index, ids=ids, arrays=arrays, faults=faults)
 
 
 def _values(archives: Sequence[str], parse: Callable[[Cursor], T], blocks: list[ScriptBlock]) -> list[T]:

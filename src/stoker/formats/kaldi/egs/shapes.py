@@ -12,7 +12,7 @@ from stoker.formats.kaldi.egs.outline import DENSE, Outline
 IN_FLOATS, IN_SPARSE_ROWS, IN_GRAPHS = 0, -1, -2  # The other forms are the kinds of compression.
 
 
-class Part(NamedTuple):
+class StreamShape(NamedTuple):
     """One stream of the egs of one outline. `payload` is the number of its first payload."""
 
     payload: int
@@ -26,20 +26,16 @@ class Part(NamedTuple):
 class Shape(NamedTuple):
     """`fixed_ends[p]` counts the bytes before payload `p` that are not payloads."""
 
-    parts: dict[str, Part]
+    parts: dict[str, StreamShape]
     fixed_ends: list[int]
     group: int
-    language: str  # The stored name of `output`, if that is another.
+    output: str  # The stored name of the stream `output`.
 
 
 def _shape_of(outline: Outline) -> Shape:
-    if outline.merged:
-        raise FormatError(
-            "this eg is a merged minibatch. Read the egs before merging: the reader batches them"
-        )
     stored = outline.parts
     outputs = [part.name for part in stored if part.name == "output" or part.name.startswith("output-")]
-    language = outputs[0] if len(outputs) == 1 and outputs != ["output"] else ""
+    language = outputs[0] if len(outputs) == 1 else "output"
     forms = [
         compression.KINDS.get(io.form, IN_FLOATS if io.form == DENSE else IN_SPARSE_ROWS)
         for io in outline.ios
@@ -52,10 +48,10 @@ def _shape_of(outline: Outline) -> Shape:
     for each, (payload, form, columns) in zip(stored, places, strict=True):
         name, indexes = each.name, each.indexes
         first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
-        part = Part(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
+        part = StreamShape(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
         parts["output" if name == language else name] = part
     if len(parts) < len(stored) or any(output.num_sequences > 1 for output in outline.outputs):
-        raise FormatError("this eg has two parts of one name, or several sequences under one index")
+        raise FormatError("this eg has two parts of one name, or several sequences under one n")
     digest = hashlib.blake2b(repr(outline.shape).encode(), digest_size=7).digest()
     return Shape(parts, list(accumulate(map(len, outline.binary[:-1:2]))), int.from_bytes(digest), language)
 
@@ -95,4 +91,6 @@ class Shapes:
 
 def shapes_from(facts: list[Any]) -> list[Shape]:
     """Return what `Shapes.facts` gave, after its way through JSON."""
-    return [Shape({name: Part(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts]
+    return [
+        Shape({name: StreamShape(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts
+    ]

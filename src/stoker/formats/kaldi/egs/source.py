@@ -16,12 +16,13 @@ from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.relabel import output_shift
 from stoker.formats.kaldi.egs.scan import Scan, index_archives, index_scripts, walk
 from stoker.formats.kaldi.egs.shapes import Shapes, shapes_from
-from stoker.formats.kaldi.inputs import is_sequential, is_single_use, stamped
+from stoker.formats.kaldi.inputs import is_command, is_sequential, is_single_use, stamped
 from stoker.io.files import Files, PathLike
 from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
-from stoker.source.sequential import BLOCK_BYTES, SequentialSource
+from stoker.source.sequential import TABLE_BYTES, SequentialSource
 from stoker.source.table import Table
+from stoker.source.traits import Traits, Varies
 
 
 def read_egs(
@@ -34,7 +35,8 @@ def read_egs(
     """Return Kaldi's egs, plain or chain, with a stream for each of their inputs and outputs.
 
     `egs` is an rspecifier, a path or glob, or an egs directory, where `subset` may name a set such as
-    `valid_diagnostic`. A batch holds egs of one shape. A chain output arrives as a `Supervision`.
+    `valid_diagnostic` or `heldout_subset`. Merged egs are taken apart. A batch holds egs of one shape and
+    language. A chain output arrives as a `Supervision`.
     Multilingual egs have the stream `output`; its name in each row is in `batch.corpus`, and the language's
     weight in `batch.weights`.
 
@@ -50,10 +52,16 @@ def read_egs(
     opened = _Egs(tables, stamped([*names, names[0]]), allow_commands)  # The last is a spare, for the spool.
     source: Source
     if tables.form == "ark" and any(map(is_sequential, names)):
-        source = SequentialSource(names[0], opened.blocks, opened.whole, once=any(map(is_single_use, names)))
+        once, commands = any(map(is_single_use, names)), any(map(is_command, names))
+        source = SequentialSource(
+            names[0], opened.blocks, opened.whole, once=once, reads=opened.inputs, commands=commands
+        )
     else:
-        source = Indexed(opened.whole())
-    return Derived(partial(_shifted, shifts), source) if shifts else source
+        index = opened.index()
+        commands = any(map(is_command, [*names, *(index.files.paths if allow_commands else ())]))
+        source = Indexed(_table(index), reads=(opened.inputs, index.files), commands=commands)
+    traits = Traits(Varies.VALUES if len({*(shifts or ())}) > 1 else Varies.NOTHING)
+    return Derived(partial(_shifted, shifts), source, traits) if shifts else source
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +71,9 @@ class _Egs:
     allow_commands: bool
 
     def whole(self) -> Table:
+        return _table(self.index())
+
+    def index(self) -> Index:
         if self.tables.form == "ark":
             build = partial(index_archives, self.inputs, self.tables.permissive)
         else:
@@ -70,7 +81,7 @@ class _Egs:
         index = cached_index(("egs", self.tables, self.allow_commands), self.inputs, build)
         if not len(index.ids):
             raise StokerError(f"{self.tables.names[0]} holds no egs that can be read")
-        return _table(index)
+        return index
 
     def blocks(self) -> Iterator[Table]:
         shapes, parser, streams = Shapes(), EgParser(), None
@@ -88,18 +99,18 @@ class _Egs:
 def _indexed_blocks(
     inputs: Files, file: int, permissive: bool, shapes: Shapes, parser: EgParser
 ) -> Iterator[Index]:
-    """Yield the egs of one archive in blocks, each held in memory."""
-    scan, held = Scan(shapes, parser, in_place=False), bytearray()
+    """Yield the egs of one archive in blocks, each kept in memory."""
+    scan, kept = Scan(shapes, parser, in_place=False), bytearray()
 
     def block() -> Index:
-        return scan.index(Files.in_memory(inputs.paths[file], np.frombuffer(held, np.uint8)))
+        return scan.index(Files.in_memory(inputs.paths[file], np.frombuffer(kept, np.uint8)))
 
     for key, eg, cursor in walk(inputs, file, parser, scan.forgive if permissive else None):
-        held += scan.add(key, eg, cursor, 0)
-        if len(held) >= BLOCK_BYTES:
+        kept += scan.add(key, eg, cursor, 0)
+        if len(kept) >= TABLE_BYTES:
             yield block()
-            scan, held = Scan(shapes, parser, in_place=False), bytearray()
-    if held:
+            scan, kept = Scan(shapes, parser, in_place=False), bytearray()
+    if kept:
         yield block()
 
 
@@ -111,8 +122,8 @@ def _table(index: Index) -> Table:
         languages = Strings.of(index.facts["languages"])
         corpus = languages.take(arrays["language"])
         groups ^= languages.hashes(EpochSeed().key("language")).view(np.int64)[arrays["language"]]
-    elif any(shape.language for shape in shapes):
-        corpus = Strings.of(shape.language or "output" for shape in shapes).take(arrays["shape"])
+    elif any(shape.output != "output" for shape in shapes):
+        corpus = Strings.of(shape.output for shape in shapes).take(arrays["shape"])
     return Table(
         index.ids,
         columns_of(index, shapes),

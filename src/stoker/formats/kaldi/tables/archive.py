@@ -21,7 +21,7 @@ from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyle
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import map_scans
-from stoker.source.sequential import BLOCK_BYTES
+from stoker.source.sequential import TABLE_BYTES
 
 log = logging.getLogger("stoker")
 
@@ -117,7 +117,7 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
             pending.extend(block or b"")
         return np.frombuffer(pending[:size], np.uint8), len(pending) if ended else UNKNOWN_SIZE
 
-    keyed, size = not is_keyless(read(64)[0]), BLOCK_BYTES
+    keyed, size = not is_keyless(read(64)[0]), TABLE_BYTES
     kind = detect_kind(read, name, keyed=keyed) if kind is None else kind
     while True:
         data, limit = read(size)
@@ -132,7 +132,7 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
             return _damaged(describe(found[-1], data, limit, kind, name, base), permissive)
         step = int(good[-1, c.END]) if len(good) else 0
         del pending[:step]
-        base, size, keyed = base + step, BLOCK_BYTES if step else 4 * size, keyed or bool(step)
+        base, size, keyed = base + step, TABLE_BYTES if step else 4 * size, keyed or bool(step)
 
 
 def _damaged(error: FormatError, permissive: bool) -> None:

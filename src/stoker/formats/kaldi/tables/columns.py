@@ -32,6 +32,7 @@ class TableColumn(InFiles):
             arrays[key] for key in ("file", "offsets", "sizes", "forms")
         )
         self.lengths = arrays["rows"] if stream.timed else ones(len(self.forms))
+        self.light = not stream.timed and self.kind >= c.FLOAT
         self.used_forms = index.facts["forms"]
         self.sliceable = {*self.used_forms} <= {c.FLOATS, c.DOUBLES, c.TAGGED}
 

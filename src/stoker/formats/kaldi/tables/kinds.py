@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.objects import walk
+from stoker.formats.kaldi.tables.objects import refusal_of_other, walk
 
 _SAMPLE_BYTES = 1 << 14
 _SAMPLE_LINES = 64
@@ -30,7 +30,9 @@ def detect_kind(read: Callable[[int], tuple[Bytes, int]], file: str, *, keyed: b
         most = min(len(data) // 2 + 2, _MOST_SAMPLE_RECORDS)
         if not len(lines := walk(data, limit, c.TEXT, 1, keyed=keyed)):
             return c.MATRIX
-        first = data[lines[0, c.KEY_END] + keyed :][:64].tobytes()
+        first = data[lines[0, c.KEY_END] + keyed :][:256].tobytes()
+        if other := refusal_of_other(first, file):
+            raise other
         binary, token = first.startswith(b"\0B"), first[2:5]
         if first.startswith(b"<Nnet3") or (binary and token[:1] not in (b"\4", b"\10")):
             return c.VECTOR if token[1:] == b"V " else c.MATRIX

@@ -1,5 +1,7 @@
 """Calling the object scanner, and wording what is wrong with a record."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,6 +15,20 @@ from stoker.io.lines import mark_size
 _NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
 _NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
 UNKNOWN_SIZE = 1 << 62
+
+_FST = rb"\xd6\xfd\xb2\x7e"
+_OTHER_TYPES = {
+    _FST + rb".{,32}lattice|\r?\n(\d+\t[^\n]*\n)*?\d+\t[^\n]*\d,[-\d]": (
+        "lattices, which stoker does not read. Make posteriors or alignments of them with Kaldi's "
+        "lattice-to-post or lattice-best-path."
+    ),
+    _FST + rb"|\r?\n0(\t\d+){3}": (
+        "FSTs, such as training graphs. Make egs of them with nnet3-chain-e2e-get-egs, and read those."
+    ),
+    rb"(\0B|\s*)<Supervision>": (
+        "chain supervisions. Make egs of them with 'stoker egs get', and read those with read_egs."
+    ),
+}
 
 
 class HoldsEgsError(FormatError):
@@ -52,6 +68,14 @@ def is_keyless(data: Bytes) -> bool:
     return start.startswith(b"\0B") or start.split()[:1] == [b"["]
 
 
+def refusal_of_other(head: bytes, file: str, key: str | None = None) -> FormatError | None:
+    """Return the error for an object that starts with `head`, if it is of a type that no source reads."""
+    for pattern, what in _OTHER_TYPES.items():
+        if re.match(pattern, head, re.DOTALL):
+            return FormatError(f"this table holds {what}", file=file, key=key)
+    return None
+
+
 def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int) -> FormatError:
     """Return the error for a bad row of a scan over `data`, which starts at byte `base` of its file."""
     status, key, key_end, body, end, _, rows, columns = row.tolist()
@@ -64,6 +88,9 @@ def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int
             return error
         if data[:2].tobytes() == GZIP_MAGIC:
             return FormatError("this is gzipped; give it a name that ends in .gz.", file=file)
+    start = key_end + (key < key_end)
+    if other := refusal_of_other(data[start : start + 256].tobytes(), file, name):
+        return other
     if status == c.CUT and end > limit:
         shape = f"{rows} x {columns} " if kind == c.MATRIX else ""
         what = _NAMES[kind].replace(" ", f" {shape}", 1)

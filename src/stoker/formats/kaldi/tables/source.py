@@ -16,6 +16,7 @@ from stoker.formats.kaldi.grammar import EXPECTED
 from stoker.formats.kaldi.inputs import (
     blocks_from,
     inputs_named,
+    is_command,
     is_sequential,
     is_single_use,
     spooled,
@@ -65,14 +66,21 @@ def read_kaldi(
         names = [name for pattern in patterns for name in inputs_named(pattern)]
         reading = Reading(kind, model, classes, permissive=permissive, allow_commands=allow_commands)
         opened = _Tables(form, names, stamped(names), reading)
+        reads, commands = (
+            [opened.inputs, pdfs_from],
+            any(map(is_command, [*names, os.fspath(pdfs_from or "")])),
+        )
         if form == "ark" and any(map(is_sequential, names)):
+            once = any(map(is_single_use, names))
             sources.append(
                 SequentialSource(
-                    patterns[0], opened.blocks, opened.whole, once=any(map(is_single_use, names))
+                    patterns[0], opened.blocks, opened.whole, once=once, reads=reads, commands=commands
                 )
             )
         else:
-            sources.append(Indexed(opened.whole()))
+            index = opened.index()
+            commands |= allow_commands and any(map(is_command, index.files.paths))
+            sources.append(Indexed(reading.table(index), reads=[reads, index.files], commands=commands))
     return sources[0] if len(sources) == 1 else concat(sources)
 
 
@@ -101,9 +109,12 @@ class _Tables:
     reading: Reading
 
     def whole(self) -> Table:
+        return self.reading.table(self.index())
+
+    def index(self) -> Index:
         reading = self.reading
         options = ("kaldi", self.form, reading.code, reading.permissive, reading.allow_commands)
-        return reading.table(cached_index(options, self.inputs, self._index))
+        return cached_index(options, self.inputs, self._index)
 
     def _index(self) -> Index:
         files, reading = spooled(self.inputs), self.reading
