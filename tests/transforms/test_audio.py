@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import stoker as st
 from stoker.core.seeds import EpochSeed
-from stoker.source.base import table_of
-from stoker.source.column import Pieces
+from stoker.source.base import bounding_table, files_of, table_of
+from stoker.source.column import Memo, Pieces
 from stoker.transforms import Fbank, Mfcc, Resample, SpeedPerturb, WhisperMel
 from tests.audio.making import jsonl, rows, signal, write
 from tests.transforms.make_fixtures import CASES, FIXTURE, flags, kaldi_features
@@ -47,6 +47,7 @@ def test_a_config_reads_as_people_type_it(tmp_path):
     expected = Mfcc(20, num_mel_bins=40, use_energy=False, htk_compat=True, sample_rate=16000)
     assert Mfcc.from_config(path, dither=0) == expected
     assert Mfcc.from_config(path).dither == 1
+    assert list(files_of(noises(500).transform(audio=Mfcc.from_config(path)))) == [str(path)]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_whisper_mel_equals_hugging_face(bins):
     [batch] = st.Reader(source, st.Sequences(len(waves)), shuffle=False)
     theirs = extractor(waves, sampling_rate=16000, return_tensors="np").input_features
     assert_allclose(batch["audio"].data, theirs.transpose(0, 2, 1), atol=2e-4, strict=True)
-    piece = Pieces(np.array([4, 3]), np.array([20, 2990]), np.array([30, 10]), {})
+    piece = Pieces(np.array([4, 3]), np.array([20, 2990]), np.array([30, 10]), Memo())
     expected = np.concatenate([batch["audio"].data[4, 20:50], batch["audio"].data[3, 2990:]])
     assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], expected)
 
@@ -127,7 +128,7 @@ def test_fbank_frames_have_the_same_bits_however_they_are_read(lengths, snip, sh
     assert_equal(rows(st.Reader(source, st.Sequences(3))), alone)
     start = data.draw(some.integers(0, len(alone["0"])))
     count = data.draw(some.integers(0, len(alone["0"]) - start))
-    piece = Pieces(np.array([0]), np.array([start]), np.array([count]), {})
+    piece = Pieces(np.array([0]), np.array([start]), np.array([count]), Memo())
     assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], alone["0"][start : start + count])
 
 
@@ -186,6 +187,13 @@ def test_speed_changes_pitch_and_length_anew_in_each_epoch():
         len(second[key]) for key in source.ids
     ]
     assert_equal(rows(st.Reader(source, st.Sequences(7), seed=3, threads=0)), first)
+
+
+def test_caps_are_checked_at_the_slowest_speed():
+    source = noises(100, 479_000).transform(audio=SpeedPerturb([1.0] * 99 + [0.9]))
+    assert bounding_table(source).columns["audio"].lengths.tolist() == [111, 532_222]
+    with pytest.raises(st.StokerError, match="30 s at most"):
+        st.Reader(source.transform(audio=WhisperMel(sample_rate=16000)), st.Sequences(1))
 
 
 def test_transforms_pass_over_unreadable_records(tmp_path):

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import stoker as st
-from stoker.source.base import table_of
-from stoker.source.column import Pieces
-from stoker.transforms import Cmvn, Context, Deltas, SpecAugment, Subsample
+from stoker.source.base import files_of, table_of
+from stoker.source.column import Memo, Pieces
+from stoker.source.holding import held
+from stoker.transforms import Cmvn, Context, Deltas, SlidingCmvn, SpecAugment, Subsample
 from tests.htk.writers import write_htk
 
 DIM = 5
@@ -219,6 +220,8 @@ def test_mask_values():
 
 
 CHAINS = {
+    "sliding": [SlidingCmvn(7, center=True, variance=True)],
+    "warp": [SpecAugment(time_warp=3)],
     "context": [Context(3, 2)],
     "low frame rate": [Context(1, 1), Subsample(3, 1)],
     "subsample": [Subsample(4, 2)],
@@ -240,7 +243,7 @@ def same(value, rng):
 def test_the_same_bits_however_records_are_read(chain, before):
     source = source_of().transform(x=[*before, *CHAINS[chain]])
     whole = {key: source[key]["x"] for key in FEATS}
-    if chain not in ("masks", "mean masks", "all"):  # A further step changes the random numbers.
+    if chain not in ("warp", "masks", "mean masks", "all"):  # A further step changes the random numbers.
         assert all(np.array_equal(whole[key], value) for key, value in outputs(CHAINS[chain]).items())
     frames = np.concatenate(list(whole.values()))
     for variant in (source, source.cache(), pickle.loads(pickle.dumps(source))):
@@ -260,9 +263,9 @@ def test_the_same_bits_however_records_are_read(chain, before):
     counts = rng.integers(0, column.lengths[records] - starts + 1)
     for sizes in (counts, np.minimum(counts, 1)):
         expected = [whole[source.ids[r]][a : a + n] for r, a, n in zip(records, starts, sizes, strict=True)]
-        for variant in (column, column.held(True)):
+        for variant in (column, held(column, everything=True)):
             assert np.array_equal(
-                variant.gather(Pieces(records, starts, sizes, {}))[0], np.concatenate(expected)
+                variant.gather(Pieces(records, starts, sizes, Memo()))[0], np.concatenate(expected)
             )
 
 
@@ -304,12 +307,20 @@ def test_context_holds_and_reads_only_plain_frames():
     column = table_of(source_of().transform(x=Context(5, 5))).columns["x"]
     asked, fill = [], column.base.fill
     column.base.fill = lambda pieces, *rest: (asked.append(pieces), fill(pieces, *rest))
-    column.gather(Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), {}))
+    column.gather(Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), Memo()))
     assert [(p.starts.tolist(), p.counts.tolist()) for p in asked] == [([95, 493], [30, 7])]
     assert column.held_bytes() == 4 * DIM
 
 
 KALDI = {
+    "apply-cmvn-sliding FEATS OUT": SlidingCmvn,
+    "apply-cmvn-sliding --cmn-window=20 --center --min-cmn-window=1 --norm-vars FEATS OUT": lambda: (
+        SlidingCmvn(20, center=True, variance=True)
+    ),
+    "apply-cmvn-sliding --cmn-window=8 --min-cmn-window=15 FEATS OUT": lambda: SlidingCmvn(8, min_window=15),
+    "apply-cmvn-sliding --cmn-window=50 --min-cmn-window=1 --norm-vars FEATS OUT": lambda: SlidingCmvn(
+        50, min_window=1, variance=True
+    ),
     "splice-feats --left-context=3 --right-context=2 FEATS OUT": lambda: Context(3, 2),
     "subsample-feats --n=3 --offset=0 FEATS OUT": lambda: Subsample(3),
     "add-deltas FEATS OUT": Deltas,
@@ -343,3 +354,50 @@ def test_against_kaldi(kaldi_bin, tmp_path, monkeypatch, command):
 def test_statistics_too_large_for_float32_are_refused():
     with pytest.raises(st.StokerError, match="must be finite"):
         Cmvn(np.array([[1e200, 1], [1, 0]]), variance=True)
+
+
+@given(some.integers(1, 40), some.integers(1, 12), some.booleans(), some.booleans())
+def test_sliding_cmvn_equals_a_plain_loop(window, least, center, variance):
+    found = outputs(SlidingCmvn(window, min_window=least, center=center, variance=variance))
+    for key in ("u0", "u1", "u9", "u31"):
+        x, expected = FEATS[key].astype(np.float64), np.empty_like(FEATS[key])
+        for t in range(len(x)):
+            start = max(t - (window // 2 if center else window), 0)
+            size = window if center else max(t + 1, least) - start
+            near = x[: start + size][-size:]
+            expected[t] = (x[t] - near.mean(0)) / (np.maximum(near.std(0), 1e-5) if variance else 1)
+        assert_close(found[key], expected)
+
+
+def test_fitting_gathers_every_frame_of_any_source():
+    values = {f"u{n}": RNG.normal(50, 2, (n, DIM)).astype(np.float32) for n in (15_000, 0, 30_000, 7, 9000)}
+    indexed = st.from_arrays(text=list(values), x=list(values.values()))
+    for source in (indexed, st.from_iterable(list(indexed)), indexed.map(dict)):
+        np.testing.assert_allclose(Cmvn.fit(source).stats, stats_of(*values.values()))
+    frames = np.concatenate(list(outputs(Cmvn.fit(indexed, "x", variance=True), values).values()))
+    assert_close(
+        np.array([frames.mean(0, np.float64), frames.std(0, np.float64)]),
+        np.eye(2)[1, :, None].repeat(DIM, 1),
+    )
+    values["u7"][3, 1] = np.nan
+    with pytest.raises(st.StokerError, match=r"'u7'.*not finite"):
+        Cmvn.fit(source_of(values))
+    with pytest.raises(st.StokerError, match="no frames"):
+        Cmvn.fit(source_of({"a": FEATS["u0"]}))
+
+
+def test_cmvn_tells_the_list_of_speakers_that_it_read(tmp_path):
+    (path := tmp_path / "utt2spk").write_text("".join(f"{key} {name}\n" for key, name in SPEAKERS.items()))
+    assert list(files_of(source_of().transform(x=Cmvn(STATS, path)))) == [str(path)]
+
+
+def test_time_warp_moves_one_frame_and_stretches_both_sides_evenly():
+    ramps = {str(i): np.arange(30.0)[:, None].repeat(2, 1) for i in range(300)} | {"short": np.eye(10, 2)}
+    warped = outputs(SpecAugment(time_warp=4, time_masks=0, frequency_masks=0), ramps)
+    assert np.array_equal(warped.pop("short"), ramps["short"])
+    moves = set()
+    for ramp in (frames[:, 0] for frames in warped.values()):
+        knee = np.abs(ramp - np.arange(30)).argmax()
+        assert_close(ramp, np.interp(np.arange(30), [0, knee, 29], [0, round(ramp[knee]), 29]))
+        moves.add(knee - round(ramp[knee]))
+    assert moves == set(range(-4, 5))

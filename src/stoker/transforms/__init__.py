@@ -1,11 +1,12 @@
 """Built-in transforms, for `source.transform(stream=[...])`."""
 
-from stoker.transforms.audio import Fbank, Mfcc, Resample, SpeedPerturb, WhisperMel
-from stoker.transforms.features import Cmvn, Context, Deltas, SpecAugment, Subsample
+from stoker.transforms.audio import AddNoise, Fbank, Gain, Mfcc, Resample, Reverb, SpeedPerturb, WhisperMel
+from stoker.transforms.features import Cmvn, Context, Deltas, SlidingCmvn, SpecAugment, Subsample
 from stoker.transforms.images import Color, Crop, Flip, Intensity, Normalize, Scale, Transpose
 from stoker.transforms.text import Tokenize
 
 __all__ = [
+    "AddNoise",
     "Cmvn",
     "Color",
     "Context",
@@ -13,11 +14,14 @@ __all__ = [
     "Deltas",
     "Fbank",
     "Flip",
+    "Gain",
     "Intensity",
     "Mfcc",
     "Normalize",
     "Resample",
+    "Reverb",
     "Scale",
+    "SlidingCmvn",
     "SpecAugment",
     "SpeedPerturb",
     "Subsample",

@@ -29,6 +29,8 @@ class Tokenize(Transform):
     {'text': array([97, 98, 98, 97])}
     """
 
+    random = False
+
     def __init__(self, function: Callable[[str], Any]) -> None:
         if not callable(function):
             raise TypeError(

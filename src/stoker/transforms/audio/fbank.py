@@ -5,7 +5,7 @@ import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from stoker.core.stream import Stream
 from stoker.io.files import PathLike
 from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.frames import FrameColumn
+from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.analysis import LANES, Analysis, Bands, Fourier, triangles
 from stoker.transforms.audio.kaldi_config import read_options
@@ -52,6 +53,7 @@ class _KaldiFeatures(Transform):
     energy_floor: float = 0
     htk_compat: bool = False
     dither: float = 0
+    _config: Traits | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         check_rate("sample_rate", self.sample_rate)
@@ -74,8 +76,18 @@ class _KaldiFeatures(Transform):
 
         As in Kaldi, the sample rate is 16000 unless it is given. `dither` is off unless it is given.
         """
-        listed = read_options(path, {field.name: field.type for field in fields(cls)})
-        return cls(**{"sample_rate": 16000, **listed, **options})
+        listed = read_options(path, {option.name: option.type for option in fields(cls) if option.init})
+        features = cls(**{"sample_rate": 16000, **listed, **options})
+        object.__setattr__(features, "_config", Traits.of(path))
+        return features
+
+    @property
+    def random(self) -> bool:
+        return self.dither > 0
+
+    @property
+    def reads(self) -> Reads:
+        return self._config
 
     @abstractmethod
     def _projection(self) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.core.errors import FormatError
 from stoker.io.files import PathLike, open_lists
-from stoker.io.lines import line_number, split_lines
+from stoker.io.lines import numbered_lines
 
 _RENAMED = {
     "frame_length": "frame_length_ms",
@@ -33,14 +33,13 @@ _FLAGS = {"": True, "true": True, "t": True, "1": True, "false": False, "f": Fal
 def read_options(path: PathLike, types: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options in a file, under the names and with the `types` that a transform's fields have."""
     path = os.path.expanduser(path)
-    data = open_lists([path]).read_range(0)
-    lines, options = split_lines(data, path), {}
-    for line, start in zip(lines, lines.starts.tolist(), strict=True):
-        if option := line.partition("#")[0].strip():
+    options = {}
+    for number, line in numbered_lines([open_lists([path]).read_range(0).tobytes()], path):
+        if option := line.partition(b"#")[0].strip().decode(errors="replace"):
             try:
                 options.update(_parsed(option, types))
             except ValueError as error:
-                raise FormatError(str(error), file=path, line=line_number(data, start)) from None
+                raise FormatError(str(error), file=path, line=number) from None
     return options
 
 

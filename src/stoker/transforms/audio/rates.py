@@ -6,6 +6,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, first_true
 from stoker.core.errors import StokerError
+from stoker.core.stream import Stream
 from stoker.source.column import Column
 from stoker.source.transform import Scope
 
@@ -15,9 +16,12 @@ def check_rate(name: str, rate: float | None) -> None:
         raise ValueError(f"{name}={rate} must be a number of samples a second, such as 16000")
 
 
+def is_waveform(stream: Stream) -> bool:
+    return stream.is_array and stream.timed and stream.dtype.kind == "f" and len(stream.frame_shape) <= 1
+
+
 def require_waveform(transform: object, column: Column, scope: Scope) -> None:
-    stream = column.stream
-    if stream.kind != "dense" or not stream.timed or stream.dtype.kind != "f" or len(stream.shape or ()) > 1:
+    if not is_waveform(stream := column.stream):
         raise ValueError(
             f"{type(transform).__name__} needs samples as floats from -1 to 1, but {scope.name!r} is {stream}"
         )
@@ -30,6 +34,12 @@ def require_mono(transform: object, column: Column, scope: Scope) -> None:
             f"{type(transform).__name__} needs mono audio, but {scope.name!r} is {column.stream}; read it "
             "with channel=0"
         )
+
+
+def known_rates(column: Column, count: int) -> Array:
+    """Return the sample rate of each of `count` records, or 0 where it is not known."""
+    own = None if column.stream.rate else column.rates()
+    return np.broadcast_to(column.stream.rate or 0, count) if own is None else own
 
 
 def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:

@@ -35,6 +35,8 @@ class Resample(Transform):
     input_rate: int | None = None
     quality: Quality = "high"
 
+    random = False
+
     def __post_init__(self) -> None:
         check_rate("rate", self.rate or 0)
         check_rate("input_rate", self.input_rate)
@@ -45,7 +47,8 @@ class Resample(Transform):
         rates = rates_of(column, scope, self.input_rate, "input_rate")
         if column.stream.rate == self.rate:
             return column
-        return _Stretched(column, np.where(rates > 0, rates, self.rate), self.rate, self.rate, self.quality)
+        rates = np.where(rates > 0, rates, self.rate)
+        return _Stretched(column, before=rates, after=self.rate, rate=self.rate, quality=self.quality)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,21 @@ class SpeedPerturb(Transform):
             )
         check_choice("quality", self.quality, _RECIPES)
 
+    @property
+    def random(self) -> bool:
+        return len(set(self.factors)) > 1
+
+    @property
+    def random_lengths(self) -> bool:
+        return self.random
+
     def wrap(self, column: Column, scope: Scope) -> Column:
         require_waveform(self, column, scope)
-        choices = (uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(np.int64)
-        return _Stretched(column, np.array(self.factors)[choices], 1, None, self.quality)
+        if scope.draw.bounding:
+            factors = np.broadcast_to(min(self.factors), len(scope.table))
+        else:
+            factors = np.array(self.factors)[(uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(int)]
+        return _Stretched(column, before=factors, after=1, rate=None, quality=self.quality)
 
 
 def resampled(samples: Array, old: float, new: float, length: int, quality: Quality = "high") -> Array:
@@ -90,7 +104,9 @@ def resampled(samples: Array, old: float, new: float, length: int, quality: Qual
 class _Stretched(Computed, RecordColumn):
     """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
 
-    def __init__(self, base: Column, before: Array, after: int, rate: int | None, quality: Quality) -> None:
+    def __init__(
+        self, base: Column, *, before: Array, after: int, rate: int | None, quality: Quality
+    ) -> None:
         self.stream = replace(base.stream, dtype=np.dtype(np.float32), rate=rate or base.stream.rate)
         self.lengths = None if base.lengths is None else _scaled(base.lengths, before, after)
         self.exact, self.quality = base.exact, quality

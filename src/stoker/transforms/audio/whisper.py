@@ -39,6 +39,8 @@ class WhisperMel(Transform):
     _: KW_ONLY
     sample_rate: int | None = None
 
+    random = False
+
     def __post_init__(self) -> None:
         check_rate("sample_rate", self.sample_rate)
         if not 1 <= operator.index(self.bins) <= _SIZE // 2:

@@ -3,6 +3,7 @@
 from stoker.transforms.features.augment import SpecAugment
 from stoker.transforms.features.cmvn import Cmvn
 from stoker.transforms.features.deltas import Deltas
+from stoker.transforms.features.sliding import SlidingCmvn
 from stoker.transforms.features.splice import Context, Subsample
 
-__all__ = ["Cmvn", "Context", "Deltas", "SpecAugment", "Subsample"]
+__all__ = ["Cmvn", "Context", "Deltas", "SlidingCmvn", "SpecAugment", "Subsample"]

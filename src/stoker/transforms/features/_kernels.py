@@ -11,6 +11,7 @@ from stoker.core._hash import uniform
 from stoker.core.arrays import Array, Bytes, Hashes, Ints
 from stoker.core.jit import inline, kernel
 
+_WARP_DRAWS = 1 << 40  # The first random number of the time warp. Those of the masks count from 0.
 _TILE = 2048  # How many numbers are worked on at a time, so that they stay in the first cache.
 
 
@@ -152,3 +153,22 @@ def mask(
             start, stop = _draw_span(keys[i], bands + run, longest, lengths[i])
             start, stop = max(start - starts[i], 0), min(stop - starts[i], counts[i])
             _set(values, (at[i] + start) * dim, (at[i] + stop) * dim, value)
+
+
+@kernel
+def warp_time(values: Array, dim: int, at: Ints, counts: Ints, keys: Hashes, farthest: int) -> None:
+    """Move one frame of each piece that is long enough, and interpolate between it and the two ends."""
+    for i in range(len(at)):
+        last = counts[i] - 1
+        if last < 2 * farthest + 2:
+            continue
+        old = farthest + 1 + int(uniform(keys[i], _WARP_DRAWS) * (last - 2 * farthest - 1))
+        new = old - farthest + int(uniform(keys[i], _WARP_DRAWS + 1) * (2 * farthest + 1))
+        frames = values[at[i] * dim : (at[i] + counts[i]) * dim]
+        before = frames.copy()
+        for t in range(1, last):
+            place = t * old / new if t <= new else old + (t - new) * (last - old) / (last - new)
+            left, to, share = np.uint64(int(place) * dim), np.uint64(t * dim), np.float32(place % 1)
+            right = left + np.uint64(dim)
+            for k in range(np.uint64(dim)):
+                frames[to + k] = before[left + k] + share * (before[right + k] - before[left + k])

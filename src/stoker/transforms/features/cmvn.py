@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,11 +12,13 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.core.strings import Strings
 from stoker.io.files import PathLike, open_lists
 from stoker.io.lines import line_number, split_lines
-from stoker.source.base import Source, table_of
-from stoker.source.column import Column, Pieces
+from stoker.source.base import Source, table_of, traits_of
+from stoker.source.column import Column, Memo, Pieces
 from stoker.source.frames import InPlaceColumn, as_floats, frame_size
 from stoker.source.table import Table
+from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Scope, Transform
+from stoker.transforms.features.statistics import statistics_of
 
 LEAST_VARIANCE = 1e-20  # Kaldi's floor.
 _LAYOUT = "Statistics are 2 x (dim + 1): the sums and the count, then the sums of squares."
@@ -44,6 +46,8 @@ class Cmvn(Transform):
     [[-1.0], [1.0]]
     """
 
+    random = False
+
     def __init__(
         self,
         stats: ArrayLike | Mapping[str, ArrayLike] | Source | None = None,
@@ -58,6 +62,12 @@ class Cmvn(Transform):
         if speakers is not None and not isinstance(stats, Mapping | Source):
             raise ValueError("speakers needs stats for each speaker, such as read_kaldi('scp:cmvn.scp')")
         self._variance, self._norms = variance, None
+        self._reads = Traits.of(
+            traits_of(given) if isinstance(given, Source) else given
+            for given in (stats, speakers)
+            if isinstance(given, Source | str | os.PathLike)
+        )
+        self.stats: Array | None = None  # Global statistics, if they were given or fitted.
         self._speakers = None if speakers is None else _speaker_list(speakers)
         if mean is not None or std is not None:
             if stats is not None or mean is None or (variance and std is None):
@@ -67,8 +77,24 @@ class Cmvn(Transform):
             self._norms = _given_norms(mean, std)
         elif stats is not None:
             keys, matrices = _matrices(stats)
-            is_global = isinstance(stats, Source) and len(matrices) == 1 and speakers is None
-            self._norms = _norms_from(None if is_global else keys, matrices, variance)
+            if keys is None or (isinstance(stats, Source) and len(matrices) == 1 and speakers is None):
+                keys, self.stats = None, matrices[0]
+            self._norms = _norms_from(keys, matrices, variance)
+
+    @classmethod
+    def fit(cls, source: Source, stream: str | None = None, *, variance: bool = False) -> Self:
+        """Return the normalization by all the frames of a stream: by default the first of floats in time.
+
+        Random transforms in `source` use seed 0 and epoch 0. The result's `stats` can be saved, and given
+        to `Cmvn` later.
+        """
+        cmvn = cls(statistics_of(source, stream), variance=variance)
+        cmvn._reads = Traits.of(traits_of(source))
+        return cmvn
+
+    @property
+    def reads(self) -> Reads:
+        return self._reads
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         column = as_floats(self, column, scope)
@@ -118,7 +144,7 @@ def _matrices(stats: Any) -> tuple[Strings | None, Array]:
     keys = None
     if isinstance(stats, Source):
         table = table_of(stats)
-        keys, values = table.ids, _only_column(table, "stats").load(np.arange(len(table)), {})
+        keys, values = table.ids, _only_column(table, "stats").load(np.arange(len(table)), Memo())
     elif isinstance(stats, Mapping):
         keys, values = Strings.of(map(str, stats)), list(stats.values())
     else:
@@ -165,7 +191,7 @@ def _speaker_list(given: Mapping[str, str] | Source | PathLike) -> tuple[Strings
         column = _only_column(table, "speakers")
         if column.stream.kind != "text":
             raise ValueError(f"speakers must be a source of text, but is {column.stream}")
-        ids, speakers = table.ids, Strings.of(column.load(np.arange(len(table)), {}))
+        ids, speakers = table.ids, Strings.of(column.load(np.arange(len(table)), Memo()))
     else:
         ids, speakers = _read_utt2spk(os.path.expanduser(given))
     for i in ids.repeats().tolist():

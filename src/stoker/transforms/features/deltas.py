@@ -26,6 +26,8 @@ class Deltas(Transform):
     order: int = 2
     window: int = 2
 
+    random = False
+
     def __post_init__(self) -> None:
         check_count("order", self.order, 1)
         check_count("window", self.window, 1)

@@ -25,6 +25,8 @@ class Context(Transform):
     left: int
     right: int
 
+    random = False
+
     def __post_init__(self) -> None:
         check_count("left", self.left)
         check_count("right", self.right)
@@ -48,6 +50,8 @@ class Subsample(Transform):
     factor: int
     offset: int = 0
 
+    random = False
+
     def __post_init__(self) -> None:
         check_count("factor", self.factor, 1)
         check_count("offset", self.offset)
@@ -57,15 +61,19 @@ class Subsample(Transform):
         step, offset = int(self.factor), int(self.offset)
         if isinstance(column, _Spliced):  # The frames that are dropped need never be spliced.
             step, offset = step * column.step, offset * column.step + column.offset
-            return _Spliced(column.base, scope, step, offset, column.left, column.width)
-        return (_SparseSteps if column.stream.kind == "sparse" else _Spliced)(column, scope, step, offset)
+            return _Spliced(
+                column.base, scope, step=step, offset=offset, left=column.left, width=column.width
+            )
+        return (_SparseSteps if column.stream.kind == "sparse" else _Spliced)(
+            column, scope, step=step, offset=offset
+        )
 
 
 class _Picked(Rearranged, FrameColumn):
     """Frame `t` is made of `width` frames of `base`, from `offset + t * step - left` on."""
 
     def __init__(
-        self, base: Column, scope: Scope, step: int = 1, offset: int = 0, left: int = 0, width: int = 1
+        self, base: Column, scope: Scope, *, step: int = 1, offset: int = 0, left: int = 0, width: int = 1
     ) -> None:
         self.step, self.offset, self.left, self.width = step, offset, left, width
         self.reach = Reach(step, offset - left, width)
