@@ -10,14 +10,14 @@ from stoker.core.arrays import Hashes, Ints
 
 
 class EpochSeed(NamedTuple):
-    """The seed and epoch that every random choice of one pass derives from.
-
-    With `bounding` it stands for all epochs at once: every record that can ever come, at its longest.
-    """
+    """The seed and epoch that every random choice of one pass derives from, and what kind of pass it is."""
 
     seed: int = 0
     epoch: int = 0
-    bounding: bool = False
+    bounding: bool = False  # It stands for all epochs at once: every record that can come, at its longest.
+    shuffle_shards: bool = False  # A sequential source reads its files in random order.
+    in_runs: bool = False  # The reader goes by blocks, so a mix gives turns to runs of neighbours.
+    shared_keys: bool = False  # Equal ids share their random numbers, as a version 1 checkpoint expects.
 
     def key(self, *labels: int | str) -> np.uint64:
         """Return 64 bits that are unrelated to those of any other seed, epoch or labels."""

@@ -72,6 +72,7 @@ class Chained(Column):
             streams[0],
             shape=shapes.pop() if len(shapes) == 1 else None,
             classes=None if None in classes else max(filter(None, classes), default=None),
+            names=streams[0].names if all(stream.names == streams[0].names for stream in streams) else None,
             rate=streams[0].rate if len({stream.rate for stream in streams}) == 1 else None,
         )
         lengths = [part.lengths for part in parts if part.lengths is not None]

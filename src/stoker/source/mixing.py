@@ -113,7 +113,7 @@ class _Mixed(Composed):
         copies = -(-quota // size)
         takes: list[tuple[Table, list[Ints]]] = []
         for copy in range(copies):
-            table = table_of(part, EpochSeed(draw.seed, draw.epoch * copies + copy))
+            table = table_of(part, draw._replace(epoch=draw.epoch * copies + copy))
             order = self._orders[i]
             if len(order) + len(table.faults) != len(table):
                 order = _by_length(table)

@@ -23,7 +23,8 @@ class SequentialSource(Source):
     """The tables that `tables()` yields, each of about `TABLE_BYTES` and the same on every rank.
 
     `spool()` returns all records as one indexed table, for joins and look-ups. With `once`, `tables` can be
-    called only one time, as for standard input. `name` is for errors. `reads` and `commands` are as for
+    called only one time, as for standard input. With `shuffles`, it takes a key by which to
+    shuffle its files, or `None`. `name` is for errors. `reads` and `commands` are as for
     `Indexed`.
     """
 
@@ -32,16 +33,17 @@ class SequentialSource(Source):
     def __init__(
         self,
         name: str,
-        tables: Callable[[], Iterator[Table]],
+        tables: Callable[..., Iterator[Table]],
         spool: Callable[[], Table] | None = None,
         *,
         once: bool = False,
+        shuffles: bool = False,
         reads: Reads = None,
         commands: bool = False,
     ) -> None:
         self._traits = Traits.of(reads, commands=commands)
         self._name, self._open, self._spool, self._once = name, tables, spool, once
-        self._opened = False
+        self._shuffles, self._opened = shuffles, False
         self._first: Table | None = None
         self._rest: Iterator[Table] | None = None  # What is left of a single pass after a look at its start.
         self._spooled: Table | None = None
@@ -73,7 +75,8 @@ class SequentialSource(Source):
             yield from rest
         else:
             self._use()
-            yield from self._open()
+            key = draw.key("shards") if draw.shuffle_shards else None
+            yield from self._open(key) if self._shuffles else self._open()
 
     def _first_table(self) -> Table:
         if self._first is None:
