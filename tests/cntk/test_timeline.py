@@ -250,7 +250,7 @@ def test_a_forked_process_reads_on(kind, tmp_path):
 def test_what_has_been_read_is_freed():
     source = io.MinibatchSource(Chunks([1] * 3000, per_chunk=100), randomize=False, max_sweeps=1)
     source.next_minibatch(50)
-    first = weakref.ref(source._place().cursor.leg)
+    first = weakref.ref(source._position().window)
     for _ in range(50):
         source.next_minibatch(50)
     assert first() is None

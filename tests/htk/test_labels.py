@@ -160,7 +160,9 @@ def test_any_pieces_from_any_blocks(tmp_path_factory, utterances, block_bytes, d
         expected["boundaries"].append(firsts)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(labels, "BLOCK_BYTES", block_bytes)
-        table = labels.mlf_table(write(tmp_path_factory.mktemp("mlf") / "a.mlf", text))
+        table = table_of(
+            labels.read_mlf_with_boundaries(write(tmp_path_factory.mktemp("mlf") / "a.mlf", text))
+        )
     picks = []
     for record in data.draw(some.lists(some.integers(0, len(utterances) - 1), min_size=1)):
         start = data.draw(some.integers(0, len(expected["data"][record])))

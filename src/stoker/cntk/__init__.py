@@ -12,7 +12,7 @@ from stoker.cntk.deserializers import (
     StreamDef,
     StreamDefs,
 )
-from stoker.cntk.from_data import MinibatchSourceFromData
+from stoker.cntk.from_data import MinibatchSourceFromData, UserMinibatchSource
 from stoker.cntk.minibatch import MinibatchData, StreamInformation
 from stoker.cntk.source import (
     DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS,
@@ -39,6 +39,7 @@ __all__ = [
     "StreamDefs",
     "StreamInformation",
     "UserDeserializer",
+    "UserMinibatchSource",
     "from_config",
     "transforms",
 ]

@@ -9,28 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from stoker.cntk import images, parts
+from stoker.cntk import images, members
 from stoker.cntk.custom import Types, custom_source
-from stoker.cntk.minibatch import Form, StreamInformation
+from stoker.cntk.members import BundleMember
+from stoker.cntk.minibatch import StreamForm, StreamInformation
 from stoker.cntk.options import OptionError, Options
-from stoker.cntk.parts import Part
 from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import FormatError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
-from stoker.source.base import Derived, Source, table_of
+from stoker.core.urls import is_url
+from stoker.source.base import Derived, Source, table_of, traits_of
 from stoker.source.column import ones
 from stoker.source.combined import Chained
 from stoker.source.compose import Joined
 from stoker.source.table import Table
+from stoker.source.traits import Traits
 
 log = logging.getLogger("stoker")
 
-_BUILT_IN: dict[str, tuple[Callable[[Options], Iterator[Part]], Sequence[str]]] = {
-    "CNTKTextFormatDeserializer": (parts.text_format, parts.CTF),
-    "CNTKBinaryFormatDeserializer": (parts.binary_format, ("file",)),
-    "HTKFeatureDeserializer": (partial(parts.each_input, parts.htk_features), parts.HTK),
-    "HTKMLFDeserializer": (partial(parts.each_input, parts.htk_labels), parts.MLF),
+_BUILT_IN: dict[str, tuple[Callable[[Options], Iterator[BundleMember]], Sequence[str]]] = {
+    "CNTKTextFormatDeserializer": (members.text_format, members.CTF),
+    "CNTKBinaryFormatDeserializer": (members.binary_format, ("file",)),
+    "HTKFeatureDeserializer": (partial(members.each_input, members.htk_features), members.HTK),
+    "HTKMLFDeserializer": (partial(members.each_input, members.htk_labels), members.MLF),
 }
 _IMAGES = {"ImageDeserializer": False, "Base64ImageDeserializer": True}
 
@@ -38,10 +40,19 @@ _IMAGES = {"ImageDeserializer": False, "Base64ImageDeserializer": True}
 @dataclass(frozen=True, eq=False)
 class Bundle:
     source: Source
-    forms: Mapping[str, Form]
+    forms: Mapping[str, StreamForm]
     counted: Sequence[str]  # The streams whose longest gives the size of a sequence.
     chunks: int | None
-    varies: bool  # Whether sweeps differ in more than their order.
+
+    @property
+    def varies(self) -> bool:
+        """Whether sweeps differ in more than their order."""
+        return bool(traits_of(self.source).varies)
+
+    @property
+    def remote(self) -> bool:
+        files = traits_of(self.source).files
+        return any(is_url(file) if isinstance(file, str) else file.is_remote for file in files)
 
     def sweep(self, draw: EpochSeed) -> tuple[Table, Ints]:
         """Return the streams to deliver in one sweep, and the size of each sequence, which is at least 1."""
@@ -51,57 +62,57 @@ class Bundle:
         return replace(table, columns={name: table.columns[name] for name in names}), sizes
 
 
-def open_deserializer(options: Options, types: Types) -> Iterator[Part]:
+def open_deserializer(options: Options, types: Types) -> Iterator[BundleMember]:
     kind = options.kind([*_BUILT_IN, *_IMAGES, *types])
     if kind in types:
         return custom_source(types[kind], options)
     if kind in _IMAGES:
-        options.expect(parts.DESERIALIZER, images.IMAGES)
+        options.expect(members.DESERIALIZER, images.IMAGES)
         return images.image_files(options, types, base64=_IMAGES[kind])
     open_parts, known = _BUILT_IN[kind]
-    options.expect(parts.DESERIALIZER, known)
+    options.expect(members.DESERIALIZER, known)
     return open_parts(options)
 
 
-def bundle(members: Sequence[Part], reader: Options, types: Types, *, frame_mode: bool) -> Bundle:
-    """Join the parts. The first is the primary, which gives the order."""
-    names = Counter(name for part in members for name in part.source.streams)
+def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, frame_mode: bool) -> Bundle:
+    """Join the opened deserializers. The first is the primary, which gives the order."""
+    names = Counter(name for part in opened for name in part.source.streams)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise reader.error(f"two streams are called {repeated[0]!r}; their names must differ")
-    if members[0].broadcast:
+    if opened[0].broadcast:
         raise reader.error("the first stream cannot be broadcast, because it gives the others their length")
-    if frame_mode and any(part.boundaries for part in members):
+    if frame_mode and any(part.boundaries for part in opened):
         raise reader.error("phoneBoundaries cannot be combined with frame mode")
-    inputs = {name: stream for part in members for name, stream in part.inputs.items()}
+    inputs = {name: stream for part in opened for name, stream in part.inputs.items()}
     defining = [name for name, stream in inputs.items() if stream.flag("definesMBSize")]
     if len(defining) > 1:
         raise reader.error(f"only one stream can define the minibatch size, but {defining} all do")
 
     source = _joined(
-        members, reader.flag("useNumericSequenceKeys", not any(part.text_keys for part in members))
+        opened, reader.flag("useNumericSequenceKeys", not any(part.text_keys for part in opened))
     )
     for name, stream in inputs.items():
         if "maxSequenceLength" in stream:
             source = _without_long(source, name, stream.integer("maxSequenceLength", least=1))
     if not len(source):
         raise reader.error(f"there are no sequences of {', '.join(names)}")
-    if any(part.ten_views for part in members):
+    if any(part.ten_views for part in opened):
         from stoker.formats.images import ten_views
 
         source = ten_views(source)
-    steps = {name: steps for part in members for name, steps in part.steps.items()}
+    steps = {name: steps for part in opened for name, steps in part.steps.items()}
     for name, stream in inputs.items():
         if name not in steps and stream.owns("transforms"):
             steps[name] = images.native_transforms(images.steps_of(stream, types))
     if steps:
         source = source.transform(steps)
     if frame_mode:
-        whole = [name for part in members if not part.splits for name in part.source.streams]
-        source = Derived(partial(single_samples, whole), source)
+        whole = [name for part in opened if not part.splits for name in part.source.streams]
+        source = Derived(partial(single_samples, whole), source, Traits())
 
-    table, forms = table_of(source), dict[str, Form]()
-    dtype = parts.precision(reader)
-    for part in members:
+    table, forms = table_of(source), dict[str, StreamForm]()
+    dtype = members.precision(reader)
+    for part in opened:
         for name in part.source.streams:
             if name != part.sizes and name not in part.boundaries.values():
                 shape, sparse, one_hot = _sample(table, name, part)
@@ -109,19 +120,17 @@ def bundle(members: Sequence[Part], reader: Options, types: Types, *, frame_mode
                     name, len(forms), "sparse" if sparse else "dense", dtype, shape, name in defining
                 )
                 timed = table.columns[name].stream.timed and not frame_mode
-                forms[name] = Form(info, timed, one_hot, part.boundaries.get(name), dtype=info.dtype)
-    counted = [name for part in members for name in ([part.sizes] if part.sizes else part.source.streams)]
+                forms[name] = StreamForm(info, timed, one_hot, part.boundaries.get(name), dtype=info.dtype)
+    counted = [name for part in opened for name in ([part.sizes] if part.sizes else part.source.streams)]
     counted = [name for name in counted if table.columns[name].lengths is not None]
-    return Bundle(
-        source, forms, defining or counted, members[0].chunks, bool(steps) or any(p.varies for p in members)
-    )
+    return Bundle(source, forms, defining or counted, opened[0].chunks)
 
 
-def _joined(members: Sequence[Part], numeric: bool) -> Source:
-    if len(members) == 1:
-        return members[0].source
-    sources = [Derived(_NumericKeys(), part.source) if numeric else part.source for part in members]
-    broadcast = [name for part in members for name in part.broadcast]
+def _joined(opened: Sequence[BundleMember], numeric: bool) -> Source:
+    if len(opened) == 1:
+        return opened[0].source
+    sources = [Derived(_NumericKeys(), part.source, Traits()) if numeric else part.source for part in opened]
+    broadcast = [name for part in opened for name in part.broadcast]
     return Joined([(None, source) for source in sources], True, broadcast, first_wins=True)
 
 
@@ -175,7 +184,7 @@ def single_samples(names: Sequence[str], table: Table, draw: EpochSeed) -> Table
     return replace(table, columns=columns)
 
 
-def _sample(table: Table, name: str, part: Part) -> tuple[Any, bool, bool]:
+def _sample(table: Table, name: str, part: BundleMember) -> tuple[Any, bool, bool]:
     """Return the shape of a stream's samples, whether they are sparse, and whether they are class numbers."""
     stream, given = table.columns[name].stream, part.shapes.get(name)
     if stream.kind in ("text", "object"):
@@ -183,7 +192,7 @@ def _sample(table: Table, name: str, part: Part) -> tuple[Any, bool, bool]:
     if stream.kind == "integer" and stream.shape == () and (given or stream.classes):
         return given or stream.classes, name not in part.dense, True
     if stream.shape is None:
-        return table.probe(lambda record: table.value(name, record, {})).shape, False, False
+        return table.probe(lambda record: table.value(name, record)).shape, False, False
     fits = given is not None and np.prod(given) == np.prod(stream.shape)  # A transform may have changed it.
     return given if fits else stream.shape, stream.kind == "sparse", False
 

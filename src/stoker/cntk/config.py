@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.cntk import brainscript, images, parts
+from stoker.cntk import brainscript, images, members
 from stoker.cntk.bundle import Bundle, bundle, open_deserializer
 from stoker.cntk.custom import Types, custom_source
+from stoker.cntk.members import BundleMember
 from stoker.cntk.options import OptionError, Options
-from stoker.cntk.parts import Part
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
-from stoker.cntk.sweeps import FileSweeps, Settings
+from stoker.cntk.sweeps import FileSweeps, SourceSettings
 from stoker.io.lines import read_text
 from stoker.source.base import Source
 
@@ -64,12 +64,12 @@ def open_config(
 ) -> Opened:
     reader = find_reader(Path(path), section, variables or {})
     kind, settings = _kind_and_settings(reader, {})
-    members = _bundle(reader, kind, {}, settings)
-    source = parts.renamed(members.source, {name: name for name in members.forms})
+    joined = _bundle(reader, kind, {}, settings)
+    source = members.renamed(joined.source, {name: name for name in joined.forms})
     return Opened(source, settings.frame_mode, settings.truncation_length, settings.randomize)
 
 
-def _kind_and_settings(reader: Options, types: Types) -> tuple[str, Settings]:
+def _kind_and_settings(reader: Options, types: Types) -> tuple[str, SourceSettings]:
     """Return the older `readerType`, or "" if the reader lists deserializers, and its settings."""
     if "verbosity" in reader:
         log.setLevel(_LEVELS[min(reader.integer("verbosity"), 2)])
@@ -79,11 +79,11 @@ def _kind_and_settings(reader: Options, types: Types) -> tuple[str, Settings]:
     return kind, _settings(reader, kind)
 
 
-def _bundle(reader: Options, kind: str, types: Types, settings: Settings) -> Bundle:
-    members = list(_members(reader, kind, types))
-    if not members:
+def _bundle(reader: Options, kind: str, types: Types, settings: SourceSettings) -> Bundle:
+    opened = list(_members(reader, kind, types))
+    if not opened:
         raise reader.error("the reader has no streams")
-    joined = bundle(members, reader, types, frame_mode=settings.frame_mode)
+    joined = bundle(opened, reader, types, frame_mode=settings.frame_mode)
     log.info("%s, line %s: %r", reader.file, reader.line, joined.source)
     return joined
 
@@ -108,7 +108,7 @@ def find_reader(path: Path, section: str | None, variables: Mapping[str, Any]) -
     return holder.block("reader")
 
 
-def _settings(reader: Options, kind: str) -> Settings:
+def _settings(reader: Options, kind: str) -> SourceSettings:
     reader.check_syntax()
     truncated = reader.flag("truncated")
     frame_mode = reader.flag("frameMode", kind in _SPEECH)
@@ -135,7 +135,7 @@ def _settings(reader: Options, kind: str) -> Settings:
     has_text = any(block.text("type", "").lower() == "cntktextformatdeserializer" for block in blocks)
     if window is None and (has_text or not in_samples):
         window, in_samples = int(DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS), False
-    return Settings(
+    return SourceSettings(
         randomize=randomize,
         seed=reader.integer("randomizationSeed", 0),
         window=window,
@@ -147,18 +147,18 @@ def _settings(reader: Options, kind: str) -> Settings:
     )
 
 
-def _members(reader: Options, kind: str, types: Types) -> Iterator[Part]:
+def _members(reader: Options, kind: str, types: Types) -> Iterator[BundleMember]:
     """Open the deserializers of a reader, or what an older `readerType` stands for."""
     older = (*_READER, "readerType")
     if not kind:
-        reader.expect(older, ("deserializers",), parts.CTF, images.IMAGES)
+        reader.expect(older, ("deserializers",), members.CTF, images.IMAGES)
         for block in reader.blocks("deserializers"):
             yield from open_deserializer(block, types)
     elif kind in types:
         yield from custom_source(types[kind], reader)
     elif kind in (_TEXT, _BINARY):
-        reader.expect(older, parts.CTF, ("input",))
-        yield from parts.text_format(reader) if kind == _TEXT else parts.binary_format(reader)
+        reader.expect(older, members.CTF, ("input",))
+        yield from members.text_format(reader) if kind == _TEXT else members.binary_format(reader)
     elif kind == _IMAGE:
         yield _image_reader(reader, older)
     else:
@@ -169,24 +169,24 @@ def _members(reader: Options, kind: str, types: Types) -> Iterator[Part]:
         reader.expect(
             older,
             ("readMethod", "pageFilePath"),
-            parts.HTK,
-            parts.MLF,
+            members.HTK,
+            members.MLF,
             [block.name for block in features + labels],
         )
-        yield from map(parts.htk_features, features)
-        yield from map(parts.htk_labels, labels)
+        yield from map(members.htk_features, features)
+        yield from map(members.htk_labels, labels)
 
 
-def _image_reader(reader: Options, known: tuple[str, ...]) -> Part:
+def _image_reader(reader: Options, known: tuple[str, ...]) -> BundleMember:
     blocks = reader.children()
     pictures, labels = ([block for block in blocks if block.owns(name)] for name in ("width", "labelDim"))
     reader.expect(known, images.IMAGES, [block.name for block in pictures + labels])
     if len(pictures) != 1 or len(labels) > 1:
         raise reader.error("ImageReader needs one block with width, and at most one with labelDim")
     [picture] = pictures
-    picture.expect(("mbFormat",), parts.INPUT, *images.TRANSFORMS.values())
+    picture.expect(("mbFormat",), members.INPUT, *images.TRANSFORMS.values())
     for label in labels:
-        label.expect(images.LABELS, parts.INPUT)
+        label.expect(images.LABELS, members.INPUT)
     kinds = ["Crop", "Scale", "Color", "Intensity", "Mean"]
     if picture.choice("mbFormat", ("nchw", "nhwc", "cudnn", "legacy"), "nchw") in ("nchw", "cudnn"):
         kinds.append("Transpose")

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stoker.cntk.members import BundleMember, renamed
 from stoker.cntk.options import Options
-from stoker.cntk.parts import Part, renamed
 from stoker.source.base import Source
 from stoker.source.transform import Transform
 
@@ -24,7 +24,7 @@ def _made(given: Any, options: Options) -> Any:
     return given(options)
 
 
-def custom_source(given: Any, options: Options) -> Iterator[Part]:
+def custom_source(given: Any, options: Options) -> Iterator[BundleMember]:
     source = _made(given, options)
     if not isinstance(source, Source):
         raise TypeError(
@@ -44,7 +44,7 @@ def custom_source(given: Any, options: Options) -> Iterator[Part]:
         for name, stream in inputs.items()
         if stream.owns("labelDim")
     }
-    yield Part(renamed(source, names) if names else source, inputs, splits=True, shapes=classes, varies=True)
+    yield BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
 
 
 def custom_transform(given: Any, options: Options) -> list[Any]:

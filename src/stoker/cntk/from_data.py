@@ -1,24 +1,40 @@
-"""`MinibatchSourceFromData`: arrays in memory, read in order again and again."""
+"""Sources that make their own minibatches: `UserMinibatchSource` and `MinibatchSourceFromData`."""
 
 import operator
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from stoker.cntk.minibatch import Form, Minibatch, MinibatchData, StreamInformation
+from stoker.cntk.minibatch import Minibatch, MinibatchData, StreamInformation, form_of, samples_of
 from stoker.cntk.source import FULL_DATA_SWEEP, INFINITELY_REPEAT, HasStreams, checked_request
-from stoker.cntk.user import column_of, samples_of
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Ints, offsets_of, spread
 from stoker.core.errors import StokerError
-from stoker.core.sparse import SparseRows, is_sparse
-from stoker.core.strings import Strings
-from stoker.plan.layout import Layout
-from stoker.reader.fill import Filler
-from stoker.source.table import Table
+from stoker.core.sparse import SparseRows
 
 
-class MinibatchSourceFromData(HasStreams):
+class UserMinibatchSource(HasStreams):
+    """Subclass this, and write `stream_infos` and `next_minibatch`. `super().__init__()` calls the first."""
+
+    @abstractmethod
+    def next_minibatch(
+        self, num_samples: int, number_of_workers: int, worker_rank: int, device: object = None
+    ) -> Mapping[StreamInformation, MinibatchData]:
+        """Return this worker's share of the next minibatch, or nothing after the last."""
+
+    def is_infinite(self) -> bool:
+        return False
+
+    def get_checkpoint_state(self) -> dict[str, Any]:
+        return {}
+
+    def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
+        if checkpoint:
+            raise NotImplementedError(f"{type(self).__name__} must define restore_from_checkpoint to resume")
+
+
+class MinibatchSourceFromData(UserMinibatchSource):
     """Minibatches of `{name: data}`, never shuffled. A minibatch stops at the end of the data.
 
     An array or CSR matrix has a sample in each row, and its minibatches have no time axis. A list holds one
@@ -32,40 +48,30 @@ class MinibatchSourceFromData(HasStreams):
     def __init__(self, data_streams: Mapping[str, Any], max_samples: int = INFINITELY_REPEAT) -> None:
         if not data_streams:
             raise ValueError("expected at least one stream, as in {'features': array}")
-        self._rows: dict[str, Any] = {}
-        columns, counts, forms = {}, {}, dict[str, Form]()
-        for name in data_streams:
-            data = data_streams[name]
-            data = data[0] if isinstance(data, tuple) else data  # CNTK pairs sequences with their type.
-            listed = isinstance(data, list)
-            first = data[0] if listed and data else data
-            if listed and not data:
-                raise ValueError(f"the data of {name!r} is empty")
-            if not (isinstance(first, np.ndarray) or is_sparse(first)) or not first.ndim:
-                raise TypeError(f"{name!r} must be a NumPy array or a CSR matrix, or a list of those")
-            info = StreamInformation(
-                name, len(forms), "sparse" if is_sparse(first) else "dense", np.float32, first.shape[1:]
-            )
-            forms[name], counts[name] = (
-                Form(info, listed, shows_time=listed),
-                len(data) if listed else data.shape[0],
-            )
-            if listed:
-                columns[name] = column_of(info, [samples_of(data, info)])
+        given = {name: data_streams[name] for name in data_streams}
+        for name, data in given.items():  # CNTK pairs sequences with their type.
+            given[name] = data[0] if isinstance(data, tuple) else data
+        self._forms = {name: form_of(given[name], name, number) for number, name in enumerate(given)}
+        self._samples: dict[str, Any] = {}
+        self._firsts: dict[str, Ints] = {}  # Of the streams that are sequences.
+        for name, data in given.items():
+            if self._forms[name].timed:
+                self._samples[name], lengths = samples_of(data, self._forms[name].info)
+                self._firsts[name] = offsets_of(lengths)
             else:
-                self._rows[name] = data.tocsr() if is_sparse(data) else data
+                self._samples[name] = data if isinstance(data, np.ndarray) else data.tocsr()
+        counts = {name: len(data) if name in self._firsts else data.shape[0] for name, data in given.items()}
         if len(set(counts.values())) > 1:
             raise TypeError(f"all streams must have the same first dimension, but have {counts}")
         [self._count] = set(counts.values())
         if not self._count:
             raise ValueError("the data is empty")
-        super().__init__(forms)
-        self._sequences = Table(Strings.numbers(np.arange(self._count)), columns) if columns else None
-        self._firsts = [
-            offsets_of(column.lengths) for column in columns.values() if column.lengths is not None
-        ]
+        super().__init__()
         self._one_sweep, self._max_samples = max_samples == FULL_DATA_SWEEP, operator.index(max_samples)
         self._cursor = self._total = 0
+
+    def stream_infos(self) -> list[StreamInformation]:
+        return [form.info for form in self._forms.values()]
 
     def is_infinite(self) -> bool:
         return self._max_samples == INFINITELY_REPEAT
@@ -79,27 +85,25 @@ class MinibatchSourceFromData(HasStreams):
         if self._is_over():
             return Minibatch()
         room = min(size, self._max_samples - self._total, 1 << 62)
-        stops = [int(firsts.searchsorted(firsts[start] + room, "right")) - 1 for firsts in self._firsts]
-        stop = max(min([self._count, *stops, *[start + room] * bool(self._rows)]), start + 1)
+        stops = [int(each.searchsorted(each[start] + room, "right")) - 1 for each in self._firsts.values()]
+        stop = max(min(self._count, start + room, *stops), start + 1)
         self._total += self._size(start, stop)
         self._cursor = stop % self._count
         ends = stop == self._count or self._is_over()
 
-        own = np.arange(start + rank, stop, workers)
-        ones = np.ones_like(own)
-        streams = {name: (_rows_of(data, own), ones) for name, data in self._rows.items()}
-        if self._sequences is not None:
-            layout = Layout(own, np.array([0, len(own)]))
-            [step] = Filler().fill(self._sequences, layout, None)
-            if step.error:
-                raise step.error
-            streams.update(step.batch or {})
-        return Minibatch(
-            {form.info: MinibatchData(form, *streams[name], ends) for name, form in self._forms.items()}
-        )
+        own, minibatch = np.arange(start + rank, stop, workers), Minibatch()
+        for name, form in self._forms.items():
+            rows, lengths = own, np.ones_like(own)
+            if (firsts := self._firsts.get(name)) is not None:
+                lengths = firsts[own + 1] - firsts[own]
+                rows = spread(firsts[own], lengths)
+            minibatch[form.info] = MinibatchData._of_samples(
+                form, _rows_of(self._samples[name], rows), lengths, ends
+            )
+        return minibatch
 
     def _size(self, start: int, stop: int) -> int:
-        return max([stop - start, *(int(firsts[stop] - firsts[start]) for firsts in self._firsts)])
+        return max([stop - start, *(int(firsts[stop] - firsts[start]) for firsts in self._firsts.values())])
 
     def _is_over(self) -> bool:
         if self._one_sweep:
@@ -117,8 +121,9 @@ class MinibatchSourceFromData(HasStreams):
 
 
 def _rows_of(data: Any, rows: Ints) -> Any:
-    """Return a float32 copy of some rows of an array or a CSR matrix."""
+    """Return a float32 copy of some rows of an array, or of sparse rows."""
     if isinstance(data, np.ndarray):
         return np.asarray(data[rows], np.float32)
-    indptr, indices, values = SparseRows(data.indptr, data.indices, data.data).take(rows)
-    return SparseRows(indptr, indices.astype(np.int32), values.astype(np.float32)).matrix(data.shape[1])
+    whole = data if isinstance(data, SparseRows) else SparseRows(data.indptr, data.indices, data.data)
+    indptr, indices, values = whole.take(rows)
+    return SparseRows(indptr, indices.astype(np.int32), values.astype(np.float32))

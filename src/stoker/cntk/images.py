@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker.cntk.custom import Types, custom_transform
+from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, inputs_of, renamed
 from stoker.cntk.options import Options
-from stoker.cntk.parts import CHUNK_BYTES, INPUT, Part, inputs_of, renamed
 from stoker.source.transform import Transform
 from stoker.transforms import images as native
 
@@ -27,7 +27,7 @@ Step = tuple[str, Any]
 """A transform's type with its options, or "" with one of stoker's own transforms or a function."""
 
 
-def image_files(options: Options, types: Types, *, base64: bool) -> Iterator[Part]:
+def image_files(options: Options, types: Types, *, base64: bool) -> Iterator[BundleMember]:
     inputs = inputs_of(options)
     labels = [stream for stream in inputs.values() if stream.owns("labelDim")]
     images = [stream for stream in inputs.values() if not stream.owns("labelDim")]
@@ -40,7 +40,7 @@ def image_files(options: Options, types: Types, *, base64: bool) -> Iterator[Par
 
 def image_part(
     options: Options, image: Options, labels: Sequence[Options], steps: Sequence[Step], *, base64: bool
-) -> Part:
+) -> BundleMember:
     from stoker.formats.images import read_images
 
     file, grey = options.text("file"), _is_grey(options, steps)
@@ -54,7 +54,7 @@ def image_part(
     transforms = native_transforms(steps)
     if all(kind in TRANSFORMS for kind, _ in steps):
         transforms.append(native.Normalize())  # The cast to float32, as part of the write to the batch.
-    return Part(
+    return BundleMember(
         renamed(source, {image.name: "image"} | {label.name: "label" for label in labels}),
         {stream.name: stream for stream in (image, *labels)},
         os.path.getsize(file) // CHUNK_BYTES + 1 if base64 and os.path.isfile(file) else None,

@@ -1,19 +1,19 @@
 """What `next_minibatch` returns."""
 
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from stoker.cntk.timeline import Pieces
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.batch import Batch, StreamData
 from stoker.core.errors import StokerError
-from stoker.core.sparse import SparseRows
+from stoker.core.sparse import SparseRows, is_sparse
 from stoker.reader.fill import IGNORED_CLASS
 from stoker.reader.handover import hand_over
 
@@ -48,7 +48,7 @@ class StreamInformation:
 
 
 @dataclass(frozen=True)
-class Form:
+class StreamForm:
     """How the data of a native batch is shown as a CNTK stream."""
 
     info: StreamInformation
@@ -59,25 +59,93 @@ class Form:
     dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
 
 
+class SlotRows(NamedTuple):
+    """For each row of truncated minibatches: its samples, its slot, and whether it is new in that slot."""
+
+    starts: Ints
+    counts: Ints
+    slots: Ints
+    resets: NDArray[np.bool_]
+    width: int
+
+    def take(self, rows: Ints | slice) -> "SlotRows":
+        return SlotRows(self.starts[rows], self.counts[rows], self.slots[rows], self.resets[rows], self.width)
+
+
+def form_of(data: Any, name: str, number: int) -> StreamForm:
+    """Return the form of an array or CSR matrix with a sample in each row, or of a list of such sequences."""
+    listed = isinstance(data, list)
+    if listed and not data:
+        raise ValueError(f"the data of {name!r} is empty")
+    first = data[0] if listed else data
+    if not (isinstance(first, np.ndarray) or is_sparse(first)) or not first.ndim:
+        raise TypeError(f"{name!r} must be a NumPy array or a CSR matrix, or a list of those")
+    info = StreamInformation(
+        name, number, "sparse" if is_sparse(first) else "dense", np.float32, first.shape[1:]
+    )
+    return StreamForm(info, listed, shows_time=listed)
+
+
+def samples_of(data: Any, info: StreamInformation) -> tuple[Any, Ints]:
+    """Return a copy of the samples of one stream, end to end as float32, and the length of each sequence."""
+    listed, size = isinstance(data, list | tuple), math.prod(info.sample_shape)
+    parts = list(data) if listed else [data]
+    if info.storage_format == "sparse":
+        from scipy.sparse import csr_matrix
+
+        parts = [part if is_sparse(part) else csr_matrix(np.reshape(part, (-1, size))) for part in parts]
+    else:
+        parts = [part.toarray() if is_sparse(part) else np.asarray(part) for part in parts]
+    for part in parts:
+        if not part.ndim or math.prod(part.shape[1:]) != size:
+            raise StokerError(
+                f"stream {info.name!r} has samples of shape {info.sample_shape}, so its data must be "
+                f"(samples, {', '.join(map(str, info.sample_shape))}), not {part.shape}"
+            )
+    counts = [part.shape[0] for part in parts]
+    lengths = np.array(counts, np.int64) if listed else np.ones(counts[0], np.int64)
+    if info.storage_format == "sparse":
+        return SparseRows.concat([SparseRows.of(part) for part in parts]), lengths
+    flat = [part.reshape(len(part), size) for part in parts]
+    return np.concatenate(flat or [np.zeros((0, size))], dtype=np.float32), lengths
+
+
 class MinibatchData:
     """One stream of a minibatch, which stays valid for as long as it is kept.
 
-    One-hot vectors are held as class numbers until they are asked for.
+    A `UserMinibatchSource` makes its own: `value` is an array or CSR matrix with a sample in each row, a list
+    of such sequences, or an array (sequences, samples, ...).
     """
 
-    __slots__ = ("_boundaries", "_form", "_lengths", "_pieces", "_values", "end_of_sweep")
+    __slots__ = ("_boundaries", "_form", "_lengths", "_slot_rows", "_values", "end_of_sweep")
+    _slot_rows: SlotRows | None
+    _boundaries: Array | None
 
-    def __init__(
-        self,
-        form: Form,
-        values: Any,
-        lengths: Ints,
-        end_of_sweep: bool,
-        pieces: Pieces | None = None,
-        boundaries: Array | None = None,
-    ) -> None:
-        self._form, self._values, self._lengths, self.end_of_sweep = form, values, lengths, end_of_sweep
-        self._pieces, self._boundaries = pieces, boundaries
+    def __init__(self, value: Any, num_sequences: int, num_samples: int, sweep_end: bool) -> None:
+        if isinstance(value, np.ndarray) and value.ndim > 1 and num_samples != num_sequences:
+            value = list(value)
+        form = form_of(value, "value", 0)
+        self._set_samples(form, *samples_of(value, form.info), bool(sweep_end))
+        if (len(self), self.num_samples) != (num_sequences, num_samples):
+            raise ValueError(
+                f"the value has {len(self)} sequences and {self.num_samples} samples, not {num_sequences} "
+                f"and {num_samples}. Give sequences of different lengths as a list."
+            )
+
+    @classmethod
+    def _of_samples(cls, form: StreamForm, samples: Any, lengths: Ints, end_of_sweep: bool) -> Self:
+        (data := cls.__new__(cls))._set_samples(form, samples, lengths, end_of_sweep)
+        return data
+
+    def _set_samples(self, form: StreamForm, samples: Any, lengths: Ints, end_of_sweep: bool) -> None:
+        """Hold what `samples_of` returns."""
+        self._form, self._lengths, self.end_of_sweep = form, lengths, end_of_sweep
+        self._values: Any = None
+        self._slot_rows = self._boundaries = None
+        if isinstance(samples, SparseRows):
+            self._values = samples.matrix(math.prod(form.info.sample_shape))
+        else:
+            self._values = self._padded(samples, 0) if form.timed else samples
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -97,7 +165,7 @@ class MinibatchData:
 
     @property
     def is_sparse(self) -> bool:
-        return self._form.info.storage_format == "sparse" and self._pieces is None
+        return self._form.info.storage_format == "sparse" and self._slot_rows is None
 
     @property
     def data(self) -> "MinibatchData":
@@ -120,13 +188,13 @@ class MinibatchData:
     def mask(self) -> NDArray[np.int8]:
         """2 at the first sample of a sequence, 1 at its others, and 0 at padding."""
         mask = self._real().astype(np.int8)
-        mask[slice(None) if self._pieces is None else self._pieces.starts == 0, :1] *= 2
+        mask[slice(None) if self._slot_rows is None else self._slot_rows.starts == 0, :1] *= 2
         return mask
 
     @property
     def slots(self) -> Ints | None:
         """In truncated mode, the slot of each row. The rows of a slot are in order of time."""
-        return None if self._pieces is None else self._pieces.slots
+        return None if self._slot_rows is None else self._slot_rows.slots
 
     def asarray(self) -> Any:
         """Return a dense array of `shape`, padded with zeros.
@@ -136,7 +204,7 @@ class MinibatchData:
         form, values = self._form, self._values
         if isinstance(values, np.ndarray) and not form.one_hot:
             values, shape = values.astype(self.dtype, copy=False), self.shape
-            if form.timed or self._pieces is None:
+            if form.timed or self._slot_rows is None:
                 return values.reshape(shape)
         elif not form.shows_time:
             return values
@@ -154,7 +222,7 @@ class MinibatchData:
             values = self.asarray()
             rows = values if self._form.shows_time else values[:, None]
             return [row[:length] for row, length in zip(rows, self._lengths.tolist(), strict=True)]
-        samples, columns = self._sparse_rows(), int(np.prod(self._form.info.sample_shape))
+        samples, columns = self._sparse_rows(), math.prod(self._form.info.sample_shape)
         spans = pairwise(offsets_of(self._lengths).tolist())
         return [samples.slice(*span).matrix(columns).astype(self.dtype, copy=False) for span in spans]
 
@@ -162,8 +230,8 @@ class MinibatchData:
         return f"<MinibatchData of {self._form.info.name!r}: {self.shape}, {self.num_samples} samples>"
 
     def _width(self) -> int:
-        if self._pieces is not None:
-            return self._pieces.width
+        if self._slot_rows is not None:
+            return self._slot_rows.width
         if not self._form.timed:
             return 1
         return int(
@@ -194,7 +262,7 @@ class MinibatchData:
     def _expanded(self) -> Array:
         rows, result = self._sparse_rows(), np.zeros(self.shape, self.dtype)
         samples = np.repeat(np.flatnonzero(self._real()), np.diff(rows.indptr))
-        places = samples * int(np.prod(self._form.info.sample_shape)) + rows.indices
+        places = samples * math.prod(self._form.info.sample_shape) + rows.indices
         np.add.at(result.reshape(-1), places, rows.values)
         return result
 
@@ -230,6 +298,25 @@ class Minibatch(dict[Any, MinibatchData]):
 
     _native = Batch({})
 
+    @classmethod
+    def of(
+        cls, batch: Batch, forms: Mapping[str, StreamForm], ends_sweep: bool, rows: SlotRows | None
+    ) -> Self:
+        """Return a native batch as CNTK shows it. One-hot vectors stay class numbers until they are asked for."""
+        if rows and not (lengths := next(iter(batch.values())).lengths).all():  # Some could not be read.
+            kept = np.flatnonzero(lengths)
+            streams = batch.map_arrays(
+                lambda values: values[kept] if isinstance(values, np.ndarray) else values
+            )
+            batch, rows = Batch(dict(streams), [batch.ids[row] for row in kept]), rows.take(kept)
+        minibatch = cls()
+        minibatch._native = batch
+        for name, form in forms.items():
+            minibatch[form.info] = data = MinibatchData.__new__(MinibatchData)
+            data._form, (data._values, data._lengths), data.end_of_sweep = form, batch[name], ends_sweep
+            data._slot_rows, data._boundaries = rows, batch[form.boundaries].data if form.boundaries else None
+        return minibatch
+
     @property
     def ids(self) -> list[str]:
         """The key of each row's sequence."""
@@ -243,7 +330,7 @@ class Minibatch(dict[Any, MinibatchData]):
     @property
     def resets(self) -> NDArray[np.bool_] | None:
         """In truncated mode, whether each row starts from a fresh state, or else from that of its slot."""
-        return next((data._pieces.resets for data in self.values() if data._pieces), None)
+        return next((data._slot_rows.resets for data in self.values() if data._slot_rows), None)
 
     def to_torch(self, device: Any = None, *, labels: str | Collection[str] = ()) -> Batch:
         """Return a batch of tensors, like those of `stoker.Reader`: `batch[name]` is `(data, lengths)`.

@@ -140,7 +140,7 @@ class Options(Mapping[str, Any]):
         """Return the one of `choices` that an option names, in any case."""
         value, known = self.text(name, default), {choice.lower(): choice for choice in choices}
         if value.lower() not in known:
-            hint = _suggestion(value, known.values())
+            hint = suggestion(value, known.values())
             raise self.error(
                 f"{name} is {value!r}, but must be one of {', '.join(known.values())}.{hint}", name
             )
@@ -240,7 +240,7 @@ class Options(Mapping[str, Any]):
                 log.warning(
                     "%s",
                     self.error(
-                        f"the option {name!r} is unknown, and ignored.{_suggestion(name, names)}", name
+                        f"the option {name!r} is unknown, and ignored.{suggestion(name, names)}", name
                     ),
                 )
 
@@ -251,5 +251,5 @@ def closest(name: str, known: Iterable[str]) -> str | None:
     return next((lowered[match] for match in difflib.get_close_matches(name.lower(), lowered, 1, 0.7)), None)
 
 
-def _suggestion(name: str, known: Iterable[str]) -> str:
+def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {like!r}?" if (like := closest(name, known)) else ""

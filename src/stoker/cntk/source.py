@@ -1,25 +1,28 @@
 """`MinibatchSource`: CNTK's calls, limits and checkpoints over a timeline."""
 
+import itertools
 import logging
 import operator
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from stoker.cntk import positions
 from stoker.cntk.bundle import bundle, open_deserializer
+from stoker.cntk.cutting import MinibatchRequest
 from stoker.cntk.deserializers import Record
-from stoker.cntk.feed import Feed, Ready, Request
-from stoker.cntk.minibatch import Form, Minibatch, StreamInformation
-from stoker.cntk.options import Default, OptionError, Options, closest
-from stoker.cntk.parts import Part
-from stoker.cntk.sweeps import FileSweeps, Settings, Sweeps
-from stoker.cntk.timeline import ENDLESS, Cut, Limit, Place, Worker
+from stoker.cntk.members import BundleMember
+from stoker.cntk.minibatch import Minibatch, StreamInformation
+from stoker.cntk.options import Default, OptionError, Options, suggestion
+from stoker.cntk.sweeps import POSITION, FileSweeps, SourceSettings, Sweeps
+from stoker.cntk.tasks import MinibatchStep, MinibatchTasks
+from stoker.cntk.timeline import ENDLESS, Partition, ReadLimit, TimelinePosition
 from stoker.cntk.user import UserDeserializer, UserSweeps
-from stoker.core import memory, urls
+from stoker.core import memory
 from stoker.core.errors import ChangedFileError, FormatError, StokerError, amended
-from stoker.core.threads import default_threads
+from stoker.core.threads import REMOTE_THREADS, default_threads
+from stoker.reader.prefetch import prefetch
 
 log = logging.getLogger("stoker")
 
@@ -37,31 +40,32 @@ class UnknownStreamError(StokerError, KeyError):
     __str__ = StokerError.__str__
 
 
-class HasStreams:
+class HasStreams(ABC):
     """What all minibatch sources have."""
 
-    def __init__(self, forms: Mapping[str, Form]) -> None:
-        self._forms = forms
-        self.streams = Record({name: form.info for name, form in forms.items()})
+    def __init__(self) -> None:
+        self.streams = Record({info.m_name: info for info in self.stream_infos()})
 
-    def stream_infos(self) -> list[StreamInformation]:
-        return [form.info for form in self._forms.values()]
+    @abstractmethod
+    def stream_infos(self) -> Sequence[StreamInformation]:
+        """Return the description of each stream."""
 
     def stream_info(self, name: str) -> StreamInformation:
-        if name not in self._forms:
-            hint = f" Did you mean {like!r}?" if (like := closest(str(name), self._forms)) else ""
+        if name not in self.streams:
+            hint = suggestion(str(name), self.streams)
             raise UnknownStreamError(
-                f"there is no stream {name!r}; the streams are {list(self._forms)}.{hint}"
+                f"there is no stream {name!r}; the streams are {list(self.streams)}.{hint}"
             )
-        return self._forms[name].info
+        info: StreamInformation = self.streams[name]
+        return info
 
     def __getitem__(self, name: str) -> StreamInformation:
         return self.stream_info(name)
 
 
-def checked_request(size: int, workers: int | None, rank: int | None) -> tuple[int, Worker]:
+def checked_request(size: int, workers: int | None, rank: int | None) -> tuple[int, Partition]:
     """Return the arguments of a `next_minibatch` as Python's integers."""
-    worker = Worker(
+    worker = Partition(
         _whole(partition=0 if rank is None else rank), _whole(partitions=1 if workers is None else workers)
     )
     if worker.rank >= worker.workers:
@@ -108,7 +112,7 @@ class MinibatchSource(HasStreams):
             raise OptionError("give the randomization window in chunks or in samples, not both")
         if frame_mode and truncation_length:
             raise OptionError("frame_mode and truncation_length exclude each other")
-        settings = Settings(
+        settings = SourceSettings(
             _limit(_whole(max_samples=max_samples), _whole(max_sweeps=max_sweeps)),
             bool(randomize and (chunks or samples)),
             _whole(randomization_seed=randomization_seed),
@@ -121,18 +125,23 @@ class MinibatchSource(HasStreams):
         given = _snapshot(deserializers if isinstance(deserializers, list | tuple) else [deserializers])
         self._start(partial(_sweeps, given, settings), settings)
 
-    def _start(self, open_sweeps: Callable[[], Sweeps], settings: Settings) -> None:
-        sweeps = open_sweeps()
-        super().__init__(sweeps.forms)
-        self._open_sweeps, self._sweeps, self._settings = open_sweeps, sweeps, settings
-        holds = settings.frame_mode or isinstance(sweeps, UserSweeps)
-        self._feed = Feed(sweeps.forms, settings.limit, skip=settings.max_errors > 0, holds=holds)
+    def _start(self, open_sweeps: Callable[[], Sweeps], settings: SourceSettings) -> None:
+        self._open_sweeps, self._sweeps, self._settings = open_sweeps, open_sweeps(), settings
+        super().__init__()
         self._invalid: set[str] = set()
-        self._count_invalid(sweeps.faults.values())
-        self._last: tuple[Cut, int] | Place | None = None  # The last minibatch, or where to go on from.
+        self._count_invalid(self._sweeps.faults.values())
+        self._position: Callable[[], TimelinePosition] | None = None  # It is worked out when it is needed.
         self._asked: tuple[Any, ...] | None = None
-        self._ahead: Generator[Ready, None, None] | None = None
-        self._threaded, self._pid = False, os.getpid()
+        self._ahead: Generator[list[MinibatchStep], None, None] | None = None
+        self._steps: Iterator[MinibatchStep] = iter(())
+        self._tasks, self._threaded, self._pid = self._new_tasks(), False, os.getpid()
+
+    def _new_tasks(self) -> MinibatchTasks:
+        in_memory = self._settings.frame_mode or isinstance(self._sweeps, UserSweeps)
+        return MinibatchTasks(self._sweeps.forms, skip=self._settings.max_errors > 0, in_memory=in_memory)
+
+    def stream_infos(self) -> list[StreamInformation]:
+        return [form.info for form in self._sweeps.forms.values()]
 
     def __del__(self) -> None:
         if hasattr(self, "_ahead"):
@@ -144,12 +153,12 @@ class MinibatchSource(HasStreams):
         self._sweeps.close()
 
     def _stop(self) -> None:
-        ahead, self._ahead = self._ahead, None
+        ahead, self._ahead, self._steps = self._ahead, None, iter(())
         if ahead is not None:
             ahead.close()
 
     def is_infinite(self) -> bool:
-        return self._settings.limit == Limit()
+        return self._settings.limit == ReadLimit()
 
     def next_minibatch(
         self,
@@ -183,9 +192,13 @@ class MinibatchSource(HasStreams):
         if self._ahead is None or asked != self._asked:
             request = self._request(*asked)
             self._stop()
+            self._position = self._position or self._sweeps.restored({POSITION: 0}).settled
             # A size that has just changed may change again, and then all that was read ahead would be lost.
-            threads = max(default_threads(), urls.waiting_threads()) if self._asked in (None, asked) else 0
-            self._ahead = self._feed.minibatches(self._place(), request, threads)
+            threads = max(default_threads(), REMOTE_THREADS * self._sweeps.remote) * (
+                self._asked in (None, asked)
+            )
+            self._ahead = prefetch(self._tasks.tasks(self._position(), request), threads)
+            self._steps = itertools.chain.from_iterable(self._ahead)
             self._asked, self._threaded = asked, threads > 0
         try:
             minibatch = self._next()
@@ -202,9 +215,9 @@ class MinibatchSource(HasStreams):
     def _after_fork(self) -> None:
         """Start afresh from the same place: the threads are gone, and may have left their work half done."""
         self._pid = os.getpid()
-        if self._last is not None:
+        if self._position is not None:
             state = self.get_checkpoint_state()
-            self._sweeps = self._open_sweeps()
+            self._sweeps, self._tasks = self._open_sweeps(), self._new_tasks()
             self.restore_from_checkpoint(state)
 
     def _reopen(self, error: ChangedFileError) -> None:
@@ -217,36 +230,36 @@ class MinibatchSource(HasStreams):
         self.restore_from_checkpoint(state)
 
     def _next(self) -> Minibatch:
-        assert self._ahead is not None
         ends_sweep = 0
-        for cut, k, minibatch, skipped in self._ahead:
-            if skipped:
-                self._count_invalid(skipped.values())
+        for minibatch, step, plan, number in self._steps:
+            self._count_invalid(step.skipped)
+            if step.error:
+                raise step.error
             if minibatch is None:  # All its sequences were invalid.
-                ends_sweep += cut.ends_sweep[k]
+                ends_sweep += plan.ends_sweep[number]
                 if ends_sweep > _MOST_EMPTY_SWEEPS:
                     raise StokerError(f"{_MOST_EMPTY_SWEEPS} sweeps in a row had no valid sequence")
                 continue
-            self._last = cut, k
+            self._position = partial(plan.after, number)
             for data in minibatch.values() if ends_sweep else ():
                 data.end_of_sweep = True
             return minibatch
         return Minibatch()
 
-    def _request(self, size: int, workers: int | None, rank: int | None) -> Request:
+    def _request(self, size: int, workers: int | None, rank: int | None) -> MinibatchRequest:
         size, worker = checked_request(size, workers, rank)
         settings = self._settings
         if size > _LARGEST_ENDLESS and (self.is_infinite() or settings.truncated):
             raise ValueError(f"the minibatch size {size} is above the limit of {_LARGEST_ENDLESS:,}")
         if not settings.truncated:
-            return Request(worker, min(max(worker.share(size), 1), ENDLESS))
+            return MinibatchRequest(settings.limit, worker, min(max(worker.share(size), 1), ENDLESS))
         length = settings.truncation_length or size
         slots = settings.slots or max(size // length, 1)
         if slots < worker.workers:
             raise OptionError(
                 f"{worker.workers} partitions need a slot each, but the size {size} gives {slots} slots"
             )
-        return Request(worker, worker.share(slots), length)
+        return MinibatchRequest(settings.limit, worker, worker.share(slots), length)
 
     def _count_invalid(self, errors: Iterable[FormatError]) -> None:
         most = self._settings.max_errors
@@ -259,17 +272,9 @@ class MinibatchSource(HasStreams):
             self._invalid.add(str(error))
             log.warning("left out an invalid sequence: %s", error)
 
-    def _place(self) -> Place:
-        if self._last is None:
-            self._last = Place(self._sweeps.find(0))
-        if isinstance(self._last, Place):
-            return self._last
-        cut, k = self._last
-        return cut.after(k)
-
     def get_checkpoint_state(self) -> dict[str, Any]:
         """Return the position after the last minibatch, as a small dict that survives JSON."""
-        return positions.START.copy() if self._last is None else positions.saved(self._place(), self._sweeps)
+        return self._sweeps.saved(self._position()) if self._position else {POSITION: 0}
 
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Go on from a state of this source, or of one with the same arguments."""
@@ -278,19 +283,19 @@ class MinibatchSource(HasStreams):
                 "the checkpoint has unfinished sequences, so it needs a source in truncated mode"
             )
         self._stop()
-        self._last, self._asked = positions.restored(checkpoint, self._sweeps), None
+        self._position, self._asked = self._sweeps.restored(checkpoint).settled, None
 
     current_position = property(get_checkpoint_state, restore_from_checkpoint)
 
 
-def _limit(max_samples: int, max_sweeps: int) -> Limit:
+def _limit(max_samples: int, max_sweeps: int) -> ReadLimit:
     if INFINITELY_REPEAT not in (max_samples, max_sweeps):
         raise OptionError("give max_samples or max_sweeps, not both")
     if max_samples == 0:
         raise OptionError("max_samples must be at least 1")
     if FULL_DATA_SWEEP in (max_samples, max_sweeps):
-        return Limit(sweeps=1)
-    return Limit(min(max_samples, ENDLESS), min(max_sweeps, ENDLESS))
+        return ReadLimit(sweeps=1)
+    return ReadLimit(min(max_samples, ENDLESS), min(max_sweeps, ENDLESS))
 
 
 def _snapshot(value: Any) -> Any:
@@ -300,7 +305,7 @@ def _snapshot(value: Any) -> Any:
     return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _sweeps(deserializers: Sequence[Any], settings: Settings) -> Sweeps:
+def _sweeps(deserializers: Sequence[Any], settings: SourceSettings) -> Sweeps:
     if any(isinstance(deserializer, UserDeserializer) for deserializer in deserializers):
         if len(deserializers) > 1:
             raise OptionError(
@@ -309,7 +314,7 @@ def _sweeps(deserializers: Sequence[Any], settings: Settings) -> Sweeps:
         return UserSweeps(deserializers[0], settings)
     if not deserializers:
         raise OptionError("expected at least one deserializer")
-    reader, members = Options({"maxErrors": settings.max_errors}, "MinibatchSource"), list[Part]()
+    reader, members = Options({"maxErrors": settings.max_errors}, "MinibatchSource"), list[BundleMember]()
     for deserializer in deserializers:
         if not isinstance(deserializer, Mapping):
             raise TypeError(

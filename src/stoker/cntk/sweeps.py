@@ -1,42 +1,34 @@
-"""The legs of a timeline over indexed files, and what each is read from."""
+"""The windows of a timeline over indexed files, and the checkpoints of any timeline."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from stoker.cntk.bundle import Bundle, invalid_sequences
-from stoker.cntk.minibatch import Form
-from stoker.cntk.timeline import (
-    Cursor,
-    Items,
-    Leg,
-    Limit,
-    Mark,
-    SequenceItems,
-    frame_windows,
-    seek,
-    sequence_windows,
-)
-from stoker.core.arrays import Ints
+from stoker.cntk.minibatch import StreamForm
+from stoker.cntk.timeline import ENDLESS, ReadLimit, ShuffleWindow, TimelinePosition, Unfinished, WindowStart
+from stoker.core.arrays import Ints, offsets_of, runs
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
-from stoker.plan.frames import plan_frames
+from stoker.plan.frames import FramePlan, plan_frames
 from stoker.plan.order import Records
 from stoker.reader.packing import Packed
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
+POSITION = "minibatchSourcePosition"
 _FRAME_STEP = 1 << 12  # Windows of frames are a multiple of this.
 
 
 @dataclass(frozen=True)
-class Settings:
+class SourceSettings:
     """The options of a reader, whether they come from Python or from a config."""
 
-    limit: Limit = Limit()  # noqa: RUF009 - a tuple
+    limit: ReadLimit = ReadLimit()  # noqa: RUF009 - a tuple
     randomize: bool = True
     seed: int = 0
     window: int | None = None  # `None`: all the data.
@@ -55,37 +47,51 @@ class Settings:
         return EpochSeed(self.seed + sweep)
 
 
-@dataclass(eq=False)
-class Shelf:
-    """What the records of one leg are read from."""
-
-    table: Table
-    sizes: Ints
-    window: Window | None = None
-    _samples_left = 0
-
-    @cached_property
-    def _longest(self) -> int:
-        return int(self.sizes.max())
-
-    def window_for_pieces(self, samples: int, slots: int) -> Window:
-        """Return a window that keeps whole records decoded for as long as slots may be in them."""
-        if self.window is None or self._samples_left <= 0:
-            self.window, self._samples_left = Window(self.table, self.sizes, hold=True), self._longest * slots
-        self._samples_left -= samples
-        return self.window
-
-
 class Sweeps(ABC):
     """A timeline with its data."""
 
-    forms: Mapping[str, Form]
+    forms: Mapping[str, StreamForm]
     faults: Mapping[int, FormatError]  # The sequences known to be invalid from the start.
-    needs_marks = False  # Whether finding a position without its leg's mark means reading all before it.
+    remote = False
+    saves_window = False  # Whether finding a sample without its window's start means reading all before it.
 
     @abstractmethod
-    def find(self, position: int, mark: Mark | None = None) -> Cursor:
-        """Return the place of a position. `mark` is that of its leg, if `needs_marks`."""
+    def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
+        """Return a window that starts at or before a sample: if `saves_window`, the one at `start`."""
+
+    def saved(self, at: TimelinePosition) -> dict[str, Any]:
+        """Return CNTK's position, with the window to load first and the unfinished sequences of slots."""
+        state: dict[str, Any] = {POSITION: at.sample}
+        if self.saves_window:
+            state["window"] = list(at.settled().window.start)
+        if at.unfinished:
+            state["slots"] = [list(sequence) for sequence in at.unfinished]
+        return state
+
+    def restored(self, state: Mapping[str, Any]) -> TimelinePosition:
+        try:
+            sample, start = int(state[POSITION]), WindowStart(*map(int, state.get("window", ())))
+            unfinished = [Unfinished(*map(int, row)) for row in state.get("slots", ())]
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise StokerError(f"{state!r:.100} is not a checkpoint of a MinibatchSource") from error
+        first = min([sample, *(each.start for each in unfinished)])
+        if not 0 <= start.sample <= first <= sample < ENDLESS or any(e.start >= sample for e in unfinished):
+            raise StokerError(f"the checkpoint has an impossible position: {state!r:.100}")
+        earliest = self.find(first, start)
+        for each in unfinished:
+            window = earliest.reaching(each.start + 1)
+            item = window.items_at(each.start)
+            if (
+                window.samples_of(item) != each.start
+                or not 0 <= each.done < window.samples_of(item + 1) - each.start
+            ):
+                raise StokerError(
+                    "the checkpoint does not fit: the data or its order changed since it was saved"
+                )
+        window = earliest.reaching(sample)
+        return TimelinePosition(
+            earliest, int(window.samples_of(window.items_at(sample))), unfinished
+        ).settled()
 
     def same_as(self, other: "Sweeps") -> bool:
         """Tell whether the sequences are known to be those of another timeline."""
@@ -98,7 +104,7 @@ class Sweeps(ABC):
 class FileSweeps(Sweeps):
     """Every sweep has the same size, so a position alone tells the place."""
 
-    def __init__(self, bundle: Bundle, settings: Settings) -> None:
+    def __init__(self, bundle: Bundle, settings: SourceSettings) -> None:
         self._bundle, self._settings, self.forms = bundle, settings, bundle.forms
         self._table, self._first_sizes = bundle.sweep(EpochSeed(settings.seed))
         self.faults = invalid_sequences(
@@ -113,16 +119,16 @@ class FileSweeps(Sweeps):
         invalid = np.union1d(list(self.faults), empty).astype(np.int64)
         if len(invalid) == len(self._table):
             raise next(iter(self.faults.values()), StokerError("the sequences have no samples"))
-        self._invalid = invalid if len(invalid) else None
+        self._invalid, self.remote = invalid.tolist(), bundle.remote
         self._size = int(self._sizes.sum())
         self._count = self._size if self._split else len(self._table)
         self._window, self._block = self._window_samples()
-        self._planned: tuple[int, Table, list[Items], bool] | None = None
-        self._only: Shelf | None = None
+        self._planned: tuple[int, Table, list[int], Ints | FramePlan, bool] | None = None
+        self._only: Window | None = None
 
-    def find(self, position: int, mark: Mark | None = None) -> Cursor:
-        sweep = position // self._size
-        return seek(self._load(Mark(sweep, 0, sweep * self._size, sweep * self._count)), position)
+    def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
+        sweep = sample // self._size
+        return self._load(WindowStart(sweep, 0, sweep * self._size, sweep * self._count))
 
     def same_as(self, other: Sweeps) -> bool:
         return (
@@ -141,7 +147,8 @@ class FileSweeps(Sweeps):
         window = max(settings.window, chunk) if settings.window_in_samples else settings.window * chunk
         return (window, chunk if window > 16 * chunk else None) if window < self._size else (None, None)
 
-    def _plan(self, sweep: int) -> tuple[int, Table, list[Items], bool]:
+    def _plan(self, sweep: int) -> tuple[int, Table, list[int], Ints | FramePlan, bool]:
+        """Return a sweep's table, the bounds of its windows, its order, and whether a window is kept in memory."""
         settings, table = self._settings, self._table
         if self._bundle.varies and sweep:
             table, sizes = self._bundle.sweep(EpochSeed(settings.seed, sweep))
@@ -157,26 +164,43 @@ class FileSweeps(Sweeps):
             block_frames=self._block,
         )
         if not self._split:
-            return sweep, table, list(sequence_windows(records)), False
+            order, windows = records.ordered()
+            return sweep, table, [0, len(order)] if windows is None else runs(windows).tolist(), order, False
         plan = plan_frames(records, _FRAME_STEP)
-        return (
-            sweep,
-            table,
-            list(frame_windows(plan)),
-            Packed(table, self._split, records, plan, {}).holds_everything,
+        everything = Packed(table, self._split, records, plan, {}).holds_everything
+        return sweep, table, plan.window_bounds.tolist(), plan, everything
+
+    def _load(self, start: WindowStart) -> ShuffleWindow:
+        if self._planned is None or self._planned[0] != start.sweep:
+            self._planned = None  # Frees the old plan first.
+            self._planned = self._plan(start.sweep)
+        sweep, table, bounds, order, everything = self._planned
+        first, stop = bounds[start.window : start.window + 2]
+        firsts, reads, samples = None, None, stop - first
+        if isinstance(order, FramePlan):
+            locate = partial(_frames_at, order, first)
+            reads = self._only or Window(table, self._sizes, hold=True, everything=everything)
+            if len(bounds) == 2 and not self._bundle.varies:
+                self._only = reads  # What it holds serves every sweep.
+        else:
+            locate, firsts = (
+                partial(sequences_at, order[first:stop]),
+                offsets_of(self._sizes[order[first:stop]]),
+            )
+            samples = int(firsts[-1])
+            if len(bounds) > 2 and not self._settings.truncated:
+                reads = Window(table, self._sizes, records=np.sort(order[first:stop]))
+        following = (sweep + 1, 0) if stop == bounds[-1] else (sweep, start.window + 1)
+        end = WindowStart(*following, start.sample + samples, start.item + stop - first)
+        return ShuffleWindow(
+            start, end, firsts, locate, table, self._load, reads=reads, invalid=self._invalid
         )
 
-    def _load(self, mark: Mark) -> Leg:
-        if self._planned is None or self._planned[0] != mark.sweep:
-            self._planned = None  # Frees the old plan first.
-            self._planned = self._plan(mark.sweep)
-        _, table, windows, everything = self._planned
-        items = windows[mark.window]
-        shelf = self._only or Shelf(table, self._sizes)
-        if not isinstance(items, SequenceItems):
-            shelf.window = shelf.window or Window(table, self._sizes, hold=True, everything=everything)
-        elif len(windows) > 1 and not self._settings.truncated:
-            shelf.window = Window(table, self._sizes, records=np.sort(items.order))
-        if len(windows) == 1 and not self._bundle.varies:
-            self._only = shelf  # What it holds serves every sweep.
-        return Leg(mark, items, mark.window == len(windows) - 1, shelf, self._load, self._invalid)
+
+def sequences_at(order: Ints, items: Ints) -> tuple[Ints, Ints | None]:
+    return order[items], None
+
+
+def _frames_at(plan: FramePlan, first: int, items: Ints) -> tuple[Ints, Ints | None]:
+    layout = plan.lay_out(items + first, np.array([0, len(items)]))
+    return layout.records, layout.starts

@@ -5,24 +5,24 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.cntk.bundle import invalid_sequences, single_samples
 from stoker.cntk.deserializers import Record
-from stoker.cntk.minibatch import Form, StreamInformation
+from stoker.cntk.minibatch import StreamForm, StreamInformation, samples_of
 from stoker.cntk.options import OptionError
-from stoker.cntk.sweeps import Settings, Shelf, Sweeps
-from stoker.cntk.timeline import Cursor, Leg, Mark, SequenceItems, seek
+from stoker.cntk.sweeps import SourceSettings, Sweeps, sequences_at
+from stoker.cntk.timeline import ShuffleWindow, WindowStart
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
-from stoker.core.sparse import SparseRows, is_sparse
+from stoker.core.sparse import SparseRows
 from stoker.core.strings import Strings
 from stoker.plan.order import permutation
 from stoker.reader.prefetch import read_ahead
-from stoker.source.column import Column, ones
+from stoker.source.column import Column
 from stoker.source.memory_columns import ArrayColumn, SparseArrayColumn
 from stoker.source.table import Table
 
@@ -49,31 +49,7 @@ class UserDeserializer(ABC):
         """
 
 
-def samples_of(data: Any, info: StreamInformation) -> tuple[Any, Ints]:
-    """Return a copy of the samples of one stream, end to end as float32, and the length of each sequence."""
-    listed, size = isinstance(data, list | tuple), math.prod(info.sample_shape)
-    parts = list(data) if listed else [data]
-    if info.storage_format == "sparse":
-        from scipy.sparse import csr_matrix
-
-        parts = [part if is_sparse(part) else csr_matrix(np.reshape(part, (-1, size))) for part in parts]
-    else:
-        parts = [part.toarray() if is_sparse(part) else np.asarray(part) for part in parts]
-    for part in parts:
-        if not part.ndim or math.prod(part.shape[1:]) != size:
-            raise StokerError(
-                f"stream {info.name!r} has samples of shape {info.sample_shape}, so its data must be "
-                f"(samples, {', '.join(map(str, info.sample_shape))}), not {part.shape}"
-            )
-    counts = [part.shape[0] for part in parts]
-    lengths = np.array(counts, np.int64) if listed else ones(counts[0])
-    if info.storage_format == "sparse":
-        return SparseRows.concat([SparseRows.of(part) for part in parts]), lengths
-    flat = [part.reshape(len(part), size) for part in parts]
-    return np.concatenate(flat or [np.zeros((0, size))], dtype=np.float32), lengths
-
-
-def column_of(info: StreamInformation, parts: Sequence[tuple[Any, Ints]]) -> Column:
+def _column_of(info: StreamInformation, parts: Sequence[tuple[Any, Ints]]) -> Column:
     """Return the results of `samples_of`, one after another."""
     samples, lengths = [samples for samples, _ in parts], np.concatenate([lengths for _, lengths in parts])
     if info.storage_format == "sparse":
@@ -81,51 +57,54 @@ def column_of(info: StreamInformation, parts: Sequence[tuple[Any, Ints]]) -> Col
     return ArrayColumn(samples[0] if len(samples) == 1 else np.concatenate(samples), lengths)
 
 
-_Loaded = tuple[Shelf, Ints, bool]  # A window, the order of its sequences, and whether it ends a sweep.
+class _LoadedWindow(NamedTuple):
+    table: Table
+    sizes: Ints
+    order: Ints
+    next_chunk: int  # 0 if it ends a sweep.
 
 
 class _Chunks:
     """Loads windows. It is apart from `UserSweeps` so that the thread which runs it keeps no source alive."""
 
     def __init__(
-        self, user: UserDeserializer, infos: Sequence[StreamInformation], settings: Settings
+        self, user: UserDeserializer, infos: Sequence[StreamInformation], settings: SourceSettings
     ) -> None:
         self._user, self._infos, self._settings = user, infos, settings
         self._count, self._lock = int(user.num_chunks()), threading.Lock()
         if self._count < 1:
             raise ValueError("a UserDeserializer must have at least one chunk")
 
-    def windows(self, sweep: int, first: int, stop: threading.Event) -> Iterator[tuple[int, _Loaded]]:
-        """Yield the windows from chunk number `first` of a sweep's order, each with the number after it."""
+    def windows(self, sweep: int, first: int, stop: threading.Event) -> Iterator[_LoadedWindow]:
+        """Yield the windows from chunk number `first` of a sweep's order."""
         settings = self._settings
         if not 0 <= first < self._count:
             raise StokerError(f"the checkpoint is at chunk {first}, but there are {self._count} chunks")
-        while True:
-            draw = settings.order(sweep)
-            order = (
-                permutation(self._count, draw.key("chunks")) if settings.randomize else np.arange(self._count)
+        most = (settings.window or math.inf) if settings.randomize else 1
+
+        def order_of(count: int, *purpose: str | int) -> Ints:
+            return (
+                permutation(count, settings.order(sweep).key(*purpose))
+                if settings.randomize
+                else np.arange(count)
             )
-            while first < self._count:
-                chunks: list[dict[str, tuple[Any, Ints]]] = []
-                used, amount = first, 0
-                while used < self._count and amount < (
-                    (settings.window or math.inf) if settings.randomize else 1
-                ):
-                    if stop.is_set():
-                        return
-                    chunks.append(self._chunk(int(order[used])))
-                    used += 1
-                    amount += (
-                        max(int(n.sum()) for _, n in chunks[-1].values()) if settings.window_in_samples else 1
-                    )
-                shelf = self._shelf(chunks)
-                del chunks
-                count = len(shelf.table)
-                turns = (
-                    permutation(count, draw.key("window", first)) if settings.randomize else np.arange(count)
+
+        while True:
+            chunks: list[dict[str, tuple[Any, Ints]]] = []
+            amount = 0
+            for used, number in enumerate(order_of(self._count, "chunks")[first:].tolist(), first + 1):
+                if stop.is_set():
+                    return
+                chunks.append(self._chunk(number))
+                amount += (
+                    max(int(n.sum()) for _, n in chunks[-1].values()) if settings.window_in_samples else 1
                 )
-                first = used
-                yield used, (shelf, turns, used == self._count)
+                if amount >= most or used == self._count:
+                    (table, sizes), chunks, amount = self._table(chunks), [], 0
+                    yield _LoadedWindow(
+                        table, sizes, order_of(len(table), "window", first), used % self._count
+                    )
+                    first = used
             sweep, first = sweep + 1, 0
             if sweep >= settings.limit.sweeps:
                 return
@@ -145,8 +124,10 @@ class _Chunks:
             raise
         return chunk
 
-    def _shelf(self, chunks: Sequence[Mapping[str, tuple[Any, Ints]]]) -> Shelf:
-        columns = {info.name: column_of(info, [chunk[info.name] for chunk in chunks]) for info in self._infos}
+    def _table(self, chunks: Sequence[Mapping[str, tuple[Any, Ints]]]) -> tuple[Table, Ints]:
+        columns = {
+            info.name: _column_of(info, [chunk[info.name] for chunk in chunks]) for info in self._infos
+        }
         counted = [info.name for info in self._infos if info.m_defines_mb_size] or list(columns)
         lengths = [np.concatenate([chunk[name][1] for chunk in chunks]) for name in counted]
         sizes: Ints = np.max(lengths, axis=0, initial=1)
@@ -154,15 +135,15 @@ class _Chunks:
         if self._settings.frame_mode:
             table = single_samples(list(columns), table, EpochSeed())
         invalid_sequences(table, frame_mode=False, truncated=self._settings.truncated)
-        return Shelf(table, sizes)
+        return table, sizes
 
 
 class UserSweeps(Sweeps):
-    """A leg is one chunk or, when shuffling, a window of them. The next is loaded while one is in use."""
+    """A window is one chunk or, when shuffling, several. The next is loaded while one is in use."""
 
-    needs_marks = True
+    saves_window = True
 
-    def __init__(self, user: UserDeserializer, settings: Settings) -> None:
+    def __init__(self, user: UserDeserializer, settings: SourceSettings) -> None:
         infos = list(user.stream_infos())
         if not infos:
             raise ValueError("a UserDeserializer must have at least one stream")
@@ -171,28 +152,30 @@ class UserSweeps(Sweeps):
         if sum(info.m_defines_mb_size for info in infos) > 1:
             raise OptionError("only one stream can define the minibatch size")
         user.streams = Record({info.name: info for info in infos})
-        self.forms, self.faults = {info.name: Form(info, not settings.frame_mode) for info in infos}, {}
+        self.forms, self.faults = {info.name: StreamForm(info, not settings.frame_mode) for info in infos}, {}
         self._chunks, self._max_sweeps = _Chunks(user, infos, settings), settings.limit.sweeps
-        self._ahead: tuple[Mark, Generator[tuple[int, _Loaded], None, None]] | None = None
+        self._ahead: tuple[WindowStart, Generator[_LoadedWindow, None, None]] | None = None
 
-    def find(self, position: int, mark: Mark | None = None) -> Cursor:
-        return seek(self._load(mark or Mark()), position)
+    def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
+        return self._load(start)
 
     def close(self) -> None:
         if self._ahead:
             self._ahead[1].close()
         self._ahead = None
 
-    def _load(self, mark: Mark) -> Leg:
-        if self._ahead is None or self._ahead[0] != mark:
+    def _load(self, start: WindowStart) -> ShuffleWindow:
+        if self._ahead is None or self._ahead[0] != start:
             self.close()
-            self._ahead = mark, read_ahead(partial(self._chunks.windows, mark.sweep, mark.window))
+            self._ahead = start, read_ahead(partial(self._chunks.windows, start.sweep, start.window))
         windows, self._ahead = self._ahead[1], None  # After an error, the next attempt starts afresh.
-        used, (shelf, order, last) = next(windows)
-        items = SequenceItems(order, offsets_of(shelf.sizes[order]))
-        leg = Leg(mark, items, last, shelf, self._load, deals_anew=True, span=used - mark.window)
-        if last and not mark.turn + len(items):
-            raise StokerError("the chunks of the UserDeserializer have no sequences")
-        if leg.end.sweep < self._max_sweeps:
-            self._ahead = leg.end, windows
-        return leg
+        table, sizes, order, next_chunk = next(windows)
+        firsts = offsets_of(sizes[order])
+        end = WindowStart(start.sweep, next_chunk, start.sample + int(firsts[-1]), start.item + len(order))
+        if not next_chunk:
+            if not end.item:
+                raise StokerError("the chunks of the UserDeserializer have no sequences")
+            end = end._replace(sweep=end.sweep + 1, item=0)  # Every sweep's first sequence goes to worker 0.
+        if end.sweep < self._max_sweeps:
+            self._ahead = end, windows
+        return ShuffleWindow(start, end, firsts, partial(sequences_at, order), table, self._load)

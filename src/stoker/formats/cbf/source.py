@@ -64,7 +64,7 @@ def read_cbf(
             dtype=dtype,
         )
         columns[name] = _COLUMNS[stream.kind](index, number, stream)
-    return Indexed(Table(index.ids, columns))
+    return Indexed(Table(index.ids, columns), reads=files)
 
 
 def _numbers(chosen: Mapping[str, str], present: list[str], keep_others: bool, file: str) -> dict[str, int]:

@@ -20,7 +20,7 @@ class _CtfField(InFiles):
         self.lengths, self.dim = text.lengths[field], int(text.fields["dim"][field])
 
     def warm(self, records: Ints, memo: Memo) -> None:
-        if memo.setdefault((id(self.text), "warm"), self) is self:  # One stream does it for all.
+        if memo.first((self.text, "warm")):  # One stream does it for all.
             super().warm(records, memo)
 
     def _samples(self, pieces: Pieces) -> tuple[Bytes, Ints, Ints, Ints]:
@@ -28,7 +28,7 @@ class _CtfField(InFiles):
         records, which = pieces.records, None
         if pieces.starts.any():  # Then a record may be there many times.
             records, which = np.unique(records, return_inverse=True)
-        _, text, all_firsts, spans = self.text.located(records, pieces.memo)
+        text, all_firsts, spans = self.text.located(records, pieces.memo)
         firsts = all_firsts[self.field, :-1]
         firsts = firsts if which is None else firsts[which] + pieces.starts
         return text, spans, firsts, np.ascontiguousarray(pieces.counts)

@@ -98,7 +98,7 @@ def read_ctf(
             "%s: passed over %d errors, as max_errors=%d allows", files.paths[0], tolerated, max_errors
         )
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
-    return Indexed(table)
+    return Indexed(table, reads=files)
 
 
 def is_field_name(text: str) -> bool:

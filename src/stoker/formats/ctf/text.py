@@ -18,7 +18,6 @@ from stoker.source.column import Memo
 class Located(NamedTuple):
     """Sample `j` of field `f` in the `i`th record is the text within `spans[firsts[f, i] + j]`."""
 
-    records: Ints
     text: Bytes
     firsts: Ints
     spans: Ints
@@ -41,12 +40,12 @@ class CtfText:
     lengths: list[Ints]  # For each field.
 
     def located(self, records: Ints, memo: Memo) -> Located:
-        """Return the samples of these records. Streams that ask for the same ones in turn share the work."""
+        """Return the samples of these records. Streams that ask for the same ones share the work."""
+        return memo.shared((self, records.tobytes()), lambda: self._locate(records))
+
+    def _locate(self, records: Ints) -> Located:
         from stoker.formats.ctf._kernels import locate
 
-        last: Located | None = memo.get(id(self))
-        if last is not None and np.array_equal(last.records, records):
-            return last
         text, bounds = self._read(records)
         counts = offsets_of(np.concatenate([lengths[records] for lengths in self.lengths]))
         firsts = np.array([counts[f * len(records) :][: len(records) + 1] for f in range(len(self.fields))])
@@ -54,8 +53,7 @@ class CtfText:
         failed = locate(text, bounds, self.names, self.fields.copy(), self.damaged[records], firsts, spans)
         if failed >= 0:
             raise self.fault(int(records[failed]))
-        memo[id(self)] = located = Located(records, text, firsts, spans)
-        return located
+        return Located(text, firsts, spans)
 
     def _read(self, records: Ints) -> tuple[Bytes, Ints]:
         files = self.file[records].astype(np.int64)

@@ -49,7 +49,8 @@ def read_htk(
         left_out["duplicate key"] = repeated
         message = "%s: %d records are left out because they share a key with another, such as %s."
         log.warning(message, inputs.paths[0], repeated, index.facts["examples"])
-    return Indexed(Table(index.ids, {"data": FeatureColumn(index)}, faults=index.faults, left_out=left_out))
+    table = Table(index.ids, {"data": FeatureColumn(index)}, faults=index.faults, left_out=left_out)
+    return Indexed(table, reads=[inputs, index.files])
 
 
 def is_htk(path: str) -> bool:

@@ -23,7 +23,7 @@ from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.lines import line_number, split_lines
-from stoker.source.base import Indexed, Source
+from stoker.source.base import Indexed, Source, table_of, traits_of
 from stoker.source.column import DenseColumn, Pieces
 from stoker.source.table import Table
 
@@ -45,17 +45,18 @@ def read_mlf(
     without one, the fourth column. `classes` is the size of the model's output: a higher class is an error.
     A record's id is its name without `*/` and the extension, and with `keys="name"` also without folders.
     """
-    table = mlf_table(paths, states, classes=classes, keys=keys)
-    return Indexed(replace(table, columns={"data": table.columns["data"]}))
+    source = read_mlf_with_boundaries(paths, states, classes=classes, keys=keys)
+    table = table_of(source)
+    return Indexed(replace(table, columns={"data": table.columns["data"]}), reads=traits_of(source))
 
 
-def mlf_table(
+def read_mlf_with_boundaries(
     paths: PathLike | Iterable[PathLike],
     states: PathLike | None = None,
     *,
     classes: int | None = None,
     keys: Keys = "path",
-) -> Table:
+) -> Source:
     """Return the classes as `data`, and as `boundaries` a uint8 1 at the first frame of each line."""
     check_choice("keys", keys, get_args(Keys))
     if classes is not None and classes < 1:
@@ -70,7 +71,7 @@ def mlf_table(
         "data": LabelColumn(index, labels),
         "boundaries": BoundaryColumn(index, Stream("integer", (), np.dtype(np.uint8), classes=2, rate=rate)),
     }
-    return Table(index.ids, columns, faults=index.faults)
+    return Indexed(Table(index.ids, columns, faults=index.faults), reads=inputs)
 
 
 class LabelColumn(DenseColumn):

@@ -24,6 +24,7 @@ from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
+from stoker.source.traits import Traits
 
 _PATH_LINE = re.compile(rf"\.({'|'.join(sorted(IMAGE_EXTENSIONS))}) *\t *\d".encode(), re.IGNORECASE)
 
@@ -63,12 +64,12 @@ def read_images(
         columns["label"] = ArrayColumn(numbers, stream=Stream("integer", (), numbers.dtype, False, classes))
     left_out = {"in no class folder": loose} if (loose := index.facts.get("loose")) else {}
     table = Table(index.ids, columns, faults=index.faults, left_out=left_out)
-    return Indexed(_ten_times(table, EpochSeed()) if ten_views else table)
+    return Indexed(_ten_times(table, EpochSeed()) if ten_views else table, reads=[name, index.files])
 
 
 def ten_views(source: Source) -> Source:
     """Return every record of `source` ten times in a row, with the ids `KEY#0` to `KEY#9`."""
-    return Derived(_ten_times, source)
+    return Derived(_ten_times, source, Traits())
 
 
 def _ten_times(table: Table, draw: EpochSeed) -> Table:

@@ -12,11 +12,12 @@ from stoker.core.arrays import Array, Ints
 from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, Pieces, RecordColumn, RecordError, ones
+from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
 
 
-class Form(NamedTuple):
+class ImageForm(NamedTuple):
     """What all images have in common at one point of a chain."""
 
     size: tuple[int, int] | None  # Height and width.
@@ -29,15 +30,24 @@ class ImageTransform(Transform):
     """A step of a chain. It sees every image as (height, width, channels), even after `Transpose`."""
 
     _draws = 0  # How many uniform random numbers it needs for an image.
+    _files: Reads = None
+
+    @property
+    def random(self) -> bool:
+        return self._draws > 0
+
+    @property
+    def reads(self) -> Reads:
+        return self._files
 
     def wrap(self, column: Column, scope: Scope) -> Column:
-        if isinstance(column, _Chain):
+        if isinstance(column, _ImageChain):
             base, steps, form = column.base, column.steps, column.form
         else:
             base, steps, form = column, (), _first_form(column, scope, type(self).__name__)
-        return _Chain(base, (*steps, (self, scope)), self._form_after(form, scope))
+        return _ImageChain(base, (*steps, (self, scope)), self._form_after(form, scope))
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         """Return the form of the results, or raise if images of this form do not suit."""
         return form
 
@@ -59,7 +69,7 @@ class ImageTransform(Transform):
 class Transpose(ImageTransform):
     """Put the channels first: (height, width, channels) becomes (channels, height, width)."""
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         if form.transposed:
             raise ValueError(f"stream {scope.name!r} has been through Transpose already")
         return form._replace(transposed=True)
@@ -68,8 +78,10 @@ class Transpose(ImageTransform):
         return picture  # The write to the batch does it.
 
 
-class _Chain(Computed, RecordColumn):
-    def __init__(self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: Form) -> None:
+class _ImageChain(Computed, RecordColumn):
+    def __init__(
+        self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: ImageForm
+    ) -> None:
         self.base, self.steps, self.form = base, steps, form
         self.inputs = base.undecoded() or base
         shape = None
@@ -126,7 +138,7 @@ def _as_pixels(value: Any, dtype: type[np.generic]) -> Array:
     return pixels if pixels.ndim == 3 else pixels[:, :, None]
 
 
-def _first_form(column: Column, scope: Scope, transform: str) -> Form:
+def _first_form(column: Column, scope: Scope, transform: str) -> ImageForm:
     """Return the form of a stream that no image transform has just made. One record shows its channels."""
     stream, table, name = column.stream, scope.table, scope.name
     # A list of arrays is taken for sequences, so the first axis of an image may count as time.
@@ -137,7 +149,7 @@ def _first_form(column: Column, scope: Scope, transform: str) -> Form:
     floats = _pixel_type(stream) is np.float32
 
     def first_shape(record: int) -> tuple[int, ...]:
-        [value] = (column.undecoded() or column).load(np.array([record]), {})
+        [value] = (column.undecoded() or column).load(np.array([record]), Memo())
         return (
             (0, 0, value.channels) if isinstance(value, EncodedImage) else _as_pixels(value, np.float32).shape
         )
@@ -152,4 +164,4 @@ def _first_form(column: Column, scope: Scope, transform: str) -> Form:
             f"{transform} needs the channels last, but {name!r} has the shape {(height, width, channels)}. "
             "Put Transpose at the end."
         )
-    return Form((height, width) if fixed else None, channels, floats)
+    return ImageForm((height, width) if fixed else None, channels, floats)

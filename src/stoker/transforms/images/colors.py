@@ -12,8 +12,8 @@ from stoker.core.errors import StokerError
 from stoker.io.files import PathLike
 from stoker.source.column import RecordError
 from stoker.source.transform import Scope
-from stoker.transforms.images.chain import Form, ImageTransform
-from stoker.transforms.images.opencv_xml import Storage
+from stoker.transforms.images.chain import ImageForm, ImageTransform
+from stoker.transforms.images.opencv_xml import OpenCvXml
 from stoker.transforms.images.picture import Affine, Picture
 
 _FLOAT = np.dtype(np.float32)
@@ -26,21 +26,20 @@ class Color(ImageTransform):
     three channels is multiplied by `1 + saturation`.
     """
 
-    _draws = 3
-
     def __init__(self, *, brightness: float = 0.0, contrast: float = 0.0, saturation: float = 0.0) -> None:
         self.brightness, self.contrast, self.saturation = brightness, contrast, saturation
         for name, radius in vars(self).items():
             if not 0 <= radius <= 1:
                 raise ValueError(f"{name}={radius} must be from 0 to 1")
+        self._draws = 3 if brightness or contrast or saturation else 0
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         return form._replace(floats=True)
 
     def _apply(self, picture: Picture, choice: list[float]) -> Picture:
         from stoker.transforms.images._kernels import change_contrast, change_saturation
 
-        if not (self.brightness or self.contrast or self.saturation):
+        if not choice:
             return picture.as_floats()
         brightness, contrast, saturation = (2 * number - 1 for number in choice)
         pixels = picture.copy(_FLOAT)
@@ -65,12 +64,11 @@ class Intensity(ImageTransform):
         if not 0 <= stddev < math.inf:
             raise ValueError(f"{stddev=} must be 0 or more")
         self.file, self.stddev, self.bgr = file, stddev, bgr
-        storage = Storage(file)
-        self._axes = storage.numbers("EigVec/data", (3, 3)) * storage.numbers("EigVal/data", (3,)).astype(
-            float
-        )
+        storage = OpenCvXml(file)
+        self._files, values = storage.files, storage.numbers("EigVal/data", (3,)).astype(float)
+        self._axes = storage.numbers("EigVec/data", (3, 3)) * values
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         if form.channels not in (1, 3):
             raise ValueError(f"Intensity needs 1 or 3 channels, but {scope.name!r} has {form.channels}")
         return form._replace(floats=True)
@@ -79,9 +77,7 @@ class Intensity(ImageTransform):
         from stoker.transforms.images._kernels import shift_rows
 
         pairs = zip(choice[:3], choice[3:], strict=True)
-        normal = [
-            math.sqrt(-2 * math.log1p(-u)) * math.cos(math.tau * v) for u, v in pairs
-        ]  # Box and Muller.
+        normal = [math.sqrt(-2 * math.log1p(-u)) * math.cos(math.tau * v) for u, v in pairs]  # Box-Muller.
         shift = (self._axes * normal).sum(axis=1) * self.stddev
         if picture.channels == 1:
             shift = (shift * (0.299, 0.587, 0.114)).sum(keepdims=True)
@@ -103,7 +99,8 @@ class Normalize(ImageTransform):
         self.mean, self.std, self.bgr = mean, std, bgr
         self._origin = "the mean"
         if isinstance(mean, str | os.PathLike):
-            storage = Storage(mean)
+            storage = OpenCvXml(mean)
+            self._files = storage.files
             image = storage.numbers("MeanImg/data", tuple(map(storage.size, ("Row", "Col", "Channel"))))
             mean, self._origin = image if bgr else image[:, :, ::-1], f"the mean in {storage.file}"
         means, stds = np.array(mean, _FLOAT, ndmin=1), np.array(std, _FLOAT, ndmin=1)
@@ -114,7 +111,7 @@ class Normalize(ImageTransform):
         self._affine = Affine(means, 1 / stds)
         self._only_converts = not means.any() and (stds == 1).all()
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         mean = self._affine.mean
         for name, values in (("mean", mean), ("std", self._affine.factor)):
             if values.ndim == 1 and len(values) not in (1, form.channels):

@@ -13,7 +13,7 @@ from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.pixels import MOST_PIXELS, opencv
 from stoker.source.transform import Scope
-from stoker.transforms.images.chain import Form, ImageTransform
+from stoker.transforms.images.chain import ImageForm, ImageTransform
 from stoker.transforms.images.picture import Picture
 
 Position = Literal["center", "random", "ten_views"]
@@ -76,11 +76,19 @@ class Crop(ImageTransform):
         if self.size and (self.side_ratio or self.area_ratio or self.aspect_ratio != (1, 1)):
             raise ValueError("size fixes the crop, so it cannot be combined with a ratio")
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    @property
+    def _random_size(self) -> bool:
+        low, high = self.side_ratio or self.area_ratio or (1, 1)
+        return low != high or self.aspect_ratio != (1, 1)
+
+    @property
+    def random(self) -> bool:
+        return self.position == "random" or self._random_size
+
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         if self.position == "ten_views":
             _views(scope, np.arange(len(scope.table)))
-        ratios = (self.side_ratio or self.area_ratio or (1, 1), self.aspect_ratio)
-        if form.size is None or ratios[0][0] != ratios[0][1] or ratios[1] != (1, 1):
+        if form.size is None or self._random_size:
             return form._replace(size=None)
         return form._replace(size=self._size(*form.size, [0.0] * 5))
 
@@ -160,7 +168,7 @@ class Scale(ImageTransform):
         self.mode, self.interpolation, self.pad_value = mode, interpolation, pad_value
         self._method = getattr(opencv(), f"INTER_{_OPENCV_NAMES[interpolation]}")
 
-    def _form_after(self, form: Form, scope: Scope) -> Form:
+    def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         return form._replace(size=(self.height, self.width))
 
     def _scaled_size(self, height: int, width: int) -> tuple[int, int]:
@@ -196,12 +204,10 @@ class Scale(ImageTransform):
 class Flip(ImageTransform):
     """Mirror each image from left to right, with this probability."""
 
-    _draws = 1
-
     def __init__(self, probability: float = 0.5) -> None:
         if not 0 <= probability <= 1:
             raise ValueError(f"{probability=} must be from 0 to 1")
-        self.probability = probability
+        self.probability, self._draws = probability, int(0 < probability < 1)
 
     def _apply(self, picture: Picture, choice: list[float]) -> Picture:
-        return picture.mirror() if choice[0] < self.probability else picture
+        return picture.mirror() if (choice[0] < self.probability if choice else self.probability) else picture

@@ -12,10 +12,11 @@ from stoker.core.strings import decode, encode
 from stoker.io.files import PathLike, open_lists
 
 
-class Storage:
+class OpenCvXml:
     def __init__(self, path: PathLike) -> None:
         self.file = os.path.expanduser(path)
-        text = open_lists([self.file]).read_range(0).tobytes()
+        self.files = open_lists([self.file])
+        text = self.files.read_range(0).tobytes()
         try:
             self._root = ElementTree.fromstring(text.lstrip())
         except (ElementTree.ParseError, LookupError, ValueError) as error:  # The last two: a bad encoding.

@@ -13,10 +13,11 @@ from stoker.cntk.options import Options
 from stoker.core.arrays import Array, offsets_of
 from stoker.core.seeds import EpochSeed
 from stoker.io.lines import read_text
-from stoker.source.base import Derived, Indexed, Source, table_of
+from stoker.source.base import Derived, Indexed, Source, table_of, traits_of
 from stoker.source.column import ones
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
+from stoker.source.traits import Traits
 
 CHUNK_BYTES = 32 << 20
 _CHUNK_FRAMES = 90_000
@@ -36,7 +37,7 @@ _MOST_DENSE_DIM = 1 << 24  # Short CTF samples are filled up, so no file size bo
 
 
 @dataclass(eq=False)
-class Part:
+class BundleMember:
     """A native source whose streams have their final names, and what else the bundler must know of it."""
 
     source: Source
@@ -53,7 +54,6 @@ class Part:
     sizes: str | None = None  # A stream without data, whose lengths count in place of the others'.
     steps: dict[str, list[Any]] = field(default_factory=dict)  # The transforms, applied after the join.
     ten_views: bool = False
-    varies: bool = False  # Whether its data may differ between sweeps, even without transforms.
 
 
 def inputs_of(options: Options) -> dict[str, Options]:
@@ -72,7 +72,7 @@ def precision(options: Options) -> Literal["float32", "float64"]:
 
 def renamed(source: Source, names: Mapping[str, str]) -> Source:
     """Return the streams that are the values of `names`, called by its keys."""
-    return Derived(partial(_select, names), source)
+    return Derived(partial(_select, names), source, Traits())
 
 
 def _select(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
@@ -89,7 +89,7 @@ def _shape(stream: Options, *, sparse: bool) -> tuple[int, ...]:
     return shape
 
 
-def text_format(options: Options) -> Iterator[Part]:
+def text_format(options: Options) -> Iterator[BundleMember]:
     from stoker.formats.ctf.source import is_field_name, read_ctf
 
     inputs = inputs_of(options)
@@ -121,7 +121,7 @@ def text_format(options: Options) -> Iterator[Part]:
     places = next(iter(table.columns.values())).places()
     assert places is not None
     chunks = _count_chunks(places.sizes, options.integer("chunkSizeInBytes", CHUNK_BYTES, least=1))
-    yield Part(source, inputs, chunks, shapes=shapes)
+    yield BundleMember(source, inputs, chunks, shapes=shapes)
 
 
 def _count_chunks(sizes: Array, chunk_bytes: int) -> int:
@@ -133,7 +133,7 @@ def _count_chunks(sizes: Array, chunk_bytes: int) -> int:
     return count
 
 
-def binary_format(options: Options) -> Iterator[Part]:
+def binary_format(options: Options) -> Iterator[BundleMember]:
     from stoker.formats.cbf.columns import CbfColumn
     from stoker.formats.cbf.source import read_cbf
 
@@ -153,11 +153,11 @@ def binary_format(options: Options) -> Iterator[Part]:
     assert isinstance(column, CbfColumn)
     counts, chunks = column.index.arrays.get("sizes", ones(len(table))), column.index.facts["chunks"]
     sizes = ArrayColumn(np.empty((int(counts.sum()), 0), np.float32), counts)
-    with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}))
-    yield Part(with_sizes, inputs, chunks, shapes=shapes, sizes=name)
+    with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}), reads=traits_of(source))
+    yield BundleMember(with_sizes, inputs, chunks, shapes=shapes, sizes=name)
 
 
-def htk_features(stream: Options) -> Part:
+def htk_features(stream: Options) -> BundleMember:
     from stoker.formats.htk import read_htk
     from stoker.transforms.features import Context
 
@@ -187,8 +187,8 @@ def _context(stream: Options) -> tuple[int, int]:
     raise stream.error("contextWindow must be an odd number of frames, or left:right", "contextWindow")
 
 
-def htk_labels(stream: Options) -> Part:
-    from stoker.formats.htk.labels import mlf_table
+def htk_labels(stream: Options) -> BundleMember:
+    from stoker.formats.htk.labels import read_mlf_with_boundaries
 
     stream.expect(INPUT, MLF)
     stream.choice("labelType", ("category",), "category")
@@ -196,11 +196,13 @@ def htk_labels(stream: Options) -> Part:
     classes = stream.integer(
         "dim" if own_dim or ("dim" in stream and "labelDim" not in stream) else "labelDim", least=1
     )
-    table = mlf_table(_label_files(stream), stream.text("labelMappingFile", "") or None, classes=classes)
-    part = _speech(Indexed(table), stream)
+    source = read_mlf_with_boundaries(
+        _label_files(stream), stream.text("labelMappingFile", "") or None, classes=classes
+    )
+    part = _speech(source, stream)
     if stream.flag("phoneBoundaries"):
         marks = f"{stream.name} boundaries"
-        part.source = renamed(Indexed(table), {stream.name: "data", marks: "boundaries"})
+        part.source = renamed(source, {stream.name: "data", marks: "boundaries"})
         part.boundaries = {stream.name: marks}
     return part
 
@@ -217,12 +219,14 @@ def _label_files(stream: Options) -> list[str]:
     return [os.fspath(file) for file in files]
 
 
-def _speech(source: Source, stream: Options, broadcast: Collection[str] = ()) -> Part:
+def _speech(source: Source, stream: Options, broadcast: Collection[str] = ()) -> BundleMember:
     chunks = int(table_of(source).counted("data")[1].sum()) // _CHUNK_FRAMES + 1
     source = renamed(source, {stream.name: "data"})
-    return Part(source, {stream.name: stream}, chunks, splits=True, text_keys=True, broadcast=broadcast)
+    return BundleMember(
+        source, {stream.name: stream}, chunks, splits=True, text_keys=True, broadcast=broadcast
+    )
 
 
-def each_input(open_stream: Callable[[Options], Part], options: Options) -> Iterator[Part]:
+def each_input(open_stream: Callable[[Options], BundleMember], options: Options) -> Iterator[BundleMember]:
     """Open each stream as a deserializer of its own."""
     return map(open_stream, inputs_of(options).values())
