@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 
 import lightning
 import numpy as np
@@ -47,14 +48,12 @@ class Model(lightning.LightningModule):
 
 class Scheduled(Model):
     def configure_optimizers(self):
-        assert (
-            self.trainer.estimated_stepping_batches > 0
-        )  # This opens the loader before its state is loaded.
+        assert self.trainer.estimated_stepping_batches > 0  # Opens the loader before its state is loaded.
         return super().configure_optimizers()
 
 
 class Data(lightning.LightningDataModule):
-    """As in docs/distributed.md."""
+    """It saves the state a second time, as some programs do."""
 
     def __init__(self, reader, sized=True):
         super().__init__()
@@ -107,13 +106,18 @@ def varying():
 
 CASES = {
     "plain": (reader, lambda r: [r], {}),
-    "validated": (reader, lambda r: [r, reader()], {}),
-    "validated mid-epoch": (reader, lambda r: [r, reader()], {"val_check_interval": 2}),
+    "validated": (varying, lambda r: [r, reader()], {}),
+    "validated mid-epoch": (varying, lambda r: [r, reader()], {"val_check_interval": 2}),
     "limited": (reader, lambda r: [r], {"limit_train_batches": 2}),
-    "workers": (reader, lambda r: [r.dataloader(workers=2)], {}),
-    "stream": (lambda: reader(make=stream), lambda r: [Data(r)], {}),
-    "scheduled": (reader, lambda r: [Data(r)], {"model": Scheduled}),
-    "varying": (varying, lambda r: [Data(r, sized=False)], {}),
+    "workers": (varying, lambda r: [r.dataloader(workers=2)], {}),
+    "sequential": (lambda: reader(make=stream), lambda r: [r], {"model": Scheduled, "max_steps": 99}),
+    "sequential, limited": (lambda: reader(make=stream), lambda r: [r, reader()], {"limit_train_batches": 2}),
+    "scheduled": (varying, lambda r: [r], {"model": Scheduled}),
+    "by steps": (varying, lambda r: [r], {"max_steps": 99}),
+    "by steps, validated": (varying, lambda r: [r, reader()], {"max_steps": 99}),
+    "accumulated": (varying, lambda r: [r], {"accumulate_grad_batches": 2}),
+    "reloaded": (varying, lambda r: [Data(r)], {"reload_dataloaders_every_n_epochs": 1}),
+    "unsized": (varying, lambda r: [Data(r, sized=False)], {}),
 }
 
 
@@ -129,32 +133,53 @@ def test_every_checkpoint_resumes_with_the_batches_that_were_due(case, tmp_path)
         assert resumed == due, path.name
 
 
-def test_epochs_of_unequal_length_are_pointed_out(caplog):
-    first, second = ([batch.ids for batch in source] for source in [varying()] * 2)
-    assert len(first) < len(second)
-    fit(varying())
-    assert "has 6 steps, but Lightning counts on 5" in caplog.text
+@pytest.mark.parametrize("seed", range(4))
+def test_epochs_of_unequal_length_are_whole_and_validated_once_each(seed):
+    def make(seed):
+        return reader(st.Sequences(max_frames=20), seed=seed)
+
+    model, due = (
+        fit(make(seed), make(seed + 1), max_epochs=5, num_sanity_val_steps=1),
+        expected(make(seed), 5),
+    )
+    assert len({sum(epoch == e for e, _ in due) for epoch in range(5)}) > 1 and model.trained == due
+    assert sorted(model.validated[-5 * len(LENGTHS) :]) == sorted(5 * list(corpus(LENGTHS).ids))
 
 
-def test_a_stream_loses_no_batch_to_lightnings_look_ahead(tmp_path, caplog):
-    due = fit(reader(make=stream), save_in=tmp_path, max_epochs=3).trained
-    assert fit(reader(make=stream), resume=tmp_path / "step4.ckpt", max_epochs=3).trained == due
-    assert fit(reader(make=stream), resume=tmp_path / "epoch0.ckpt", max_epochs=3).trained[6:] == due[6:]
-    assert "began epoch 1 with the order of epoch 0" in caplog.text
+@pytest.mark.parametrize("sized", [False, True])
+def test_more_ranks_can_take_over_in_the_middle_of_an_epoch(sized, tmp_path):
+    def data(**share):
+        return Data(reader(st.Sequences(1), **share), sized)
 
-
-def test_without_a_length_more_ranks_can_take_over_in_the_middle_of_an_epoch(tmp_path, caplog):
-    def resumed(rank, sized):
-        data = Data(reader(st.Sequences(1), rank=rank, world_size=3), sized)
-        return fit(data, resume=tmp_path / "step3.ckpt", max_epochs=1)
-
-    before = fit(Data(reader(st.Sequences(1)), sized=False), save_in=tmp_path, max_epochs=1).trained[:3]
-    models = [resumed(rank, sized=False) for rank in range(3)]
+    before = fit(data(), save_in=tmp_path, max_epochs=1).trained[:3]
+    models = [
+        fit(data(rank=rank, world_size=3), resume=tmp_path / "step3.ckpt", max_epochs=1) for rank in range(3)
+    ]
     after = [step for model in models for step in model.trained[3:]]
     assert sorted(key for _, [key] in before + after) == sorted(corpus(LENGTHS).ids)
-    assert all(len(model.validated) == len(LENGTHS) for model in models) and "counts on" not in caplog.text
-    resumed(0, sized=True)
-    assert "has 6 steps, but Lightning counts on 4" in caplog.text
+    assert all(len(model.validated) == len(LENGTHS) for model in models)
+
+
+def test_a_look_before_fit_costs_no_epoch():
+    next(iter(ours := varying()))
+    assert fit(ours).trained == expected(varying())
+
+
+def test_other_loaders_are_left_alone_and_the_callback_pickles():
+    batches = torch.utils.data.DataLoader(list(reader()), batch_size=None, collate_fn=lambda batch: batch)
+    trainer = fit(batches).trainer
+    assert trainer.train_dataloader is batches
+    [callback] = [callback for callback in trainer.callbacks if "Stoker" in callback.state_key]
+    assert type(pickle.loads(pickle.dumps(callback))) is type(callback)
+
+
+def test_the_processes_that_lightning_starts_get_the_length_that_the_first_got(monkeypatch):
+    alone = len(reader(st.Sequences(2)))
+    for name, value in {"WORLD_SIZE": "2", "LOCAL_RANK": "1", "NODE_RANK": "0", "MASTER_PORT": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert len(reader(st.Sequences(2))) == alone == 6
+    monkeypatch.delenv("NODE_RANK")
+    assert len(reader(st.Sequences(2))) == 3
 
 
 def test_a_new_trainer_goes_on_from_the_readers_own_epoch():
