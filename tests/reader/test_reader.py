@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -286,3 +287,104 @@ def test_to_cuda():
     moved = st.Reader(corpus(LENGTHS), st.Sequences(3), to="torch", device="cuda")
     for a, b in zip(st.Reader(corpus(LENGTHS), st.Sequences(3)), moved, strict=True):
         assert b["x"].data.is_cuda and np.array_equal(a["x"].data, b["x"].data.cpu())
+
+
+def two_ranks(**options):
+    return [
+        st.Reader(corpus(LENGTHS), st.Sequences(2), rank=rank, world_size=2, **options) for rank in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize("looks", [1, 3])
+def test_looks_on_one_rank_leave_no_trace(looks):
+    (ours, _), (plain, _) = two_ranks(), two_ranks()
+    for _ in range(3):
+        for _ in range(looks):
+            next(iter(ours))
+        assert bits(ours) == bits(plain) and ours.state_dict() == plain.state_dict()
+
+
+def test_a_look_costs_nothing_of_an_epoch_that_is_resumed():
+    whole, resumed = (st.Reader(corpus(LENGTHS), st.Sequences(2)) for _ in range(2))
+    due, state = bits(resumed), [whole.state_dict() for _ in whole][1]
+    for between in (lambda: None, lambda: resumed.set_epoch(0)):
+        resumed.load_state_dict(state)
+        next(iter(resumed)), between()
+        assert bits(resumed) == due[2:]
+
+
+def test_a_program_that_only_takes_first_batches_gets_new_ones():
+    reader, _ = two_ranks()
+    for _ in range(30):
+        next(iter(reader))
+    assert reader.epoch > 20
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("make", [corpus, stream])
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_steps_run_through_epochs_and_resume_anywhere(make, workers):
+    def new():
+        return st.Reader(make(LENGTHS), st.Sequences(max_frames=20), seed=3, rank=1, world_size=2)
+
+    plain, reader = new(), new()
+    due = [batch for _ in range(4) for batch in bits(plain)][:-1]
+    states, batches = [], []
+    for batch in reader.dataloader(workers).steps(len(due)):
+        states.append(reader.state_dict())
+        batches.append(batch)
+    assert bits(batches) == due and (reader.step, reader.epoch) == (len(due), 3)
+    assert list(reader.steps(3)) == [] and len(list(reader)) == 1
+    for done, state in enumerate(states, 1):
+        (resumed := new()).load_state_dict(state)
+        assert bits(resumed.steps(min(done + 1, len(due)))) + bits(resumed.steps(len(due))) == due[done:]
+
+
+def test_the_step_is_worked_out_after_a_jump():
+    plain, jumped = (st.Reader(corpus(LENGTHS), st.Sequences(max_frames=20), seed=3) for _ in range(2))
+    steps = sum(len(list(plain)) for _ in range(3))
+    jumped.set_epoch(3)
+    assert jumped.step == plain.step == steps and bits(jumped.steps(steps + 2)) == bits(plain)[:2]
+
+
+def test_steps_fill_the_next_epoch_before_this_one_ends():
+    reader = st.Reader(source := Counting(LENGTHS), st.Sequences(4), threads=1)
+    source.reads.clear()
+    batches = reader.steps(99)
+    assert len(list(itertools.islice(batches, len(reader)))) and reader.epoch == 0
+    deadline = time.monotonic() + 20
+    while len(source.reads) <= len(LENGTHS) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert len(source.reads) > len(LENGTHS)
+
+
+def test_jax_refuses_integers_that_it_would_wrap():
+    def read(value):
+        [batch] = st.Reader(st.from_arrays(x=[np.array([value])]), st.Sequences(1), to="jax")
+        return int(batch["x"].data[0, 0])
+
+    assert read(-(2**31)) == -(2**31)
+    with pytest.raises(st.StokerError, match="jax_enable_x64"):
+        read(2**31)
+
+
+def test_filling_threads_never_touch_cuda(monkeypatch):
+    import torch
+
+    threads, stream = set(), mock.MagicMock()
+
+    def noting(result=None):
+        return lambda *given, **_: threads.add(threading.current_thread()) or result or given[0]
+
+    for name, result in {
+        "device_count": 1,
+        "current_device": 1,
+        "Stream": stream,
+        "current_stream": stream,
+        "stream": stream,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, noting(result))
+    for name in "pin_memory", "to", "record_stream":
+        monkeypatch.setattr(torch.Tensor, name, noting())
+    reader = st.Reader(st.from_arrays(x=np.arange(8)), st.Sequences(2), to="torch", device="cuda", threads=2)
+    assert len(list(reader)) == stream.wait_stream.call_count == 4 and threads == {threading.current_thread()}

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import random
 
 import numpy as np
 import pytest
@@ -104,3 +105,24 @@ def test_a_reader_copied_into_workers_is_refused():
 
     with pytest.raises(TypeError, match="repeat records"):
         next(iter(DataLoader(Wrapped(), batch_size=None, num_workers=1)))
+
+
+def from_global_generators(x, rng):
+    import torch
+
+    return x * 0 + np.float32(torch.rand(1).item() + np.random.rand() + random.random())
+
+
+@pytest.mark.parametrize("packer", [st.Sequences(4), st.Truncated(3, 4)])
+def test_global_generators_follow_the_seed_the_epoch_and_the_step(packer):
+    def new(seed=0, rank=0):
+        source = corpus(LENGTHS[:12]).transform(x=from_global_generators)
+        return st.Reader(source, packer, seed=seed, rank=rank, world_size=2, shuffle=False)
+
+    def numbers(loader):
+        return [float(batch["x"].data[0, 0, 0]) for batch in loader]
+
+    first, second = (numbers(loader) for loader in [new().dataloader(1)] * 2)
+    assert numbers(new().dataloader(3)) == first
+    others = [*second, *numbers(new(seed=1).dataloader(1)), *numbers(new(rank=1).dataloader(1))]
+    assert not (set(first) - {0}) & set(others)

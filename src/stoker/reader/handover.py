@@ -1,4 +1,4 @@
-"""Handing batches to PyTorch and JAX. This runs on the filling threads."""
+"""Handing batches to PyTorch and JAX. Converting runs on the filling threads."""
 
 import warnings
 from collections.abc import Callable
@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from stoker.core.arrays import Array
 from stoker.core.batch import Batch
+from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.sparse import is_sparse
 
@@ -74,23 +76,19 @@ class _ToTorch(HandOver):
             self._stream = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
     def __call__(self, batch: Batch) -> Batch:
-        batch, stream = batch.map_arrays(self._convert), self._stream
-        if stream is None:
-            return batch
-        import torch
-
-        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-            batch = batch.pin_memory().to(stream.device, non_blocking=True)
-            # Only this thread waits for the copy, and it sleeps rather than spins.
-            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # type: ignore[no-untyped-call]
-        return batch
+        return batch.map_arrays(self._convert)
 
     def deliver(self, batch: Batch) -> Batch:
-        if self._stream is None:  # Other kinds of device may not be safe to use from several threads.
+        # Only the loop's thread touches the device: while a CUDA graph is captured, CUDA forbids other threads
+        # to allocate, pin or wait.
+        if self._stream is None:
             return batch if self.device is None else batch.to(self.device)
         import torch
 
         stream = torch.cuda.current_stream(self._stream.device)
+        with torch.cuda.stream(self._stream):
+            batch = batch.pin_memory().to(self._stream.device, non_blocking=True)
+        stream.wait_stream(self._stream)
 
         def lend(value: Any) -> None:
             """Keep the allocator from reusing the memory while the loop's stream still works on it."""
@@ -117,7 +115,16 @@ class _ToJax(HandOver):
             place = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
             return jax.device_put(value, place)
 
-        self._convert = _converter(put, lambda matrix: put(BCSR.from_scipy_sparse(matrix)))  # type: ignore[no-untyped-call]
+        def put_whole(array: Array) -> Any:
+            narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+            if array.dtype.kind in "iu" and narrow != array.dtype and (array.astype(narrow) != array).any():
+                raise StokerError(
+                    f"a batch has numbers from {array.min()} to {array.max()}, which JAX would wrap around in "
+                    f"{narrow}. Call jax.config.update('jax_enable_x64', True) first."
+                )
+            return put(array)
+
+        self._convert = _converter(put_whole, lambda matrix: put(BCSR.from_scipy_sparse(matrix)))  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ToJax, (self.device,)

@@ -125,6 +125,10 @@ class Reader:
         return self._resolved
 
     @property
+    def source(self) -> Source:
+        return self._epochs.source
+
+    @property
     def rank(self) -> int:
         return self._share.rank
 
