@@ -11,7 +11,7 @@ from benchmarks.harness import HERE, measure
 
 def describe(name, result):
     ours = result["stoker"]
-    extra = {key: value for key, value in ours.items() if key not in ("seconds", "memory_mb", "work")}
+    extra = {key: value for key, value in ours.items() if key not in ("seconds", "memory_mb", "work", "range")}
     line = f"{name}: stoker {ours['seconds']:.3f} s, {ours['memory_mb']:.0f} MB {extra or ''}"
     for peer, theirs in result["peers"].items():
         ratio = theirs["seconds"] / ours["seconds"]
@@ -22,7 +22,7 @@ def describe(name, result):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help="suites, or prefixes of SUITE/JOB (default: all)")
-    parser.add_argument("--repeats", type=int, default=2, help="runs of stoker and of the fastest peer")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of stoker and of the fastest peer")
     parser.add_argument("--no-peers", action="store_true", help="time stoker alone")
     parser.add_argument("--prepare", action="store_true", help="only make the data")
     parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")

@@ -106,22 +106,34 @@ def run_once(contender):
         return contender.run(dict(env, STOKER_CACHE=empty))
 
 
+def median(results):
+    """Return the run of median time, with the range of all."""
+    results = sorted(results, key=lambda result: result["seconds"])
+    return {**results[len(results) // 2], "range": [results[0]["seconds"], results[-1]["seconds"]]}
+
+
 def measure(job, repeats, peers=True):
-    """Return the job's figures. Every peer runs once; then stoker and the fastest take turns, and their best count."""
-
-    def best(*results):
-        return min(results, key=lambda result: result["seconds"])
-
+    """Return the job's figures. Every peer runs once; then stoker and the fastest take turns, and medians count."""
     if job.prepare:
         job.prepare()
     reading = min(reading_time(job.inputs) for _ in range(2)) if job.inputs else None
-    ours = run_once(job.stoker)
-    theirs = {name: run_once(peer) for name, peer in job.peers.items() if peers}
-    for name, result in theirs.items():
-        if result.get("work") != ours.get("work"):
-            raise RuntimeError(f"{job.name}: stoker did {ours.get('work')}, but {name} {result.get('work')}")
+    ours = [run_once(job.stoker)]
+    theirs = {name: [run_once(peer)] for name, peer in job.peers.items() if peers}
+    for name, [result] in theirs.items():
+        if result.get("work") != ours[0].get("work"):
+            raise RuntimeError(
+                f"{job.name}: stoker did {ours[0].get('work')}, but {name} {result.get('work')}"
+            )
+    fastest = min(theirs, key=lambda name: theirs[name][0]["seconds"], default=None)
     for _ in range(repeats - 1):
-        ours = best(ours, run_once(job.stoker))
-        if fastest := min(theirs, key=lambda name: theirs[name]["seconds"], default=None):
-            theirs[fastest] = best(theirs[fastest], run_once(job.peers[fastest]))
-    return {"title": job.title, "target": job.target, "reading": reading, "stoker": ours, "peers": theirs}
+        ours.append(run_once(job.stoker))
+        if fastest:
+            theirs[fastest].append(run_once(job.peers[fastest]))
+    medians = {name: median(results) for name, results in theirs.items()}
+    return {
+        "title": job.title,
+        "target": job.target,
+        "reading": reading,
+        "stoker": median(ours),
+        "peers": medians,
+    }

@@ -12,6 +12,7 @@ from benchmarks.harness import HERE
 RESULTS = HERE / "results.json"
 PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/performance.svg"
 
+WIDE = 1.25  # The range of the runs is shown if the slowest took this many times as long as the fastest.
 SUITES = {
     "kaldi": "Kaldi tables",
     "features": "Feature transforms and HTK files",
@@ -65,9 +66,13 @@ def _seconds(value):
 
 
 def _figures(result):
-    extra = {key: value for key, value in result.items() if key not in ("seconds", "memory_mb", "work")}
+    extra = {
+        key: value for key, value in result.items() if key not in ("seconds", "memory_mb", "work", "range")
+    }
     notes = "".join(f"; {key.replace('_', ' ')} {value:.3g}" for key, value in extra.items())
-    return f"{_seconds(result['seconds'])}, {result['memory_mb']:.0f} MB{notes}"
+    low, high = result["range"]
+    spread = f" ({low:.2g}-{high:.2g})" if high > WIDE * low and high > 0.1 else ""
+    return f"{_seconds(result['seconds'])}{spread}, {result['memory_mb']:.0f} MB{notes}"
 
 
 def _row(result):
