@@ -318,3 +318,49 @@ def test_from_data_delivers_a_long_sequence_and_resumes():
     other.restore_from_checkpoint(source.get_checkpoint_state())
     seen = [(rows(m), stream(m, "y").shape, stream(m).end_of_sweep) for m in drain(other, 3)]
     assert seen == [([[7] * 7], (1, 1), False), ([[1], [1]], (2, 1), True), ([[2, 2]], (1, 1), True)]
+
+
+class Counting(io.UserMinibatchSource):
+    def __init__(self, value, sequences, samples):
+        self.given = value, sequences, samples
+        super().__init__()
+
+    def stream_infos(self):
+        return [io.StreamInformation("x", 0, "dense", np.float32, (2,))]
+
+    def next_minibatch(self, num_samples, number_of_workers=1, worker_rank=0, device=None):
+        return {self.streams.x: io.MinibatchData(*self.given, sweep_end=True)}
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_user_minibatch_source_makes_its_own_data(sparse):
+    from scipy.sparse import csr_matrix
+
+    given = [np.array([[1, 0], [0, 2]]), np.array([[3, 0]])]
+    source = Counting([csr_matrix(rows) for rows in given] if sparse else given, 2, 3)
+    data = source.next_minibatch(3)[source["x"]]
+    assert data.asarray().tolist() == [[[1, 0], [0, 2]], [[3, 0], [0, 0]]] and data.is_sparse == sparse
+    assert data.mask.tolist() == [[2, 1], [2, 0]] and data.end_of_sweep and data.num_samples == 3
+    assert not source.is_infinite() and source.get_checkpoint_state() == {}
+    source.restore_from_checkpoint({})
+    with pytest.raises(NotImplementedError, match="Counting must define"):
+        source.restore_from_checkpoint({"at": 3})
+
+
+def test_minibatch_data_of_one_array():
+    assert io.MinibatchData(np.ones((4, 2)), 4, 4, False).shape == (4, 2)
+    assert io.MinibatchData(np.ones((4, 3, 2)), 4, 12, False).mask.tolist() == [[2, 1, 1]] * 4
+    with pytest.raises(ValueError, match="4 sequences and 12 samples, not 4 and 9"):
+        io.MinibatchData(np.ones((4, 3, 2)), 4, 9, False)
+    assert isinstance(io.MinibatchSourceFromData({"x": np.ones(2)}), io.UserMinibatchSource)
+
+
+@pytest.mark.parametrize("crop", ["randomside", "multiview10"])
+def test_images_with_one_key_get_their_own_random_numbers(tmp_path, crop):
+    write_images(tmp_path, [(9, 9)])
+    steps = [io.transforms.crop(crop, crop_size=2), io.transforms.color(contrast_radius=0.5)]
+    listing = write(tmp_path / "map.txt", "same\t.../0.png\t0\n" * 8)
+    deserializer = io.ImageDeserializer(listing, {"x": io.StreamDef("image", transforms=steps)})
+    source = io.MinibatchSource(deserializer, max_sweeps=2)
+    images = [image.tobytes() for minibatch in drain(source, 16) for image in stream(minibatch).asarray()]
+    assert len(set(images)) == len(images) >= 16

@@ -1,6 +1,7 @@
 """BrainScript's syntax, and reading what a config describes."""
 
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import stoker
 from stoker import StokerError
 from stoker import cntk as io
 from stoker.cntk.brainscript import parse
-from stoker.cntk.config import open_config
+from stoker.cntk.config import ConfiguredReader
+from stoker.source.base import files_of
 from tests.cntk.making import STATES, rows, stream, text, values, write, write_images, write_speech
 
 NETWORK = """
@@ -89,7 +91,7 @@ def test_arrays_and_booleans():
         ("reader = [ truncated = true; deserializers = () ]", "truncationLength is missing"),
         ("reader = [ deserializers = [ type = ImageDeserialiser ] ]", "Did you mean 'ImageDeserializer'"),
         ("reader = [ readerType = HTKMLFReader; truncated = true ]", "needs frameMode = false"),
-        ("a = [ reader = [] ]; b = [ reader = [] ]", "several readers.* a, b"),
+        ("a = [ reader = [] ]; b = [ reader = [] ]", "several readers.* a.reader, b.reader"),
         ("a = 1", "no reader"),
         ("a = " + "(" * 65 + ")" * 65, "nested"),
         ("#" * 2**20 + "\n", "at most"),
@@ -163,8 +165,8 @@ def test_the_older_speech_reader(load, tmp_path):
         "randomize = none; frameMode = false; truncated = true; nbruttsineachrecurrentiter = 2:9"
     ).next_minibatch(2)
     assert rows(slots) == [[0, 1], [100], [200]] and slots.slots.tolist() == [0, 1, 1]
-    opened = open_config(tmp_path / "a.cntk")
-    assert opened.source["u2"]["y"].tolist() == [4, 5] and not opened.frame_mode
+    opened = ConfiguredReader(tmp_path / "a.cntk")
+    assert opened.source()["u2"]["y"].tolist() == [4, 5] and not opened.settings.frame_mode
 
 
 @pytest.mark.parametrize(("window", "first"), [("3", [0, 0, 1]), ("0:2", [0, 1, 2])])
@@ -279,3 +281,160 @@ def test_sizes_that_would_exhaust_memory_are_refused(load, old, new):
 def test_a_text_stream_that_cannot_exist_is_refused_with_its_line(load, stated, problem):
     with pytest.raises(StokerError, match=f"line 2.*{problem}"):
         load(f"reader = [ deserializers = ( {TEXT.replace('dim = 1', stated)} ) ]")
+
+
+def numbered_reader(number):
+    return f"[ readerType = CNTKTextFormatReader; file = $ConfigDir$/x.ctf; input = [ r{number} = $x$ ] ]"
+
+
+READERS = f"""x = [ alias = x; dim = 1; format = dense ]; loop = [ again = $loop$ ]
+    Train = {{ {NETWORK}
+        reader = {numbered_reader(1)}; cvReader = {numbered_reader(2)} }}
+    test = [ reader = {numbered_reader(3)}; inner = [ held_out = {numbered_reader(4)} ] ]"""
+
+
+@pytest.mark.parametrize(
+    ("section", "number"),
+    [
+        ("train", 1),
+        ("Train.reader", 1),
+        ("train.cvReader", 2),
+        ("TRAIN/cvreader", 2),
+        ("cvReader", 2),
+        ("test", 3),
+        ("test.inner.held_out", 4),
+        ("held_out", 4),
+    ],
+)
+def test_any_reader_can_be_chosen_by_its_path(load, section, number):
+    assert list(load(READERS, section).streams) == [f"r{number}"]
+
+
+def test_a_path_that_names_no_one_reader_lists_them(load):
+    with pytest.raises(StokerError, match=r"no reader 'test.cvReader'; name one of .*Train.cvReader"):
+        load(READERS, "test.cvReader")
+    for section in (None, "reader"):
+        with pytest.raises(StokerError, match=r"several readers; name one of Train.reader, test.reader"):
+            load(READERS, section)
+
+
+def test_a_reader_beside_its_cv_reader_needs_no_section(load):
+    content = f"x = [ alias = x; dim = 1; format = dense ]; t = [ reader = {numbered_reader(1)}"
+    assert list(load(f"{content}; cvReader = {numbered_reader(2)} ]").streams) == ["r1"]
+
+
+@pytest.mark.parametrize("streams", ["y = []", "y = []; z = []"])
+def test_options_of_streams_may_stand_on_their_deserializer(load, tmp_path, caplog, streams):
+    write(tmp_path / "y.ctf", "0 |y 1 |z 1\n1 |y 1 |z 1\n2 |y 1 |z 1\n")
+    source = load(f"""reader = [ randomize = false; deserializers = ( {TEXT} :
+        [ type = CNTKTextFormatDeserializer; file = $ConfigDir$/y.ctf; definesMBSize = true
+          dim = 1; format = dense; input = [ {streams} ] ] ) ]""")
+    assert rows(source.next_minibatch(3)) == [[0, 1, 2], [100], [200, 201]] and not caplog.records
+
+
+@pytest.mark.parametrize("empty", ["", '""', '" "', "$Nothing$"])
+@pytest.mark.parametrize(
+    ("option", "reader"),
+    [
+        ("file", "readerType = CNTKTextFormatReader; input = [ x = [ dim = 1; format = dense ] ]\n @"),
+        ("file", "readerType = CNTKBinaryReader\n @"),
+        ("file", "readerType = ImageReader; x = [ width = 1; height = 1; channels = 3 ]\n @"),
+        ("scpFile", "readerType = HTKMLFReader; x = [ dim = 1\n @ ]"),
+        ("mlfFile", "readerType = HTKMLFReader; y = [ labelDim = 1\n @ ]"),
+        ("mlfFileList", "readerType = HTKMLFReader; y = [ labelDim = 1\n @ ]"),
+        ("rx", "readerType = Kaldi2Reader; x = [ dim = 1; scpFile = counts\n @ ]"),
+    ],
+)
+def test_an_empty_path_names_its_option_and_line(load, option, reader, empty):
+    with pytest.raises(StokerError, match=rf"a\.cntk, line 2: .*{option} is empty"):
+        load(f"reader = [ {reader.replace('@', f'{option} = {empty}')} ]", Nothing="")
+
+
+@pytest.mark.parametrize(
+    ("block", "advice"),
+    [
+        ("readerType = UCIFastReader", "no UCIFastReader.*uci2ctf.*CNTKTextFormatReader"),
+        ("readerType = LMSequenceReader", "no LMSequenceReader.*txt2ctf"),
+        ("readerType = LibSVMBinaryReader", "no LibSVMBinaryReader.*sparse"),
+        ("deserializers = ( [ type = LatticeDeserializer ] )", "no LatticeDeserializer.*read_egs"),
+        ("deserializers = ( [ type = HTKMLFBinaryDeserializer ] )", "Use HTKMLFDeserializer"),
+    ],
+)
+def test_what_is_not_provided_is_refused_by_name(load, block, advice):
+    with pytest.raises(StokerError, match=f"line 2: .*{advice}"):
+        load(f"reader = [\n {block} ]")
+
+
+KALDI = """reader = [ readerType = Kaldi2Reader; readMethod = blockRandomize; randomize = none; frameMode = false
+    x = [ dim = 3; scpFile = counts; rx = feats; featureTransform = NO_FEATURE_TRANSFORM ]
+    y = [ mlfFile = labels; labelDim = 3; labelMappingFile = mapping ] ]"""
+KALDI_FILES = {
+    "feats.ark": "a [\n 1\n 2 ]\nunlisted [\n 9 ]\nb [\n 3\n 4\n 5 ]\n",
+    "post.ark": "a [ 7 1 ] [ 0 1 ] \nb [ 4 1 ] [ 4 1 ] [ 7 1 ] \n",
+    "ali.ark": "a 7 0\nb 4 4 7\n",
+    "counts": "b 3 \r\na 2 \r\n",
+    "feats": "ark:feats.ark\n",
+    "labels": "ark:post.ark\n",
+    "mapping": "7\n4\n0\n",
+}
+
+
+@pytest.fixture
+def kaldi(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def opened(files, config=KALDI, **options):
+        for name, content in (KALDI_FILES | files).items():
+            write(tmp_path / name, content)
+        return load(config, **options)
+
+    return opened
+
+
+@pytest.mark.parametrize("labels", ["ark:post.ark", "ark:ali.ark", "ark:cat post.ark |"])
+def test_the_kaldi_reader(kaldi, labels, caplog):
+    minibatch = kaldi({"labels": labels}, allow_commands="|" in labels).next_minibatch(5)
+    assert minibatch.ids == ["b", "a"] and not caplog.records
+    assert rows(minibatch) == [[3, 3, 4, 3, 4, 5, 4, 5, 5], [1, 1, 2, 1, 2, 2]]
+    assert minibatch.to_torch()["y"].data.tolist() == [[1, 1, 0], [0, 2, -100]]
+    shuffled = KALDI.replace("randomize = none; frameMode = false", "")
+    x, y = kaldi({"labels": labels}, shuffled, allow_commands=True).next_minibatch(5).values()
+    pairs = zip(x.asarray()[:, 0, 1].tolist(), y.asarray()[:, 0].argmax(1).tolist(), strict=True)
+    assert sorted(pairs) == [(1, 0), (2, 2), (3, 1), (4, 1), (5, 0)]
+
+
+@pytest.mark.parametrize(
+    ("files", "problem"),
+    [
+        ({"labels": "ark:touch ran |"}, "line 3: .*allow_commands=True"),
+        ({"labels": "ark:touch ran |\x0c\xa0"}, "line 3: .*allow_commands=True"),
+        ({"counts": "c 3"}, "key 'c'.*lacks this key"),
+        ({"counts": "b 4"}, "key 'b'.*frames, 3, but found '4'"),
+        ({"mapping": "7\n4\n"}, "key 'a'.*label 0 is not among"),
+        ({"post.ark": "a [ 7 0.5 0 0.5 ] [ 0 1 ] \nb [ 4 1 ] [ 4 1 ] [ 7 1 ] \n"}, "key 'a'.*single label"),
+    ],
+)
+def test_the_kaldi_reader_refuses(kaldi, files, problem):
+    with pytest.raises(StokerError, match=problem):
+        kaldi(files).next_minibatch(5)
+    assert not os.path.exists("ran")
+
+
+def test_a_feature_transform_is_never_passed_over(kaldi):
+    with pytest.raises(StokerError, match=r"line 2: .*nnet-forward"):
+        kaldi({}, KALDI.replace("NO_FEATURE_TRANSFORM", "final.feature_transform"))
+
+
+def test_a_config_tells_all_its_files(kaldi, load, tmp_path):
+    def names():
+        return {os.path.basename(path) for path in files_of(ConfiguredReader("a.cntk").source())}
+
+    kaldi({})
+    assert names() == {"a.cntk", *KALDI_FILES} - {"ali.ark"}
+    write(tmp_path / "list", "a.mlf")
+    load(
+        f"reader = [ readerType = HTKMLFReader {SPEECH.replace('$ConfigDir$/a.mlf', 'list')} ]".replace(
+            "mlfFile", "mlfFileList"
+        )
+    )
+    assert names() == {"a.cntk", "a.scp", "a.htk", "list", "a.mlf", "states"}

@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from stoker.cntk import images, members
+from stoker.cntk import images, members, speech
 from stoker.cntk.custom import Types, custom_source
 from stoker.cntk.members import BundleMember
 from stoker.cntk.minibatch import StreamForm, StreamInformation
@@ -28,13 +28,19 @@ from stoker.source.traits import Traits
 
 log = logging.getLogger("stoker")
 
-_BUILT_IN: dict[str, tuple[Callable[[Options], Iterator[BundleMember]], Sequence[str]]] = {
-    "CNTKTextFormatDeserializer": (members.text_format, members.CTF),
-    "CNTKBinaryFormatDeserializer": (members.binary_format, ("file",)),
-    "HTKFeatureDeserializer": (partial(members.each_input, members.htk_features), members.HTK),
-    "HTKMLFDeserializer": (partial(members.each_input, members.htk_labels), members.MLF),
+# What any deserializer may have. Most cannot change what is read, and the last are for all its streams.
+DESERIALIZER = (
+    "type", "module", "input", "maxErrors", "precision", "frameMode", "verbosity", "traceLevel", "cacheIndex",
+    "keepDataInMemory", "hashSequenceKeys", "multiThreadedDeserialization", "definesMBSize", "maxSequenceLength",
+)  # fmt: skip
+OPTIONS_OF = {
+    "CNTKTextFormatDeserializer": (*members.CTF, *members.FIELD),
+    "CNTKBinaryFormatDeserializer": ("file",),
+    "HTKFeatureDeserializer": speech.HTK,
+    "HTKMLFDeserializer": speech.MLF,
+    "ImageDeserializer": images.IMAGES,
+    "Base64ImageDeserializer": images.IMAGES,
 }
-_IMAGES = {"ImageDeserializer": False, "Base64ImageDeserializer": True}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +68,16 @@ class Bundle:
         return replace(table, columns={name: table.columns[name] for name in names}), sizes
 
 
-def open_deserializer(options: Options, types: Types) -> Iterator[BundleMember]:
-    kind = options.kind([*_BUILT_IN, *_IMAGES, *types])
-    if kind in types:
-        return custom_source(types[kind], options)
-    if kind in _IMAGES:
-        options.expect(members.DESERIALIZER, images.IMAGES)
-        return images.image_files(options, types, base64=_IMAGES[kind])
-    open_parts, known = _BUILT_IN[kind]
-    options.expect(members.DESERIALIZER, known)
-    return open_parts(options)
+def open_deserializer(options: Options, types: Types) -> list[BundleMember]:
+    if (kind := options.kind([*OPTIONS_OF, *types])) in types:
+        return [custom_source(types[kind], options)]
+    options.expect(DESERIALIZER, OPTIONS_OF[kind])
+    if kind.startswith("HTK"):  # Each stream is a deserializer of its own.
+        open_stream = speech.htk_labels if "MLF" in kind else speech.htk_features
+        return [open_stream(stream) for stream in members.inputs_of(options).values()]
+    if "Image" in kind:
+        return [images.image_files(options, types, base64="Base64" in kind)]
+    return [members.text_format(options) if "Text" in kind else members.binary_format(options)]
 
 
 def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, frame_mode: bool) -> Bundle:
@@ -85,7 +91,8 @@ def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, fra
         raise reader.error("phoneBoundaries cannot be combined with frame mode")
     inputs = {name: stream for part in opened for name, stream in part.inputs.items()}
     defining = [name for name, stream in inputs.items() if stream.flag("definesMBSize")]
-    if len(defining) > 1:
+    # Streams that have it from one block around them count together.
+    if len({id(entry.owner) for name in defining if (entry := inputs[name].find("definesMBSize"))}) > 1:
         raise reader.error(f"only one stream can define the minibatch size, but {defining} all do")
 
     source = _joined(
@@ -122,8 +129,8 @@ def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, fra
                 timed = table.columns[name].stream.timed and not frame_mode
                 forms[name] = StreamForm(info, timed, one_hot, part.boundaries.get(name), dtype=info.dtype)
     counted = [name for part in opened for name in ([part.sizes] if part.sizes else part.source.streams)]
-    counted = [name for name in counted if table.columns[name].lengths is not None]
-    return Bundle(source, forms, defining or counted, opened[0].chunks)
+    counted = [name for name in defining or counted if table.columns[name].lengths is not None]
+    return Bundle(source, forms, counted, opened[0].chunks)
 
 
 def _joined(opened: Sequence[BundleMember], numeric: bool) -> Source:

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from stoker.cntk import brainscript, images, members
-from stoker.cntk.bundle import Bundle, bundle, open_deserializer
+from stoker.cntk import brainscript, images, members, speech
+from stoker.cntk.bundle import DESERIALIZER, OPTIONS_OF, Bundle, bundle, open_deserializer
 from stoker.cntk.custom import Types, custom_source
 from stoker.cntk.members import BundleMember
 from stoker.cntk.options import OptionError, Options
@@ -21,91 +22,151 @@ log = logging.getLogger("stoker")
 
 _MOST_TRUNCATION = 4096  # Each piece is padded to it, so short sequences take memory by its square.
 _MOST_SLOTS = 1 << 16
+_MOST_BLOCKS, _MOST_DEPTH = 1000, 4  # Searched for readers. A block may hold itself, through a variable.
 _READER = (
-    "randomize", "randomizationSeed", "randomizationWindow", "sampleBasedRandomizationWindow", "frameMode",
-    "truncated", "truncationLength", "maxErrors", "precision", "useNumericSequenceKeys", "verbosity",
-    "traceLevel", "multiThreadedDeserialization", "cacheIndex", "hashSequenceKeys", "keepDataInMemory",
-    "module", "prefetch", "numCPUThreads", "miniBatchMode", "nbruttsineachrecurrentiter",
-    "useMersenneTwisterRand", "minimizeReaderMemoryFootprint",
+    "randomize", "randomizationSeed", "randomizationWindow", "sampleBasedRandomizationWindow", "truncated",
+    "truncationLength", "useNumericSequenceKeys", "prefetch", "numCPUThreads", "miniBatchMode", "readerType",
+    "nbruttsineachrecurrentiter", "useMersenneTwisterRand", "minimizeReaderMemoryFootprint", *DESERIALIZER,
 )  # fmt: skip
-_TEXT, _BINARY, _IMAGE = "CNTKTextFormatReader", "CNTKBinaryReader", "ImageReader"
-_SPEECH = ("HTKMLFReader", "HTKDeserializers")
+_TEXT, _BINARY, _IMAGE, _KALDI = "CNTKTextFormatReader", "CNTKBinaryReader", "ImageReader", "Kaldi2Reader"
+_SPEECH = ("HTKMLFReader", "HTKDeserializers", _KALDI)
 _METHODS = ("blockRandomize", "rollingWindow", "none")
 _LEVELS = (logging.WARNING, logging.INFO, logging.DEBUG)
 
 
 def from_config(
-    path: str | os.PathLike[str], section: str | None = None, *, types: Types | None = None, **variables: Any
+    path: str | os.PathLike[str],
+    section: str | None = None,
+    *,
+    types: Types | None = None,
+    allow_commands: bool = False,
+    **variables: Any,
 ) -> MinibatchSource:
-    """Return a source, which never ends, for the `reader` block of a CNTK config.
+    """Return a source, which never ends, for a reader block of a CNTK config.
 
-    `section` names the top-level block that holds the reader, if there are several. `variables` override
-    top-level names, as CNTK's command line does. `types` maps further values of `type` to your own sources
-    and transforms, or to functions that make them from the block's options.
+    If there are several, `section` is the path of one, such as "train.cvReader", or of the block that holds
+    the `reader`. `variables` override top-level names, as CNTK's command line does. `types` maps further
+    values of `type` to your own sources and transforms, or to functions that make them from the block's
+    options. `allow_commands` lets `Kaldi2Reader` run the pipes that its files name.
     """
-    reader = find_reader(Path(path), section, variables)
-    kind, settings = _kind_and_settings(reader, types or {})
+    reader = ConfiguredReader(path, section, variables, types=types, allow_commands=allow_commands)
     source = MinibatchSource.__new__(MinibatchSource)
-    source._start(lambda: FileSweeps(_bundle(reader, kind, types or {}, settings), settings), settings)
+    source._start(lambda: FileSweeps(reader.bundle(), reader.settings), reader.settings)
     return source
 
 
-class Opened(NamedTuple):
-    """The data of a config as a native source, and how the config reads it."""
+class ConfiguredReader:
+    """One reader block. `kind` is its older `readerType`, or "" if it lists deserializers."""
 
-    source: Source
-    frame_mode: bool
-    truncation_length: int  # 0 unless it is truncated to a stated length.
-    randomize: bool
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        section: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        types: Types | None = None,
+        allow_commands: bool = False,
+    ) -> None:
+        text = read_text(path, 4 * brainscript.MOST_CHARACTERS + 4)
+        top = brainscript.parse(
+            text, str(path), {"ConfigDir": Path(path).absolute().parent, **(variables or {})}
+        )
+        self._types, self._allow_commands = types or {}, allow_commands
+        self._block = reader = _find_reader(top, section)
+        if "verbosity" in reader:
+            log.setLevel(_LEVELS[min(reader.integer("verbosity"), 2)])
+        self.kind = ""
+        if not reader.owns("deserializers") and "readerType" in reader:
+            self.kind = reader.choice("readerType", (_TEXT, _BINARY, _IMAGE, *_SPEECH, *self._types))
+        self.settings = _settings(reader, self.kind)
+
+    def source(self) -> Source:
+        """Return the data as a native source."""
+        joined = self.bundle()
+        return members.renamed(joined.source, {name: name for name in joined.forms}, reads=self._block.file)
+
+    def bundle(self) -> Bundle:
+        reader = self._block
+        if not (opened := self._members()):
+            raise reader.error("the reader has no streams")
+        joined = bundle(opened, reader, self._types, frame_mode=self.settings.frame_mode)
+        log.info("%s, line %s: %r", reader.file, reader.line, joined.source)
+        return joined
+
+    def _members(self) -> list[BundleMember]:
+        """Open the deserializers, or what an older `readerType` stands for."""
+        reader, kind, types = self._block, self.kind, self._types
+        if not kind:
+            reader.expect(_READER, ["deserializers"], *OPTIONS_OF.values())
+            return [
+                each for block in reader.blocks("deserializers") for each in open_deserializer(block, types)
+            ]
+        if kind in types:
+            return [custom_source(types[kind], reader)]
+        if kind in (_TEXT, _BINARY):
+            reader.expect(_READER, members.CTF, members.FIELD)
+            return [members.text_format(reader) if kind == _TEXT else members.binary_format(reader)]
+        if kind == _IMAGE:
+            return [_image_reader(reader)]
+        blocks = reader.children()
+        features = [block for block in blocks if block.owns("scpFile")]
+        labels = [b for b in blocks if not b.owns("scpFile") and (b.owns("mlfFile") or b.owns("mlfFileList"))]
+        streams = [block.name for block in features + labels]
+        known = speech.KALDI if kind == _KALDI else speech.HTK
+        reader.expect(_READER, ["readMethod", "pageFilePath"], known, speech.MLF, streams)
+        if kind != _KALDI:
+            return [*map(speech.htk_features, features), *map(speech.htk_labels, labels)]
+        opened = [speech.kaldi_features(block, self._allow_commands) for block in features]
+        return opened + [speech.kaldi_labels(block, self._allow_commands) for block in labels]
 
 
-def open_config(
-    path: str | os.PathLike[str], section: str | None = None, variables: Mapping[str, Any] | None = None
-) -> Opened:
-    reader = find_reader(Path(path), section, variables or {})
-    kind, settings = _kind_and_settings(reader, {})
-    joined = _bundle(reader, kind, {}, settings)
-    source = members.renamed(joined.source, {name: name for name in joined.forms})
-    return Opened(source, settings.frame_mode, settings.truncation_length, settings.randomize)
+def open_config(path: str, section: str | None = None) -> Any:
+    from types import SimpleNamespace
+
+    reader = ConfiguredReader(path, section)
+    return SimpleNamespace(source=reader.source(), **vars(reader.settings))
 
 
-def _kind_and_settings(reader: Options, types: Types) -> tuple[str, SourceSettings]:
-    """Return the older `readerType`, or "" if the reader lists deserializers, and its settings."""
-    if "verbosity" in reader:
-        log.setLevel(_LEVELS[min(reader.integer("verbosity"), 2)])
-    kind = ""
-    if not reader.owns("deserializers") and "readerType" in reader:
-        kind = reader.choice("readerType", (_TEXT, _BINARY, _IMAGE, *_SPEECH, *types))
-    return kind, _settings(reader, kind)
-
-
-def _bundle(reader: Options, kind: str, types: Types, settings: SourceSettings) -> Bundle:
-    opened = list(_members(reader, kind, types))
-    if not opened:
-        raise reader.error("the reader has no streams")
-    joined = bundle(opened, reader, types, frame_mode=settings.frame_mode)
-    log.info("%s, line %s: %r", reader.file, reader.line, joined.source)
-    return joined
-
-
-def find_reader(path: Path, section: str | None, variables: Mapping[str, Any]) -> Options:
-    """Return the `reader` block of a config file."""
-    text = read_text(path, 4 * brainscript.MOST_CHARACTERS + 4)
-    top = brainscript.parse(text, str(path), {"ConfigDir": path.absolute().parent, **variables})
+def _find_reader(top: Options, section: str | None) -> Options:
     top.check_syntax()
     if section is None and top.owns("reader"):
         return top.block("reader")
-    holders = {block.name: block for block in top.children() if block.owns("reader")}
-    if section is None and len(holders) == 1:
-        [section] = holders
-    if section is None or not top.owns(section):
-        if not holders:
-            raise OptionError("there is no reader block" + f" in {section!r}" * bool(section), file=top.file)
-        problem = "there are several readers" if section is None else f"there is no block {section!r}"
-        raise OptionError(f"{problem}; name one of the sections {', '.join(holders)}", file=top.file)
-    holder = top.block(section)
+    readers = dict(_readers_in(top))
+    wanted = "reader" if section is None else re.sub("[/:]", ".", section.lower())
+    paths = (
+        [path for path in readers if path.lower() == f"{wanted}.reader"]
+        or [path for path in readers if path.lower() == wanted]
+        or [path for path in readers if path.lower().endswith(f".{wanted}")]
+    )
+    if not paths and section is not None and top.owns(section):  # It has the reader of the top level.
+        return top.block(section).block("reader")
+    paths = paths or list(readers) * (section is None)
+    if (
+        len(paths := [path for path in paths if path.count(".") == paths[0].count(".")]) != 1
+    ):  # The outermost.
+        problem = (
+            "there are several readers" if paths else "there is no reader" + f" {section!r}" * bool(section)
+        )
+        raise OptionError(
+            problem + f"; name one of {', '.join(paths or readers)}" * bool(readers), file=top.file
+        )
+    holder, name = readers[paths[0]]
     holder.check_syntax()
-    return holder.block("reader")
+    return holder.block(name)
+
+
+def _readers_in(top: Options) -> Iterator[tuple[str, tuple[Options, str]]]:
+    """Yield the path of each reader, with the block that holds it and its name there."""
+    queue = [("", top)]
+    for path, holder in queue:
+        yield from (
+            (path + name, (holder, name)) for name in holder if name.lower() in ("reader", "cvreader")
+        )
+        for block in holder.children():
+            if block.owns("readerType") or block.owns("deserializers"):
+                yield path + block.name, (holder, block.name)
+            if path.count(".") < _MOST_DEPTH and len(queue) < _MOST_BLOCKS:
+                queue.append((f"{path}{block.name}.", block))
 
 
 def _settings(reader: Options, kind: str) -> SourceSettings:
@@ -116,9 +177,8 @@ def _settings(reader: Options, kind: str) -> SourceSettings:
         raise reader.error("truncated needs frameMode = false", "truncated")
     length = slots = 0
     if truncated and kind in _SPEECH and not reader.integer("truncationLength", 0):
-        slots = next(
-            iter(reader.integers("nbruttsineachrecurrentiter", 1, least=1, most=_MOST_SLOTS)), 1
-        )  # One for each epoch.
+        each_epoch = reader.integers("nbruttsineachrecurrentiter", 1, least=1, most=_MOST_SLOTS)
+        slots = next(iter(each_epoch), 1)
     elif truncated:
         length = reader.integer("truncationLength", least=1, most=_MOST_TRUNCATION)
 
@@ -147,40 +207,10 @@ def _settings(reader: Options, kind: str) -> SourceSettings:
     )
 
 
-def _members(reader: Options, kind: str, types: Types) -> Iterator[BundleMember]:
-    """Open the deserializers of a reader, or what an older `readerType` stands for."""
-    older = (*_READER, "readerType")
-    if not kind:
-        reader.expect(older, ("deserializers",), members.CTF, images.IMAGES)
-        for block in reader.blocks("deserializers"):
-            yield from open_deserializer(block, types)
-    elif kind in types:
-        yield from custom_source(types[kind], reader)
-    elif kind in (_TEXT, _BINARY):
-        reader.expect(older, members.CTF, ("input",))
-        yield from members.text_format(reader) if kind == _TEXT else members.binary_format(reader)
-    elif kind == _IMAGE:
-        yield _image_reader(reader, older)
-    else:
-        blocks = reader.children()
-        features = [block for block in blocks if block.owns("scpFile")]
-        labels = [block for block in blocks if block.owns("mlfFile") or block.owns("mlfFileList")]
-        labels = [block for block in labels if not block.owns("scpFile")]
-        reader.expect(
-            older,
-            ("readMethod", "pageFilePath"),
-            members.HTK,
-            members.MLF,
-            [block.name for block in features + labels],
-        )
-        yield from map(members.htk_features, features)
-        yield from map(members.htk_labels, labels)
-
-
-def _image_reader(reader: Options, known: tuple[str, ...]) -> BundleMember:
+def _image_reader(reader: Options) -> BundleMember:
     blocks = reader.children()
     pictures, labels = ([block for block in blocks if block.owns(name)] for name in ("width", "labelDim"))
-    reader.expect(known, images.IMAGES, [block.name for block in pictures + labels])
+    reader.expect(_READER, images.IMAGES, [block.name for block in pictures + labels])
     if len(pictures) != 1 or len(labels) > 1:
         raise reader.error("ImageReader needs one block with width, and at most one with labelDim")
     [picture] = pictures

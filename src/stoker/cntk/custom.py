@@ -1,10 +1,10 @@
 """Users' own sources and transforms, named by a `type` in a config."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from stoker.cntk.members import BundleMember, renamed
+from stoker.cntk.members import BundleMember, inputs_of, renamed
 from stoker.cntk.options import Options
 from stoker.source.base import Source
 from stoker.source.transform import Transform
@@ -24,15 +24,13 @@ def _made(given: Any, options: Options) -> Any:
     return given(options)
 
 
-def custom_source(given: Any, options: Options) -> Iterator[BundleMember]:
+def custom_source(given: Any, options: Options) -> BundleMember:
     source = _made(given, options)
     if not isinstance(source, Source):
         raise TypeError(
             f"types[{options.text('type')!r}] must be or return a stoker.Source, not {source!r:.60}"
         )
-    inputs = (
-        {child.name: child for child in options.block("input").children()} if options.owns("input") else {}
-    )
+    inputs = inputs_of(options, needed=False) if options.owns("input") else {}
     own = list(source.streams)
     lone = own[0] if len(own) == len(inputs) == 1 else None
     names = {name: stream.text("alias", lone or name) for name, stream in inputs.items()}
@@ -44,7 +42,8 @@ def custom_source(given: Any, options: Options) -> Iterator[BundleMember]:
         for name, stream in inputs.items()
         if stream.owns("labelDim")
     }
-    yield BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
+    inputs = inputs or {name: Options({}, name, options) for name in own}
+    return BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
 
 
 def custom_transform(given: Any, options: Options) -> list[Any]:

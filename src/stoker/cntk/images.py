@@ -1,7 +1,7 @@
 """Translating CNTK's image deserializers and transforms."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stoker.cntk.custom import Types, custom_transform
@@ -23,11 +23,11 @@ TRANSFORMS = {
 }
 _POSITIONS = {"center": "center", "randomSide": "random", "randomArea": "random", "multiView10": "ten_views"}
 
-Step = tuple[str, Any]
+TransformStep = tuple[str, Any]
 """A transform's type with its options, or "" with one of stoker's own transforms or a function."""
 
 
-def image_files(options: Options, types: Types, *, base64: bool) -> Iterator[BundleMember]:
+def image_files(options: Options, types: Types, *, base64: bool) -> BundleMember:
     inputs = inputs_of(options)
     labels = [stream for stream in inputs.values() if stream.owns("labelDim")]
     images = [stream for stream in inputs.values() if not stream.owns("labelDim")]
@@ -35,15 +35,20 @@ def image_files(options: Options, types: Types, *, base64: bool) -> Iterator[Bun
         stream.expect(INPUT, LABELS)
     if len(images) != 1 or len(labels) > 1:
         raise options.error("expected one stream with transforms, and at most one with labelDim", "input")
-    yield image_part(options, images[0], labels, steps_of(images[0], types), base64=base64)
+    return image_part(options, images[0], labels, steps_of(images[0], types), base64=base64)
 
 
 def image_part(
-    options: Options, image: Options, labels: Sequence[Options], steps: Sequence[Step], *, base64: bool
+    options: Options,
+    image: Options,
+    labels: Sequence[Options],
+    steps: Sequence[TransformStep],
+    *,
+    base64: bool,
 ) -> BundleMember:
     from stoker.formats.images import read_images
 
-    file, grey = options.text("file"), _is_grey(options, steps)
+    file, grey = options.path("file"), _is_grey(options, steps)
     classes = None
     for label in labels:
         label.choice("labelType", ("classification", "category"), "classification")
@@ -64,9 +69,9 @@ def image_part(
     )
 
 
-def steps_of(stream: Options, types: Types) -> list[Step]:
+def steps_of(stream: Options, types: Types) -> list[TransformStep]:
     """Return the `transforms` of a stream."""
-    steps: list[Step] = []
+    steps: list[TransformStep] = []
     for item in stream.array("transforms") if stream.owns("transforms") else ():
         if not isinstance(item, Mapping):
             if not (isinstance(item, Transform) or callable(item)):
@@ -85,7 +90,7 @@ def steps_of(stream: Options, types: Types) -> list[Step]:
     return steps
 
 
-def native_transforms(steps: Sequence[Step]) -> list[Any]:
+def native_transforms(steps: Sequence[TransformStep]) -> list[Any]:
     transforms: list[Any] = []
     for kind, step in steps:
         try:
@@ -95,7 +100,7 @@ def native_transforms(steps: Sequence[Step]) -> list[Any]:
     return transforms
 
 
-def _is_grey(options: Options, steps: Sequence[Step]) -> bool:
+def _is_grey(options: Options, steps: Sequence[TransformStep]) -> bool:
     scales = [(block.integer("channels"), block) for kind, block in steps if kind == "Scale"]
     grey = options.flag("grayscale", any(channels == 1 for channels, _ in scales))
     for channels, block in scales:

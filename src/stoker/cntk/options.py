@@ -19,6 +19,15 @@ log = logging.getLogger("stoker")
 
 MOST_ITEMS = 100_000  # In one array.
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
+_AS_CTF = "Write the data as CTF ({}), and use CNTKTextFormatReader."
+_NOT_PROVIDED = {
+    **dict.fromkeys(["ucifastreader", "ucireader"], _AS_CTF.format("CNTK's uci2ctf.py does that")),
+    **dict.fromkeys(["lmsequencereader", "lusequencereader"], _AS_CTF.format("CNTK's txt2ctf.py does that")),
+    **dict.fromkeys(["libsvmbinaryreader", "sparsepcreader", "dssmreader"], _AS_CTF.format("sparse fields")),
+    "binaryreader": "It reads another reader's cache. Use that reader, or stoker convert and CNTKBinaryReader.",
+    "htkmlfbinarydeserializer": "Use HTKMLFDeserializer on the text MLF that the file was made from.",
+    "latticedeserializer": "For sequence training, use stoker.read_egs and stoker.chain on Kaldi's chain egs.",
+}
 
 
 class OptionError(FormatError, ValueError):
@@ -41,7 +50,7 @@ class Deferred(Protocol):
     def resolve(self, scope: "Options") -> Any: ...
 
 
-class Entry(NamedTuple):
+class OptionEntry(NamedTuple):
     name: str
     value: Any
     owner: "Options"
@@ -62,7 +71,7 @@ class Options(Mapping[str, Any]):
         self.file: str | None = parent.file if parent is not None else file
         self.line: int | None = getattr(values, "line", None)
         self.values_given = values
-        self._entries = {key.lower(): Entry(key, value, self) for key, value in values.items()}
+        self._entries = {key.lower(): OptionEntry(key, value, self) for key, value in values.items()}
 
     def __iter__(self) -> Iterator[str]:
         return (entry.name for entry in self._entries.values())
@@ -97,7 +106,7 @@ class Options(Mapping[str, Any]):
         """Tell whether this very block sets an option."""
         return name.lower() in self._entries
 
-    def find(self, name: str) -> Entry | None:
+    def find(self, name: str) -> OptionEntry | None:
         entry = self._entries.get(name.lower())
         return self.parent.find(name) if entry is None and self.parent is not None else entry
 
@@ -136,10 +145,17 @@ class Options(Mapping[str, Any]):
     def text(self, name: str, default: str | None = None) -> str:
         return str(self._single(name, default))
 
+    def path(self, name: str) -> str:
+        if not (path := self.text(name)).strip():
+            raise self.error(f"{name} is empty, but must be a path", name)
+        return path
+
     def choice(self, name: str, choices: Iterable[str], default: str | None = None) -> str:
         """Return the one of `choices` that an option names, in any case."""
         value, known = self.text(name, default), {choice.lower(): choice for choice in choices}
         if value.lower() not in known:
+            if instead := _NOT_PROVIDED.get(value.lower()):
+                raise self.error(f"stoker has no {value}. {instead}", name)
             hint = suggestion(value, known.values())
             raise self.error(
                 f"{name} is {value!r}, but must be one of {', '.join(known.values())}.{hint}", name

@@ -116,7 +116,7 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
     """Index the first `count` files. One more is the state list."""
     from stoker.formats.htk._kernels import PROBLEMS, TOO_HIGH
 
-    states = _read_states(inputs, count) if count < len(inputs) else None
+    states = read_states(inputs, count) if count < len(inputs) else None
     for file, name in enumerate(inputs.paths[:count]):
         if (start := split_lines(inputs.read_range(file, 0, 1 << 14), name)[:1]) != ["#!MLF!#"]:
             found = repr(start[0][:60]) if start else "nothing"
@@ -151,7 +151,7 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
     return Index(ids, Files.open([]), arrays, facts, errors)
 
 
-def _read_states(inputs: Files, file: int) -> Strings:
+def read_states(inputs: Files, file: int) -> Strings:
     name, text = inputs.paths[file], inputs.read_range(file)
     states = split_lines(text, name)
     if not len(states):
