@@ -1,14 +1,18 @@
-"""The egs commands and `read_egs`, beside Kaldi's programs, on 150-frame 40-dimensional chain egs."""
+"""The egs commands and `read_egs` beside Kaldi's programs, as whole processes.
+
+Chain egs have 150 frames of 40 dimensions. Plain ones have 8 frames, and are cut from ten hours of features.
+"""
 
 import subprocess
 from functools import partial
 
 import numpy as np
 
+from benchmarks.chain_corpus import write_corpus
 from benchmarks.harness import KALDI, STOKER, Call, Command, Job, once
 
 DISTINCT, PDFS = 500, 3000
-SIZES_MB = {"14": 14, "115": 115, "140": 140, "312": 312}
+SIZES_MB = {"25": 25, "140": 140, "500": 500, "1150": 1150}
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
 
 
@@ -43,69 +47,67 @@ def make(folder):
     """Write seeded egs, and let Kaldi repeat them under new keys into archives of each size."""
     import stoker.egs
 
-    def kaldi(*arguments):
-        subprocess.run(
-            [KALDI / "nnet3-chain-copy-egs", *arguments], cwd=folder, check=True, capture_output=True
-        )
+    def kaldi(command):
+        shell = f"PATH={KALDI}:$PATH; {command}"
+        subprocess.run(shell, shell=True, cwd=folder, check=True, capture_output=True)
 
     stoker.egs.write(f"ark:{folder}/seed.ark", seeded_egs())
-    kaldi("ark:seed.ark", "ark,scp:distinct.ark,distinct.scp")
+    kaldi("nnet3-chain-copy-egs ark:seed.ark ark,scp:distinct.ark,distinct.scp")
     places = [line.split()[1] for line in (folder / "distinct.scp").read_text().splitlines()]
     eg_bytes = (folder / "distinct.ark").stat().st_size / DISTINCT
     for name, count in {
-        "10-egs": 10,
+        "ten": 10,
         **{name: int(mb * 1e6 / eg_bytes) for name, mb in SIZES_MB.items()},
     }.items():
-        keys = [f"speaker{i % 997:03}-utterance{i:06}-150" for i in range(count)]
-        (folder / "list").write_text("".join(f"{key} {places[i % DISTINCT]}\n" for i, key in enumerate(keys)))
-        kaldi("scp:list", f"ark,scp:{name}.ark,{name}.scp")
-        (folder / f"{name}.weights").write_text(
-            "".join(f"{key} 0.{3 + i % 2}\n" for i, key in enumerate(keys))
-        )
-        (folder / f"{name}.outputs").write_text(
-            "".join(f"{key} output-{i % 2}\n" for i, key in enumerate(keys))
-        )
-    kaldi("ark:14.ark", "ark,t:14.txt")
-    subprocess.run(f"cat {' '.join(['14.txt'] * 10)} > 140.txt", shell=True, cwd=folder, check=True)
+        lines = (f"speaker{i % 997:03}-utterance{i:06}-150 {places[i % DISTINCT]}\n" for i in range(count))
+        (folder / "list").write_text("".join(lines))
+        kaldi(f"nnet3-chain-copy-egs scp:list ark:{name}.ark")
+    kaldi("nnet3-chain-copy-egs ark:140.ark ark,t:140.txt; rm 140.ark")
+    lengths = np.random.default_rng(0).integers(90, 440, 250).tolist()
+    write_corpus(folder, lengths, phones=40, dim=40, copies=55, tables=["cm", "hard"])
+    options = "--left-context=19 --right-context=14 --num-pdfs=80 --num-frames=8"
+    kaldi(f"nnet3-get-egs {options} ark:cm.ark ark,s,cs:hard.ark ark:plain.ark")
     subprocess.run([STOKER, "egs", "link", folder / "bin"], check=True, capture_output=True)
 
 
 def jobs(work):
     prepare = partial(once, work, make)
 
-    def job(name, title, command, target):
+    def job(name, title, command, target=None):
         ours = Command(f"PATH=$PWD/bin:$PATH; {command}", work)
         return Job(name, title, ours, {"Kaldi": Command(command, work)}, target, prepare)
 
     copy, shuffle, merge = (f"nnet3-chain-{name}-egs" for name in ("copy", "shuffle", "merge"))
     three = " ".join(f"ark:{OUT}/{i}.ark" for i in (1, 2, 3))
-    one, text = f"ark:{OUT}/out.ark", f"ark,t:{OUT}/out.txt"
+    one, none = f"ark:{OUT}/out.ark", "ark:/dev/null"  # Decoded egs are too large to keep; recipes pipe them.
     pipe = (
-        f"{copy} --frame-shift=1 ark:115.ark ark:- | {shuffle} --buffer-size=5000 ark:- ark:- | "
-        f"{merge} --minibatch-size=64 ark:-"
+        f"{copy} --frame-shift=1 ark:500.ark ark:- | {shuffle} --buffer-size=5000 ark:- ark:- | "
+        f"{merge} --minibatch-size=64 ark:- {none}"
     )
-    tables = "--weights=ark:312.weights --outputs=ark:312.outputs"
-    yield job("split", "Split 312 MB three ways", f"{copy} ark:312.ark {three}", 4)
-    yield job("shuffle", "Shuffle 312 MB", f"{shuffle} ark:312.ark {one}", 4)
-    yield job("shift", "Split 312 MB with --frame-shift", f"{copy} --frame-shift=1 ark:312.ark {three}", 3)
+    trim, frame = (
+        "--left-context=10 --right-context=10",
+        "--frame=random --left-context=19 --right-context=14",
+    )
+    yield job("split", "Split 1.15 GB three ways, shifted", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
+    yield job("shuffle", "Shuffle 500 MB", f"{shuffle} ark:500.ark {one}", 4)
+    yield job("to-text", "25 MB to text", f"{copy} ark:25.ark ark,t:{OUT}/out.txt", 4)
+    yield job("from-text", "140 MB from text", f"{copy} ark:140.txt {one}", 4)
+    yield job("merge", "Merge 1.15 GB", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
+    yield job("pipe", "copy | shuffle | merge on 500 MB", pipe, 2)
+    yield job("context", "Trim the context of 1.15 GB", f"{copy} {trim} ark:1150.ark {none}", 2)
+    yield job("plain-merge", "Merge ten hours of plain egs", f"nnet3-merge-egs ark:plain.ark {none}", 2)
+    yield job("plain-context", "Trim their context", f"nnet3-copy-egs {trim} ark:plain.ark {none}", 2)
+    yield job("plain-frame", "Keep a random frame of each", f"nnet3-copy-egs {frame} ark:plain.ark {none}", 2)
+    yield job("start-up", "Start-up: copy 10 egs", f"{copy} ark:ten.ark {one}")
     yield job(
-        "weights", "312 MB from an scp with --weights, --outputs", f"{copy} {tables} scp:312.scp {three}", 3
+        "start-up-kernels", "With kernels: merge 10 egs", f"{merge} --minibatch-size=10 ark:ten.ark {one}"
     )
-    yield job("to-text", "14 MB to text", f"{copy} ark:14.ark {text}", 2)
-    yield job("from-text", "The same from text", f"{copy} ark:14.txt {one}", 2)
-    yield job("large-to-text", "140 MB to text", f"{copy} ark:140.ark {text}", 4)
-    yield job("large-from-text", "The same from text", f"{copy} ark:140.txt {one}", 4)
-    yield job("merge", "Merge 115 MB", f"{merge} --minibatch-size=64 ark:115.ark {one}", 2)
-    yield job("pipe", "copy | shuffle | merge on 115 MB", f"{pipe} {one}", 2)
-    yield job("subset", "A subset of 312 MB", f"nnet3-chain-subset-egs ark:312.ark {one}", 2)
-    yield job("context", "Trim the context of 115 MB", f"{copy} --left-context=10 ark:115.ark {one}", 2)
-    yield job("ten", "Copy 10 egs", f"{copy} ark:10-egs.ark {one}", 0.25)
     yield Job(
         "batches",
-        "115 MB through read_egs into batches of 64",
-        Call("egs.py", "batches", {"path": work / "115.ark"}, {"path": work / "10-egs.ark"}),
-        {"Kaldi's copy | shuffle | merge": Command(f"{pipe} ark:/dev/null", work)},
+        "500 MB through read_egs into batches of 64",
+        Call("egs.py", "batches", {"path": work / "500.ark"}, {"path": work / "ten.ark"}),
+        {"Kaldi's copy | shuffle | merge": Command(pipe, work)},
         10,
         prepare,
-        [work / "115.ark"],
+        [work / "500.ark"],
     )

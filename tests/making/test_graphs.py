@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import math
 import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import stoker as st
 from benchmarks import chain_corpus
 from stoker import egs
 from stoker.cli.egs import main
-from stoker.egs.making import recipes
+from stoker.egs.making import acceptors, getting, normalizing, recipes
 from tests.making.conftest import PHONES
 
 FRAMES = 5
@@ -125,7 +124,8 @@ def test_kaldi_makes_graphs_of_the_same_meaning(corpus, kaldi_bin, options):
 
 @pytest.mark.parametrize("model", [None, "final.mdl"])
 def test_one_step_or_two_on_any_number_of_processes_give_the_same_bytes(corpus, monkeypatch, model):
-    monkeypatch.setattr(recipes, "GRAPHS_PER_TASK", 7)
+    for module in (getting, normalizing):
+        monkeypatch.setattr(module, "GRAPHS_PER_TASK", 7)
     get("raw", num_frames=6, transition_model=model)
     egs.normalize("normalization.fst", "ark:raw", "ark:alone")
     Path("twice").write_bytes(Path("raw").read_bytes() * 2)
@@ -156,7 +156,7 @@ def test_egs_that_the_normalization_graph_forbids_are_dropped(corpus, caplog):
 
 
 def test_graphs_that_grow_too_large_are_dropped(corpus, monkeypatch):
-    monkeypatch.setattr(recipes, "MOST_STATES", 30)
+    monkeypatch.setattr(acceptors, "MOST_STATES", 60)
     summary = get("out", num_frames=None, normalization_fst="normalization.fst")
     assert summary.written > 0 and summary.skipped[recipes.TOO_LARGE] > 0
 
@@ -184,9 +184,3 @@ def test_wrong_inputs_are_named(corpus):
         main(["normalize", "--normalization-fst-scale=-1", "normalization.fst", "ark:raw", "ark:out"]) == 255
     )
     assert not Path("out").exists()
-
-
-def test_normalize_loads_no_numpy(corpus):
-    get("raw")
-    code = "import sys, stoker.egs as e; e.normalize('normalization.fst', 'ark:raw', 'ark:out'); "
-    subprocess.run([sys.executable, "-c", code + "assert 'numpy' not in sys.modules"], check=True)

@@ -10,7 +10,7 @@ from stoker.cli import egs_making
 from stoker.cli.egs_options import Option, Options, boolean, integer, real
 
 if TYPE_CHECKING:
-    from stoker.egs.summary import Summary
+    from stoker.egs.runs import Summary
 
 log = logging.getLogger("stoker")
 
@@ -62,6 +62,11 @@ def _get(*arguments: str, kind: str | None, **options: Any) -> "Summary":
         raise ValueError("the option --num-pdfs is required")
     graph = arguments[0] if len(arguments) > 3 else None
     return _make("get", *arguments[-3:], kind=kind, normalization_fst=graph, **options)
+
+
+def _get_end_to_end(*arguments: str, **options: Any) -> "Summary":
+    graph = arguments[0] if len(arguments) > 4 else None
+    return _make("get_end_to_end", *arguments[-4:], normalization_fst=graph, **options)
 
 
 def _shuffle_all(*arguments: str, **options: Any) -> "Summary":
@@ -168,6 +173,15 @@ COMMANDS = {
         _get,
         egs_making.GET_OPTIONS | _TASKS,
         _pair("get"),
+    ),
+    "get-e2e": Command(
+        "Make an end-to-end chain eg of each utterance, from its training graph.",
+        "[NORMALIZATION_FST] FEATS GRAPHS TRANSITION_MODEL OUT",
+        range(4, 6),
+        _get_end_to_end,
+        egs_making.END_TO_END_OPTIONS | _TASKS,
+        {"nnet3-chain-e2e-get-egs": "chain"},
+        succeeded=lambda _: True,  # As in Kaldi, whose script gives some jobs only held-out utterances.
     ),
     "normalize": Command(
         "Add the costs of the normalization graph to chain egs.",

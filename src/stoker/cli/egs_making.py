@@ -19,7 +19,7 @@ def _chain(option: Option) -> Option:
 
 NORMALIZE_OPTIONS = {
     "normalization-fst-scale": Option(real, "multiplies the costs of the normalization graph (1)"),
-    "processes": Option(integer, f"how many work on graphs (the cores, up to {MOST_THREADS})"),
+    "processes": Option(integer, f"threads that work on graphs (the cores, up to {MOST_THREADS})"),
 }
 GET_OPTIONS = {
     "num-pdfs": Option(integer, "columns of the targets; needed for plain egs", only="plain"),
@@ -42,4 +42,18 @@ GET_OPTIONS = {
     "long-key": _chain(Option(boolean, "write keys as utt-start-left-width-right-v1 (false)")),
     "srand": _chain(Option(integer, "seed of the random numbers (0)")),
     **{name: _chain(option) for name, option in NORMALIZE_OPTIONS.items()},
+}
+
+_NOT_END_TO_END = (
+    "num-pdfs",
+    "targets-length-tolerance",
+    "supervision-length-tolerance",
+    "long-key",
+    "deriv-weights-rspecifier",
+    "transition-model",
+    "normalization-fst-scale",
+)
+END_TO_END_OPTIONS = {name: option for name, option in GET_OPTIONS.items() if name not in _NOT_END_TO_END} | {
+    "num-frames": Option(_widths, "the allowed lengths of utterances, as in 150,300; -1: any (-1)"),
+    "num-frames-overlap": Option(integer, "has no effect", passed=False),
 }

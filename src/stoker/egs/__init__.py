@@ -18,23 +18,25 @@ if TYPE_CHECKING:
     from stoker.egs.examples import write as write
     from stoker.egs.external_shuffle import shuffle_all as shuffle_all
     from stoker.egs.making.getting import get as get
+    from stoker.egs.making.getting import get_end_to_end as get_end_to_end
     from stoker.egs.making.normalizing import normalize as normalize
     from stoker.egs.merging import merge as merge
+    from stoker.egs.runs import Summary as Summary
     from stoker.egs.shuffling import shuffle as shuffle
     from stoker.egs.shuffling import subset as subset
-    from stoker.egs.summary import Summary as Summary
 
 _HOMES = {
     "combine": "combining",
     "copy": "copying",
     "get": "making.getting",
+    "get_end_to_end": "making.getting",
     "in_parts": "array_jobs",
     "merge": "merging",
     "normalize": "making.normalizing",
     "shuffle": "shuffling",
     "shuffle_all": "external_shuffle",
     "subset": "shuffling",
-    "Summary": "summary",
+    "Summary": "runs",
     **dict.fromkeys(("ChainOutput", "Compressed", "Example", "Graph", "Io", "read", "write"), "examples"),
 }
 

@@ -8,8 +8,7 @@ from functools import partial
 from inspect import signature
 from typing import Any
 
-from stoker.core.errors import StokerError
-from stoker.egs.summary import Summary, log
+from stoker.egs.runs import Summary, log
 from stoker.formats.kaldi.reading import read_script
 from stoker.formats.kaldi.specifiers import (
     is_specifier,
@@ -19,6 +18,7 @@ from stoker.formats.kaldi.specifiers import (
     parse_wxfilename,
     split_entry,
 )
+from stoker.io.publishing import refuse_overwriting
 from stoker.jobs.executors import executor_for
 from stoker.jobs.tasks import Task, digest_of, refuse_leftover, run_tasks, stamp_of
 
@@ -67,11 +67,9 @@ def check_outputs(wspecifiers: Sequence[str], parts: int, inputs: Iterable[Stamp
     for name in (name for text in wspecifiers for name in parse_wspecifier(text)[:2] if parts > 1):
         if isinstance(name, str) and "JOB" not in name:
             raise ValueError(f"every part would write {name!r}; put JOB in the name, as in ark:egs.JOB.ark")
-    read = {stamp for stamps in inputs for stamp in stamps.values() if stamp}
     paths = [outputs_of(numbered(text, part) for text in wspecifiers) for part in range(1, parts + 2)]
     written = [path for each in paths[:-1] for path in each]
-    for path in (path for path in written if stamp_of(path) in read):
-        raise StokerError(f"{path} is both read and written. Write to another place.")
+    refuse_overwriting(written, (path for stamps in inputs for path in stamps))
     for path in sorted({*paths[-1]} - {*written}):
         refuse_leftover(path)
     for folder in {*map(os.path.dirname, written)} - {""}:

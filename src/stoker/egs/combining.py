@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.egs.summary import Summary, log
+from stoker.egs.runs import Summary, log
 from stoker.formats.kaldi.egs.folders import archive_count
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.io.lines import decode_text, numbered_lines
 from stoker.io.output import Outputs
+from stoker.io.publishing import refuse_overwriting
 
 _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
 _SUBSETS = ("combine", "train_diagnostic", "valid_diagnostic")
@@ -147,6 +148,7 @@ def combine(
     prefix = _PREFIXES[kind or ("chain" if (sources[0] / "cegs.scp").exists() else "plain")]
     archives, languages = sum(map(archive_count, sources)), b"%d\n" % len(sources)
     files = _shared_settings(sources) | {"info/num_archives": b"%d\n" % archives, "info/num_tasks": languages}
+    inputs = [f"{source}/{name}.scp" for source in sources for name in (prefix, *_SUBSETS)]
     with Outputs() as outputs:
 
         def write(contents: dict[str, bytes]) -> None:
@@ -154,6 +156,7 @@ def combine(
                 (target / "info").mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise StokerError(f"cannot make {target / 'info'}: {error.strerror}") from None
+            refuse_overwriting([str(target / name) for name in contents], inputs)
             for name, content in contents.items():
                 with outputs.open(target / name) as stream:
                     stream.write(content)

@@ -1,18 +1,16 @@
 """`nnet3-copy-egs` and `nnet3-chain-copy-egs`."""
 
 import math
-from contextlib import ExitStack
 from typing import Literal
 
 from stoker.core.errors import FormatError
 from stoker.egs import editing
 from stoker.egs.draws import Rand
-from stoker.egs.summary import Summary, log, open_egs
+from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
-from stoker.formats.kaldi.egs.writer import open_writers
-from stoker.formats.kaldi.reading import Lookup, TableReader, read_float, read_token
+from stoker.formats.kaldi.reading import read_float, read_token
 
 
 class _Framing:
@@ -85,24 +83,16 @@ def copy(
         raise ValueError(f"the proportion to keep must be a number from 0, not {keep_proportion}")
     if not (frame in (None, "random") or isinstance(frame, int)):
         raise ValueError(f"the frame must be an integer or 'random', not {frame!r}")
-    summary, rand = Summary(), Rand(srand)
+    rand = Rand(srand)
     copies = math.floor(proportion)
     chance_of_more = proportion - copies
     left, right = (None if context == -1 else context for context in (left_context, right_context))
     framing = _Framing(frame, left, right, frame_shift, rand)
     reframes = framing.trims or frame_shift != 0
-    with ExitStack() as stack:
-        writers = stack.enter_context(open_writers(destinations, summary.skipped))
-        weight_of = name_of = None
-        if weights:
-            weight_of = stack.enter_context(
-                Lookup(TableReader(weights, read_float, allow_commands=allow_commands))
-            )
-        if outputs:
-            name_of = stack.enter_context(
-                Lookup(TableReader(outputs, read_token, allow_commands=allow_commands))
-            )
-        egs = stack.enter_context(open_egs(source, kind, allow_commands, summary))
+    with Run(*destinations, allow_commands=allow_commands) as run:
+        weight_of = run.look_up(weights, read_float) if weights else None
+        name_of = run.look_up(outputs, read_token) if outputs else None
+        summary, writers, egs = run.summary, run.writers, run.egs(source, kind)
         for key, eg in egs:
             summary.read += 1
             count = copies + rand.chance(chance_of_more) if chance_of_more else copies

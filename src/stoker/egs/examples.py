@@ -12,7 +12,7 @@ import numpy as np
 
 from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
-from stoker.egs.summary import Summary, open_egs
+from stoker.egs.runs import Run
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import matrices, sparse
@@ -30,7 +30,6 @@ from stoker.formats.kaldi.egs.outline import (
     outline_of,
 )
 from stoker.formats.kaldi.egs.parse import output_problem
-from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 
@@ -256,24 +255,23 @@ def read(
     source: str | os.PathLike[str], *, kind: Kind | None = None, allow_commands: bool = False
 ) -> Iterator[Example]:
     """Yield the egs of an rspecifier, a path or glob, or a directory: plain or chain, binary or text."""
-    summary = Summary()
-    for table in find_tables(source).specifiers():
-        with open_egs(table, kind, allow_commands, summary) as egs:
-            for key, eg in egs:
-                summary.read += 1
-                try:
-                    example = unpack(key, eg)
-                except FormatError as error:
-                    raise egs.locate(error, key) from None
-                yield example
-    summary.finish()
+    with Run(allow_commands=allow_commands) as run:
+        for table in find_tables(source).specifiers():
+            with run.egs(table, kind) as egs:
+                for key, eg in egs:
+                    run.summary.read += 1
+                    try:
+                        example = unpack(key, eg)
+                    except FormatError as error:
+                        raise egs.locate(error, key) from None
+                    yield example
+    run.summary.finish()
 
 
 def write(destination: str, examples: Iterable[Example]) -> int:
     """Write egs to a wspecifier, and return how many. A file appears only when all are written."""
-    summary = Summary()
-    with open_writers([destination], summary.skipped) as (writer,):
+    with Run(destination) as run:
         for example in examples:
-            writer.write(*pack(example))
-            summary.written += 1
-    return summary.finish().written
+            run.writers[0].write(*pack(example))
+            run.summary.written += 1
+    return run.summary.finish().written

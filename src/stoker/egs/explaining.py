@@ -11,10 +11,10 @@ import numpy as np
 
 from stoker.core.errors import FormatError, StokerError
 from stoker.egs.examples import ChainOutput, Compressed, Example, Io, unpack
-from stoker.egs.summary import Summary, open_egs
 from stoker.formats.kaldi.egs.folders import EgsTables, find_tables
 from stoker.formats.kaldi.egs.outline import Eg, Outline
-from stoker.formats.kaldi.reading import read_script
+from stoker.formats.kaldi.egs.parse import EgParser
+from stoker.formats.kaldi.reading import TableReader, read_script
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 Facts = dict[str, Any]
@@ -26,7 +26,7 @@ _LEAST_POOLED = 32  # Fewer frames after a single target may be its right contex
 def _stored_egs(tables: EgsTables, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
     """Yield the egs, or those with the `wanted` key."""
     for table in tables.specifiers():
-        with open_egs(table, None, allow_commands, Summary()) as egs:
+        with TableReader(table, EgParser(), allow_commands=allow_commands) as egs:
             if table.kind == "ark":
                 yield from ((key, eg) for key, eg in egs if wanted in (None, key))
             else:

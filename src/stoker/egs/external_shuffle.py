@@ -28,7 +28,7 @@ import numpy as np
 from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import StokerError
 from stoker.egs.array_jobs import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
-from stoker.egs.summary import Summary, log, open_egs
+from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.egs.parse import EgParser
@@ -157,10 +157,10 @@ def _sort(
     allow_commands: bool,
 ) -> tuple[list[int], str | None, dict[str, int]]:
     """Write the runs of one input. Return where they start, the kind of its egs, and what was skipped."""
-    summary, starts, found = Summary(), [], None
+    starts, found = [], None
     tickets, waiting, size = _tickets(f"{srand} {number}", parts), list[bytes](), 0
-    with open_output(path) as file, open_egs(table, kind, allow_commands, summary) as egs:
-        for key, (outline, payloads) in egs:
+    with open_output(path) as file, Run(allow_commands=allow_commands) as run:
+        for key, (outline, payloads) in run.egs(table, kind):
             found = "chain" if outline.outputs else "plain"
             waiting.append(b"".join([key, b" ", *outline.fill(payloads)]))
             size += len(waiting[-1]) + _EG_BYTES
@@ -169,7 +169,7 @@ def _sort(
                 waiting, size = [], 0
         if waiting:
             starts.append(_write_run(file, waiting, tickets, parts))
-    return starts, found, dict(summary.skipped)
+    return starts, found, dict(run.summary.skipped)
 
 
 def _write_run(file: BufferedWriter, egs: list[bytes], tickets: Iterator[int], parts: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.errors import FormatError
 from stoker.egs.minibatches import MinibatchRules
-from stoker.egs.summary import Summary, open_egs
+from stoker.egs.runs import Run, Summary
 from stoker.formats.kaldi.cursor import placed
 from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
@@ -27,7 +27,6 @@ from stoker.formats.kaldi.egs.outline import (
     outline_of,
 )
 from stoker.formats.kaldi.egs.relabel import language_of
-from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
 
 _DEFAULT_SIZES = {"chain": "64", "plain": "256"}
@@ -159,11 +158,9 @@ def merge(
     """
     sizes = _DEFAULT_SIZES if minibatch_size is None else dict.fromkeys(_DEFAULT_SIZES, str(minibatch_size))
     rules = {name: MinibatchRules(text) for name, text in sizes.items()}
-    summary, queues = Summary(), dict[Hashable, _Queue]()
-    with (
-        open_writers([destination], summary.skipped) as (writer,),
-        open_egs(source, kind, allow_commands, summary) as egs,
-    ):
+    queues = dict[Hashable, _Queue]()
+    with Run(destination, allow_commands=allow_commands) as run:
+        summary, [writer], egs = run.summary, run.writers, run.egs(source, kind)
 
         def write(queue: _Queue, count: int) -> None:
             writer.write(

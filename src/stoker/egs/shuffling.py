@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from stoker.core.errors import FormatError
 from stoker.egs.draws import Rand, shuffle_in_place
-from stoker.egs.summary import Summary, open_egs
+from stoker.egs.runs import Run, Summary
 from stoker.formats.kaldi.cursor import float32, placed
 from stoker.formats.kaldi.egs.outline import Eg, Kind
-from stoker.formats.kaldi.egs.writer import EgsWriter, open_writers
+from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import TableReader, read_script
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
@@ -36,7 +36,7 @@ def _shuffled_script(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
 
 def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     """Hold the egs of a pipe, but only the keys and offsets of a file, which is then read again."""
-    held: list[Record] = []
+    piped: list[Record] = []
     keys, key_ends, offsets = bytearray(), array("q", [0]), array("q")
     place = parse_rxfilename(egs.specifier.name)
     for key, eg in egs:
@@ -45,12 +45,12 @@ def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
             key_ends.append(len(keys))
             offsets.append(cursor.mark)
         else:
-            held.append((key, eg))
-    order = array("q", range(len(held) or len(offsets)))
+            piped.append((key, eg))
+    order = array("q", range(len(piped) or len(offsets)))
     shuffle_in_place(order, seed)
     for i in order:
         key = bytes(keys[key_ends[i] : key_ends[i + 1]]) if offsets else b""
-        yield (key, egs.read_at(place.target, offsets[i], key)) if offsets else held[i]
+        yield (key, egs.read_at(place.target, offsets[i], key)) if offsets else piped[i]
 
 
 def _write_all(records: Iterable[Record], egs: TableReader[Eg], writer: EgsWriter) -> int:
@@ -80,11 +80,8 @@ def shuffle(
     """
     if buffer_size is not None and buffer_size < 0:
         raise ValueError(f"the buffer size cannot be {buffer_size}")
-    summary = Summary()
-    with (
-        open_writers([destination], summary.skipped) as (writer,),
-        open_egs(source, kind, allow_commands, summary) as egs,
-    ):
+    with Run(destination, allow_commands=allow_commands) as run:
+        summary, [writer], egs = run.summary, run.writers, run.egs(source, kind)
         if buffer_size:
             records = _through_slots(egs, buffer_size, Rand(srand))
         else:
@@ -106,11 +103,9 @@ def subset(
     """Copy `n` egs chosen at random, or all if there are fewer, from an rspecifier to a wspecifier."""
     if n < 0:
         raise ValueError(f"cannot keep {n} egs")
-    summary, rand, chosen = Summary(), Rand(srand), list[Record]()
-    with (
-        open_writers([destination], summary.skipped) as (writer,),
-        open_egs(source, kind, allow_commands, summary) as egs,
-    ):
+    rand, chosen = Rand(srand), list[Record]()
+    with Run(destination, allow_commands=allow_commands) as run:
+        summary, [writer], egs = run.summary, run.writers, run.egs(source, kind)
         for record in egs:
             summary.read += 1
             if summary.read <= n:

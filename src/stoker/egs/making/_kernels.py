@@ -58,7 +58,7 @@ def cut_matrices(
 
 
 @inline
-def _sort_pairs(pairs: Array) -> None:
+def sort_pairs(pairs: Array) -> None:
     """Sort (id, value) pairs that lie flat, by Shell's method."""
     count, gap = len(pairs) // 2, 1
     while gap < count // 3:
@@ -92,7 +92,7 @@ def cut_posteriors(
             if frame < places[2, i]:
                 at, stop = 2 * row_ends[frame], 2 * row_ends[frame + 1]
                 if stop - at > 2:
-                    _sort_pairs(pairs[at:stop])
+                    sort_pairs(pairs[at:stop])
                 while at < stop:
                     column, total = pairs[u64(at)], f32(0)
                     while at < stop and pairs[u64(at)] == column:

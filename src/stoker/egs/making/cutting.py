@@ -1,6 +1,7 @@
 """Turning batches of utterances into blocks of egs, with Kaldi's own draws."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,16 +12,18 @@ from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
-from stoker.egs.making.blocks import Block
+from stoker.egs.making.blocks import EgBlock
 from stoker.egs.making.objects import Posterior
-from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, floats
+from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, WholeGraphs, floats
 from stoker.egs.making.utterances import Inputs, Utterance
+from stoker.egs.runs import log
 from stoker.formats.kaldi.egs.graphs import BadGraphError
 from stoker.formats.kaldi.egs.indexes import Indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputOutline, outline_of
-from stoker.formats.kaldi.egs.parse import Supervision
-from stoker.plan.splitting import Cuts, Splitter
+from stoker.formats.kaldi.egs.parse import ParsedSupervision
+from stoker.plan.splitting import MOST_WIDTHS, Cuts, Splitter
 
+_MOST_CONTEXT = 1 << 16
 _BLOCK_BYTES = 1 << 22  # Of egs that are made at once, and should stay in the processor's cache.
 
 
@@ -29,6 +32,13 @@ class Contexts(NamedTuple):
     right: int
     initial: int
     final: int
+
+    @classmethod
+    def of(cls, left: int, right: int, initial: int | None, final: int | None) -> "Contexts":
+        contexts = cls(left, right, left if initial is None else initial, right if final is None else final)
+        if not 0 <= min(contexts) <= max(contexts) <= _MOST_CONTEXT:
+            raise ValueError(f"a context must be from 0 to {_MOST_CONTEXT:,} frames")
+        return contexts
 
 
 @lru_cache(4096)
@@ -46,16 +56,41 @@ class Cutter:
         contexts: Contexts,
         *,
         compress: bool,
-        long_key: bool,
         seed: int,
+        long_key: bool = False,
     ) -> None:
         self.inputs, self.splitter, self.contexts = inputs, splitter, contexts
         self.compress, self.long_key, self.rand, self.draw = compress, long_key, Rand(seed), EpochSeed(seed)
+        self.totals: Counter[str] = Counter()
+        self.widths: Counter[int] = Counter()
 
-    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[Block]:
+    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[EgBlock]:
         batch = _Batch(self, utterances)
+        cuts, frames = batch.cuts, sum(utterance.frames for utterance in utterances)
+        overlaps = (cuts.starts + cuts.widths)[:-1] - cuts.starts[1:]
+        overlap = int(overlaps[np.diff(cuts.utterances) == 0].clip(0).sum())
+        self.totals.update(utterances=len(utterances), frames=frames, overlap=overlap)
+        self.widths.update(cuts.widths.tolist())
         for first in range(0, len(batch.cuts), step := min(batch.egs_per_block(), most_egs)):
             yield batch.block(np.arange(first, min(first + step, len(batch.cuts))))
+
+    def log_totals(self) -> None:
+        """Log what was cut in the words of Kaldi's programs, for its scripts read them."""
+        utterances, frames, overlap = (self.totals[name] for name in ("utterances", "frames", "overlap"))
+        chunks, covered = self.widths.total(), sum(width * count for width, count in self.widths.items())
+        log.info(
+            f"Split {utterances} utts, with total length {frames} frames ({frames / 360_000:g} hours assuming "
+            f"100 frames per second) into {chunks} chunks."
+        )
+        if chunks:
+            log.info(
+                f"Average chunk length was {covered / chunks:.3f} frames; overlap between adjacent chunks was "
+                f"{overlap / frames:.3%} of input length; length of output was {covered / frames:.3%} of input "
+                f"length (minus overlap = {(covered - overlap) / frames:.3%})."
+            )
+        if 1 < len(self.widths) <= MOST_WIDTHS:
+            shares = (f"{width} = {width * n / covered:.2%}" for width, n in sorted(self.widths.items()))
+            log.info(f"Output frames are distributed among chunk-sizes as follows: {', '.join(shares)}")
 
     def split(self, keys: Strings, lengths: Ints) -> tuple[Cuts, Ints]:
         """Return the chunks, and for each a frame of its utterance, for picking an ivector."""
@@ -74,7 +109,7 @@ class Cutter:
         return splitter.cut(choices, np.array(picks), np.array(falling), gaps), np.array(frames, np.int64)
 
     def _draw_for_chunks(self, count: int, length: int) -> list[int]:
-        is_chain, frames = not self.inputs.num_pdfs, []
+        is_chain, frames = not (self.inputs.num_pdfs or self.inputs.end_to_end), []
         for _ in range(count if is_chain or self.inputs.ivectors else 0):
             if is_chain:
                 self.rand()  # Kaldi draws one for a check of its own.
@@ -88,24 +123,26 @@ class _Batch:
 
     def __init__(self, cutter: Cutter, utterances: Sequence[Utterance]) -> None:
         self.cutter, self.num_pdfs, self.factor = cutter, cutter.inputs.num_pdfs, cutter.inputs.subsampling
-        keys = [utterance.key for utterance in utterances]
+        self.whole, keys = cutter.inputs.end_to_end, [utterance.key for utterance in utterances]
         self.keys = Strings.of_bytes(keys)
-        self.features = Matrices(keys, [u.features for u in utterances], compress=cutter.compress)
+        self.features = Matrices(
+            keys, [u.features for u in utterances], compress=cutter.compress, as_floats=self.whole
+        )
         ivectors = [u.ivectors for u in utterances if u.ivectors]
         self.ivectors = (
             Matrices(keys, ivectors, compress=cutter.compress, as_floats=True) if ivectors else None
         )
         deriv_weights = [u.deriv_weights for u in utterances if u.deriv_weights is not None]
         self.deriv_weights = Strings.of_bytes(deriv_weights) if deriv_weights else None
-        self.targets: Posteriors | Supervisions
+        self.targets: Posteriors | Supervisions | WholeGraphs
         if self.num_pdfs:
             self.targets = Posteriors(
                 [u.targets for u in utterances if isinstance(u.targets, Posterior)], self.num_pdfs
             )
         else:
             try:
-                self.targets = Supervisions(
-                    [u.targets for u in utterances if isinstance(u.targets, Supervision)]
+                self.targets = (WholeGraphs if self.whole else Supervisions)(
+                    [u.targets for u in utterances if isinstance(u.targets, ParsedSupervision)]
                 )
             except BadGraphError as error:
                 raise utterances[error.item].error(error.problem) from None
@@ -119,12 +156,9 @@ class _Batch:
         size = rows.mean() * self.features.row_bytes + outputs.mean() * self.targets.frame_bytes + 256
         return int(_BLOCK_BYTES / size) + 1
 
-    def block(self, chunks: Ints) -> Block:
-        which, starts, widths = (
-            self.cuts.utterances[chunks],
-            self.cuts.starts[chunks],
-            self.cuts.widths[chunks],
-        )
+    def block(self, chunks: Ints) -> EgBlock:
+        cuts = self.cuts
+        which, starts, widths = cuts.utterances[chunks], cuts.starts[chunks], cuts.widths[chunks]
         lefts, rights = self.lefts[chunks], self.rights[chunks]
         payloads = [self.features.cut(which, starts - lefts, lefts + widths + rights)]
         if self.ivectors:
@@ -139,7 +173,7 @@ class _Batch:
             graphs, no_alignments = self.targets.cut(which, firsts, counts), floats(weights, 0 * counts)
             payloads += self.targets.weights.take(which), graphs, no_alignments, floats(weights, counts)
 
-        keys = self.keys.take(which).numbered("-", starts)
+        keys = self.keys.take(which) if self.whole else self.keys.take(which).numbered("-", starts)
         if self.cutter.long_key:
             keys = keys.numbered("-", lefts).numbered("-", widths).numbered("-", rights)
             keys = keys.numbered("-v", np.ones_like(which))
@@ -147,7 +181,9 @@ class _Batch:
         kinds = widths * 4 + (lefts != contexts.left) * 2 + (rights != contexts.right)
         _, examples, shapes = np.unique(kinds, return_index=True, return_inverse=True)
         sizes = (column[examples].tolist() for column in (lefts, widths, rights))
-        return Block(keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads)
+        return EgBlock(
+            keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads
+        )
 
     def _outline(self, left: int, width: int, right: int) -> Outline:
         rows, frames = left + width + right, width // self.factor
@@ -157,7 +193,7 @@ class _Batch:
         indexes = _indexes(0, frames, self.factor)
         if isinstance(self.targets, Posteriors):
             return outline_of((*ios, IoOutline("output", indexes, SPARSE, self.targets.columns)), ())
-        output = OutputOutline("output", indexes, 1, frames, self.targets.label_dim, False, 0, frames)
+        output = OutputOutline("output", indexes, 1, frames, self.targets.label_dim, self.whole, 0, frames)
         return outline_of(tuple(ios), (output,))
 
 

@@ -9,10 +9,9 @@ import numpy as np
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
-from stoker.egs.making.blocks import Block, items_of
-from stoker.egs.making.recipes import Graphs, Recipe, Transitions, read_normalization
-from stoker.egs.making.workers import map_in_order
-from stoker.egs.summary import Summary
+from stoker.egs.making.blocks import EgBlock, items_of
+from stoker.egs.making.recipes import Given, Recipe, read_normalization
+from stoker.egs.runs import Summary
 from stoker.formats.kaldi.egs.outline import ALIGNMENT, GRAPHS, Outline, outline_of
 from stoker.formats.kaldi.model import read_transition_model
 
@@ -23,19 +22,13 @@ class Finisher:
     def __init__(self, normalization: str | None, scale: float, model: str | None, seed: int) -> None:
         self.model_name, self.key = model, EpochSeed(seed).key("alignments")
         self.model = read_transition_model(model) if model else None
-        transitions = None
-        if self.model:
-            tuples, is_loop = self.model.tuples, self.model.self_loops
-            loops = np.zeros(len(tuples), np.int64)
-            loops[tuples[is_loop][::-1]] = np.flatnonzero(is_loop)[::-1]  # Of several, the first counts.
-            transitions = Transitions(self.model.pdfs.tolist(), is_loop.tolist(), loops[tuples].tolist())
-        self.recipe = Recipe(read_normalization(normalization, scale) if normalization else None, transitions)
+        self.recipe = Recipe(read_normalization(normalization, scale) if normalization else None, self.model)
 
     def finished(
-        self, blocks: Iterable[Block], processes: int, summary: Summary
-    ) -> Generator[Block, None, None]:
+        self, blocks: Iterable[EgBlock], processes: int, summary: Summary
+    ) -> Generator[EgBlock, None, None]:
         """Yield the blocks with their new graphs, less the egs that are dropped."""
-        with closing(map_in_order(self.recipe, map(self._task, blocks), processes)) as results:
+        with closing(self.recipe.map(map(self._task, blocks), processes)) as results:
             for block, made in results:
                 for i, (key, result) in enumerate(zip(items_of(block.keys), made, strict=True)):
                     if result.damage:
@@ -47,11 +40,13 @@ class Finisher:
                 payloads[first + ALIGNMENT] = Strings.of_bytes([result.alignment for result in made])
                 yield replace(block, payloads=payloads).take(np.flatnonzero([not r.dropped for r in made]))
 
-    def _task(self, block: Block) -> tuple[Block, list[Graphs]]:
+    def _task(self, block: EgBlock) -> tuple[EgBlock, list[Given]]:
         stored = items_of(block.payloads[block.outlines[0].first_payload(0) + GRAPHS])
-        seeds = block.keys.hashes(self.key).tolist()
+        keys, whole = block.keys.hashes(self.key).tolist(), block.outlines[0].outputs[0].end_to_end
         block = replace(block, outlines=[self._outline(outline, block.keys[0]) for outline in block.outlines])
-        return block, [Graphs(graph, seed=seed) for graph, seed in zip(stored, seeds, strict=True)]
+        return block, [
+            Given(graph, end_to_end=whole, key=key) for graph, key in zip(stored, keys, strict=True)
+        ]
 
     def _outline(self, outline: Outline, key: str) -> Outline:
         if self.model is None:

@@ -1,17 +1,18 @@
-"""`nnet3-get-egs` and `nnet3-chain-get-egs`."""
+"""`nnet3-get-egs`, `nnet3-chain-get-egs` and `nnet3-chain-e2e-get-egs`."""
 
 import math
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 
-from stoker.egs.making.blocks import Block, write_blocks
+from stoker.egs.making.blocks import EgBlock, write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
+from stoker.egs.making.end_to_end import WholeUtterances
+from stoker.egs.making.finishing import Finisher
+from stoker.egs.making.recipes import GRAPHS_PER_TASK
 from stoker.egs.making.utterances import Inputs, Utterances
-from stoker.egs.summary import Summary, log
-from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.egs.runs import Run, Summary, log
+from stoker.formats.kaldi.model import read_transition_model
 from stoker.plan.splitting import MOST_FRAMES, Splitter
-
-_MOST_CONTEXT = 1 << 16
 
 
 def get(
@@ -45,8 +46,8 @@ def get(
     """Cut utterances into egs: plain ones from posteriors if `num_pdfs` is given, else chain ones.
 
     `features` and `targets` are rspecifiers, and `destination` is a wspecifier. The options are Kaldi's;
-    `num_frames=None` makes one eg of each utterance. `processes` share the work on graphs, with the same
-    result for any number. `allow_commands` lets lines of an scp run commands. The summary's `read` counts
+    `num_frames=None` makes one eg of each utterance. So many threads as `processes` share the work on
+    graphs, with the same result. `allow_commands` lets lines of an scp run commands. The summary's `read` counts
     utterances, and its `written` egs.
     """
     if num_pdfs is not None and not 0 < num_pdfs < 2**31:
@@ -57,55 +58,95 @@ def get(
         )
     if normalization_fst and not 0 < normalization_fst_scale < math.inf:
         raise ValueError(f"the normalization graph's scale must be above 0, not {normalization_fst_scale}")
-    if not (0 < frame_subsampling_factor <= MOST_FRAMES and online_ivector_period > 0):
-        raise ValueError("the frame subsampling factor and the ivector period must be positive")
-    contexts = Contexts(
-        left_context,
-        right_context,
-        left_context if left_context_initial is None else left_context_initial,
-        right_context if right_context_final is None else right_context_final,
-    )
-    if not 0 <= min(contexts) <= max(contexts) <= _MOST_CONTEXT:
-        raise ValueError(f"a context must be from 0 to {_MOST_CONTEXT:,} frames")
-    splitter = _splitter(num_frames, num_frames_overlap, frame_subsampling_factor)
+    contexts = Contexts.of(left_context, right_context, left_context_initial, right_context_final)
+    widths = _widths(num_frames, frame_subsampling_factor, online_ivector_period)
+    splitter = None
+    if widths is not None:
+        splitter = Splitter(widths, overlap=num_frames_overlap, subsampling=frame_subsampling_factor)
     inputs = Inputs(
         features,
         targets,
         online_ivectors,
-        deriv_weights_rspecifier,
-        num_pdfs,
         subsampling=frame_subsampling_factor,
-        shortest=min(splitter.widths) if splitter else frame_subsampling_factor,
         ivector_period=online_ivector_period,
         ivector_tolerance=length_tolerance,
+        deriv_weights=deriv_weights_rspecifier,
+        num_pdfs=num_pdfs,
+        shortest=min(widths or [frame_subsampling_factor]),
         target_tolerance=targets_length_tolerance if num_pdfs else supervision_length_tolerance,
-        allow_commands=allow_commands,
     )
     cutter = Cutter(inputs, splitter, contexts, compress=compress, long_key=long_key, seed=srand)
-    summary, finisher, most_egs = Summary(), None, 1 << 16
-    if normalization_fst or transition_model:
-        from stoker.egs.making.finishing import Finisher
-        from stoker.egs.making.recipes import GRAPHS_PER_TASK
-
-        finisher, most_egs = (
-            Finisher(normalization_fst, normalization_fst_scale, transition_model, srand),
-            GRAPHS_PER_TASK,
-        )
-    with ExitStack() as stack:
-        [writer] = stack.enter_context(open_writers([destination], summary.skipped))
-        batches = Utterances(stack, inputs, summary).batches()
-        blocks: Iterable[Block] = (block for batch in batches for block in cutter.blocks(batch, most_egs))
-        if finisher:
-            blocks = stack.enter_context(closing(finisher.finished(blocks, processes, summary)))
-        summary.written = write_blocks(blocks, writer)
-    return summary.finish()
+    with Run(destination, allow_commands=allow_commands) as run:
+        graph, model = (name and run.file(name) for name in (normalization_fst, transition_model))
+        finisher = Finisher(graph, normalization_fst_scale, model, srand) if graph or model else None
+        _write(run, Utterances(run, inputs), cutter, finisher, processes)
+    cutter.log_totals()
+    return run.summary.finish()
 
 
-def _splitter(num_frames: int | Sequence[int] | None, overlap: int, factor: int) -> Splitter | None:
+def get_end_to_end(
+    features: str,
+    graphs: str,
+    transition_model: str,
+    destination: str,
+    *,
+    num_frames: int | Sequence[int] | None = None,
+    frame_subsampling_factor: int = 1,
+    left_context: int = 0,
+    right_context: int = 0,
+    left_context_initial: int | None = None,
+    right_context_final: int | None = None,
+    compress: bool = True,
+    online_ivectors: str | None = None,
+    online_ivector_period: int = 1,
+    length_tolerance: int = 100,
+    normalization_fst: str | None = None,
+    srand: int = 0,
+    processes: int = 1,
+    allow_commands: bool = False,
+) -> Summary:
+    """Make an end-to-end eg of each utterance, from its training graph in the rspecifier `graphs`.
+
+    An utterance is brought to the nearest of the lengths `num_frames`, which may be four frames away. With
+    `None`, any length is allowed. All else is as in `get`.
+    """
+    contexts = Contexts.of(left_context, right_context, left_context_initial, right_context_final)
+    widths = _widths(num_frames, frame_subsampling_factor, online_ivector_period)
+    inputs = Inputs(
+        features,
+        graphs,
+        online_ivectors,
+        subsampling=frame_subsampling_factor,
+        ivector_period=online_ivector_period,
+        ivector_tolerance=length_tolerance,
+        end_to_end=True,
+    )
+    cutter = Cutter(inputs, None, contexts, compress=compress, seed=srand)
+    with Run(destination, allow_commands=allow_commands) as run:
+        utterances = WholeUtterances(run, inputs, read_transition_model(run.file(transition_model)), widths)
+        finisher = Finisher(run.file(normalization_fst), 1, None, srand) if normalization_fst else None
+        _write(run, utterances, cutter, finisher, processes)
+    return run.summary.finish()
+
+
+def _widths(num_frames: int | Sequence[int] | None, factor: int, ivector_period: int) -> list[int] | None:
+    if not (0 < factor <= MOST_FRAMES and ivector_period > 0):
+        raise ValueError("the frame subsampling factor and the ivector period must be positive")
     if num_frames is None:
         return None
-    widths = list(num_frames) if isinstance(num_frames, Iterable) else [num_frames]
-    splitter = Splitter(widths, overlap=overlap, subsampling=factor)
-    if splitter.widths != widths:
-        log.info("rounding the widths up to multiples of %d: %s", factor, splitter.widths)
-    return splitter
+    given = list(num_frames) if isinstance(num_frames, Iterable) else [num_frames]
+    if not 0 < min(given, default=0) <= max(given, default=0) <= MOST_FRAMES:
+        raise ValueError(f"expected widths from 1 to {MOST_FRAMES:,}; got {given}")
+    if (widths := [-(-width // factor) * factor for width in given]) != given:
+        log.info("rounding the widths up to multiples of %d: %s", factor, widths)
+    return widths
+
+
+def _write(run: Run, utterances: Utterances, cutter: Cutter, finisher: Finisher | None, threads: int) -> None:
+    most_egs = GRAPHS_PER_TASK if finisher else 1 << 16
+    blocks: Iterable[EgBlock] = (
+        block for batch in utterances.batches() for block in cutter.blocks(batch, most_egs)
+    )
+    if finisher:
+        blocks = run.enter_context(closing(finisher.finished(blocks, threads, run.summary)))
+    run.summary.written = write_blocks(blocks, run.writers[0])

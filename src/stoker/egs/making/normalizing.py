@@ -7,14 +7,13 @@ from contextlib import closing
 from typing import NamedTuple
 
 from stoker.core.errors import FormatError
-from stoker.egs.making.openfst import HAS_EPSILONS
-from stoker.egs.making.recipes import GRAPHS_PER_TASK, Graphs, Recipe, read_normalization
-from stoker.egs.making.workers import map_in_order
-from stoker.egs.summary import Summary, log, open_egs
+from stoker.egs.making.recipes import GRAPHS_PER_TASK, Given, Recipe, read_normalization
+from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg
-from stoker.formats.kaldi.egs.writer import open_writers
 from stoker.formats.kaldi.reading import TableReader
 from stoker.formats.kaldi.specifiers import decode_name
+
+_HAS_EPSILONS = 1 << 22  # Among a graph's properties.
 
 
 class _Waiting(NamedTuple):
@@ -35,17 +34,16 @@ def normalize(
 ) -> Summary:
     """Copy chain egs from an rspecifier to a wspecifier, adding the normalization graph's costs to theirs.
 
-    An eg that has no path left is dropped. The result is the same for any number of `processes`.
+    An eg that has no path left is dropped. The result is the same for any number of `processes`, which
+    are threads.
     `allow_commands` lets lines of an scp run commands.
     """
     if not 0 <= normalization_fst_scale < math.inf:
         raise ValueError(f"the normalization graph's scale must be 0 or more, not {normalization_fst_scale}")
-    recipe, summary = Recipe(read_normalization(normalization_fst, normalization_fst_scale)), Summary()
-    with (
-        open_writers([destination], summary.skipped) as [writer],
-        open_egs(source, "chain", allow_commands, summary) as egs,
-        closing(map_in_order(recipe, _tasks(egs), processes)) as results,
-    ):
+    with Run(destination, allow_commands=allow_commands) as run:
+        recipe = Recipe(read_normalization(run.file(normalization_fst), normalization_fst_scale))
+        summary, [writer] = run.summary, run.writers
+        results = run.enter_context(closing(recipe.map(_tasks(run.egs(source, "chain")), processes)))
         for waiting, made in results:
             for (key, (outline, payloads), file, byte), result in zip(waiting, made, strict=True):
                 summary.read += 1
@@ -60,7 +58,7 @@ def normalize(
     return summary.finish()
 
 
-def _tasks(egs: TableReader[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]]:
+def _tasks(egs: TableReader[Eg]) -> Iterator[tuple[list[_Waiting], list[Given]]]:
     records, warned = iter(egs), False
     while True:
         waiting, task = [], []
@@ -69,8 +67,11 @@ def _tasks(egs: TableReader[Eg]) -> Iterator[tuple[list[_Waiting], list[Graphs]]
             if len(outline.outputs) != 1:
                 problem = f"normalizing needs egs with one output, but this one has {len(outline.outputs)}"
                 raise egs.locate(FormatError(problem), key)
-            graphs = Graphs(bytes(payloads[outline.first_payload(0) + GRAPHS]), outline.outputs[0].end_to_end)
-            if not (warned or graphs.end_to_end or GRAPH_HEADER.unpack_from(graphs.stored)[1] & HAS_EPSILONS):
+            [output] = outline.outputs
+            graphs = Given(payloads[outline.first_payload(0) + GRAPHS], output.graph_count, output.end_to_end)
+            if not (
+                warned or graphs.end_to_end or GRAPH_HEADER.unpack_from(graphs.stored)[1] & _HAS_EPSILONS
+            ):
                 warned = True
                 log.warning(
                     "the eg %s has no epsilons, so it looks normalized already; "

@@ -11,7 +11,13 @@ from stoker.core.errors import FormatError
 from stoker.formats.kaldi.cursor import CUT_SHORT, MOST_BYTES, Cursor, shown
 from stoker.formats.kaldi.egs.matrices import dense, store_dense
 from stoker.formats.kaldi.egs.outline import DENSE, graphs_end
-from stoker.formats.kaldi.egs.parse import Matrix, Supervision, read_matrix, read_supervision, read_vector
+from stoker.formats.kaldi.egs.parse import (
+    Matrix,
+    ParsedSupervision,
+    read_matrix,
+    read_supervision,
+    read_vector,
+)
 from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.specifiers import Range
 from stoker.formats.kaldi.tables import codes
@@ -38,16 +44,16 @@ class SupervisionAt:
     """Reads supervisions. One whose opening has been met before is matched whole, without parsing."""
 
     def __init__(self) -> None:
-        self._known: dict[bytes, Supervision] = {}
+        self._known: dict[bytes, ParsedSupervision] = {}
 
-    def __call__(self, cursor: Cursor) -> Supervision:
+    def __call__(self, cursor: Cursor) -> ParsedSupervision:
         opening = cursor.peek(_OPENING_BYTES)
         if known := self._known.get(opening):
             data, start = cursor.data, cursor.at + _OPENING_BYTES
             with suppress(struct.error):  # The graph goes on beyond the bytes at hand.
                 if (end := graphs_end(1, data, start)) > 0 and data.startswith(_CLOSING, end):
                     cursor.at = end + len(_CLOSING)
-                    return Supervision(*known[:5], data[start:end], b"")
+                    return ParsedSupervision(*known[:5], data[start:end], b"")
         cursor.begin_object()
         if cursor.skip_space() != b"<":
             found = shown(cursor.peek(24))

@@ -17,7 +17,7 @@ from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import graphs, sparse
 from stoker.formats.kaldi.egs.matrices import dense
 from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE
-from stoker.formats.kaldi.egs.parse import Matrix, Supervision
+from stoker.formats.kaldi.egs.parse import Matrix, ParsedSupervision
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import read_objects
@@ -123,10 +123,22 @@ class Posteriors:
         return Strings.packed(out, offsets)
 
 
+class WholeGraphs:
+    """End-to-end supervisions of one label dimension, which are not cut."""
+
+    def __init__(self, supervisions: Sequence[ParsedSupervision]) -> None:
+        self.label_dim, self.frame_bytes = supervisions[0].label_dim, 64
+        self.weights = Strings.of_bytes([supervision.weight for supervision in supervisions])
+        self.graphs = Strings.of_bytes([supervision.graphs for supervision in supervisions])
+
+    def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
+        return self.graphs.take(which)
+
+
 class Supervisions:
     """Constrained supervisions of one label dimension. A bad one raises `BadGraphError`."""
 
-    def __init__(self, supervisions: Sequence[Supervision]) -> None:
+    def __init__(self, supervisions: Sequence[ParsedSupervision]) -> None:
         stored = [supervision.graphs for supervision in supervisions]
         frames = np.array([supervision.frames_per_sequence for supervision in supervisions])
         self.label_dim = supervisions[0].label_dim

@@ -1,19 +1,14 @@
 """Matching each utterance's features with its targets, and gathering utterances into batches."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.egs.making.objects import Posterior, PosteriorAt, SupervisionAt, cropped, matrix_at, vector_at
-from stoker.egs.summary import Summary
-from stoker.formats.kaldi.cursor import Cursor
-from stoker.formats.kaldi.egs.parse import Matrix, Supervision
-from stoker.formats.kaldi.reading import Lookup, TableReader
+from stoker.egs.runs import Run
+from stoker.formats.kaldi.egs.parse import Matrix, ParsedSupervision
+from stoker.formats.kaldi.reading import Lookup
 from stoker.formats.kaldi.specifiers import decode_name
-
-T = TypeVar("T")
 
 _BATCH_BYTES, _BATCH_UTTERANCES = 1 << 22, 2048
 
@@ -22,7 +17,7 @@ class Utterance(NamedTuple):
     key: bytes
     frames: int  # Those that count for splitting.
     features: Matrix
-    targets: Posterior | Supervision
+    targets: Posterior | ParsedSupervision
     ivectors: Matrix | None
     deriv_weights: bytes | None
     file: str  # Where the targets were read.
@@ -39,43 +34,33 @@ class Inputs(NamedTuple):
     features: str
     targets: str
     ivectors: str | None
-    deriv_weights: str | None
-    num_pdfs: int | None
     subsampling: int
-    shortest: int
     ivector_period: int
     ivector_tolerance: int
-    target_tolerance: int
-    allow_commands: bool
+    deriv_weights: str | None = None
+    num_pdfs: int | None = None
+    shortest: int = 1
+    target_tolerance: int = 0
+    end_to_end: bool = False
 
 
 class Utterances:
-    """The utterances that egs can be made of. The others are counted in `summary`."""
+    """The utterances that egs can be made of. The others are counted in the run's summary."""
 
-    def __init__(self, stack: ExitStack, inputs: Inputs, summary: Summary) -> None:
-        def keyed(name: str, parse: Callable[[Cursor], T], **options: Any) -> Lookup[T]:
-            return stack.enter_context(Lookup(stack.enter_context(table(name, parse, **options))))
-
-        self._inputs, self._summary = inputs, summary
-        table = partial(TableReader, allow_commands=inputs.allow_commands)
-        self._targets: Lookup[Posterior | Supervision]
-        self._targets = keyed(inputs.targets, PosteriorAt() if inputs.num_pdfs else SupervisionAt())
-        self._deriv_weights = keyed(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
-        self._ivectors = keyed(inputs.ivectors, matrix_at, crop=cropped) if inputs.ivectors else None
-        features = table(inputs.features, matrix_at, crop=cropped, skipped=summary.skipped)
-        self._features = stack.enter_context(features)
+    def __init__(self, run: Run, inputs: Inputs) -> None:
+        self._run, self._inputs = run, inputs
+        self._ivectors = run.look_up(inputs.ivectors, matrix_at, cropped) if inputs.ivectors else None
 
     def batches(self) -> Iterator[list[Utterance]]:
         """Yield runs of utterances whose matrices have one form and width, and whose labels one dimension."""
         batch: list[Utterance] = []
         size, common = 0, None
-        for key, features in self._features:
-            self._summary.read += 1
-            found = self._match(key, features)
+        for key, found in self._matched():
+            self._run.summary.read += 1
             if isinstance(found, str):
-                self._summary.skip(key, found)
+                self._run.summary.skip(key, found)
                 continue
-            targets, ivectors = found.targets, found.ivectors
+            features, targets, ivectors = found.features, found.targets, found.ivectors
             stored, labels = (
                 (targets.stored, 0) if isinstance(targets, Posterior) else (targets.graphs, targets.label_dim)
             )
@@ -84,27 +69,36 @@ class Utterances:
                 yield batch
                 batch, size = [], 0
             batch.append(found)
-            size, common = (
-                size + len(features[3]) + len(stored) + (len(ivectors[3]) if ivectors else 0),
-                shape,
-            )
+            size += len(features[3]) + len(stored) + (len(ivectors[3]) if ivectors else 0)
+            common = shape
         if batch:
             yield batch
 
+    def _ivectors_of(self, key: bytes, frames: int) -> Matrix | str | None:
+        if self._ivectors is None:
+            return None
+        if (ivectors := self._ivectors.get(key)) is None:
+            return "not in the table of ivectors"
+        excess = abs(frames - ivectors[1] * self._inputs.ivector_period)
+        if not ivectors[1] or excess > self._inputs.ivector_tolerance:
+            return "of another length than its ivectors (check --online-ivector-period)"
+        return ivectors
+
+    def _matched(self) -> Iterator[tuple[bytes, Utterance | str]]:
+        """Yield each utterance, or the reason to skip it."""
+        run, inputs = self._run, self._inputs
+        self._targets: Lookup[Posterior | ParsedSupervision]
+        self._targets = run.look_up(inputs.targets, PosteriorAt() if inputs.num_pdfs else SupervisionAt())
+        self._deriv_weights = run.look_up(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
+        for key, features in run.read(inputs.features, matrix_at, cropped):
+            yield key, self._match(key, features)
+
     def _match(self, key: bytes, features: Matrix) -> Utterance | str:
-        """Return the utterance, or the reason to skip it."""
-        inputs, frames, table = self._inputs, features[1], self._targets.table
-        ivectors = deriv_weights = None
+        inputs, frames, table, deriv_weights = self._inputs, features[1], self._targets.table, None
         if (targets := self._targets.get(key)) is None:
             return "not in the table of targets"
-        if self._ivectors:
-            if (ivectors := self._ivectors.get(key)) is None:
-                return "not in the table of ivectors"
-            if (
-                not ivectors[1]
-                or abs(frames - ivectors[1] * inputs.ivector_period) > inputs.ivector_tolerance
-            ):
-                return "of another length than its ivectors (check --online-ivector-period)"
+        if isinstance(ivectors := self._ivectors_of(key, frames), str):
+            return ivectors
         outputs = targets.frames if isinstance(targets, Posterior) else targets.frames_per_sequence
         if self._deriv_weights:
             if (deriv_weights := self._deriv_weights.get(key)) is None:
@@ -113,7 +107,7 @@ class Utterances:
                 return "of another length than its derivative weights"
         if abs(outputs - -(-frames // inputs.subsampling)) > inputs.target_tolerance:
             return "of another length than its targets (check --frame-subsampling-factor)"
-        if isinstance(targets, Supervision):
+        if isinstance(targets, ParsedSupervision):
             frames = min(frames, outputs * inputs.subsampling)
             if targets.end_to_end or targets.num_sequences != 1:
                 problem = "only a constrained supervision of one sequence can be cut into chunks"

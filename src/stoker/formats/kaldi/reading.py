@@ -119,7 +119,8 @@ class TableReader(Generic[T]):
         crop: Callable[[T, Range], T] | None = None,
     ) -> None:
         self.specifier = table if isinstance(table, ReadSpecifier) else parse_rspecifier(str(table))
-        self.name = parse_rxfilename(self.specifier.name).name
+        place = parse_rxfilename(self.specifier.name)
+        self.name, self.paths = place.name, {place.target} if place.kind == "file" else set()  # Read so far.
         self.parse, self.allow_commands, self._crop = parse, allow_commands, crop
         self.skipped: Counter[str] = Counter() if skipped is None else skipped
         self.cursor: Cursor | None = None  # That of the latest object.
@@ -179,6 +180,7 @@ class TableReader(Generic[T]):
             if offset > 0:
                 value = self.read_at(name, offset, key)
             elif self.allow_commands or not name.endswith("|"):
+                self.paths.add(name)
                 with open_cursor(parse_rxfilename(name)) as self.cursor:
                     value = read_object(self.cursor, self.parse, key)
             else:
@@ -203,6 +205,7 @@ class TableReader(Generic[T]):
             if len(self._files) == _MOST_OPEN_FILES:
                 self._files.pop(next(iter(self._files)))[1].close()
             stack = ExitStack()
+            self.paths.add(path)
             self._files[path] = stack.enter_context(open_cursor(Place("file", path))), stack
         self.cursor = self._files[path][0]
         self.cursor.seek(offset)

@@ -16,8 +16,15 @@ NO_ROOM, ENDLESS = -1, -2
 
 
 @inline
-def _cost(word: int) -> np.float32:
+def cost_of(word: int) -> np.float32:
     return i32(word).view(f32)
+
+
+@inline
+def put_entry(entries: Array, used: int, label: int, cost: float | np.float32, target: int) -> int:
+    """Write an entry after those `used`, and return their new number."""
+    entries[3 * used], entries[3 * used + 1], entries[3 * used + 2] = label, f32(cost).view(i32), target
+    return used + 1
 
 
 @inline
@@ -68,7 +75,7 @@ def flatten_graphs(
             finals[done] = np.inf
             for entry in range(words[at + OFFSETS + state], words[at + OFFSETS + state + 1]):
                 place, to = np.uint64(entries + 3 * entry), np.uint64(arc)
-                cost = _cost(words[place + np.uint64(1)])
+                cost = cost_of(words[place + np.uint64(1)])
                 if words[place] < 0:
                     finals[done] = cost
                 else:
@@ -113,8 +120,8 @@ def find_layers(words: Array, starts: Ints, frames: Ints, bases: Ints, layers: I
 
 
 @kernel
-def _components(offsets: Array, entries: Array, start: int) -> tuple[Array, bool, bool]:
-    """Return each state's strongly connected component (Tarjan), and if all are reached and reach an end."""
+def _components(offsets: Array, entries: Array, start: int | np.int32) -> tuple[Array, bool, Array]:
+    """Return each state's strongly connected component (Tarjan), if all are reached, and which end."""
     count = len(offsets) - 1
     work = np.zeros((7, count), i32)
     order, low, component, ends, following, path, held = (
@@ -153,10 +160,16 @@ def _components(offsets: Array, entries: Array, start: int) -> tuple[Array, bool
                 while low[state] == order[state] and not component[state]:
                     holding -= 1
                     component[held[holding]], ends[held[holding]] = order[state], ends[state]
-    all_end = True
-    for state in range(count):
-        all_end &= ends[state] != 0
-    return component, all_reached, all_end
+    return component, all_reached, ends
+
+
+@kernel
+def live_states(offsets: Array, entries: Array) -> Array:
+    """Return the number of each state that leads to an end, and -1 for the others."""
+    ends = _components(offsets, entries, np.int32(0))[2]
+    for state in range(len(ends)):
+        ends[state] = state if ends[state] else -1
+    return ends
 
 
 @inline
@@ -178,18 +191,19 @@ def _repeats_a_label(entries: Array, first: int, stop: int, table: Array) -> boo
 def _answers(offsets: Array, entries: Array, start: int) -> int:
     """Return a bit for each of the 16 questions from which OpenFst derives a graph's properties."""
     count = len(offsets) - 1
-    component, all_reached, all_end = _components(offsets, entries, start)
+    component, all_reached, ends = _components(offsets, entries, start)
     table = np.empty(2 * offsets[count] + 1, i32)
     repeated = epsilon = unsorted = weighted = cyclic = start_cyclic = backward = weighted_cycle = False
-    string, finals = start <= 0, 0
+    string, finals, all_end = start <= 0, 0, True
     for state in range(count):
         first, stop = offsets[state], offsets[state + 1]
         final = first < stop and entries[3 * first] < 0
         string &= finals == 0 and (final or stop - first == 1)
         finals += final
+        all_end &= ends[state] != 0
         rising = falling = True
         for entry in range(first, stop):
-            label, cost, target = entries[3 * entry], _cost(entries[3 * entry + 1]), entries[3 * entry + 2]
+            label, cost, target = entries[3 * entry], cost_of(entries[3 * entry + 1]), entries[3 * entry + 2]
             costly = cost != 0 and cost != np.inf
             weighted |= costly
             if label >= 0:
@@ -247,13 +261,8 @@ def assemble_graph(header: Array, lines: Array, costs: Array, start: int, states
             ends[state] += 1
     for line in range(len(lines)):
         if lines[line, 1] >= 0:
-            at = entries + 3 * ends[lines[line, 0]]
-            words[at], words[at + 1], words[at + 2] = (
-                lines[line, 2],
-                f32(costs[line]).view(i32),
-                lines[line, 1],
-            )
-            ends[lines[line, 0]] += 1
+            source, target, label = lines[line, 0], lines[line, 1], lines[line, 2]
+            ends[source] = put_entry(words[entries:], ends[source], label, costs[line], target)
     return words
 
 
@@ -267,7 +276,7 @@ def compact_vector(vector: Array, states: int, offsets: Array, entries: Array) -
     for state in range(states):
         if at + 3 > len(vector) or vector[at + 2] or not 0 <= vector[at + 1] <= (len(vector) - at - 3) // 4:
             return -1
-        if _cost(vector[at]) != np.inf:
+        if cost_of(vector[at]) != np.inf:
             entries[used], entries[used + 1], entries[used + 2] = -1, vector[at], -1
             used += 3
         at, stop = at + 3, at + 3 + 4 * vector[at + 1]
@@ -318,7 +327,7 @@ def join_graphs(words: Array, starts: Ints, bases: Ints, offsets: Array, entries
             own = _entries(words, at)
             for place in range(own + 3 * first, own + 3 * stop, 3):
                 label, target = words[place], base + words[place + 2]
-                cost = distance + _cost(words[place + 1])
+                cost = distance + cost_of(words[place + 1])
                 if label < 0 and graph == len(starts) - 1:
                     final = min(final, cost)
                 elif label <= 0:
@@ -337,17 +346,14 @@ def join_graphs(words: Array, starts: Ints, bases: Ints, offsets: Array, entries
                         found += 1
         offsets[done] = used
         if final != np.inf:
-            entries[3 * used], entries[3 * used + 1], entries[3 * used + 2] = -1, f32(final).view(i32), -1
-            used += 1
+            used = put_entry(entries, used, -1, final, -1)
         for arc in range(found - 1, -1, -1):
             target = targets[arc]
             latest_to[target] = -1
             if numbers[target] < 0:
                 numbers[target], queue[known] = known, target
                 known += 1
-            entries[3 * used], entries[3 * used + 1] = labels[arc], f32(costs[arc]).view(i32)
-            entries[3 * used + 2] = numbers[target]
-            used += 1
+            used = put_entry(entries, used, labels[arc], costs[arc], numbers[target])
         done += 1
     offsets[done] = used
     return done

@@ -85,7 +85,7 @@ def parse_lines(text: Bytes, fields: Array, costs: Array) -> tuple[int, int, int
                 return lines, states, start
             numbers[words], words, at = value, words + 1, after
         integers = 4 if words > 3 else 1
-        if not 0 <= words - integers <= 1 or (words > 3 and numbers[2] != numbers[3]):
+        if not 0 <= words - integers <= 1:
             return lines, states, start
         for i in range(4):
             if i < integers and not (0 <= numbers[i] < 2**31 and numbers[i] == int(numbers[i])):

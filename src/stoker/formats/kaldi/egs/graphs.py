@@ -34,6 +34,10 @@ class StoredGraphs(NamedTuple):
     states: Ints
     arcs: Ints
 
+    def only(self, graph: int) -> "StoredGraphs":
+        own = slice(graph, graph + 1)
+        return StoredGraphs(self.words, self.starts[own], self.states[own], self.arcs[own])
+
 
 class FlatGraphs(NamedTuple):
     """Graph `g` has the arcs `arc_offsets[g]:arc_offsets[g + 1]`, and likewise the states' final costs."""
@@ -127,13 +131,18 @@ def join(payloads: Sequence[Payload]) -> bytes:
     graphs = check_graphs(payloads, len(payloads))
     if not graphs.states.all():
         raise BadGraphError("an empty graph cannot be merged", int(graphs.states.argmin()))
+    return seal(*joined(graphs), 0)
+
+
+def joined(graphs: StoredGraphs) -> tuple[Array, Array]:
+    """Return the offsets and entries of graphs in a row, without epsilons. None may be empty."""
     bases = offsets_of(graphs.states)
     offsets, size = np.empty(bases[-1] + 1, np.int32), len(graphs.words) // 3
     for growth in (2, 8, _MOST_GROWTH):
         entries = np.empty(3 * growth * size, np.int32)
         states = _graphs.join_graphs(graphs.words, graphs.starts, bases, offsets, entries)
         if states > 0:
-            return seal(offsets[: states + 1], entries[: 3 * offsets[states]], 0)
+            return offsets[: states + 1], entries[: 3 * offsets[states]]
     raise FormatError("the graphs have cycles of epsilons, or too many epsilons to remove")
 
 

@@ -166,17 +166,22 @@ def read_matrix(cursor: Cursor) -> Matrix:
     return form, rows, columns, header + cursor.take(size - len(header), what)
 
 
+def read_text_graph(cursor: Cursor) -> bytes:
+    """Return the stored form of a printed graph, with its input labels."""
+    from stoker.formats.kaldi.egs.text import parse_graph
+
+    if cursor.until(b"\n", "the line before a graph").strip():
+        raise FormatError("a graph must start on a new line")
+    graph = parse_graph(cursor.until(_BLANK_LINE, "a graph"))
+    cursor.at += 1  # The blank line's own break may be followed by another graph's.
+    cursor.until(b"\n", "a graph")
+    cursor.at += 1
+    return graph
+
+
 def _graph(cursor: Cursor) -> Payload:
     if cursor.text:
-        from stoker.formats.kaldi.egs.text import parse_graph
-
-        if cursor.until(b"\n", "the line before a graph").strip():
-            raise FormatError("a graph must start on a new line")
-        graph = parse_graph(cursor.until(_BLANK_LINE, "a graph"))
-        cursor.at += 1  # The blank line's own break may be followed by another graph's.
-        cursor.until(b"\n", "a graph")
-        cursor.at += 1
-        return graph
+        return read_text_graph(cursor)
     header = cursor.take(GRAPH_HEADER.size, "the header of a graph")
     magic, _, _, states, _ = GRAPH_HEADER.unpack(header)
     if magic != GRAPH_MAGIC or states < 0:
@@ -223,7 +228,7 @@ def _deriv_weights(cursor: Cursor) -> bytes:
     return array("f", [step * byte for byte in read_ints(cursor, 1)]).tobytes()
 
 
-class Supervision(NamedTuple):
+class ParsedSupervision(NamedTuple):
     """What stands between `<Supervision>` and `</Supervision>`. The bytes are payloads."""
 
     weight: bytes
@@ -235,7 +240,7 @@ class Supervision(NamedTuple):
     alignment: bytes
 
 
-def read_supervision(cursor: Cursor) -> Supervision:
+def read_supervision(cursor: Cursor) -> ParsedSupervision:
     cursor.expect("<Supervision>")
     cursor.expect("<Weight>")
     weight = struct.pack("<f", cursor.real("a weight"))
@@ -249,7 +254,7 @@ def read_supervision(cursor: Cursor) -> Supervision:
         cursor.expect("</Fsts>")
     alignment = read_ints(cursor) if _is_next(cursor, "<AlignmentPdfs>") else b""
     cursor.expect("</Supervision>")
-    return Supervision(weight, sequences, frames, label_dim, end_to_end, graphs, alignment)
+    return ParsedSupervision(weight, sequences, frames, label_dim, end_to_end, graphs, alignment)
 
 
 def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
