@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from stoker.core.errors import StokerError as StokerError
     from stoker.corpora.audio import read_audio as read_audio
     from stoker.corpora.kaldi_dir import read_kaldi_dir as read_kaldi_dir
+    from stoker.corpora.parquet import from_dataset as from_dataset
+    from stoker.corpora.parquet import read_parquet as read_parquet
     from stoker.formats.cbf import read_cbf as read_cbf
     from stoker.formats.ctf import read_ctf as read_ctf
     from stoker.formats.htk import read_htk as read_htk
@@ -52,14 +54,14 @@ _HOMES = {  # The `read_` functions are in the table of formats.
     "concat": "source.compose",
     "convert": "jobs.convert",
     "from_arrays": "source.arrays",
-    "from_dataset": "formats.parquet",
+    "from_dataset": "corpora.parquet",
     "from_iterable": "source.sequential",
     "indexing": "jobs.executors",
     "join": "source.compose",
     "mix": "source.mixing",
     "write_kaldi": "jobs.write_kaldi",
 }
-_TO_COME = ("Packed", "from_dataset", "read_lhotse")
+_TO_COME = ("Packed", "read_lhotse")
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
 

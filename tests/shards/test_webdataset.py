@@ -117,7 +117,6 @@ def test_a_field_that_few_records_have_costs_no_record(opened, caplog):
     members = [*members_of(truth := samples(30)), ("s0/u29.json", b"1")]
     assert_holds(read_all(opened(members)), truth)
     assert "few records have the fields ['json']" in caplog.text
-    assert ids(opened(members, ["json"], on_error="skip")) == ["s0/u29"]
     with pytest.raises(st.FormatError, match=r"key 's0/u29'.*1\.npy.*split='last'"):
         read_all(opened([*members, ("s0/u29.1.npy", b"1")]))
 

@@ -40,6 +40,15 @@ BUILT_IN = {
     "kaldi-dir": Format("stoker.corpora.kaldi_dir:read_kaldi_dir", _COMMANDS, entry=r"(feats|wav)\.scp"),
     "egs": Format("stoker.formats.kaldi.egs.source:read_egs", _COMMANDS, entry=r"c?egs\.(\d+\.)?(ark|scp)"),
     "lhotse": Format("stoker.corpora.lhotse:read_lhotse"),
+    "parquet": Format(
+        "stoker.corpora.parquet:read_parquet",
+        name=r"\.(parquet|arrow)",
+        content=rb"PAR1|ARROW1",
+        entry=r"[^.].*\.(parquet|arrow)",
+        nested=True,
+        writer="stoker.formats.parquet.writer:ParquetWriter",
+        ending=".parquet",
+    ),
     "cbf": Format(
         "stoker.formats.cbf:read_cbf",
         content=rb"nib_ktnc",

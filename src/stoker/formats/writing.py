@@ -13,13 +13,18 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
+from stoker.core.pixels import EncodedImage
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.source.column import Column, Memo
 from stoker.source.portions import Portion
 from stoker.source.table import Table
 
 Paths = Mapping[str, str]  # By role.
+
+IMAGE_TYPES = {b"\xff\xd8": "jpg", b"\x89P": "png"}
+_LOWEST_AUDIO_RATE = 1000
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Part:
     number: int = 0
     count: int = 1
     compress: bool = False
-    facts: Mapping[str, Any] = field(default_factory=dict)  # From `Writer.survey`, unless a pipe is read.
+    facts: Mapping[str, Any] = field(default_factory=dict)  # From `Writer.survey`,
+    surveyed_all: bool = True  # which sees only the first records of a sequential source.
 
     @property
     def in_folder(self) -> bool:
@@ -141,6 +147,28 @@ def is_labels(stream: Stream) -> bool:
         and stream.shape == ()
         and (stream.dtype.itemsize > 2 or bool(stream.classes))
     )
+
+
+def is_audio(column: Column) -> bool:
+    """Tell a waveform, whose records may differ in their rates, from features."""
+    stream = column.stream
+    if not (stream.is_array and stream.timed and stream.dtype == np.float32 and len(stream.frame_shape) <= 1):
+        return False
+    rates = [stream.rate] if stream.rate else column.rates()
+    return rates is not None and np.max(rates, initial=0) >= _LOWEST_AUDIO_RATE
+
+
+def original_images(portion: Portion, name: str) -> list[EncodedImage] | None:
+    """Return the stream as the files that it came from, if they are all of one type and read as they are."""
+    view = portion.table.columns[name].undecoded()
+    if view is None or portion.table.columns[name].stream.shape is not None:
+        return None
+    images = view.load(portion.records, Memo())
+    kept = all(
+        isinstance(x, EncodedImage) and x.color == "rgb" and x.data[:2].tobytes() in IMAGE_TYPES
+        for x in images
+    )
+    return images if kept else None
 
 
 def narrowed(portion: Portion, name: str, dtype: Any) -> tuple[Array, Ints]:

@@ -32,12 +32,12 @@ class _Unit:
 class _Units:
     """The units that are kept or were read lately. Each process starts with none."""
 
-    def __init__(self, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes]) -> None:
-        self.names, self.sizes, self.unpack = names, sizes, unpack
+    def __init__(self, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes], views: bool) -> None:
+        self.names, self.sizes, self.unpack, self.views = names, sizes, unpack, views
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Units, (self.names, self.sizes, self.unpack)
+        return _Units, (self.names, self.sizes, self.unpack, self.views)
 
     def _reset(self) -> None:
         self._lock, self._units, self._wasted = threading.Lock(), dict[int, _Unit](), Counter[int]()
@@ -52,6 +52,8 @@ class _Units:
         with self._lock:
             unit = self._units[number] = self._units.pop(number, None) or _Unit()
             unit.keepers += keepers
+            if self.views:  # They take no memory.
+                return unit
             if keepers < 0 and not unit.keepers:
                 del self._units[number]
             size, recent = 0, [key for key, each in reversed(self._units.items()) if not each.keepers]
@@ -108,23 +110,28 @@ class _Units:
 class UnpackedFiles(Files):
     """File `i` is what `unpack(i)` returns. It is unpacked once while it is kept, or read in order."""
 
-    read_whole = True
-
-    origin: Files
+    origin: Files | None
     units: _Units
 
     @classmethod
     def of(
-        cls, origin: Files, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes]
+        cls, origin: Files | None, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes]
     ) -> "UnpackedFiles":
-        """`unpack` reads `origin`, pickles, and is called from many threads. Errors call the units `names`."""
+        """`unpack` reads `origin`, pickles, and is called from many threads. Errors call the units `names`.
+
+        Without an origin, it returns views of memory that is there anyway.
+        """
         stamps, zeros = np.tile(np.array([-1, 0, 0, 0]), (len(sizes), 1)), np.zeros(len(sizes), np.int64)
-        units = _Units(names, sizes, unpack)
-        return cls(names, origin.folder, stamps, sizes, encode(""), zeros, origin=origin, units=units)
+        units = _Units(names, sizes, unpack, views=origin is None)
+        return cls(names, encode(""), stamps, sizes, encode(""), zeros, origin=origin, units=units)
 
     @property
     def is_remote(self) -> bool:
-        return self.origin.is_remote
+        return self.origin is not None and self.origin.is_remote
+
+    @property
+    def read_whole(self) -> bool:
+        return self.origin is not None
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         at = at[: len(files)]

@@ -157,6 +157,7 @@ def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iter
     if first is None:
         raise StokerError("the source has no records")
     written = target.prepare(_checked(first, target).streams, inputs)
+    target = replace(target, first=replace(target.first, facts=target.kind.survey(first), surveyed_all=False))
     count, seen = 0, set[str]()
 
     def portions() -> Iterator[Portion]:

@@ -40,7 +40,7 @@ class CtfWriter(Writer):
     @classmethod
     def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
         writer = cls(streams, {"data": part.base() + part.ending})
-        writer.keep_ids = part.facts.get("numeric ids", False)
+        writer.keep_ids = part.surveyed_all and part.facts.get("numeric ids", False)
         return [writer]
 
     @classmethod

@@ -17,18 +17,15 @@ from stoker.core.errors import StokerError
 from stoker.core.pixels import EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.writing import Part, Writer, is_labels
-from stoker.source.column import Memo
+from stoker.formats.writing import IMAGE_TYPES, Part, Writer, is_audio, is_labels, original_images
 from stoker.source.portions import Portion
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
-_LOWEST_AUDIO_RATE = 1000
 _HEADER = struct.Struct("100s24s11s13s6s358s")  # The name, size and checksum, and what follows each.
 _BLANK = _HEADER.unpack(tarfile.TarInfo("").tobuf(tarfile.PAX_FORMAT))
 _BLANK_SUM = int(_BLANK[4], 8) - sum(_BLANK[2])
-_IMAGE_TYPES = {b"\xff\xd8": "jpg", b"\x89P": "png"}
 
 
 def _key(text: str) -> str:
@@ -102,10 +99,11 @@ class TarWriter(Writer):
     def _members(self, portion: Portion, name: str, stream: Stream) -> Iterator[tuple[str, bytes, Any]]:
         """Yield each record's extension, header and bytes."""
         is_class = is_labels(stream) and not stream.timed
-        is_audio = (stream.rate or 0) >= _LOWEST_AUDIO_RATE and stream.dtype == np.float32
-        for i, value in enumerate(_original_images(portion, name) or portion.values(name)):
+        column = portion.table.columns[name]
+        sounds, rates = is_audio(column), None if stream.rate else column.rates()
+        for i, value in enumerate(original_images(portion, name) or portion.values(name)):
             if isinstance(value, EncodedImage):
-                yield _IMAGE_TYPES[value.data[:2].tobytes()], b"", value.data
+                yield IMAGE_TYPES[value.data[:2].tobytes()], b"", value.data
             elif isinstance(value, str):
                 yield "txt", b"", value.encode("utf-8", "surrogateescape")
             elif isinstance(value, bytes):
@@ -114,24 +112,16 @@ class TarWriter(Writer):
                 yield "json", b"", _as_json(value, portion.ids[i], name)
             elif is_class:
                 yield "cls", b"", b"%d" % value
-            elif is_audio and value.ndim <= 2:
-                yield "wav", *_as_wav(value, round(stream.rate or 0))
+            elif sounds:
+                yield (
+                    "wav",
+                    *_as_wav(
+                        value, round(stream.rate or 0) if rates is None else int(rates[portion.records[i]])
+                    ),
+                )
             else:
                 array = np.asarray(value, stream.dtype, "C")
                 yield "npy", _npy_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8)
-
-
-def _original_images(portion: Portion, name: str) -> list[EncodedImage] | None:
-    """Return the stream as the files that it came from, if they are all of one type and read as they are."""
-    view = portion.table.columns[name].undecoded()
-    if view is None or portion.table.columns[name].stream.shape is not None:
-        return None
-    images = view.load(portion.records, Memo())
-    kept = all(
-        isinstance(x, EncodedImage) and x.color == "rgb" and x.data[:2].tobytes() in _IMAGE_TYPES
-        for x in images
-    )
-    return images if kept else None
 
 
 def _as_json(value: Any, key: str, name: str) -> bytes:

@@ -1,0 +1,1 @@
+"""Parquet and Arrow files, as Hugging Face datasets writes them. Its modules import pyarrow."""

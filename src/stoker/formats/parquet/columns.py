@@ -1,0 +1,203 @@
+"""From the index of some row groups to a table."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
+from stoker.core.pixels import ColorMode
+from stoker.core.stream import OBJECT, TEXT, Stream
+from stoker.core.strings import Strings
+from stoker.core.urls import is_url
+from stoker.formats.audio import audio_column
+from stoker.formats.audio.column import Channel
+from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn, audio_headers
+from stoker.formats.parquet.groups import FileGroups, Groups
+from stoker.formats.parquet.indexing import unpack
+from stoker.formats.parquet.values import object_of
+from stoker.io.files import Files
+from stoker.io.index import Index, cached_index
+from stoker.io.unpacked import UnpackedFiles
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn
+from stoker.source.combined import Chained, Taken
+from stoker.source.memory_columns import ArrayColumn, TextColumn
+from stoker.source.table import Table
+
+
+class _Lists(RangeColumn, DenseColumn):
+    sliceable = True
+
+    def __init__(self, field: Field, stream: Stream) -> None:
+        super().__init__(field)
+        self.stream = stream
+        if stream.timed:
+            self.lengths = field.sizes // stream.frame_bytes
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        size = self.stream.frame_bytes
+        offsets = self.offsets[pieces.records] + pieces.starts * size
+        self.files.read_into(self.file[pieces.records], offsets, pieces.counts * size, out, at * size)
+
+
+class _OrNone(Computed, RecordColumn):
+    """Text or numbers of which some are null. Nothing is made up for those."""
+
+    stream, light = OBJECT, True
+
+    def __init__(self, base: Column, missing: Array) -> None:
+        self.base, self.missing, self.lengths = base, missing, base.lengths
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        values = (x.item() if isinstance(x, np.ndarray) else x for x in self.base.load(records, memo))
+        return [None if null else value for value, null in zip(values, self.missing[records], strict=True)]
+
+
+@dataclass(eq=False)
+class TableMaker:
+    """Makes the columns of an index, and gathers their faults and the other files that they read."""
+
+    index: Index
+    groups: Groups
+    channel: Channel
+    color: ColorMode
+
+    def __post_init__(self) -> None:
+        self.faults, self.reads = Faults(self.index.ids), [self.index.files]
+
+    def table(self, names: Sequence[str]) -> Table:
+        if unknown := [name for name in names if name not in self.index.facts["columns"]]:
+            raise ValueError(
+                f"there is no column {unknown[0]!r}; the columns are {list(self.index.facts['columns'])}"
+            )
+        columns = {name: self._column(name) for name in names}
+        return Table(self.index.ids, columns, faults=self.faults.checked())
+
+    def _column(self, name: str) -> Column:
+        facts, arrays = self.index.facts["columns"][name], self.index.arrays
+        kind, missing = facts["kind"], arrays.get(f"{name}/missing")
+        problems = dict(facts["problems"])
+        self.faults.add(problems, lambda record: self._error(record, f"in {name!r}, {problems[record]}"))
+        column = self._stored(name, facts, self._field(name, facts))
+        if missing is None:
+            return column
+        if kind in ("number", "text", "bytes") and f"{name}/paths" not in arrays:
+            return _OrNone(column, missing)
+        rows = np.flatnonzero(missing)
+        if f"{name}/paths" in arrays:
+            paths = Strings.packed(arrays[f"{name}/paths"], arrays[f"{name}/path_bounds"])
+            named = paths.ends > paths.starts
+            if named.any():
+                column = self._with_files(column, name, kind, rows[named], paths.take(np.flatnonzero(named)))
+            rows = rows[~named]
+        problem = f"{name!r} is null. Filter the record out, or leave the column out with columns=."
+        self.faults.add(rows, lambda record: self._error(record, problem))
+        return column
+
+    def _channel(self, name: str) -> Channel:
+        feature = self.index.facts["columns"][name]["feature"]
+        is_mono = feature.get("mono") is True or feature.get("num_channels") == 1
+        return "mean" if self.channel is None and is_mono else self.channel
+
+    def _error(self, record: int, problem: str) -> FormatError:
+        return FormatError(problem, file=self.groups.name(int(self.index.arrays["file"][record])))
+
+    def _field(self, name: str, facts: dict[str, Any]) -> Field:
+        arrays, files = self.index.arrays, self.index.files
+        file = arrays["file"]
+        if facts["place"] == "index":
+            files = Files.in_memory(
+                self.groups.name(0) + " or another" * (len(self.groups) > 1), arrays[f"{name}/data"]
+            )
+            file = np.broadcast_to(np.int64(0), len(file))
+        elif facts["place"] == "group":
+            units = arrays["group_file"], arrays["group_number"], arrays[f"{name}/group_sizes"]
+            names = Strings.of(map(self.groups.name, range(len(self.groups)))).take(units[0])
+            origin = files if isinstance(self.groups, FileGroups) else None
+            read = partial(unpack, self.groups, name, facts["kind"], units)
+            files, file = (
+                UnpackedFiles.of(origin, names.numbered(", row group ", units[1]), units[2], read),
+                arrays["group"],
+            )
+        return Field(name, files, file, arrays[f"{name}/offsets"], arrays[f"{name}/sizes"], gzipped=False)
+
+    def _stored(self, name: str, facts: dict[str, Any], field: Field) -> Column:
+        kind, data = facts["kind"], self.index.arrays.get(f"{name}/data")
+        if kind == "audio":
+            headers = self.index.arrays[f"{name}/headers"]
+            return audio_column(
+                field.files, field.file, field.offsets, field.sizes, headers, self._channel(name)
+            )
+        if kind == "image":
+            return PictureColumn(field, self.color)
+        if kind == "number":
+            assert data is not None
+            return ArrayColumn(data.view(facts["dtype"]), stream=_stream_of(facts, timed=False))
+        if kind == "array":
+            return _Lists(field, _stream_of(facts, timed=facts["size"] is None))
+        if kind == "text" and data is not None:
+            return TextColumn(Strings(data, field.offsets, field.offsets + field.sizes))
+        if kind == "text":
+            return ValueColumn(field, bytes.decode, TEXT, light=True)
+        return ValueColumn(field, bytes if kind == "bytes" else object_of, OBJECT, light=kind == "object")
+
+    def _with_files(self, stored: Column, name: str, kind: str, rows: Ints, paths: Strings) -> Column:
+        """Return a column in which these rows are the files that they name."""
+        home = self.groups.name(0)
+        if not (
+            is_url(paths[0]) or os.path.isabs(paths[0]) or (os.path.exists(paths[0]) and not is_url(home))
+        ):
+            homes = [os.path.dirname(self.groups.name(file)) for file in range(len(self.groups))]
+            paths = Strings.of(
+                map(os.path.join, (homes[file] for file in self.index.arrays["file"][rows]), paths)
+            )
+        everyone = np.arange(len(rows))
+
+        def whole(files: Files) -> Field:
+            return Field(
+                name, files, everyone, np.zeros_like(everyone), np.maximum(files.sizes, 0), gzipped=False
+            )
+
+        def build() -> Index:
+            files = Files.open(paths)
+            faults = Faults(len(rows)).add(np.flatnonzero(files.sizes < 0), lambda i: files.fault(i, 0, 0))
+            headers, bad = audio_headers(whole(files), np.flatnonzero((files.sizes >= 0) & (kind == "audio")))
+            return Index(Strings.numbers(rows), files, {"headers": headers}, faults=faults.merge(bad))
+
+        key = "parquet paths", kind, int(paths.hashes(np.uint64(0)).dot(everyone.astype(np.uint64) * 2 + 1))
+        listed = cached_index(key, self.index.files, build)
+        self.reads.append(listed.files)
+        self.faults.merge({int(rows[i]): error for i, error in listed.faults.items()})
+        field = whole(listed.files)
+        if kind == "audio":
+            own = audio_column(
+                field.files,
+                everyone,
+                field.offsets,
+                field.sizes,
+                listed.arrays["headers"],
+                self._channel(name),
+            )
+        else:
+            own = PictureColumn(field, self.color) if kind == "image" else ValueColumn(field, bytes, OBJECT)
+        if len(rows) == (count := len(self.index.ids)):
+            return own
+        others, order = np.delete(np.arange(count), rows), np.empty(count, np.int64)
+        order[np.concatenate([others, rows])] = np.arange(count)
+        return Taken(Chained([Taken(stored, others), own], [len(others), len(rows)]), order)
+
+
+def _stream_of(facts: dict[str, Any], *, timed: bool) -> Stream:
+    feature = facts["feature"]
+    shape = (*([] if facts["size"] is None else [facts["size"]]), *facts["shape"])
+    stream = replace(Stream.of_arrays(shape, facts["dtype"], timed=timed), rate=facts["rate"])
+    inner = feature.get("feature")
+    names = (inner if isinstance(inner, dict) else feature).get("names")
+    if stream.kind == "integer" and isinstance(names, list):
+        return replace(stream, classes=len(names), names=tuple(map(str, names)))
+    return stream

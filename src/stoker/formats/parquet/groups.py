@@ -1,0 +1,192 @@
+"""Row groups: of Parquet files, of Arrow files, and of a table in memory."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stoker.core import memory
+from stoker.core.arrays import Bytes
+from stoker.core.errors import FormatError, StokerError
+from stoker.io.files import Files
+from stoker.io.seekable import SeekableFile
+
+_BATCH_BYTES = 1 << 21
+_MOST_READ_BYTES = 1 << 28  # A larger column of a row group is decoded while it is read.
+
+
+class Stored(NamedTuple):
+    """Bytes of a file, from `offset`, among which the values of a column may lie as they are."""
+
+    offset: int
+    data: Bytes
+
+
+Batches = Iterator[tuple[Any, Stored | None]]  # Consecutive Arrow arrays.
+
+
+class RowGroup(NamedTuple):
+    file: int
+    number: int  # Within its file.
+    rows: int
+    schema: Any
+    read: Callable[[str], Batches]  # A column.
+    repeatable: bool = True  # Whether the group can be found again by its file and number.
+
+
+def features_of(schema: Any) -> dict[str, Any]:
+    """Return what Hugging Face datasets has noted about each column."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return {}
+
+
+@contextmanager
+def naming(file: str) -> Iterator[None]:
+    """Turn what pyarrow finds wrong into an error about this file."""
+    try:
+        yield
+    except StokerError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        problem = f"this is damaged, or is no Parquet or Arrow file ({error!s:.200}). Copy or write it again."
+        raise FormatError(problem, file=file) from None
+
+
+class _Input(SeekableFile):
+    """Gives pyarrow its bytes without a copy, in a way that lets us see where its values lie."""
+
+    last: Stored | None = None  # What was read last.
+    _held: Stored | None = None
+
+    def hold(self, offset: int, size: int) -> Stored:
+        """Read a range now, and serve it from memory when it is asked for."""
+        self.seek(offset)
+        self.read(max(size, 0))
+        assert self.last
+        self._held = self.last
+        return self.last
+
+    def read(self, size: int | None = -1, /) -> Any:
+        at, left = self.tell(), max(self._size - self.tell(), 0)
+        size = left if size is None or size < 0 else min(size, left)
+        if self._held and (self._held.offset, len(self._held.data)) == (at, size):
+            self.last = self._held
+            self.seek(at + size)
+        else:
+            self.last = Stored(at, memory.empty((size,)))
+            self.readinto(self.last.data)
+        return self.last.data.data
+
+
+@dataclass(frozen=True, eq=False)
+class FileGroups:
+    """Parquet and Arrow files, told by their content."""
+
+    files: Files
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def name(self, file: int) -> str:
+        return self.files.paths[file]
+
+    def open(self, file: int) -> tuple[Any, Iterator[RowGroup]]:
+        """Return a file's schema and groups."""
+        is_parquet = self.name(file).endswith(".parquet")  # Spares a request.
+        start = b"" if is_parquet else SeekableFile(self.files, file).read(8)
+        if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            source = _Input(self.files, file)
+            source.seek(8 * start.startswith(b"ARROW1"))  # After that, such a file is a stream too.
+            with naming(self.name(file)):
+                reader = pa.ipc.open_stream(source)
+            return reader.schema, self._arrow_groups(file, source, reader)
+        footer, schema = _footer(self, file)
+        return schema, (self.group(file, number) for number in range(footer.num_row_groups))
+
+    def group(self, file: int, number: int) -> RowGroup:
+        footer, schema = _footer(self, file)
+        read = functools.partial(self._parquet_column, file, number)
+        return RowGroup(file, number, footer.row_group(number).num_rows, schema, read)
+
+    def _parquet_column(self, file: int, number: int, name: str) -> Batches:
+        footer, _ = _footer(self, file)
+        group, source = footer.row_group(number), _Input(self.files, file)
+        chunks = [group.column(i) for i in range(group.num_columns)]
+        chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{name}.")]
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        whole, stored = size <= _MOST_READ_BYTES, None
+        if largest := max(chunks, key=lambda chunk: chunk.total_compressed_size, default=None):
+            plain = whole and largest.compression == "UNCOMPRESSED"
+            start = largest.dictionary_page_offset or largest.data_page_offset
+            stored = source.hold(start, largest.total_compressed_size) if plain else None
+        reader = pq.ParquetFile(
+            source, metadata=footer, buffer_size=0 if whole else 1 << 23, pre_buffer=False
+        )
+        rows = min(max(group.num_rows * _BATCH_BYTES // max(size, 1), 1), 1 << 16)
+        for batch in reader.iter_batches(rows, [number], [name], use_threads=False):
+            yield batch.column(name), stored
+
+    def _arrow_groups(self, file: int, source: _Input, reader: Any) -> Iterator[RowGroup]:
+        with naming(self.name(file)):
+            for number, batch in enumerate(reader):
+                read = functools.partial(_one_batch, batch, source.last)
+                yield RowGroup(file, number, batch.num_rows, batch.schema, read, repeatable=False)
+            if source.last is None or source.last.data[-4:].tobytes() != bytes(4):
+                raise ValueError("it lacks its end marker")
+
+
+@functools.lru_cache(maxsize=64)
+def _footer(groups: FileGroups, file: int) -> tuple[Any, Any]:
+    with naming(groups.name(file)):
+        reader = pq.ParquetFile(_Input(groups.files, file))
+        return reader.metadata, reader.schema_arrow
+
+
+def _one_batch(batch: Any, stored: Stored | None, name: str) -> Batches:
+    yield batch.column(name), stored
+
+
+class TableGroups:
+    """Some record batches of the table of a `datasets.Dataset`, which pickles as the names of its files."""
+
+    def __init__(self, data: Any, features: dict[str, Any], numbers: list[int]) -> None:
+        self.data, self.features, self.numbers = data, features, numbers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TableGroups, (self.data, self.features, self.numbers)
+
+    def __len__(self) -> int:
+        return 1
+
+    def name(self, file: int) -> str:
+        return "the dataset"
+
+    def open(self, file: int) -> tuple[Any, Iterator[RowGroup]]:
+        return self._schema, (self.group(file, number) for number in self.numbers)
+
+    def group(self, file: int, number: int) -> RowGroup:
+        batch = self._batches[number]
+        return RowGroup(
+            file, number, batch.num_rows, self._schema, functools.partial(_one_batch, batch, None)
+        )
+
+    @functools.cached_property
+    def _batches(self) -> list[Any]:
+        return list(self.data.table.to_batches())
+
+    @functools.cached_property
+    def _schema(self) -> Any:
+        return self.data.schema.with_metadata(
+            {"huggingface": json.dumps({"info": {"features": self.features}})}
+        )
+
+
+Groups = FileGroups | TableGroups

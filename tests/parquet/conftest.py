@@ -1,0 +1,1 @@
+from tests.shards.conftest import only_loopback, web  # noqa: F401
