@@ -1,11 +1,15 @@
-import pickle
+from collections import Counter
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 import stoker as st
-from tests.reader.corpora import Counting, bits, corpus, everything, seen, stream
+from stoker.io.files import Files
+from stoker.source.base import Indexed, files_of, runs_commands, table_of
+from stoker.source.functions import Apply
+from stoker.source.sequential import SequentialSource
+from tests.reader.corpora import Counting, corpus, everything, seen, stream
 
 
 def numbered(ids):
@@ -42,7 +46,60 @@ def test_losing_over_a_tenth_shows_a_key_from_each_side():
 def test_an_ambiguous_partner_is_an_error():
     with pytest.raises(st.StokerError, match="'u1' more than once"):
         st.join(a=numbered(keys(3)), b=numbered([*keys(3), "u1"]))
-    assert len(st.join(a=numbered(["u1", "u1"]), b=numbered(["u1", "u5", "u5"]))) == 2
+    with pytest.raises(st.StokerError, match="'u1' more than once.*same record of 'b'"):
+        st.join(a=st.concat(numbered(keys(2)), numbered(["u1"])), b=numbered(keys(3)))
+    assert len(st.join(a=numbered(["u1"]), b=numbered(["u1", "u5", "u5"]))) == 1
+
+
+def test_the_repeats_of_a_mix_may_share_a_partner_but_equal_ids_of_two_corpora_may_not():
+    often = st.join(st.mix({"a": corpus([1, 2])}, epoch_records=6), label=numbered(keys(2)))
+    assert sorted((key, record["label"][0]) for key, record in zip(often.ids, often, strict=True)) == sorted(
+        [("u0", 0), ("u1", 1)] * 3
+    )
+    seldom = st.mix({"a": corpus([1] * 50), "b": corpus([1] * 50)}, epoch_records=2)
+    with pytest.raises(st.StokerError, match="more than once"):
+        st.join(seldom, label=numbered(keys(50)))
+
+
+def test_a_join_refuses_partners_that_change_by_epoch():
+    with pytest.raises(ValueError, match="must come first"):
+        st.join(numbered(keys(9)), st.mix({"a": corpus([1] * 9)}, epoch_records=9))
+    with pytest.raises(ValueError, match="before cutting"):
+        st.join(corpus([4]).chunks(2), numbered(keys(1)))
+
+
+def test_every_batch_of_a_sequential_source_and_a_mix_has_weights():
+    mixed = st.mix({"a": corpus([2] * 5)}, loss_weights={"a": 3})
+    for parts in ([stream([2] * 600), mixed], [mixed, stream([2] * 600)]):
+        batches = list(st.Reader(st.concat(*parts), st.Sequences(4), window_frames=16))
+        rows = Counter(row for b in batches for row in zip(b.corpus, b.weights.tolist(), strict=True))
+        assert rows == {("", 1): 600, ("a", 3): 5}
+
+
+def _equal_ids():
+    one, twice = st.from_arrays(x=np.zeros(3)), st.from_arrays(x=np.zeros(4), ids="abab")
+    piped = st.from_iterable([{"id": str(i % 7), "x": 0.0} for i in range(600)])
+    return {
+        "one source": twice,
+        "concat": st.concat(one, one, st.concat(one, one)),
+        "concat after transforms": st.concat(*[st.concat(one, one).transform(x=lambda x, rng: x)] * 2),
+        "concat of mixes": st.concat(*[st.mix({"a": twice}, epoch_records=9)] * 2),
+        "mix of mixes": st.mix({"a": st.mix({"a": one}, epoch_records=7)}, epoch_records=30),
+        "sequential": st.concat(piped, one, piped),
+    }
+
+
+@pytest.mark.parametrize("name", _equal_ids())
+@pytest.mark.parametrize("how", ["transform", "map"])
+def test_equal_ids_get_their_own_random_numbers(name, how):
+    source = _equal_ids()[name]
+    if how == "map":
+        source = source.map(lambda record, rng: {"x": rng.random()})
+    else:
+        source = source.transform(x=lambda x, rng: rng.random())
+    reader = st.Reader(source, st.Sequences(64))
+    draws = [x for _ in range(2) for batch in reader for x in batch["x"].data.tolist()]
+    assert len(set(draws)) == len(draws)
 
 
 def test_join_needs_distinct_stream_names():
@@ -73,7 +130,7 @@ def test_concat_of_filters_is_the_whole(packer):
     lengths = [3, 9, 4, 7, 1, 8]
     parts = corpus(lengths).filter(max_frames=3), Counting(lengths).filter(min_frames=4, max_frames=7)
     for rest in (corpus(lengths), stream(lengths)):
-        whole = st.concat(*parts, rest.filter(ids={"u5", "u1", "other"}))
+        whole = st.concat(*parts, rest.filter(ids={"u5", "u1"}))
         assert seen(st.Reader(whole, packer)) == everything(lengths)
 
 
@@ -90,12 +147,11 @@ def test_random_numbers_differ_by_record_epoch_seed_step_and_part():
     twice = noisy.transform(data=lambda x, rng: noise(0 * x, rng))
     draws = []
     for seed in range(2):
-        reader = st.Reader(
-            st.join(a=st.concat(st.concat(noisy, noisy), twice), b=noisy), st.Sequences(9), seed=seed
-        )
+        pairs = (st.join(a=part, b=noisy) for part in (noisy, noisy, twice))
+        reader = st.Reader(st.concat(*pairs), st.Sequences(9), seed=seed)
         for [batch] in (list(reader), list(reader)):
-            draws += [*batch["a"].data.ravel(), *set(batch["b"].data.ravel())]
-    assert len(set(draws)) == len(draws) == 48
+            draws += [*batch["a"].data.ravel(), *batch["b"].data.ravel()]
+    assert len(set(draws)) == len(draws) == 72
     assert noisy.filter(ids=["2"])["2"] == noisy["2"]
 
 
@@ -169,24 +225,68 @@ def test_map_sees_each_whole_record_once(packer):
     assert batches[-1]["size"].data[-1] == 4
 
 
-@pytest.mark.parametrize("packer", [st.Sequences(3), st.Frames(7)])
-@pytest.mark.parametrize("max_bytes", [None, 0, 400])
-def test_cache_changes_nothing_but_the_reads(packer, max_bytes):
-    plain, counted = Counting([5, 3, 8, 2, 6, 7]), Counting([5, 3, 8, 2, 6, 7])
-    a, b = (
-        st.Reader(s.transform(x=noise), packer, threads=0)
-        for s in (plain, counted.cache(max_bytes=max_bytes))
-    )
-    assert bits(a) == bits(b)
-    counted.reads.clear()
-    assert bits(a) == bits(b)
-    assert bool(counted.reads) == (max_bytes is not None)
+def test_map_can_see_the_id_and_an_rng():
+    def tagged(record, rng, id, scale=2):
+        return {"tag": id * scale, "draw": rng.random()}
+
+    source = corpus([1, 2]).map(tagged)
+    assert source["u1"]["tag"] == "u1u1" and source["u1"]["draw"] != source["u0"]["draw"]
+    assert corpus([1, 2]).filter(ids=["u1"]).map(tagged)[0] == source["u1"]
 
 
-def test_a_cache_pickles_empty():
-    cached = Counting([5, 3]).cache()
-    first = bits(st.Reader(cached, st.Sequences(2)))
-    assert bits(st.Reader(pickle.loads(pickle.dumps(cached)), st.Sequences(2))) == first
+def test_lengths_after_a_function_count_only_if_they_are_declared():
+    def tripled(y, rng=None):
+        return np.repeat(y, 3)
+
+    def record_tripled(record):
+        return {"y": tripled(record["y"]), "z": record["x"], "head": record["y"][:1]}
+
+    base = corpus([10, 20, 30])
+    for unknown in (base.transform(y=tripled), base.map(record_tripled)):
+        with pytest.raises(ValueError, match="may have changed the lengths of 'y'.*Apply"):
+            unknown.filter(max_frames=35, by="y")
+        with pytest.raises(ValueError, match="may have changed"):
+            st.mix({"a": unknown}, temperature=2, by="y")
+    mapped = base.map(record_tripled, lengths={"y": lambda n: 3 * n, "z": "x", "head": 1})
+    assert list(mapped.filter(min_frames=20, by="z").filter(max_frames=1, by="head").ids) == ["u1", "u2"]
+    for known in (base.transform(y=Apply(tripled, length=lambda n: 3 * n)), mapped):
+        assert list(known.filter(max_frames=35, by="y").ids) == ["u0"]
+        batches = st.Reader(known, st.Buckets(max_frames=100, by="y"))
+        assert sorted(batch["y"].data.shape for batch in batches) == [(1, 30), (1, 60), (1, 90)]
+
+
+def test_a_declared_length_is_checked():
+    for source in (
+        corpus([2, 3]).transform(y=Apply(lambda y, rng: y, length=2)),
+        corpus([2, 3]).map(dict, lengths={"y": 2}),
+    ):
+        with pytest.raises(
+            st.StokerError, match="'u1', stream 'y': the plan counts 2 frames, but there are 3"
+        ):
+            list(st.Reader(source, st.Sequences(2)))
+
+
+def test_a_data_loader_gets_only_a_source_that_is_the_same_in_every_epoch():
+    from torch.utils.data import DataLoader
+
+    base = corpus([4, 4]).select("x", "y")
+    [batch] = DataLoader(base.transform(y=lambda y, rng: y + 1), batch_size=2)
+    assert batch["y"][:, 0].tolist() == [1, 1001]
+    for source in (base.transform(x=noise), base.random_crop(2), st.mix({"a": base}, epoch_records=1)):
+        with pytest.raises(TypeError, match="changes from epoch to epoch"):
+            list(DataLoader(source, batch_size=2))
+
+
+def test_a_source_knows_its_files_through_every_composition(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = table_of(corpus([4, 4]))
+    listed, piped = Indexed(table, reads=["a.scp", Files.open(["b.ark"])]), Indexed(table, commands=True)
+    lines = SequentialSource("c", lambda: iter([table]), reads="s3://bucket/c.gz")
+    monkeypatch.chdir("/")
+    mixed = st.mix({"a": listed.map(lambda record: record).cache(), "b": piped}, temperature=2)
+    source = st.concat(mixed, lines).filter(max_frames=9).chunks(2)
+    assert set(files_of(source)) == {f"{tmp_path}/a.scp", f"{tmp_path}/b.ark", "s3://bucket/c.gz"}
+    assert runs_commands(source) and not runs_commands(listed)
 
 
 def test_from_arrays_takes_every_kind_of_value():

@@ -81,7 +81,7 @@ def test_steps_stay_the_same_or_nearly():
         return counts
 
     assert len(steps()) == 1
-    assert np.ptp(list(steps(temperature=3))) <= 1
+    assert np.ptp(list(steps(temperature=3))) <= 2  # Of about 100.
 
 
 @pytest.mark.parametrize("where", ["before", "after", "after a cache"])

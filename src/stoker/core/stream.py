@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+IGNORED_CLASS = -100  # What PyTorch's losses skip.
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -49,6 +51,11 @@ class Stream:
         if self.is_array:
             return math.prod(self.frame_shape) * self.dtype.itemsize
         return 1 << 19 if self.shape is None else 64
+
+    @property
+    def padding(self) -> int:
+        """What fills the frames that a record lacks."""
+        return IGNORED_CLASS if self.dtype.kind == "i" else 0
 
     def __str__(self) -> str:
         if self.kind in ("text", "object"):

@@ -1,31 +1,40 @@
 """`Source`, the class of everything that a reader can read."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from stoker.core.errors import StokerError
+from stoker.core.arrays import Array
+from stoker.core.checks import check_choice
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
-from stoker.core.strings import Strings
-from stoker.source import filtering
+from stoker.source import fields, filtering
+from stoker.source.cache import Steady, caches, steady
+from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
-from stoker.source.holding import Budget, kept
+from stoker.source.cropping import Cropper, FrameSelector, Short
+from stoker.source.functions import Length, RecordFunction, Steps, as_transforms, table_from
+from stoker.source.keys import with_own_keys_in_turn
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits, Varies
-from stoker.source.transform import Function, RecordFunction, Transform, as_transforms, transformed
-from stoker.source.values import FieldColumn, as_array, as_record, stream_of
+from stoker.source.transform import transformed
 
-Steps = Transform | Function | Sequence[Transform | Function]
+log = logging.getLogger("stoker")
+
+_FROZEN = (
+    "this source changes from epoch to epoch, but a DataLoader would get the same random numbers and records in "
+    "each. Use stoker.Reader(source, stoker.Sequences(batch_size)), or its dataloader(workers=N)."
+)
 
 
 class Source:
     """Records that can be listed and read. For a format of your own, write `index` and `read`.
 
+    >>> import numpy as np
     >>> class Ramps(Source):
     ...     def index(self):
     ...         return ["short", "long"], {"x": [2, 5]}
@@ -38,7 +47,8 @@ class Source:
     _sequential = False  # Whether a reader takes `_tables`, one after another, rather than `_table`.
     _once = False  # Whether its tables can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
-    _traits = Traits()
+    _traits = Traits(Varies.FUNCTIONS)  # `read` is one.
+    _last_table: tuple[EpochSeed, Table] | None = None
 
     def index(self) -> tuple[Iterable[str], Mapping[str, ArrayLike]]:
         """Return the ids, and for each stream whose frames should be counted, the length of every record."""
@@ -63,16 +73,18 @@ class Source:
 
     def __getitem__(self, key: str | int) -> dict[str, Any]:
         """Return the record with this id, or at this position. Random transforms use seed 0 and epoch 0."""
-        table = table_of(self)
-        if not isinstance(key, str):
-            if isinstance(key, slice):
-                raise TypeError("a source cannot be sliced; use source.filter(ids=source.ids[a:b])")
-            if not -len(table) <= key < len(table):
-                raise IndexError(f"there is no record {key}; the source has {len(table):,}")
-            return table.record(range(len(table))[key])
-        if (record := table.ids.position(key)) < 0:
-            raise KeyError(f"no record has the id {key!r}; the ids are {table.ids}")
-        return table.record(record)
+        loading = sys.modules.get("torch.utils.data")
+        if loading and (worker := loading.get_worker_info()) and hasattr(worker.dataset, "__len__"):
+            return self.__getitems__([key])[0]
+        return table_of(self).record(_position(table_of(self), key))
+
+    def __getitems__(self, keys: Sequence[str | int]) -> list[dict[str, Any]]:
+        """Return a batch for PyTorch's `DataLoader`, which knows no epochs: so only if nothing is random."""
+        table, memo = table_of(self), Memo()
+        records = [table.record(_position(table, key), memo) for key in keys]
+        if memo.drew or self._traits.varies & ~Varies.FUNCTIONS:
+            raise TypeError(_FROZEN)
+        return records
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for table in tables_of(self, EpochSeed()):
@@ -83,9 +95,13 @@ class Source:
 
     def __repr__(self) -> str:
         if self._sequential:
-            return "<Source, read as a stream>"
+            return "<Source, read sequentially>"
         streams = "; ".join(f"{name}: {stream}" for name, stream in self.streams.items())
         return f"<Source of {len(self):,} records; {streams}>"
+
+    def column(self, name: str) -> Array | list[Any]:
+        """Return one stream of all records: an array if it has numbers and no time axis, or else a list."""
+        return fields.values_of(tables_of(self, EpochSeed()), name)
 
     def filter(
         self,
@@ -93,14 +109,65 @@ class Source:
         ids: Iterable[str] | None = None,
         min_frames: int | None = None,
         max_frames: int | None = None,
+        min_seconds: float | None = None,
+        max_seconds: float | None = None,
+        where: Callable[[dict[str, Any]], object] | None = None,
         by: str | None = None,
+        missing: Literal["raise", "drop"] = "raise",
     ) -> "Source":
-        """Return the records with these ids and lengths (both limits included), in their old order.
+        """Return the records with these ids and lengths (limits included), in their old order. None is decoded.
 
-        `by` names the stream whose frames count; by default it is the first with a time axis.
+        `by` names the stream whose frames count; by default it is the first with a time axis. `where` gets a dict
+        of a record's `id`, its `length` and `seconds` if they are known, and its light fields, such as `speaker`.
+        Ids that match no record are a warning, and over 10% of them an error, unless `missing="drop"`.
         """
-        varies = Varies.RECORDS if Varies.LENGTHS in self._traits.varies else Varies.NOTHING
-        return Derived(filtering.Filter(ids, min_frames, max_frames, by), self, Traits(varies))
+        check_choice("missing", missing, ("raise", "drop"))
+        listed = None if ids is None else filtering.id_list(ids)
+        limits = (
+            filtering.Limits("frames", min_frames, max_frames),
+            filtering.Limits("seconds", min_seconds, max_seconds),
+        )
+        choice = filtering.Filter(listed, limits, by=by, where=where, base=self._traits.varies)
+        check = None if listed is None or missing == "drop" else partial(filtering.check_listed, listed)
+        return Derived(choice, self, Traits(choice.varies), check=check)
+
+    def split(self, share: float, *, by: str | None = None, seed: int = 0) -> tuple["Source", "Source"]:
+        """Return the rest, and a random part with about this share of the records.
+
+        No value of stream `by`, such as a speaker, is in both. The order of the records does not matter.
+        """
+        if not 0 < share < 1:
+            raise ValueError(f"{share=} must be between 0 and 1, such as 0.05")
+        if by is None and Varies.IDS in self._traits.varies:
+            raise ValueError(
+                "the ids of chunks change from epoch to epoch. Split the records before cutting them."
+            )
+        groups = filtering.held_out(bounding_table(self), share, by, seed)
+        rest, part = (
+            Derived(filtering.Side(groups, by, inside=inside), self, Traits()) for inside in (False, True)
+        )
+        return rest, part
+
+    def select(self, *names: str | Sequence[str]) -> "Source":
+        """Return the source with only these streams, in this order."""
+        if not (chosen := [name for item in names for name in _names(item) or ()]):
+            raise ValueError("name at least one stream to keep")
+        return Derived(partial(fields.selected, chosen), self, Traits())
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **named: str) -> "Source":
+        """Return the source with streams under new names, given as `old="new"` or in a dict."""
+        return Derived(partial(fields.renamed, {**(names or {}), **named}), self, Traits())
+
+    def to_classes(self, name: str, *, names: Iterable[str] | None = None) -> "Source":
+        """Return the source with a stream of text as class numbers: the positions in `streams[name].names`.
+
+        By default these are its distinct values, sorted. Pass those of the training set for a test set.
+        """
+        names = fields.class_names(bounding_table(self), name) if names is None else names
+        source = Derived(fields.Classes(name, names), self, Traits())
+        if not self._sequential:
+            bounding_table(source)  # A record that is seldom sampled is checked now too.
+        return source
 
     def transform(self, streams: Mapping[str, Steps] | None = None, /, **named: Steps) -> "Source":
         """Return the source with transforms or functions `(array, rng) -> array` applied to streams.
@@ -112,12 +179,45 @@ class Source:
         source = self
         for name, steps in {**(streams or {}), **named}.items():
             for transform in as_transforms(steps):
-                source = Derived(partial(transformed, {name: [transform]}), source, transform.traits())
+                source = Derived(partial(transformed, name, transform), source, transform.traits())
         return source
 
-    def map(self, function: Callable[[dict[str, Any]], Mapping[str, Any]]) -> "Source":
-        """Return the source with each record, a dict of streams, replaced by `function(record)`."""
-        return Derived(RecordFunction(function), self, Traits(Varies.FUNCTIONS))
+    def map(
+        self, function: Callable[..., Mapping[str, Any]], *, lengths: Mapping[str, Length | str] | None = None
+    ) -> "Source":
+        """Return the source with each record, a dict of streams, replaced by `function(record)`.
+
+        A function with further parameters called `id` or `rng` gets those too. `lengths` declares the frames of new
+        streams: a number, the name of an old stream that has as many, or a function of the stream's old length.
+        """
+        return Derived(RecordFunction(function, lengths or {}), self, Traits(Varies.FUNCTIONS))
+
+    def random_crop(
+        self,
+        frames: int | None = None,
+        *,
+        seconds: float | None = None,
+        short: Short = "pad",
+        by: str | None = None,
+        streams: str | Sequence[str] | None = None,
+    ) -> "Source":
+        """Return a window of each record, at a uniform offset that is new in each epoch. Only it is read.
+
+        `frames` counts stream `by`. The same span is cut from `streams`: by default from all whose frames run
+        alongside, at any rate. A record that is too short is padded, repeated, or kept as it is.
+        """
+        cropper = Cropper(frames, seconds, short=short, by=by, streams=_names(streams))
+        return Derived(cropper, self, Traits(Varies.VALUES))
+
+    def select_frames(self, by: str, *, streams: str | Sequence[str] | None = None) -> "Source":
+        """Return the frames at which stream `by`, such as a VAD, is not 0, and drop that stream.
+
+        They are taken from `streams`: by default from all that have as many frames. `by` is read now, to count
+        them. Records that have none are left out.
+        """
+        # Whatever is random before this may have made `by`.
+        varies = Varies.LENGTHS | Varies.RECORDS if self._traits.varies else Varies.NOTHING
+        return Derived(FrameSelector(by, _names(streams)), self, Traits(varies))
 
     def chunks(
         self,
@@ -131,6 +231,7 @@ class Source:
         periods: Mapping[str, int] | None = None,
         weights: str | None = None,
         tolerance: int = 0,
+        jitter: bool = False,
     ) -> "Source":
         """Return the records cut into chunks of these widths, as Kaldi cuts egs, and anew in each epoch.
 
@@ -139,25 +240,46 @@ class Source:
         frames, and may come at either rate. A stream in `periods` has a row every so many frames, like online
         ivectors, and gives each chunk the row at its middle. `weights` names a new stream that makes the frames
         which chunks share count once. Lengths may disagree by `tolerance` frames. A batch holds one width.
+        With `jitter`, each chunk also moves at random, as far as the record and its neighbours allow.
 
+        >>> import numpy as np
         >>> from stoker import from_arrays
         >>> corpus = from_arrays(x=[np.arange(8.0)], y=[np.arange(8)], ids=["utt"])
         >>> corpus.chunks(4, left=1, right=1, subsampling=2)["utt-4"]
         {'x': array([3., 4., 5., 6., 7., 7.]), 'y': array([4, 6])}
         """
-        from stoker.source.chunks import Chunker
-
-        options = left, right, subsampling, overlap, inputs, periods, weights, tolerance
-        return Derived(Chunker(widths, *options, sequential=self._sequential), self, Traits(Varies.IDS))
+        chunker = Chunker(
+            widths,
+            left=left,
+            right=right,
+            subsampling=subsampling,
+            overlap=overlap,
+            inputs=inputs,
+            periods=periods,
+            weights=weights,
+            tolerance=tolerance,
+            jitter=jitter,
+            sequential=self._sequential,
+        )
+        return Derived(chunker, self, Traits(Varies.IDS))
 
     def cache(self, *, max_bytes: int | None = None) -> "Source":
-        """Return the source with decoded records kept in memory, until `max_bytes` are used.
+        """Return the same source, with decoded records kept in memory that a machine's ranks and workers share.
 
-        What comes before the cache stays as in epoch 0. Transforms after it stay random.
+        Only what is the same in every epoch is kept: of a source that is random, the steps before that. By default
+        the cache takes at most a quarter of the machine's memory. Records that do not fit are decoded each time.
         """
-        if max_bytes is not None and max_bytes < 0:
+        if max_bytes is not None and not max_bytes >= 0:
             raise ValueError(f"{max_bytes=} cannot be negative")
-        return _Cached(self, None if max_bytes is None else int(max_bytes))
+        return _cached(self, max_bytes)
+
+    def _inputs(self) -> list["Source"]:
+        """Return the sources that this one is made of."""
+        return []
+
+    def _with_inputs(self, inputs: list["Source"]) -> "Source":
+        """Return this source made of others, which are indexed and give the same records."""
+        return self
 
     def _table(self, draw: EpochSeed) -> Table:
         """Return the source as it stands in one epoch."""
@@ -173,32 +295,23 @@ class Source:
 
     @cached_property
     def _own_table(self) -> Table:
-        keys, given = self.index()
-        ids = Strings.of(map(str, keys))
-        if not isinstance(given, Mapping):
-            raise TypeError("index() must return the ids and a dict of stream names to lengths")
-        lengths = {name: np.array(values, np.int64) for name, values in given.items()}
-        for name, values in lengths.items():
-            if values.shape != (len(ids),) or (values < 0).any():
-                raise ValueError(
-                    f"index() must give {name!r} one length, 0 or more, for each of {len(ids)} ids"
-                )
-        read = self._read_record
-        first = Table(ids, {}).probe(lambda record: read(record, Memo()))
-        if unknown := lengths.keys() - first.keys():
-            raise StokerError(
-                f"index() gives lengths for {sorted(unknown)}, but read() returns {list(first)}"
-            )
-        columns = {}
-        for name, value in first.items():
-            stream = stream_of(as_array(value))
-            columns[name] = FieldColumn(
-                read, name, stream, lengths.get(name), len(ids), exact=name in lengths
-            )
-        return Table(ids, columns)
+        return table_from(*self.index(), self.read)
 
-    def _read_record(self, record: int, memo: Memo) -> Mapping[str, Any]:
-        return as_record(self.read(record), "read()")
+
+def _names(names: str | Sequence[str] | None) -> Sequence[str] | None:
+    return [names] if isinstance(names, str) else names
+
+
+def _position(table: Table, key: str | int) -> int:
+    if isinstance(key, slice):
+        raise TypeError("a source cannot be sliced; use source.filter(ids=source.ids[a:b])")
+    if not isinstance(key, str):
+        if not -len(table) <= key < len(table):
+            raise IndexError(f"there is no record {key}; the source has {len(table):,}")
+        return range(len(table))[key]
+    if (record := table.ids.position(key)) < 0:
+        raise KeyError(f"no record has the id {key!r}; the ids are {table.ids}")
+    return record
 
 
 def check_source(source: object) -> None:
@@ -211,11 +324,9 @@ def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B
     check_source(source)
     if not source._traits.varies or (draw.bounding and not plan_varies(source)):
         draw = EpochSeed()
-    last = vars(source).get("_last_table")
-    if last is None or last[0] != draw:
-        last = vars(source)["_last_table"] = draw, source._table(draw)
-    table: Table = last[1]
-    return table
+    if (last := source._last_table) is None or last[0] != draw:
+        last = source._last_table = draw, source._table(draw)
+    return last[1]
 
 
 def bounding_table(source: Source) -> Table:
@@ -274,18 +385,32 @@ class Indexed(Source):
 
 
 class Derived(Source):
-    """A function of another source's table, or of each of its tables. `traits` are those that it adds."""
+    """A function of another source's table, or of each of its tables. `traits` are those that it adds.
+
+    `check` sees all records of `base` go by: now, or in each pass if it is sequential.
+    """
 
     def __init__(
         self,
         function: Callable[[Table, EpochSeed], Table],
         base: Source,
         traits: Traits = Traits(Varies.VALUES | Varies.LENGTHS),  # noqa: B008 - frozen
+        *,
+        check: Callable[[Iterable[Table]], Iterator[Table]] | None = None,
     ) -> None:
-        self._function, self._base, self._traits = function, base, base._traits | traits
-        self._sequential, self._once, self._leaves = base._sequential, base._once, base._leaves
+        self._function, self._base, self._added, self._check = function, base, traits, check
+        self._traits, self._leaves = base._traits | traits, base._leaves
+        self._sequential, self._once = base._sequential, base._once
         if not self._sequential:
+            if check:
+                list(check([bounding_table(base)]))
             table_of(self)  # Mistakes show where they were made.
+
+    def _inputs(self) -> list[Source]:
+        return [self._base]
+
+    def _with_inputs(self, inputs: list[Source]) -> Source:
+        return Derived(self._function, inputs[0], self._added)
 
     def _table(self, draw: EpochSeed) -> Table:
         return self._function(table_of(self._base, draw), draw)
@@ -294,24 +419,39 @@ class Derived(Source):
         if not self._sequential:
             yield table_of(self, draw)
             return
-        for table in tables_of(self._base, draw):
+        tables = tables_of(self._base, draw)
+        tables = self._check(tables) if self._check else tables
+        for table in with_own_keys_in_turn(tables, draw) if self._added.varies else tables:
             if len(table):
                 yield self._function(table, draw)
 
     def _first_table(self) -> Table:
-        return self._function(self._base._first_table(), EpochSeed())
+        return self._function(self._base._first_table(), EpochSeed()) if self._sequential else table_of(self)
 
 
-class _Cached(Source):
-    def __init__(self, base: Source, max_bytes: int | None) -> None:
-        self._base, self._max_bytes, self._leaves = base, max_bytes, base._leaves
-        self._traits = base._traits
-        self._kept: tuple[int, Table] | None = None
-        table_of(self)
+def _cached(source: Source, max_bytes: float | None) -> Source:
+    """Return `source` with a cache after each of its largest parts that is the same in every epoch."""
+    found: dict[int, Steady] = {}
 
-    def _table(self, draw: EpochSeed) -> Table:
-        if self._kept is None or self._kept[0] != draw.seed:
-            table, budget = table_of(self._base, EpochSeed(draw.seed)), Budget(self._max_bytes)
-            columns = {name: kept(column, budget) for name, column in table.columns.items()}
-            self._kept = draw.seed, replace(table, columns=columns)
-        return self._kept[1]
+    def search(part: Source) -> None:
+        if id(part) in found:
+            return
+        varies = part._traits.varies
+        if varies in Varies.FUNCTIONS and (known := steady(table_of(part), has_functions=bool(varies))):
+            found[id(part)] = known
+        else:
+            for inner in part._inputs():
+                search(inner)
+
+    def rebuilt(part: Source) -> Source:
+        if id(part) not in made:
+            return part._with_inputs([rebuilt(inner) for inner in part._inputs()])
+        cached = Derived(made[id(part)], part, Traits())
+        cached._sequential = cached._once = False  # It has been spooled.
+        return cached
+
+    search(source)
+    if not found:
+        log.warning("nothing is cached, since reading a record of this source draws random numbers")
+    made = dict(zip(found, caches(list(found.values()), max_bytes), strict=True))
+    return rebuilt(source)

@@ -5,17 +5,19 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.arrays import Array, Hashes, Ints, offsets_of, spread
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.seeds import EpochSeed
+from stoker.core.faults import Faults
+from stoker.core.seeds import EpochSeed, hashed, uniform
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.io.index import MOST_FAULTS
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, ones
+from stoker.source.keys import keys_of, with_own_keys
 from stoker.source.places import Need, Places
 from stoker.source.table import Table
 
@@ -31,6 +33,7 @@ class Chunker:
     def __init__(
         self,
         widths: int | Sequence[int],
+        *,
         left: int,
         right: int,
         subsampling: int,
@@ -39,7 +42,7 @@ class Chunker:
         periods: Mapping[str, int] | None,
         weights: str | None,
         tolerance: int,
-        *,
+        jitter: bool,
         sequential: bool,
     ) -> None:
         for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
@@ -52,6 +55,7 @@ class Chunker:
         self.inputs = [inputs] if isinstance(inputs, str) else list(inputs or ())
         self.left, self.right, self.periods = left, right, dict(periods or {})
         self.weights, self.tolerance, self.sequential = weights, tolerance, sequential
+        self.jitter = jitter
         self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
         self.warned = False
 
@@ -63,9 +67,10 @@ class Chunker:
         choices = self.splitter.choices(lengths)
         # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
         picks = table.ids.hashes(EpochSeed().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
-        keys = table.ids.hashes(draw.key("chunks"))
-        keys = keys if table.salts is None else keys ^ table.salts
+        table = with_own_keys(table, draw)
+        keys = keys_of(table, draw.key("chunks"))
         cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys).distinct()
+        cuts = _moved(cuts, lengths, keys) if self.jitter else cuts
         short = np.flatnonzero(choices.counts == 0)
         self._report_short(table, short, lengths)
 
@@ -119,8 +124,8 @@ class Chunker:
 
     def _usable_lengths(self, table: Table) -> tuple[Ints, dict[int, FormatError]]:
         """Return the input frames that all streams cover, and the records that cannot be cut."""
-        by, frames = table.counted(self.inputs[0])
-        usable, faults = frames.copy(), dict(table.faults)
+        frames = table.counted(self.inputs[0])[1]
+        usable, faults = frames.copy(), Faults(table.ids).merge(table.faults)
         for name, span in {**self.spans, **self.periods}.items():
             counts = table.counted(name)[1]
             slack = self.tolerance + (name in self.periods)
@@ -131,17 +136,19 @@ class Chunker:
                 np.minimum(usable, counts * span, out=usable)
             wrong[list(faults)] = False
             records = np.flatnonzero(wrong)
-            for record in records[:MOST_FAULTS].tolist():
-                expected = f"one for every {span}" if span > 1 else "as many"
-                faults[record] = FormatError(
-                    f"{table.ids[record]!r} has {frames[record]} frames of {by!r} and {counts[record]} of "
-                    f"{name!r}, where chunks need {expected}. {len(records):,} of {len(table):,} records "
-                    "differ. Check the streams and subsampling=, or allow small differences with tolerance=.",
-                    key=table.ids[record],
-                )
-            if len(records) > MOST_FAULTS or (len(records) == len(table) > 0 and not self.sequential):
+            faults.add(records, partial(self._explain, table, name, span, len(records)))
+            if len(records) == len(table) > 0 and not self.sequential:
                 raise faults[records[0]]
         return usable, faults
+
+    def _explain(self, table: Table, name: str, span: int, count: int, record: int) -> FormatError:
+        by, expected = self.inputs[0], f"one for every {span}" if span > 1 else "as many"
+        frames, own = (table.counted(stream)[1][record] for stream in (by, name))
+        return FormatError(
+            f"{table.ids[record]!r} has {frames} frames of {by!r} and {own} of {name!r}, where chunks need "
+            f"{expected}. {count:,} of {len(table):,} records differ. Check the streams and subsampling=, or "
+            "allow small differences with tolerance=."
+        )
 
     def _report_short(self, table: Table, short: Ints, lengths: Ints) -> None:
         if not len(short):
@@ -170,6 +177,18 @@ class Chunker:
             return kind(column, records, cuts.starts - self.left, cuts.widths + (self.left + self.right))
         span = self.spans[name]
         return kind(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
+
+
+def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
+    """Move each chunk at random: up to the edges of its record, and halfway to where its neighbours are."""
+    records, step, ends = cuts.utterances, cuts.subsampling, cuts.starts + cuts.widths
+    back, on = cuts.starts // step, np.maximum(lengths[records] - ends, 0) // step
+    pairs = np.flatnonzero(records[:-1] == records[1:])
+    distances = np.minimum(np.diff(cuts.starts), np.diff(ends))[pairs] // step
+    on[pairs] = np.minimum(on[pairs], distances // 2).clip(0)
+    back[pairs + 1] = np.minimum(back[pairs + 1], (distances - 1) // 2).clip(0)
+    draws = uniform(keys[records] ^ hashed(EpochSeed().key("jitter"), cuts.starts), 1)[:, 0]
+    return replace(cuts, starts=cuts.starts + ((draws * (back + on + 1)).astype(np.int64) - back) * step)
 
 
 class _Cut(Rearranged):

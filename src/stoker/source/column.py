@@ -32,7 +32,7 @@ T = TypeVar("T")
 class Memo(dict[Hashable, Any]):
     """Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
 
-    draws = 0  # How many calls of users' functions have drawn random numbers.
+    drew = False  # Whether a user's function has drawn from its `rng`.
 
     def shared(self, owner: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` returned when `owner` first asked."""
@@ -245,8 +245,9 @@ def check_value(value: Any, stream: Stream, length: int | None) -> None:
         raise RecordError(f"expected {stream} like the other records, but found {found}.")
     if axes and length is not None and value.shape[0] != length:
         raise RecordError(
-            f"the plan counts {length} frames, but there are {value.shape[0]}. A function must keep the length "
-            "of a stream that is packed or cut, and an index must give the true length."
+            f"the plan counts {length} frames, but there are {value.shape[0]}. An index must give the true "
+            "length. A function that changes the length of a stream that is packed or cut must declare it: "
+            "stoker.transforms.Apply(function, length=lambda n: ...), or map(function, lengths={...})."
         )
 
 

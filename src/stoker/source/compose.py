@@ -1,5 +1,6 @@
 """`join` and `concat`."""
 
+import copy
 import functools
 import itertools
 import logging
@@ -15,14 +16,14 @@ from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
-from stoker.source.base import Source, check_source, table_of, tables_of
+from stoker.source.base import Source, bounding_table, check_source, table_of, tables_of
 from stoker.source.column import Column
 from stoker.source.combined import Broadcast
-from stoker.source.table import Table, chain
+from stoker.source.filtering import MOST_LOST
+from stoker.source.table import Table, chain, check_class_names
+from stoker.source.traits import Varies
 
 log = logging.getLogger("stoker")
-
-_MOST_LOST = 0.1
 
 
 def join(
@@ -67,6 +68,15 @@ class Composed(Source):
         self._traits = functools.reduce(operator.or_, (part._traits for part in parts))
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 
+    def _inputs(self) -> list[Source]:
+        return self._parts
+
+    def _with_inputs(self, inputs: list[Source]) -> Source:
+        twin = copy.copy(self)
+        twin._parts, twin._last_table = inputs, None
+        twin._sequential = twin._once = False
+        return twin
+
     def _draws(self, draw: EpochSeed) -> Iterator[tuple[Source, EpochSeed]]:
         for part, first in zip(self._parts, self._firsts, strict=True):
             yield part, draw.branch("part", first) if first else draw
@@ -77,6 +87,9 @@ class _Concatenated(Composed):
         super().__init__(parts)
         self._sequential = any(part._sequential for part in parts)
         self._once = any(part._once for part in parts)
+        indexed = {f"source {i + 1}": part for i, part in enumerate(parts) if not part._sequential}
+        tables = [table_of(part) for part in indexed.values()]
+        check_class_names(tables, list(indexed))
         if not self._sequential:
             table_of(self)
 
@@ -88,10 +101,17 @@ class _Concatenated(Composed):
             yield table_of(self, draw)
             return
         for part in self._draws(draw):
-            yield from tables_of(*part)
+            yield from map(self._completed, tables_of(*part))
 
     def _first_table(self) -> Table:
-        return self._parts[0]._first_table()
+        return self._completed(self._parts[0]._first_table())
+
+    def _completed(self, table: Table) -> Table:
+        """Return the table with corpora and weights if any part has them, so that every batch does."""
+        if table.corpus is not None or not self._traits.mixed:
+            return table
+        blank = Strings.of([""]).take(np.zeros(len(table), np.int64))
+        return replace(table, corpus=blank, weights=np.ones(len(table), np.float32))
 
 
 class Joined(Composed):
@@ -109,7 +129,21 @@ class Joined(Composed):
         self._names = [name for name, _ in parts]
         self._drop, self._broadcast, self._first_wins = drop, broadcast, first_wins
         self._matched: tuple[list[Strings], list[Ints | None]] | None = None
+        self._check_partners()
+        bounding_table(self)  # Every record that can come is checked now, and never again.
         table_of(self)
+
+    def _check_partners(self) -> None:
+        first, *partners = (part._traits.varies for part in self._parts)
+        if partners and any(Varies.IDS in varies for varies in (first, *partners)):
+            raise ValueError(
+                "the ids of chunks change from epoch to epoch. Join the sources before cutting them."
+            )
+        if not self._drop and any(Varies.RECORDS in varies for varies in partners):
+            raise ValueError(
+                "a source whose records change from epoch to epoch, such as a mix with quotas, must come first "
+                "in a join: as a partner, it would lack other records each time."
+            )
 
     def _table(self, draw: EpochSeed) -> Table:
         tables = [
@@ -122,7 +156,7 @@ class Joined(Composed):
             )
         ids = [table.ids for table in tables]
         if self._matched is None or any(a is not b for a, b in zip(ids, self._matched[0], strict=True)):
-            self._matched = ids, self._match(tables)
+            self._matched = ids, self._match(tables, check=self._matched is None)
         taken = [
             table if records is None else table.take(records, None if i else "no partner")
             for i, (table, records) in enumerate(zip(tables, self._matched[1], strict=True))
@@ -142,19 +176,15 @@ class Joined(Composed):
         spread = {name: self._over_frames(joined, name) for name in self._broadcast}
         return replace(joined, columns={**joined.columns, **spread})
 
-    def _match(self, tables: Sequence[Table]) -> list[Ints | None]:
+    def _match(self, tables: Sequence[Table], *, check: bool) -> list[Ints | None]:
         """Return the records to take from each table, or `None` for all as they are."""
         first, labels = tables[0], [", ".join(map(repr, table.columns)) for table in tables]
         found = [table.ids.find(first.ids) for table in tables[1:]]
         keep = np.ones(len(first), bool)
         reports = []
         for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
-            repeats = table.ids.take(table.ids.repeats())
-            if not self._first_wins and (i := first_true(first.ids.find(repeats) >= 0)) is not None:
-                raise StokerError(
-                    f"{label} has the id {repeats[i]!r} more than once, so it is unclear which record "
-                    "is the partner. Remove one of them."
-                )
+            if check and not self._first_wins:
+                _check_unambiguous(first, table, positions, labels[0], label)
             keep &= positions >= 0
             if len(lost := np.flatnonzero(positions < 0)):
                 unused = np.ones(len(table), bool)
@@ -163,14 +193,13 @@ class Joined(Composed):
                 reports.append(
                     f"{label} lacks {len(lost):,}, such as {first.ids.take(lost[:3])}, and has {others}"
                 )
-        if reports:
+        if reports and check:
             count = len(first) - int(keep.sum())
             message = f"{count:,} of the {len(first):,} records of {labels[0]} have no partner: {'; '.join(reports)}."
-            if not keep.any() or (count > _MOST_LOST * len(first) and not self._drop):
+            if not keep.any() or (count > MOST_LOST * len(first) and not self._drop):
                 advice = " or pass missing='drop'" if keep.any() else ""
                 raise StokerError(f"{message} Check that the ids are spelt alike{advice}.")
-            if self._matched is None:
-                log.warning("%s They are left out.", message)
+            log.warning("%s They are left out.", message)
         everything = np.arange(len(first))
         picks = [positions[keep] for positions in (everything, *found)]
         return [
@@ -197,6 +226,21 @@ class Joined(Composed):
             )
         by, lengths = replace(table, columns=others).counted()
         return Broadcast(column, lengths, others[by].stream.rate)
+
+
+def _check_unambiguous(first: Table, partner: Table, positions: Ints, label: str, partner_label: str) -> None:
+    repeats = partner.ids.take(partner.ids.repeats())
+    if (i := first_true(first.ids.find(repeats) >= 0)) is not None:
+        raise StokerError(
+            f"{partner_label} has the id {repeats[i]!r} more than once, so it is unclear which record is the "
+            "partner. Remove one of them."
+        )
+    matched = positions[positions >= 0]
+    if (i := first_true(np.bincount(matched) > 1)) is not None:
+        raise StokerError(
+            f"{label} has the id {partner.ids[i]!r} more than once, and all of them would get the same record of "
+            f"{partner_label}. Join each source to its own partner before concat or mix, or make the ids differ."
+        )
 
 
 def _renamed(table: Table, name: str | None) -> Table:

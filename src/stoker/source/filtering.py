@@ -1,32 +1,208 @@
-"""Choosing records by id and length."""
+"""Choosing records: `source.filter` and `source.split`."""
 
-from collections.abc import Iterable
+import copy
+import io
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from stoker.core.arrays import Array, Ints, first_true, offsets_of
+from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
+from stoker.io.lines import decode_text
+from stoker.source.fields import labels_of, python_values, readable
+from stoker.source.portions import portions_of
 from stoker.source.table import Table
+from stoker.source.traits import Varies
+
+log = logging.getLogger("stoker")
+
+MOST_LOST = 0.1  # The share of ids that may match nothing, with only a warning.
 
 
-class Filter:
-    def __init__(
-        self, ids: Iterable[str] | None, min_frames: int | None, max_frames: int | None, by: str | None
-    ) -> None:
-        if isinstance(ids, str):
-            raise TypeError("ids must be a collection of ids, not one string")
-        if min_frames is not None and max_frames is not None and min_frames > max_frames:
-            raise ValueError(f"{min_frames=} is above {max_frames=}")
-        self.ids = ids if ids is None or isinstance(ids, Strings) else Strings.of(map(str, ids))
-        self.min_frames, self.max_frames, self.by = min_frames, max_frames, by
+@dataclass(frozen=True)
+class Limits:
+    """The least and the most frames, or seconds, of a record. `None` means no limit."""
+
+    unit: str
+    least: float | None
+    most: float | None
+
+    def __post_init__(self) -> None:
+        for name, value in (("min", self.least), ("max", self.most)):
+            if value is not None and np.isnan(value):
+                raise ValueError(f"{name}_{self.unit} must be a number")
+        if self.least is not None and self.most is not None and self.least > self.most:
+            raise ValueError(f"min_{self.unit}={self.least} is above max_{self.unit}={self.most}")
+
+    def __bool__(self) -> bool:
+        return (self.least, self.most) != (None, None)
+
+
+def id_list(ids: Iterable[str]) -> Strings:
+    """Return the distinct ids in a collection, or on the lines of an open file."""
+    if isinstance(ids, str | bytes):
+        raise TypeError("ids must be a collection of ids, not one string")
+    if isinstance(ids, io.TextIOBase):
+        text = decode_text(ids.read().encode(errors="surrogateescape"), None)
+        ids = filter(None, map(str.strip, text.split("\n")))
+    return (ids if isinstance(ids, Strings) else Strings.of(map(str, ids))).unique()[0]
+
+
+class _Choice(ABC):
+    """Turns a table into some of its records. While its ids stay the same object, so do those chosen."""
+
+    reason: str | None = None  # Why the others count as left out, if they do.
+    varies = Varies.NOTHING
+    _last: tuple[Strings, Ints, Strings] | None = None
+
+    @abstractmethod
+    def _kept(self, table: Table) -> Array:
+        """Tell for each record whether it stays."""
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        if (last := self._last) is None or last[0] is not table.ids or self.varies:
+            records = np.flatnonzero(self._kept(table))
+            last = self._last = table.ids, records, table.ids.take(records)
+        _, records, ids = last
+        return table if len(records) == len(table) else replace(table.take(records, self.reason), ids=ids)
+
+
+class Filter(_Choice):
+    """Turns a table into the records that pass. `Source.filter` explains the options."""
+
+    reason = "filtered"
+
+    def __init__(
+        self,
+        ids: Strings | None,
+        limits: Iterable[Limits],
+        *,
+        by: str | None,
+        where: Callable[[dict[str, Any]], object] | None,
+        base: Varies,
+    ) -> None:
+        if ids is not None and Varies.IDS in base:
+            raise ValueError(
+                "the ids of chunks change from epoch to epoch, so a list cannot select them. Filter the records "
+                "before cutting them."
+            )
+        if where is not None and not callable(where):
+            raise TypeError(f"where must be a function of a record's fields, but is {where!r:.60}")
+        self.ids, self.limits, self.by, self.where = ids, [*filter(None, limits)], by, where
+        self.random_lengths = Varies.LENGTHS in base
+        moves = base & (Varies.LENGTHS | Varies.IDS) and (self.limits or where)
+        self.varies = Varies.RECORDS if moves else Varies.NOTHING
+
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        return super().__call__(
+            self._clipped(table) if draw.bounding and self.random_lengths else table, draw
+        )
+
+    def _kept(self, table: Table) -> Array:
         keep = np.ones(len(table), bool)
-        if self.min_frames is not None:
-            keep &= table.counted(self.by)[1] >= self.min_frames
-        if self.max_frames is not None:
-            keep &= table.counted(self.by)[1] <= self.max_frames
+        for limits in self.limits:
+            name, lengths = table.frames(self.by)
+            sizes = lengths if limits.unit == "frames" else lengths / _rates(table, name)
+            if limits.least is not None:
+                keep &= sizes >= limits.least
+            if limits.most is not None:
+                keep &= sizes <= limits.most
+        wanted = np.ones(len(table), bool) if self.ids is None else self.ids.find(table.ids) >= 0
+        if self.where:
+            records = readable(table, np.flatnonzero(keep & wanted))
+            keep[records] = [bool(self.where(fields)) for fields in _fields(table, records, self.by)]
         keep[list(table.faults)] = True  # Their lengths are unknown, and they must not vanish unseen.
-        if self.ids is not None:
-            keep &= self.ids.find(table.ids) >= 0
-        return table if keep.all() else table.take(np.flatnonzero(keep), "filtered")
+        return keep & wanted
+
+    def _clipped(self, table: Table) -> Table:
+        """Return a bounding table with no length over the limits: in other epochs, such a record may pass."""
+        for limits in self.limits:
+            if limits.most is not None:
+                name, lengths = table.frames(self.by)
+                most = limits.most if limits.unit == "frames" else limits.most * _rates(table, name)
+                column = copy.copy(table.columns[name])
+                column.lengths = np.minimum(lengths, most).astype(np.int64)
+                table = replace(table, columns={**table.columns, name: column})
+        return table
+
+
+def _rates(table: Table, name: str) -> Array | float:
+    rates = table.rates(name)
+    if rates is None:
+        raise ValueError(f"the frame rate of {name!r} is not known, so give its limits in frames")
+    return rates
+
+
+class _Fields(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"where= sees only what is known without decoding: {list(self)}, but not {name!r}")
+
+
+def _fields(table: Table, records: Ints, by: str | None) -> Iterator[dict[str, Any]]:
+    """Yield what is known of each record without decoding it."""
+    light = [name for name, column in table.columns.items() if column.light and not column.stream.timed]
+    known: dict[str, Array] = {}
+    with suppress(ValueError) if by is None else nullcontext():  # Not every source has frames to count.
+        name, known["length"] = table.frames(by)
+        if (rates := table.rates(name)) is not None:
+            known["seconds"] = known["length"] / rates
+    for portion in portions_of(table.select(light), records):
+        values = {name: array[portion.records].tolist() for name, array in known.items()}
+        values |= {name: python_values(portion, name) for name in light} | {"id": list(portion.ids)}
+        for row in zip(*values.values(), strict=True):
+            yield _Fields(zip(values, row, strict=True))
+
+
+def check_listed(ids: Strings, tables: Iterable[Table]) -> Iterator[Table]:
+    """Yield the tables. After the last, warn of the ids that none has had, or raise if they are many."""
+    unused, examples = np.ones(len(ids), bool), None
+    for table in tables:
+        positions = ids.find(table.ids)
+        unused[positions[positions >= 0]] = False
+        examples = examples or list(table.ids[:3])
+        yield table
+    if len(lost := np.flatnonzero(unused)):
+        message = (
+            f"{len(lost):,} of the {len(ids):,} ids given to filter match no record, such as "
+            f"{ids.take(lost[:3])}; the source has ids such as {examples}."
+        )
+        if len(lost) > MOST_LOST * len(ids):
+            raise StokerError(f"{message} Check that they are spelt alike, or pass missing='drop'.")
+        log.warning("%s", message)
+
+
+def held_out(table: Table, share: float, by: str | None, seed: int) -> Strings:
+    """Return the values of stream `by`, or the ids, whose records come nearest to this share of all."""
+    groups, which = (table.ids if by is None else labels_of(table, by)).unique()
+    if len(groups) < 2:
+        raise StokerError(f"a split needs two or more different values of {by or 'id'!r}, but has {groups}")
+    # By a hash of its name, a group stays on its side while the corpus grows or is reordered.
+    order = np.argsort(groups.hashes(EpochSeed(seed).key("split")), kind="stable")
+    sizes, wanted = np.bincount(which)[order], share * len(table)
+    count = int(np.searchsorted(offsets_of(sizes), wanted, "right")) - 1
+    chosen = np.arange(len(groups)) < count
+    lacking = wanted - sizes[:count].sum()
+    while (group := first_true(~chosen & (sizes < 2 * lacking))) is not None:
+        chosen[group], lacking = True, lacking - sizes[group]
+    if chosen.all() or not chosen.any():  # Neither side may be empty.
+        chosen[sizes.argmin()] ^= True
+    return groups.take(order[chosen]).compact()
+
+
+class Side(_Choice):
+    """Turns a table into the records whose id, or value of `by`, is among `groups`, or into the others."""
+
+    def __init__(self, groups: Strings, by: str | None, *, inside: bool) -> None:
+        self.groups, self.by, self.inside = groups, by, inside
+
+    def _kept(self, table: Table) -> Array:
+        found = self.groups.find(table.ids if self.by is None else labels_of(table, self.by))
+        kept: Array = found >= 0 if self.inside else found < 0
+        return kept

@@ -1,67 +1,68 @@
-"""Keeping decoded records in memory: for a shuffle window, or for `source.cache()`."""
+"""Columns that decode each record once and keep it on a shelf: for a shuffle window, or for `source.cache()`."""
 
 import copy
-import os
-import sys
-import threading
-from typing import Any
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.sparse import SparseRows
-from stoker.source.column import (
-    Column,
-    Computed,
-    DenseColumn,
-    Memo,
-    Pieces,
-    Rearranged,
-    RecordColumn,
-    SparseColumn,
-)
+from stoker.core.strings import Strings
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, Rearranged, SparseColumn
 from stoker.source.combined import Chained, in_order
 from stoker.source.memory_columns import InMemory
+from stoker.source.places import Need
+from stoker.source.shelves import PrivateShelf, Shelf
+
+T = TypeVar("T")
 
 _ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
-
-_granting = threading.Lock()  # No worker may be forked while a thread that it will lack holds this.
-os.register_at_fork(
-    before=_granting.acquire, after_in_parent=_granting.release, after_in_child=_granting.release
-)
+_FRAME_BYTES = 16  # Of a sparse frame: where its entries start in its record, and their size.
 
 
-class Budget:
-    """The bytes that several columns may still keep. `None` means no limit."""
+class Keeper:
+    """Gives held columns their shelves, and decodes for them. This one serves a window of one epoch."""
 
-    def __init__(self, max_bytes: int | None = None) -> None:
-        self.max_bytes, self.left = max_bytes, max_bytes
+    def shelf(self, count: int) -> Shelf:
+        return PrivateShelf(count)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Budget, (self.max_bytes,)
+    def decode(self, read: Callable[[Memo], T], memo: Memo) -> tuple[T, bool]:
+        """Return `read(memo)`, and whether it may be kept."""
+        return read(memo), True
 
-    def grant(self, sizes: Ints) -> int:
-        """Return how many of these items fit, from the first, and count them as kept."""
-        if self.left is None:
-            return len(sizes)
-        with _granting:
-            totals = offsets_of(sizes)
-            count = int(np.searchsorted(totals, self.left, "right")) - 1
-            self.left -= int(totals[count])
-            return count
+    def holds_frames(self, column: Column) -> bool:
+        """Tell whether to go by the column's lengths. A window's packer cuts every stream by them anyway."""
+        return column.lengths is not None
 
 
-def held(column: Column, *, everything: bool) -> Column:
-    """Return a column that decodes each record once and keeps it: those that cannot be sliced, or `everything`."""
-    if isinstance(column, Rearranged):
+def held(
+    column: Column, *, everything: bool, keeper: Keeper | None = None, count: int | None = None
+) -> Column:
+    """Return a column that keeps what it decodes: the records that cannot be sliced, or `everything`.
+
+    `count` is the number of records, for a column that has no lengths.
+    """
+    keeper = keeper or Keeper()
+    if isinstance(column, Chained):
         column = copy.copy(column)
-        column.base = held(column.base, everything=everything)
-    elif isinstance(column, Chained):
+        parts = zip(column.parts, column.sizes, strict=True)
+        column.parts = [held(part, everything=everything, keeper=keeper, count=size) for part, size in parts]
+    elif isinstance(column, Rearranged) and column.base.lengths is not None:
         column = copy.copy(column)
-        column.parts = [held(part, everything=everything) for part in column.parts]
+        column.base = held(column.base, everything=everything, keeper=keeper)
     elif not isinstance(column, InMemory) and (everything or not column.sliceable):
-        return kept(column)
+        count = count if column.lengths is None else len(column.lengths)
+        if count is None:
+            return column
+        if keeper.holds_frames(column) and column.stream.is_array:
+            return _HeldArrays(column, keeper, count)
+        if keeper.holds_frames(column) and column.stream.kind == "sparse":
+            return _HeldRows(column, keeper, count)
+        return _HeldValues(column, keeper, count)
     return column
 
 
@@ -74,147 +75,114 @@ def held_bytes(column: Column) -> int:
     return column.stream.frame_bytes
 
 
-def kept(base: Column, budget: Budget | None = None) -> Column:
-    """Return `base`, keeping each record that it decodes while the budget lasts."""
-    # Unchecked lengths can be trusted only inside a window, whose packer cuts every stream by them.
-    if base.lengths is not None and (base.exact or budget is None):
-        if base.stream.is_array:
-            return _HeldArrays(base, budget or Budget())
-        if base.stream.kind == "sparse":
-            return _HeldRows(base, budget or Budget())
-    return _HeldValues(base, budget or Budget())
-
-
 class _Held(Computed):
-    def __init__(self, base: Column, budget: Budget) -> None:
-        self.base, self.budget = base, budget
+    def __init__(self, base: Column, keeper: Keeper, count: int) -> None:
+        self.base, self.keeper, self.shelf = base, keeper, keeper.shelf(count)
         self.stream, self.lengths, self.exact = base.stream, base.lengths, base.exact
-        self.sliceable = base.sliceable  # A cache must not change the plan.
-        self._kept: dict[int, Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.base, self.budget)  # Another process starts empty.
-
-
-class _HeldFrames(_Held):
-    """Records lie in slabs, one for each time that some were missing. Their addresses make one flat table."""
-
-    def __init__(self, base: Column, budget: Budget) -> None:
-        super().__init__(base, budget)
-        assert base.lengths is not None
-        self._addresses = np.zeros(len(base.lengths), np.int64)  # Pages that stay zero take no memory.
+        self.sliceable, self.light = base.sliceable, base.light  # A cache must not change the plan.
 
     def _missing(self, records: Ints) -> Ints:
-        missing: Ints = records[self._addresses[records] == 0]
+        missing: Ints = records[~self.shelf.has(records)]
         _, firsts = np.unique(missing, return_index=True)
         return missing[np.sort(firsts)]  # A window gives the order on disk.
 
-    def _keep(self, records: Ints, slab: Array, at: Ints) -> None:
-        self._kept[id(slab)] = slab
-        self._addresses[records] = slab.ctypes.data + at[: len(records)] * slab.strides[0]
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(missing) if len(missing := self._missing(records)) else []
 
 
-class _HeldArrays(_HeldFrames, DenseColumn):
+class _HeldArrays(_Held, DenseColumn):
     def warm(self, records: Ints, memo: Memo) -> None:
-        pieces = self.whole(self._missing(records), memo)
-        if count := self.budget.grant(pieces.counts * self.stream.frame_bytes):
-            pieces = pieces.take(np.arange(count))
-            at = offsets_of(pieces.counts)
-            slab = np.empty((at[-1], *self.stream.frame_shape), self.stream.dtype)
-            self.base.fill(pieces, slab, at[:-1])
-            self._keep(pieces.records, slab, at)
+        assert self.lengths is not None
+        records, size = self._missing(records), self.stream.frame_bytes
+        records = records[self.lengths[records] * size <= self.shelf.room]
+        if len(records):
+            at = offsets_of(self.lengths[records])
+            frames = np.empty((at[-1], *self.stream.frame_shape), self.stream.dtype)
+            _, steady = self.keeper.decode(
+                lambda memo: self.base.fill(self.whole(records, memo), frames, at[:-1]), memo
+            )
+            if steady:
+                self.shelf.put(records, frames, at * size)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        addresses, size = self._addresses[pieces.records], self.stream.frame_bytes
-        if not addresses.all():
+        size = self.stream.frame_bytes
+        if not self.shelf.has(pieces.records).all():
             self.warm(pieces.records, pieces.memo)
-            addresses = self._addresses[pieces.records]
-            if (absent := addresses == 0).any():
-                self.base.fill(pieces.take(absent), out, at[absent])
-                pieces, addresses, at = pieces.take(~absent), addresses[~absent], at[~absent]
-        memory.copy_from(addresses + pieces.starts * size, pieces.counts * size, out, at * size)
+            if len(absent := np.flatnonzero(~(present := self.shelf.has(pieces.records)))):
+                rest, where = pieces.take(absent), at[absent]
+                self.keeper.decode(
+                    lambda memo: self.base.fill(replace(rest, memo=memo), out, where), pieces.memo
+                )
+                pieces, at = pieces.take(present), at[np.flatnonzero(present)]
+        self.shelf.copy(pieces.records, pieces.starts * size, pieces.counts * size, out, at * size)
 
 
-class _HeldRows(_HeldFrames, SparseColumn):
-    """A frame is held as the address and the size of its entries."""
+class _HeldRows(_Held, SparseColumn):
+    """`shelf` has the frames of a record, and `entries` what they refer to."""
+
+    def __init__(self, base: Column, keeper: Keeper, count: int) -> None:
+        super().__init__(base, keeper, count)
+        self.entries = keeper.shelf(count)
 
     def warm(self, records: Ints, memo: Memo) -> None:
-        records = self._missing(records)
-        if not len(records) or self.budget.left == 0:
+        assert self.lengths is not None
+        if not self.shelf.room or not len(records := self._missing(records)):
             return
-        pieces = self.whole(records, memo)
-        rows, at = self.base.rows(pieces), offsets_of(pieces.counts)
-        count = self.budget.grant(np.diff(rows.indptr[at]) * _ENTRY.itemsize + pieces.counts * 16)
-        if count < len(records):
-            self.budget.left = 0  # Or each later batch would decode its records twice.
-        rows = rows.slice(0, at[count])
-        entries = np.empty(len(rows.indices), _ENTRY)
-        entries["index"], entries["value"] = rows.indices, rows.values
-        self._kept[id(entries)] = entries
-        places = rows.indptr * _ENTRY.itemsize
-        self._keep(
-            records[:count], np.stack([entries.ctypes.data + places[:-1], np.diff(places)], axis=1), at
-        )
+        rows, steady = self.keeper.decode(lambda memo: self.base.rows(self.whole(records, memo)), memo)
+        if steady:
+            entries = np.empty(len(rows.indices), _ENTRY)
+            entries["index"], entries["value"] = rows.indices, rows.values
+            places, counts = rows.indptr * _ENTRY.itemsize, self.lengths[records]
+            at = offsets_of(counts)
+            self.entries.put(records, entries, places[at])
+            frames = np.stack([places[:-1] - np.repeat(places[at[:-1]], counts), np.diff(places)], axis=1)
+            self.shelf.put(records, frames, at * _FRAME_BYTES)
 
     def rows(self, pieces: Pieces) -> SparseRows:
         self.warm(pieces.records, pieces.memo)
-        absent = self._addresses[pieces.records] == 0
-        if not absent.any():
+        present = self.shelf.has(pieces.records) & self.entries.has(pieces.records)
+        if present.all():
             return self._kept_rows(pieces)
-        parts = [self._kept_rows(pieces.take(~absent)), self.base.rows(pieces.take(absent))]
-        return in_order(SparseRows.concat(parts), pieces.counts, np.argsort(absent, kind="stable"))
+        rest = pieces.take(~present)
+        fresh, _ = self.keeper.decode(lambda memo: self.base.rows(replace(rest, memo=memo)), pieces.memo)
+        parts = [self._kept_rows(pieces.take(present)), fresh]
+        return in_order(SparseRows.concat(parts), pieces.counts, np.argsort(~present, kind="stable"))
 
     def _kept_rows(self, pieces: Pieces) -> SparseRows:
-        at = offsets_of(pieces.counts)
+        at, size = offsets_of(pieces.counts), _FRAME_BYTES
         frames = np.empty((at[-1], 2), np.int64)
-        memory.copy_from(
-            self._addresses[pieces.records] + pieces.starts * 16, pieces.counts * 16, frames, at * 16
-        )
-        addresses, sizes = frames.T.copy()
+        self.shelf.copy(pieces.records, pieces.starts * size, pieces.counts * size, frames, at * size)
+        offsets, sizes = frames.T.copy()
         places = offsets_of(sizes)
         entries = np.empty(places[-1] // _ENTRY.itemsize, _ENTRY)
-        memory.copy_from(addresses, sizes, entries, places)
+        self.entries.copy(np.repeat(pieces.records, pieces.counts), offsets, sizes, entries, places)
         return SparseRows(places // _ENTRY.itemsize, entries["index"].copy(), entries["value"].copy())
 
 
-class _HeldValues(_Held, RecordColumn):
+class _HeldValues(_Held):
+    """Values of any kind are kept as pickles. One that has none is decoded every time."""
+
     def warm(self, records: Ints, memo: Memo) -> None:
-        self._values(records, memo)
+        if self.shelf.room:
+            self._decoded(self._missing(records), memo)
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return [copy.deepcopy(value) for value in self._values(records, memo)]
+        fresh = self._decoded(self._missing(records), memo)
+        values, used = [], set()
+        for record in records.tolist():
+            if record not in fresh:
+                values.append(pickle.loads(self.shelf.view(record)))
+            else:
+                values.append(copy.deepcopy(fresh[record]) if record in used else fresh[record])
+                used.add(record)
+        return values
 
-    def lend(self, records: Ints, memo: Memo) -> list[Any]:
-        return self._values(records, memo)
-
-    def undecoded(self) -> Column | None:
-        return _Borrowed(self)
-
-    def _values(self, records: Ints, memo: Memo) -> list[Any]:
-        missing = [record for record in dict.fromkeys(records.tolist()) if record not in self._kept]
-        values = self.base.load(np.array(missing), memo) if missing else []
-        count = self.budget.grant(np.array([_size(value) for value in values], np.int64))
-        fresh = dict(zip(missing, values, strict=True))
-        for record in missing[:count]:
-            value = fresh[record]  # A view would keep all of its base alive.
-            self._kept[record] = value if getattr(value, "base", None) is None else value.copy()
-        return [fresh[record] if record in fresh else self._kept[record] for record in records.tolist()]
-
-
-class _Borrowed(RecordColumn):
-    """The kept values themselves, for built-in transforms, which change nothing in place."""
-
-    def __init__(self, owner: _HeldValues) -> None:
-        self.owner, self.stream, self.lengths = owner, owner.stream, owner.lengths
-
-    def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return self.owner._values(records, memo)
-
-
-def _size(value: Any) -> int:
-    """Return about how many bytes a value holds."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes + 128
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    arrays = [part for part in getattr(value, "__dict__", {}).values() if isinstance(part, np.ndarray)]
-    return sys.getsizeof(value) + sum(map(_size, [*parts, *arrays]))
+    def _decoded(self, records: Ints, memo: Memo) -> dict[int, Any]:
+        if not len(records):
+            return {}
+        values, steady = self.keeper.decode(lambda memo: self.base.load(records, memo), memo)
+        if steady and self.shelf.room:
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                pickles = Strings.of_bytes([pickle.dumps(value, 5) for value in values])
+                self.shelf.put(records, *pickles.pack())
+        return dict(zip(records.tolist(), values, strict=True))

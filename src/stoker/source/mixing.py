@@ -1,13 +1,13 @@
 """`mix`: several corpora in one epoch.
 
-Each corpus has a fixed quota of records for an epoch: some whole copies of the corpus, and a remainder. The
-remainder is picked by a comb with evenly spaced teeth, laid over the records in order of length and moved by
-one record in each epoch. So every record takes its turn, and every epoch has nearly the same lengths.
+Each corpus has a fixed quota of records for an epoch: some whole copies of the corpus, and a remainder for
+which its records take turns.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -16,10 +16,12 @@ from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed, hashed
 from stoker.core.strings import Strings
-from stoker.source.base import Source, table_of
+from stoker.source.base import Source, table_of, traits_of
 from stoker.source.compose import Composed
-from stoker.source.table import Table, chain
+from stoker.source.fields import readable
+from stoker.source.table import Table, chain, check_class_names
 from stoker.source.traits import Traits, Varies
+from stoker.source.turns import Turns, round_of, spans
 
 
 def mix(
@@ -59,7 +61,12 @@ def mix(
     if shares is not None and not shares.any():
         raise ValueError("at least one of the weights must be above 0")
     losses = _per_corpus("loss_weights", {**dict.fromkeys(names, 1.0), **(loss_weights or {})}, names)
-    return _Mixed(sources, shares, temperature or 1, by, epoch_records, losses, batches == "separate")
+    quotas = None
+    if shares is not None or temperature not in (None, 1) or epoch_records is not None:
+        quotas = partial(
+            _quotas, shares=shares, temperature=temperature or 1, by=by, epoch_records=epoch_records
+        )
+    return _Mixed(sources, quotas, losses, separate=batches == "separate")
 
 
 def _per_corpus(option: str, values: Mapping[str, float], names: list[str]) -> Array:
@@ -77,62 +84,73 @@ class _Mixed(Composed):
     def __init__(
         self,
         sources: Mapping[str, Source],
-        shares: Array | None,
-        temperature: float,
-        by: str | None,
-        epoch_records: int | None,
+        quotas: Callable[[list[str], list[Table]], list[int]] | None,
         losses: Array,
+        *,
         separate: bool,
     ) -> None:
         super().__init__(list(sources.values()))
         self._names, self._losses, self._separate = list(sources), losses, separate
+        self._traits |= Traits(mixed=True)
+        self._labels = [f"corpus {name!r}" for name in self._names]
         tables = [table_of(*part) for part in self._draws(EpochSeed())]
         _check_sparse_dimensions(self._names, tables)
-        self._quotas: list[int] | None = None
-        if shares is not None or temperature != 1 or epoch_records is not None:
-            self._quotas = _quotas(self._names, tables, shares, temperature, by, epoch_records)
+        if not separate:
+            check_class_names(tables, self._labels)
+        self._quotas = quotas and quotas(self._names, tables)
+        self._sizes = [len(table) - len(table.faults) for table in tables]
+        self._turns: list[Turns | None] = [None] * len(tables)
+        if self._quotas is not None:
             self._traits |= Traits(Varies.SAMPLE | Varies.RECORDS)
-            # Kept from one epoch, so that lengths which vary cannot make a record miss its turn.
-            self._orders = [_by_length(table) for table in tables]
+            for i, (part, table) in enumerate(zip(self._parts, tables, strict=True)):
+                if self._quotas[i] and not traits_of(part).varies & (Varies.RECORDS | Varies.IDS):
+                    self._turns[i] = Turns(table, self._quotas[i] % self._sizes[i])
         table_of(self)
 
     def _table(self, draw: EpochSeed) -> Table:
-        tables = []
-        for i, (part, own) in enumerate(self._draws(draw)):
-            table = table_of(part, own) if self._quotas is None else self._sample(i, own, self._quotas[i])
-            tables.append(self._labelled(table, i))
-        return chain(tables, [f"corpus {name!r}" for name in self._names])
+        tables = [self._labelled(self._share(i, own), i) for i, (_, own) in enumerate(self._draws(draw))]
+        return chain(tables, self._labels)
 
-    def _sample(self, i: int, draw: EpochSeed, quota: int) -> Table:
-        """Return `quota` records of corpus `i`. Each copy is another epoch of it, augmented anew."""
-        part, size = self._parts[i], len(self._orders[i])
-        if not quota:
-            return table_of(part, draw).take(np.zeros(0, np.int64))
-        if draw.bounding:
-            return table_of(part, draw)
-        copies = -(-quota // size)
+    def _share(self, i: int, draw: EpochSeed) -> Table:
+        """Return what corpus `i` gives to an epoch."""
+        if self._quotas is None or (draw.bounding and self._quotas[i]):
+            return table_of(self._parts[i], draw)
+        if not (quota := self._quotas[i]):
+            return table_of(self._parts[i], draw).take(np.zeros(0, np.int64))
+        turns = self._turns[i]
         takes: list[tuple[Table, list[Ints]]] = []
-        for copy in range(copies):
-            table = table_of(part, draw._replace(epoch=draw.epoch * copies + copy))
-            order = self._orders[i]
-            if len(order) + len(table.faults) != len(table):
-                order = _by_length(table)
-            count = min(quota - copy * size, size, len(order))
-            teeth = np.arange(count) * len(order) // max(count, 1)
-            shift = int(EpochSeed(draw.seed).key("mix")) % size + draw.epoch
-            picked = order[(teeth + shift) % max(len(order), 1)]
-            # Bad records take no turns: each is there once, so that it is reported before training starts.
-            records = picked if copy else np.append(picked, np.array(list(table.faults), np.int64))
+        for table, records in self._copies(i, quota, turns, draw) if turns else self._rounds(i, quota, draw):
+            if not takes:  # Bad records take no turns: each is there once, to be reported before training.
+                records = np.append(records, np.array(list(table.faults), np.int64))
             if not takes or takes[-1][0] is not table:
                 takes.append((table, []))
             takes[-1][1].append(np.sort(records))
-        sample = chain([table.take(np.concatenate(records)) for table, records in takes])
+        sample = chain([table.take(np.concatenate(picks)) for table, picks in takes])
         counts = [len(records) for _, picks in takes for records in picks]
-        return replace(
-            _salted(sample, EpochSeed().key("copy"), np.repeat(np.arange(copies), counts)),
-            copies=np.repeat(np.arange(copies), counts),
-            left_out=takes[0][0].left_out,
-        )
+        sample = replace(sample, left_out=takes[0][0].left_out)
+        if len(counts) == 1:
+            return sample
+        copies = np.repeat(np.arange(len(counts)), counts)
+        sample = _salted(sample, EpochSeed().key("copy"), copies)
+        inner = sample.copies
+        return replace(sample, copies=copies if inner is None else copies * (inner.max() + 1) + inner)
+
+    def _copies(self, i: int, quota: int, turns: Turns, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
+        """Yield whole copies of a corpus, and then the records whose turn it is. Each is augmented anew."""
+        whole, copies = quota // self._sizes[i], -(-quota // self._sizes[i])
+        for copy in range(copies):
+            table = table_of(self._parts[i], draw._replace(epoch=draw.epoch * copies + copy))
+            yield table, readable(table, np.arange(len(table))) if copy < whole else turns.records(draw)
+
+    def _rounds(self, i: int, quota: int, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
+        """Yield the next records of a corpus that changes, such as a mix. Each of its epochs is one round."""
+        size = self._sizes[i]
+        for number, part in spans(size, quota, draw.epoch):
+            own = draw._replace(epoch=number)
+            table = table_of(self._parts[i], own)
+            order = round_of(table, quota, own)
+            # After a filter its size may vary a little. Then its last records miss a turn, or its first get two.
+            yield table, np.resize(order, size if len(order) else 0)[part]
 
     def _labelled(self, table: Table, i: int) -> Table:
         name, zeros = self._names[i], np.zeros(len(table), np.int64)
@@ -159,16 +177,10 @@ def _salted(table: Table, key: np.uint64, numbers: Ints) -> Table:
     )
 
 
-def _by_length(table: Table) -> Ints:
-    """Return the readable records, from short to long if their lengths are known."""
-    known = any(column.lengths is not None for column in table.columns.values())
-    order = np.argsort(table.counted()[1], kind="stable") if known else np.arange(len(table))
-    return order[~np.isin(order, list(table.faults))]
-
-
 def _quotas(
     names: list[str],
     tables: list[Table],
+    *,
     shares: Array | None,
     temperature: float,
     by: str | None,
@@ -176,7 +188,7 @@ def _quotas(
 ) -> list[int]:
     """Return how many records each corpus gives to an epoch."""
     counts = np.array([len(table) - len(table.faults) for table in tables])
-    sizes = counts if by is None else np.array([table.counted(by)[1].sum() for table in tables])
+    sizes = counts if by is None else np.array([table.frames(by)[1].sum() for table in tables])
     if shares is None:
         shares = (sizes / max(sizes.max(), 1)) ** (1 / temperature) * (sizes > 0)
     if (i := first_true((shares > 0) & (sizes == 0))) is not None:

@@ -40,6 +40,12 @@ class Portion:
         """Return each record's value. They must not be changed."""
         return self._named(name, lambda portion: portion._values(name))
 
+    def copies(self, name: str) -> list[Any]:
+        """Return each record's value, to keep."""
+        return self._named(
+            name, lambda portion: self.table.columns[name].load(portion.records, portion._memo)
+        )
+
     def frames(self, name: str) -> tuple[Array, Ints]:
         """Return the frames of an array stream end to end, and how many each record has."""
         return self._named(name, lambda portion: portion._frames(name))

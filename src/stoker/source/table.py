@@ -1,7 +1,7 @@
 """A table is a source as it stands in one epoch: ids and columns."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -63,6 +63,31 @@ class Table:
             )
         return by, lengths
 
+    def frames(self, by: str | None = None) -> tuple[str, Ints]:
+        """Return what `counted` does, or raise unless those are the true lengths of a time axis."""
+        by, lengths = self.counted(by)
+        if not (column := self.columns[by]).stream.timed:
+            raise ValueError(
+                f"{by!r} is {column.stream}, which has no frames to count. Name a stream with a time axis in by=; "
+                "text gets one from stoker.transforms.Tokenize."
+            )
+        if not column.exact:
+            raise ValueError(
+                f"a function may have changed the lengths of {by!r}. Count them before it, or declare them: "
+                "stoker.transforms.Apply(function, length=lambda n: ...), or map(function, lengths={...})."
+            )
+        return by, lengths
+
+    def rates(self, name: str) -> Array | float | None:
+        """Return the frames a second of a stream, for all records or for each, if that is known."""
+        column = self.column(name)
+        if column.stream.rate or (rates := column.rates()) is None:
+            return column.stream.rate
+        return np.where(rates > 0, rates, 1)  # An unreadable record has none.
+
+    def select(self, names: Iterable[str]) -> "Table":
+        return replace(self, columns={name: self.column(name) for name in names})
+
     def take(self, records: Ints, reason: str | None = None) -> "Table":
         """Return these records. With a `reason`, the others are counted as left out."""
         faulty = np.flatnonzero(np.isin(records, list(self.faults))).tolist() if self.faults else []
@@ -89,8 +114,8 @@ class Table:
         memo = Memo() if memo is None else memo
         return self.naming(name, record, lambda: self.columns[name].load(np.array([record]), memo)[0])
 
-    def record(self, record: int) -> dict[str, Any]:
-        memo = Memo()
+    def record(self, record: int, memo: Memo | None = None) -> dict[str, Any]:
+        memo = Memo() if memo is None else memo
         return {name: self.value(name, record, memo) for name in self.columns}
 
     def naming(self, name: str, record: int, read: Callable[[], T]) -> T:
@@ -157,6 +182,20 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
         cut=any(table.cut for table in tables),
         steps=max(table.steps for table in tables),
     )
+
+
+def check_class_names(tables: Sequence[Table], names: Sequence[str]) -> None:
+    """Raise if a class number means one thing in one table, and something else in another."""
+    seen: dict[str, tuple[str, tuple[str, ...]]] = {}
+    for name, table in zip(names, tables, strict=True):
+        for key, stream in table.streams.items():
+            if stream.names is not None:
+                first, expected = seen.setdefault(key, (name, stream.names))
+                if expected != stream.names:
+                    raise StokerError(
+                        f"the classes of {key!r} are {Strings.of(expected)} in {first}, but {Strings.of(stream.names)} "
+                        f"in {name}. Number them after combining the sources, or give each the same names=."
+                    )
 
 
 def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None:

@@ -32,6 +32,7 @@ class Traits:
     varies: Varies = Varies.NOTHING
     files: tuple[str | Files, ...] = ()
     commands: bool = False  # Whether data comes from commands, whose inputs are unknown.
+    mixed: bool = False  # Whether some records have a corpus and a weight.
 
     @classmethod
     def of(cls, reads: Reads = None, *, varies: Varies = Varies.NOTHING, commands: bool = False) -> "Traits":
@@ -46,7 +47,12 @@ class Traits:
         return cls(varies, tuple(files), commands)
 
     def __or__(self, other: "Traits") -> "Traits":
-        return Traits(self.varies | other.varies, self.files + other.files, self.commands or other.commands)
+        return Traits(
+            self.varies | other.varies,
+            self.files + other.files,
+            commands=self.commands or other.commands,
+            mixed=self.mixed or other.mixed,
+        )
 
     def paths(self) -> Iterator[str]:
         for item in dict.fromkeys(self.files):

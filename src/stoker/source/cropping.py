@@ -1,0 +1,309 @@
+"""Keeping some frames of each record, in all streams that run alongside: `random_crop` and `select_frames`."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import partial
+from typing import Literal
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.checks import check_choice, check_count
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.faults import Faults
+from stoker.core.seeds import EpochSeed, uniform
+from stoker.core.sparse import SparseRows
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordError, SparseColumn
+from stoker.source.fields import readable
+from stoker.source.keys import with_own_keys
+from stoker.source.places import Need
+from stoker.source.portions import Portion, portions_of
+from stoker.source.table import Table
+from stoker.source.transform import Scope
+
+log = logging.getLogger("stoker")
+
+Short = Literal["pad", "repeat", "keep"]
+
+_EDGE_FRAMES = 3  # What windows may cost a stream at the ends of a record.
+
+
+class Alignment:
+    """The streams that run alongside stream `by`, and the frames that each has for one of its frames.
+
+    They are `streams`, or else those whose lengths follow its own in most records of the first table.
+    """
+
+    def __init__(self, table: Table, by: str, streams: Sequence[str] | None) -> None:
+        self.by, self.ratios = by, {by: Fraction(1)}
+        known = [name for name, c in table.columns.items() if c.stream.timed and c.lengths is not None]
+        for name in known if streams is None else streams:
+            ratio = self._ratio(table, name)
+            if streams is not None or self._runs_alongside(table, name, ratio):
+                self.ratios[name] = ratio
+        for name in self.ratios:
+            if not (
+                (stream := table.columns[name].stream).timed and (stream.is_array or stream.kind == "sparse")
+            ):
+                raise ValueError(f"{name!r} has no frames to choose from: it is {stream}")
+
+    def _ratio(self, table: Table, name: str) -> Fraction:
+        rate, own = table.columns[self.by].stream.rate, table.column(name).stream.rate
+        if rate and own:
+            return Fraction(own / rate).limit_denominator(1 << 16)
+        frames, counts = (max(int(table.counted(stream)[1].sum()), 1) for stream in (self.by, name))
+        if counts >= frames:
+            return Fraction(round(counts / frames))
+        return Fraction(1, round(frames / counts))
+
+    def _runs_alongside(self, table: Table, name: str, ratio: Fraction) -> bool:
+        if table.columns[name].stream.rate and table.columns[self.by].stream.rate:
+            return True
+        records = readable(table, np.arange(len(table)))
+        counts = table.counted(name)[1][records]
+        if ratio < 0.25 and len(records) and np.ptp(counts) <= 2 * _EDGE_FRAMES:
+            return False  # A few tokens in records of one length are in proportion by chance.
+        return bool(2 * self.misfits(table, name, ratio)[records].sum() < len(records))
+
+    def misfits(self, table: Table, name: str, ratio: Fraction) -> Array:
+        """Tell for each record whether the stream is too long or too short to run alongside."""
+        frames, counts = table.counted(self.by)[1], table.counted(name)[1]
+        if ratio > 1:
+            frames, counts, ratio = counts, frames, 1 / ratio
+        wrong: Array = np.abs(counts - frames * float(ratio)) >= 1 + np.minimum(counts // 20, _EDGE_FRAMES)
+        return wrong
+
+    def faults(self, table: Table, *, exactly: bool = False) -> Faults:
+        """Return the table's bad records, with those whose streams do not line up."""
+        faults, frames = Faults(table.ids).merge(table.faults), table.counted(self.by)[1]
+        for name, ratio in self.ratios.items():
+            counts = table.counted(name)[1]
+            wrong = counts != frames if exactly else self.misfits(table, name, ratio)
+            faults.add(np.flatnonzero(wrong), partial(self._explain, table, name))
+        return faults
+
+    def _explain(self, table: Table, name: str, record: int) -> FormatError:
+        frames, counts = (table.counted(stream)[1][record] for stream in (self.by, name))
+        return FormatError(
+            f"{self.by!r} has {frames} frames and {name!r} has {counts}, so they do not line up. Correct the "
+            "record, or name the streams that run alongside with streams=."
+        )
+
+
+class Cropper:
+    """Turns a table into a random window of each record. `Source.random_crop` explains the options."""
+
+    def __init__(
+        self,
+        frames: int | None,
+        seconds: float | None,
+        *,
+        short: Short,
+        by: str | None,
+        streams: Sequence[str] | None,
+    ) -> None:
+        if (frames is None) == (seconds is None):
+            raise ValueError("give the size of the crop either in frames or in seconds")
+        if frames is not None:
+            check_count("frames", frames, 1)
+        if seconds is not None and not 0 < seconds < math.inf:
+            raise ValueError(f"{seconds=} must be above 0")
+        check_choice("short", short, ("pad", "repeat", "keep"))
+        self.frames, self.seconds, self.short, self.by, self.streams = frames, seconds, short, by, streams
+        self._alignment: Alignment | None = None
+
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        if self._alignment is None:
+            by = table.counted(self.by or next(iter(self.streams or ()), None))[0]
+            self._alignment = Alignment(table, by, self.streams)
+        ratios, frames = self._alignment.ratios, self._frames(table, self._alignment.by)
+        widths = {
+            name: np.maximum(np.rint(frames * float(r)), 1).astype(np.int64) for name, r in ratios.items()
+        }
+        # An offset is a number of strides, each of which is a whole number of frames in every stream.
+        stride = math.lcm(*(ratio.denominator for ratio in ratios.values()))
+        strides = {name: int(stride * ratio) for name, ratio in ratios.items()}
+        room = np.min([(table.counted(name)[1] - widths[name]) // strides[name] for name in ratios], axis=0)
+        table = with_own_keys(table, draw)
+        offsets = (uniform(Scope(table, "crop", draw).keys(), 1)[:, 0] * (room.clip(0) + 1)).astype(np.int64)
+        columns = dict(table.columns)
+        for name in ratios:
+            lengths = (
+                np.minimum(widths[name], table.counted(name)[1]) if self.short == "keep" else widths[name]
+            )
+            kind = _SparseCrop if columns[name].stream.kind == "sparse" else _DenseCrop
+            columns[name] = kind(
+                columns[name], offsets * strides[name], lengths, repeat=self.short == "repeat"
+            )
+        return replace(table, columns=columns, faults=self._alignment.faults(table), steps=table.steps + 1)
+
+    def _frames(self, table: Table, by: str) -> Array:
+        if self.seconds is None:
+            return np.full(len(table), self.frames)
+        if (rates := table.rates(by)) is None:
+            raise ValueError(f"the frame rate of {by!r} is not known, so give the size of the crop in frames")
+        return np.broadcast_to(np.rint(self.seconds * rates), len(table))
+
+
+class _Crop(Computed):
+    """Frame `j` of record `i` is frame `starts[i] + j` of `base`. Past its end come padding or repeats."""
+
+    def __init__(self, base: Column, starts: Ints, lengths: Ints, *, repeat: bool) -> None:
+        assert base.lengths is not None
+        self.base, self.starts, self.lengths, self.repeat = base, starts, lengths, repeat
+        self.stream, self.sliceable, self.sizes = base.stream, base.sliceable, base.lengths
+
+    def _split(self, pieces: Pieces) -> tuple[Pieces, Ints]:
+        """Return the parts of the pieces that lie inside their records, and how many frames lie beyond."""
+        sizes, firsts = self.sizes[pieces.records], self.starts[pieces.records] + pieces.starts
+        counts = (sizes - firsts).clip(0, pieces.counts)
+        return Pieces(pieces.records, np.minimum(firsts, sizes), counts, pieces.memo), pieces.counts - counts
+
+    def _wrapped(self, pieces: Pieces) -> Ints:
+        """Return where the frames of the pieces are, if their whole records lie end to end and each repeats."""
+        sizes = self.sizes[pieces.records]
+        frames = spread(self.starts[pieces.records] + pieces.starts, pieces.counts)
+        return frames % np.repeat(sizes, pieces.counts) + np.repeat(offsets_of(sizes)[:-1], pieces.counts)
+
+    def _mostly_read(self, records: Ints) -> Ints:
+        """Return the records that are worth fetching whole."""
+        assert self.lengths is not None
+        return records[4 * self.lengths[records] >= self.sizes[records]] if self.sliceable else records
+
+    def warm(self, records: Ints, memo: Memo) -> None:
+        self.base.warm(self._mostly_read(records), memo)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(self._mostly_read(records))
+
+
+class _DenseCrop(_Crop, DenseColumn):
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        inside, beyond = self._split(pieces)
+        if self.repeat and (again := (beyond > 0) & (self.sizes[pieces.records] > 0)).any():
+            short = pieces.take(again)
+            frames, _ = self.base.gather(self.base.whole(short.records, pieces.memo))
+            out[spread(at[again], short.counts)] = frames[self._wrapped(short)]
+            inside, beyond, at = inside.take(~again), beyond[~again], at[~again]
+        if len(inside.records):
+            self.base.fill(inside, out, at[: len(beyond)])
+        if beyond.any():
+            out[spread(at[: len(beyond)] + inside.counts, beyond)] = self.stream.padding
+
+
+class _SparseCrop(_Crop, SparseColumn):
+    def rows(self, pieces: Pieces) -> SparseRows:
+        inside, beyond = self._split(pieces)
+        if not beyond.any():
+            return self.base.rows(inside)
+        rows = self.base.rows(self.base.whole(pieces.records, pieces.memo))
+        sizes = self.sizes[pieces.records]
+        frames = spread(self.starts[pieces.records] + pieces.starts, pieces.counts)
+        firsts, sizes = (np.repeat(array, pieces.counts) for array in (offsets_of(sizes)[:-1], sizes))
+        real = sizes > 0 if self.repeat else frames < sizes
+        with_empty = rows._replace(indptr=np.append(rows.indptr, rows.indptr[-1]))
+        return with_empty.take(np.where(real, firsts + frames % sizes.clip(1), len(rows.indptr) - 1))
+
+
+class FrameSelector:
+    """Turns a table into the frames at which stream `by` is not 0. `Source.select_frames` explains more."""
+
+    def __init__(self, by: str, streams: Sequence[str] | None) -> None:
+        self.by, self.streams = by, streams
+        self._alignment: Alignment | None = None
+        self._last: tuple[Column, Ints, Faults] | None = None
+
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        voiced = table.column(self.by)
+        if self._alignment is None:
+            self._alignment = self._align(table)
+        if (last := self._last) is None or last[0] is not voiced:
+            last = voiced, *self._count(table, self._alignment.faults(table, exactly=True))
+        _, counts, faults = last
+        silent = np.setdiff1d(np.flatnonzero(counts == 0), list(faults))
+        if len(silent) and self._last is None:
+            log.warning(
+                "%d records have no voiced frames, such as %s.", len(silent), table.ids.take(silent[:3])
+            )
+        self._last = last
+        columns = {name: column for name, column in table.columns.items() if name != self.by}
+        for name in self._alignment.ratios.keys() - {self.by}:
+            kind = _SparseVoiced if columns[name].stream.kind == "sparse" else _DenseVoiced
+            columns[name] = kind(columns[name], voiced, counts)
+        table = replace(table, columns=columns, faults=faults)
+        return (
+            table.take(np.delete(np.arange(len(table)), silent), "no voiced frames") if len(silent) else table
+        )
+
+    def _align(self, table: Table) -> Alignment:
+        stream = table.columns[self.by].stream
+        if not (stream.timed and stream.is_array and math.prod(stream.frame_shape) == 1):
+            raise ValueError(f"{self.by!r} must hold one number for each frame, but is {stream}")
+        alignment = Alignment(table, self.by, self.streams)
+        if other := [name for name, ratio in alignment.ratios.items() if ratio != 1]:
+            raise ValueError(
+                f"{other[0]!r} has another frame rate than {self.by!r}. Select frames of features made at its rate, "
+                "or name the streams to select from with streams=."
+            )
+        if len(alignment.ratios) < 2:
+            raise StokerError(f"no other stream has as many frames as {self.by!r}; they are {table.streams}")
+        return alignment
+
+    def _count(self, table: Table, faults: Faults) -> tuple[Ints, Faults]:
+        counts, alone = np.zeros(len(table), np.int64), replace(table.select([self.by]), faults=faults)
+        waiting = list(portions_of(alone, readable(alone, np.arange(len(table)))))
+        while waiting:
+            portion = waiting.pop()
+            try:
+                frames, sizes = portion.frames(self.by)
+            except ChangedFileError:
+                raise
+            except FormatError as error:
+                if len(portion) == 1:
+                    faults.merge({int(portion.records[0]): error})
+                else:
+                    waiting += [Portion(alone, half) for half in np.array_split(portion.records, 2)]
+                continue
+            counts[portion.records] = np.diff(offsets_of(frames.ravel() != 0)[offsets_of(sizes)])
+        return counts, faults
+
+
+class _Voiced(Computed):
+    """The frames of `base` at which `voiced` is not 0."""
+
+    def __init__(self, base: Column, voiced: Column, lengths: Ints) -> None:
+        self.base, self.voiced, self.stream, self.lengths = base, voiced, base.stream, lengths
+
+    def _located(self, pieces: Pieces) -> tuple[Pieces, Ints]:
+        """Return the range of `base` that each piece spans, and where its frames are among these ranges."""
+        flags, bounds = self.voiced.gather(self.voiced.whole(pieces.records, pieces.memo))
+        frames = np.flatnonzero(flags.ravel())
+        firsts = np.searchsorted(frames, bounds)
+        assert self.lengths is not None
+        if (np.diff(firsts) != self.lengths[pieces.records]).any():
+            raise RecordError("its voiced frames are no longer those that were counted.")
+        chosen = frames[spread(firsts[:-1] + pieces.starts, pieces.counts)]
+        some, at = pieces.counts > 0, offsets_of(pieces.counts)
+        starts, sizes = bounds[:-1].copy(), np.zeros_like(pieces.counts)
+        starts[some] = chosen[at[:-1][some]]
+        sizes[some] = chosen[at[1:][some] - 1] + 1 - starts[some]
+        spans = Pieces(pieces.records, starts - bounds[:-1], sizes, pieces.memo)
+        return spans, chosen + np.repeat(offsets_of(sizes)[:-1] - starts, pieces.counts)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return [*self.base.needs(records), *self.voiced.needs(records)]
+
+
+class _DenseVoiced(_Voiced, DenseColumn):
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        spans, positions = self._located(pieces)
+        out[spread(at[: len(pieces.counts)], pieces.counts)] = self.base.gather(spans)[0][positions]
+
+
+class _SparseVoiced(_Voiced, SparseColumn):
+    def rows(self, pieces: Pieces) -> SparseRows:
+        spans, positions = self._located(pieces)
+        return self.base.rows(spans).take(positions)

@@ -1,0 +1,122 @@
+"""Whole streams of a table: their values, their names, and text as class numbers."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.errors import StokerError
+from stoker.core.seeds import EpochSeed
+from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.source.column import Column
+from stoker.source.combined import Taken
+from stoker.source.memory_columns import ArrayColumn, TextColumn
+from stoker.source.portions import Portion, portions_of
+from stoker.source.table import Table
+
+
+def readable(table: Table, records: Ints) -> Ints:
+    return records[~np.isin(records, list(table.faults))] if table.faults else records
+
+
+def python_values(portion: Portion, name: str) -> list[Any]:
+    """Return the values of a stream, with numbers as Python's own."""
+    stream = portion.table.columns[name].stream
+    if stream.is_array and not stream.timed and not stream.shape:
+        return list(portion.frames(name)[0].tolist())
+    return portion.copies(name)
+
+
+def values_of(tables: Iterable[Table], name: str) -> Array | list[Any]:
+    """Return one stream of all records: an array if all have one shape and no time axis, or else a list."""
+    arrays: list[Array] = []
+    values: list[Any] = []
+    for table in tables:
+        column = table.column(name)
+        if table.faults and not column.light:
+            raise table.fault(min(table.faults))
+        stacked = column.stream.is_array and not column.stream.timed
+        if stacked:
+            arrays.append(np.zeros((0, *column.stream.frame_shape), column.stream.dtype))
+        for portion in portions_of(table.select([name]), np.arange(len(table))):
+            if stacked:
+                arrays.append(portion.frames(name)[0])
+            else:
+                values += portion.copies(name)
+    if arrays and not values:
+        return np.concatenate(arrays)
+    return [*(value for array in arrays for value in array), *values]
+
+
+def labels_of(table: Table, name: str) -> Strings:
+    """Return a stream of text or single numbers, as text."""
+    column = table.column(name)
+    if column.stream.timed or column.stream.shape != () or column.stream.kind == "object":
+        raise ValueError(f"{name!r} must hold a text or a number for each record, but is {column.stream}")
+    if (texts := _ready_texts(column)) is not None:
+        return texts
+    records = np.arange(len(table)) if column.light else readable(table, np.arange(len(table)))
+    parts = [Strings.of(map(str, python_values(p, name))) for p in portions_of(table.select([name]), records)]
+    positions = np.zeros(len(table), np.int64)
+    positions[records] = np.arange(1, len(records) + 1)
+    return Strings.concat([Strings.of([""]), *parts]).take(positions)
+
+
+def _ready_texts(column: Column) -> Strings | None:
+    """Return the texts of a column without a Python object for each, if it holds them so."""
+    if isinstance(column, Taken):
+        return None if (texts := _ready_texts(column.base)) is None else texts.take(column.records)
+    return column.texts if isinstance(column, TextColumn) else None
+
+
+def selected(names: Sequence[str], table: Table, draw: EpochSeed) -> Table:
+    return table.select(names)
+
+
+def renamed(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
+    for name in names:
+        table.column(name)
+    new = [names.get(name, name) for name in table.columns]
+    if len(set(new)) < len(new):
+        raise ValueError(f"the streams would be {new}, but each needs a name of its own")
+    return replace(table, columns=dict(zip(new, table.columns.values(), strict=True)))
+
+
+def class_names(table: Table, name: str) -> list[str]:
+    """Return the distinct values of a stream, sorted."""
+    distinct = labels_of(table, name).take(readable(table, np.arange(len(table)))).unique()[0]
+    return sorted(distinct, key=None if table.columns[name].stream.kind == "text" else float)
+
+
+class Classes:
+    """Turns stream `name` of a table into the position of each value among `names`."""
+
+    def __init__(self, name: str, names: Iterable[str]) -> None:
+        if isinstance(names, str | set | frozenset):
+            raise TypeError("names must be a list of the classes, in the order of their numbers")
+        self.name, self.names = name, Strings.of(map(str, names))
+        if len(repeats := self.names.repeats()):
+            raise ValueError(f"names has {self.names[repeats[0]]!r} more than once")
+        self.stream = Stream(
+            "integer", (), np.dtype(np.int64), timed=False, classes=len(self.names), names=tuple(self.names)
+        )
+        self._last: tuple[Column, Column] | None = None
+
+    def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        if (last := self._last) is None or last[0] is not table.column(self.name):
+            last = self._last = table.column(self.name), ArrayColumn(self._numbers(table), None, self.stream)
+        return replace(table, columns={**table.columns, self.name: last[1]})
+
+    def _numbers(self, table: Table) -> Ints:
+        labels = labels_of(table, self.name)
+        numbers = self.names.find(labels)
+        numbers[list(table.faults)] = numbers[list(table.faults)].clip(0)
+        if (record := first_true(numbers < 0)) is not None:
+            raise StokerError(
+                f"record {table.ids[record]!r} has the {self.name} {labels[record]!r}, which is not among the "
+                f"names {self.names}. Add it, or leave such records out with filter(where=...)."
+            )
+        return numbers

@@ -1,0 +1,223 @@
+"""Where decoded records are kept: in a process's own memory, or in memory that a machine's ranks share."""
+
+import ctypes
+import fcntl
+import logging
+import mmap
+import os
+import socket
+import stat
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stoker.core import memory
+from stoker.core.arrays import Array, Ints, offsets_of
+
+log = logging.getLogger("stoker")
+
+_among_threads = threading.Lock()  # No worker may be forked while a thread that it will lack holds this.
+os.register_at_fork(
+    before=_among_threads.acquire,
+    after_in_parent=_among_threads.release,
+    after_in_child=_among_threads.release,
+)
+
+
+class Shelf(ABC):
+    """Some bytes for each record of a column. Once they are there, they never change or move."""
+
+    _starts: Ints  # From `_origin`, or 0 for a record that is absent.
+    _sizes: Ints
+    _origin = 0
+
+    @property
+    @abstractmethod
+    def room(self) -> float:
+        """The bytes that still fit."""
+
+    @abstractmethod
+    def put(self, records: Ints, data: Array, bounds: Ints) -> None:
+        """Keep the bytes from `bounds[i]` to `bounds[i + 1]` of `data` for `records[i]`, as far as they fit."""
+
+    def has(self, records: Ints) -> Array:
+        present: Array = self._starts[records] != 0
+        return present
+
+    def copy(self, records: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
+        """Copy `sizes` bytes from `offsets` of records that are present to the byte positions `at` of `out`."""
+        memory.copy_from(self._starts[records] + (offsets + self._origin), sizes, out, at)
+
+    def view(self, record: int) -> Any:
+        """Return the bytes of a record that is present. They last as long as the shelf."""
+        address = self._origin + int(self._starts[record])
+        return (ctypes.c_char * int(self._sizes[record])).from_address(address)
+
+
+class PrivateShelf(Shelf):
+    """Keeps the arrays that it is given, without a limit."""
+
+    room = np.inf
+
+    def __init__(self, count: int) -> None:
+        self._starts, self._sizes = np.zeros((2, count), np.int64)  # Pages that stay zero take no memory.
+        self._arrays: list[Array] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PrivateShelf, (len(self._starts),)
+
+    def put(self, records: Ints, data: Array, bounds: Ints) -> None:
+        self._arrays.append(data)
+        self._sizes[records] = np.diff(bounds)
+        self._starts[records] = data.ctypes.data + bounds[:-1]
+
+
+class SharedMemory:
+    """`capacity` bytes, and a shelf for each of `counts`, in common with all processes that give this `name`.
+
+    It is a file without a path, so it takes memory only as it fills, does not count against /dev/shm, and is
+    gone with the last process that has it open, however that ends.
+    """
+
+    def __init__(self, name: str, counts: Sequence[int], capacity: int) -> None:
+        self._arguments = name, counts, capacity
+        self.firsts = 1 + 2 * offsets_of(np.array(counts))  # Word 0 counts the bytes in use.
+        self._header, self._capacity = 8 * int(self.firsts[-1]), capacity
+        self._file = _open_shared(self, name, self._header + capacity)
+        self.bytes = np.frombuffer(mmap.mmap(self._file, self._header + capacity), np.uint8)
+        self.words = self.bytes[: self._header].view(np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedMemory, self._arguments
+
+    @property
+    def room(self) -> int:
+        return self._capacity - int(self.words[0])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with _among_threads:
+            fcntl.lockf(self._file, fcntl.LOCK_EX)  # The system frees it if the process dies.
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._file, fcntl.LOCK_UN)
+
+    def allot(self, sizes: Ints) -> Ints:
+        """Return a place for each of these items, up to the first that does not fit. Hold the lock for this."""
+        used, ends = int(self.words[0]), offsets_of(sizes)
+        count = int(np.searchsorted(ends, self.room, "right")) - 1
+        if count < len(sizes) and self.room:
+            log.info(
+                "the cache is full at %d bytes; other records are decoded in every epoch", used + ends[count]
+            )
+        # Once one is refused so are all, or each later batch would decode its records twice.
+        self.words[0] = used + ends[count] if count == len(sizes) else self._capacity
+        return self._header + used + ends[:count]
+
+
+class SharedShelf(Shelf):
+    """Shelf number `number` of a shared memory."""
+
+    def __init__(self, shared: SharedMemory, number: int) -> None:
+        self._shared, self._number, self._origin = shared, number, shared.bytes.ctypes.data
+        self._starts, self._sizes = np.split(
+            shared.words[shared.firsts[number] : shared.firsts[number + 1]], 2
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedShelf, (self._shared, self._number)
+
+    @property
+    def room(self) -> float:
+        return self._shared.room
+
+    def put(self, records: Ints, data: Array, bounds: Ints) -> None:
+        sizes = np.diff(bounds)
+        with self._shared.locked():
+            # A size without a start marks a record that somebody is still copying.
+            new = np.flatnonzero(self._sizes[records] == 0)
+            places = self._shared.allot(sizes[new])
+            new = new[: len(places)]
+            self._sizes[records[new]] = sizes[new]
+        memory.copy_from(data.ctypes.data + bounds[new], sizes[new], self._shared.bytes, places)
+        with self._shared.locked():  # It also keeps the processor from showing the start before the bytes.
+            self._starts[records[new]] = places
+
+
+def _open_shared(owner: object, name: str, size: int) -> int:
+    """Return the file of this name that another process has open, or a new one. It closes with `owner`.
+
+    Each process leaves a link to its descriptor in a private folder, where the others find it.
+    """
+    if not hasattr(os, "memfd_create"):  # On macOS, only forked workers share it.
+        with tempfile.TemporaryFile() as temporary:
+            temporary.truncate(size)
+            file = os.dup(temporary.fileno())
+        weakref.finalize(owner, os.close, file)
+        return file
+    file = os.memfd_create(f"stoker-{name}")
+    weakref.finalize(owner, os.close, file).atexit = False
+    os.ftruncate(file, size)
+    try:
+        with _meeting_place() as folder:
+            for link in folder.iterdir():
+                theirs = link.name.partition(".")[0]
+                if not _leads_to(link, theirs):
+                    link.unlink(missing_ok=True)
+                elif theirs == name:
+                    _adopt(link, name, file)
+            link = folder / f"{name}.{os.getpid()}.{file}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(f"/proc/{os.getpid()}/fd/{file}")
+        weakref.finalize(owner, _withdraw, link, os.getpid())
+    except OSError as error:
+        log.warning("this process keeps a cache of its own, since it cannot meet the others: %s", error)
+    return file
+
+
+@contextmanager
+def _meeting_place() -> Iterator[Path]:
+    """Yield this user's folder of links on this machine, and keep other processes out meanwhile."""
+    folder = Path(tempfile.gettempdir(), f"stoker-caches-{os.geteuid()}-{socket.gethostname()}")
+    folder.mkdir(0o700, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        if (status := os.fstat(lock)).st_uid != os.geteuid() or status.st_mode & (
+            stat.S_IWGRP | stat.S_IWOTH
+        ):
+            raise PermissionError(f"other users can write to {folder}")
+        with _among_threads:  # A forked process would keep the lock.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield folder
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)
+    finally:
+        os.close(lock)
+
+
+def _leads_to(link: Path, name: str) -> bool:
+    try:
+        return os.readlink(link.readlink()).startswith(f"/memfd:stoker-{name}")
+    except OSError:
+        return False
+
+
+def _adopt(link: Path, name: str, file: int) -> None:
+    """Make the descriptor `file` refer to what `link` does, unless its process has just let go of that."""
+    with suppress(OSError), open(link, "r+b", buffering=0) as theirs:
+        if os.readlink(f"/proc/self/fd/{theirs.fileno()}").startswith(f"/memfd:stoker-{name}"):
+            os.dup2(theirs.fileno(), file, inheritable=False)
+
+
+def _withdraw(link: Path, process: int) -> None:
+    if os.getpid() == process:  # A forked worker leaves its parent's link.
+        link.unlink(missing_ok=True)
