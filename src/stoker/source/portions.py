@@ -38,21 +38,21 @@ class Portion:
 
     def values(self, name: str) -> list[Any]:
         """Return each record's value. They must not be changed."""
-        return self._named(name, lambda portion: portion._values(name))
+        return self.named(name, lambda portion: portion._values(name))
 
     def copies(self, name: str) -> list[Any]:
         """Return each record's value, to keep."""
-        return self._named(
+        return self.named(
             name, lambda portion: self.table.columns[name].load(portion.records, portion._memo)
         )
 
     def frames(self, name: str) -> tuple[Array, Ints]:
         """Return the frames of an array stream end to end, and how many each record has."""
-        return self._named(name, lambda portion: portion._frames(name))
+        return self.named(name, lambda portion: portion._frames(name))
 
     def rows(self, name: str) -> tuple[SparseRows, Ints]:
         """Return the frames of a sparse stream end to end, and how many each record has."""
-        return self._named(name, lambda portion: portion._rows(name))
+        return self.named(name, lambda portion: portion._rows(name))
 
     def _values(self, name: str) -> list[Any]:
         column = self.table.columns[name]
@@ -79,7 +79,7 @@ class Portion:
         counts = np.array([value.shape[0] for value in values])
         return SparseRows.concat([*map(SparseRows.of, values)]), counts
 
-    def _named(self, name: str, read: "Callable[[Portion], T]") -> T:
+    def named(self, name: str, read: "Callable[[Portion], T]") -> T:
         """Return `read(self)`. If that fails, find the record to blame."""
         try:
             return read(self)
