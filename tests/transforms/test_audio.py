@@ -85,6 +85,8 @@ def test_whisper_mel_refuses_what_it_would_cut_or_mishear():
     step = WhisperMel(sample_rate=16000)
     with pytest.raises(st.StokerError, match=r"'1'.* 30 s at most"):
         noises(100, 480_001).transform(audio=step)
+    with pytest.raises(st.StokerError, match="30 s at most"):
+        noises(480_001).transform(audio=[lambda x, rng: x / 2, step])
     with pytest.raises(st.StokerError, match=r"Resample\(16000\)"):
         noises(100).transform(audio=WhisperMel(sample_rate=8000))
     cut = noises(480_001).transform(audio=[lambda x, rng: x[:500], step])
@@ -138,8 +140,8 @@ def test_transforms_follow_a_function_that_changes_lengths():
     assert_equal(
         cut[1], st.from_arrays(audio=[noises(900, 1200)[1]["audio"][:700]]).transform(audio=steps)[0]
     )
-    with pytest.raises(st.StokerError, match="must keep the length"):
-        rows(st.Reader(cut, st.Sequences(2)))
+    with pytest.raises(st.StokerError, match="must declare it"):
+        rows(st.Reader(cut, st.Buckets(max_frames=100)))
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,13 @@ def test_a_stream_of_records_is_tokenized():
     assert [record["text"].tolist() for record in source] == list(map(encode, TEXTS))
 
 
+def test_missing_texts_are_refused_until_they_are_left_out():
+    source = st.from_arrays(text=[None, "ab"])
+    with pytest.raises(st.StokerError, match="'0' is None"):
+        source.transform(text=Tokenize(encode))
+    assert source.filter(ids=["1"]).transform(text=Tokenize(encode))[0]["text"].tolist() == [97, 98]
+
+
 def test_functions_that_do_not_tokenize_are_refused():
     source, sizes = st.from_arrays(text=["a"]), iter(range(1, 99))
     with pytest.raises(TypeError, match="whole numbers"):

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints
-from stoker.core.errors import ChangedFileError, FormatError
+from stoker.core.arrays import Hashes, Ints, first_true
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.progress import progress
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
@@ -42,7 +42,10 @@ class Tokenize(Transform):
         self._known: tuple[Hashes, Ints] = np.zeros(0, np.uint64), np.zeros(0, np.int64)
 
     def wrap(self, column: Column, scope: Scope) -> Column:
-        if column.stream.kind != "text":
+        if column.stream.kind not in (
+            "text",
+            "object",
+        ):  # A column with nulls stays an object stream once they are gone.
             raise ValueError(f"Tokenize needs text, but stream {scope.name!r} is {column.stream}")
         if (last := self._last) is None or last[0] is not column:
             last = self._last = column, self._lengths(column, scope)
@@ -56,6 +59,11 @@ class Tokenize(Transform):
             for first in range(0, len(readable), _TEXTS_AT_ONCE):
                 records = readable[first : first + _TEXTS_AT_ONCE]
                 texts = _texts(column, records)
+                if (i := first_true(np.array([not isinstance(text, str) for text in texts]))) is not None:
+                    raise StokerError(
+                        f"Tokenize needs text, but {scope.name!r} of record {table.ids[records[i]]!r} is "
+                        f"{texts[i]!r:.60}. Leave such records out with filter(where=...)."
+                    )
                 hashes[records] = own = Strings.of(texts).hashes(np.uint64(0))
                 places = np.searchsorted(known, own)
                 found = places < np.searchsorted(known, own, "right")

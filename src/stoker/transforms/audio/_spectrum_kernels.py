@@ -1,8 +1,8 @@
-"""Log mel spectra, from samples to the batch in one call.
+"""Mel spectra, from samples to the batch.
 
-Frames are transformed `lanes` at a time, interleaved so that item `i` of lane `l` is at `i * lanes + l`.
-Every inner loop then runs over neighbouring floats and compiles to vector code, even in the FFT. No lane
-affects another. Indices are unsigned, which spares a test for negatives.
+Frames are transformed `LANES` at a time, each in a lane of its own, so that every operation is a vector's,
+even in the FFT. No lane affects another. SciPy's FFT alone takes 1.5 times as long as all of `Fbank`,
+and NumPy's 5 times. Unsigned indices spare a test for negatives, so that LLVM can vectorize a loop.
 """
 
 import numpy as np
@@ -11,211 +11,195 @@ from numpy.typing import NDArray
 from stoker.core._hash import mix
 from stoker.core.arrays import Array, Hashes, Ints
 from stoker.core.jit import inline, kernel
-from stoker.transforms.audio.analysis import FULL_SCALE, Analysis, Bands, Fourier
+from stoker.transforms.audio._lanes import Lanes, at_least, load, repeated, store, transpose
+from stoker.transforms.audio.tables import FULL_SCALE, LANES, Bands, Fourier, Framing
 
 Floats = NDArray[np.float32]
+Complex = tuple[Lanes, Lanes]  # In an array, number `i` has the rows `2 * i` and `2 * i + 1`.
 U = np.uint64
 
 _FULL_SCALE = np.float32(FULL_SCALE)
 _NOISE_SCALE = np.float32(3**0.5 / 65536)  # Gives a sum of four 16-bit numbers the variance 1.
 
 
+@kernel
+def _rows(count: int) -> Floats:
+    """Return rows of zeros, each of which lies in one line of the cache."""
+    floats = np.zeros((count + 1) * LANES, np.float32)
+    return floats[-np.int64(floats.ctypes.data) // 4 % LANES :][: count * LANES]
+
+
 @inline
-def _put_frame(signal: Floats, first: int, size: int, raw: Floats, lane: int, lanes: int) -> None:
-    if first >= 0 and first + size <= len(signal):
-        for i in range(U(size)):
-            raw[i * U(lanes) + U(lane)] = signal[U(first) + i] * _FULL_SCALE
+def _cut_frame(signal: Floats, first: int, frame: Floats) -> None:
+    if first >= 0 and first + len(frame) <= len(signal):
+        inside, whole = signal[first : first + len(frame)], len(frame) // LANES
+        for row in range(whole):
+            store(frame, row, load(inside, row) * _FULL_SCALE)
+        for i in range(whole * LANES, len(frame)):
+            frame[i] = inside[i] * _FULL_SCALE
         return
-    for j in range(size):  # Beyond its ends, the signal is mirrored.
-        at = (first + j) % (2 * len(signal))
-        raw[j * lanes + lane] = signal[min(at, 2 * len(signal) - 1 - at)] * _FULL_SCALE
+    for i in range(len(frame)):  # Beyond its ends, the signal is mirrored.
+        at = (first + i) % (2 * len(signal))
+        frame[i] = signal[min(at, 2 * len(signal) - 1 - at)] * _FULL_SCALE
 
 
 @inline
-def _add_noise(key: np.uint64, amount: np.float32, size: int, raw: Floats, lane: int, lanes: int) -> None:
-    for i in range(U(size)):
+def _add_noise(key: np.uint64, amount: np.float32, frame: Floats) -> None:
+    for i in range(U(len(frame))):
         bits, mask = mix(key, U(i)), U(0xFFFF)
         total = (bits & mask) + (bits >> U(16) & mask) + (bits >> U(32) & mask) + (bits >> U(48))
-        raw[i * U(lanes) + U(lane)] += np.float32(np.int64(total) - 2 * 0xFFFF) * _NOISE_SCALE * amount
+        frame[i] += np.float32(np.int64(total) - 2 * 0xFFFF) * _NOISE_SCALE * amount
 
 
 @inline
-def _find_means(raw: Floats, size: int, means: Floats) -> None:
+def _window(work: Floats, framing: Framing) -> Lanes:
+    """Make the frames ready for the FFT, and return their energy."""
+    size, mean, energy = len(framing.window), repeated(0), repeated(0)
+    if framing.remove_mean:
+        for i in range(size):
+            mean = mean + load(work, i)
+        mean = mean * (1 / size)
+    before = load(work, 0) - mean
     for i in range(size):
-        at = U(i * len(means))
-        for lane in range(U(len(means))):
-            means[lane] += raw[at + lane]
-    for lane in range(U(len(means))):
-        means[lane] /= np.float32(size)
+        sample = load(work, i) - mean
+        windowed, before = (sample - before * framing.emphasis) * framing.window[i], sample
+        counted = sample if framing.raw_energy else windowed
+        energy = energy + counted * counted
+        store(work, i, windowed)
+    for i in range(size, len(work) // LANES):
+        store(work, i, repeated(0))
+    return energy
 
 
 @inline
-def _add_energies(frames: Floats, size: int, means: Floats, energies: Floats) -> None:
-    for i in range(size):
-        at = U(i * len(means))
-        for lane in range(U(len(means))):
-            energies[lane] += (frames[at + lane] - means[lane]) * (frames[at + lane] - means[lane])
+def _get(work: Floats, i: int) -> Complex:
+    return load(work, 2 * i), load(work, 2 * i + 1)
 
 
 @inline
-def _window(
-    raw: Floats, means: Floats, emphasis: np.float32, window: Floats, real: Floats, imaginary: Floats
-) -> None:
-    """Emphasize and window the frames. Even samples become the real parts, and odd ones the imaginary."""
-    lanes = len(means)
-    for at in range(U(len(window) // 2 * lanes), U(len(real))):
-        real[at] = imaginary[at] = 0
-    for i in range(len(window)):
-        here, before, to, weight = U(i * lanes), U(max(i - 1, 0) * lanes), U(i // 2 * lanes), window[i]
-        part = imaginary if i & 1 else real
-        for lane in range(U(lanes)):
-            mean = means[lane]
-            part[to + lane] = (raw[here + lane] - mean - emphasis * (raw[before + lane] - mean)) * weight
+def _put(work: Floats, i: int, value: Complex) -> None:
+    store(work, 2 * i, value[0])
+    store(work, 2 * i + 1, value[1])
 
 
 @inline
-def _halve(real: Floats, imaginary: Floats, blocks: int, roots: Array) -> None:
-    """Split each of the blocks in two, in place."""
-    half = len(real) // (2 * blocks)
+def _add_product(a: Complex, b: Complex, factor: complex) -> Complex:
+    return a[0] + b[0] * factor.real - b[1] * factor.imag, a[1] + b[0] * factor.imag + b[1] * factor.real
+
+
+@inline
+def _split_in_two(work: Floats, blocks: int, half: int, roots: Array) -> None:
     for block in range(blocks):
-        a, b = U(2 * block * half), U((2 * block + 1) * half)
-        cosine, sine = roots[2 * block].real, roots[2 * block].imag
-        for i in range(U(half)):
-            x, y = real[a + i], imaginary[a + i]
-            u = real[b + i] * cosine - imaginary[b + i] * sine
-            v = real[b + i] * sine + imaginary[b + i] * cosine
-            real[a + i], imaginary[a + i], real[b + i], imaginary[b + i] = x + u, y + v, x - u, y - v
+        root = roots[2 * block]
+        for i in range(2 * block * half, (2 * block + 1) * half):
+            low, high = _get(work, i), _get(work, i + half)
+            _put(work, i, _add_product(low, high, root))
+            _put(work, i + half, _add_product(low, high, -root))
 
 
 @inline
-def _split_in_five(
-    real: Floats, imaginary: Floats, blocks: int, roots: Array, new_real: Floats, new_imaginary: Floats
-) -> None:
-    fifth = len(real) // (5 * blocks)
-    for part in range(5 * blocks):
-        first, to, step = U(part // 5 * 5 * fifth), U(part * fifth), U(fifth)
-        cosine, sine = roots[part].real, roots[part].imag
-        for i in range(step):
-            x, y = real[first + U(4) * step + i], imaginary[first + U(4) * step + i]
-            for power in range(3, -1, -1):
-                at = first + U(power) * step + i
-                x, y = x * cosine - y * sine + real[at], x * sine + y * cosine + imaginary[at]
-            new_real[to + i], new_imaginary[to + i] = x, y
+def _split_in_five(work: Floats, blocks: int, fifth: int, roots: Array) -> None:
+    for block in range(blocks):
+        for i in range(5 * block * fifth, (5 * block + 1) * fifth):
+            a, b, c = _get(work, i), _get(work, i + fifth), _get(work, i + 2 * fifth)
+            d, e = _get(work, i + 3 * fifth), _get(work, i + 4 * fifth)
+            for part in range(5):
+                root = roots[5 * block + part]
+                upper = _add_product(c, _add_product(d, e, root), root)
+                _put(work, i + part * fifth, _add_product(a, _add_product(b, upper, root), root))
 
 
 @inline
-def _transform(real: Floats, imaginary: Floats, fourier: Fourier, spare: Floats) -> None:
-    """Do a complex FFT in place, as `Fourier` lays it out."""
-    size, blocks, roots = len(fourier.places), 1, fourier.roots
-    while size // blocks % 2 == 0:
-        _halve(real, imaginary, blocks, roots)
-        blocks, roots = 2 * blocks, roots[2 * blocks :]
-    if blocks < size:
-        other_real, other_imaginary = spare[: len(real)], spare[len(real) :]
-        _split_in_five(real, imaginary, blocks, roots, other_real, other_imaginary)
-        _split_in_five(other_real, other_imaginary, 5 * blocks, roots[5 * blocks :], real, imaginary)
-
-
-@inline
-def _power(real: Floats, imaginary: Floats, fourier: Fourier, power: Floats, lanes: int) -> None:
-    """Untangle the spectra of the even and odd samples into the power of the whole frame."""
-    places = fourier.places
+def _find_power(work: Floats, fourier: Fourier, power: Floats) -> None:
+    """Transform the frames, whose even samples serve as real parts and odd ones as imaginary."""
+    places, blocks, roots = fourier.places, 1, fourier.roots
+    while blocks < len(places):
+        size = len(places) // blocks
+        if size % 2:
+            _split_in_five(work, blocks, size // 5, roots)
+        else:
+            _split_in_two(work, blocks, size // 2, roots)
+        blocks *= 5 if size % 2 else 2
+        roots = roots[blocks:]
     for k in range(len(places)):
-        a, b, to = U(places[k] * lanes), U(places[-k] * lanes), U(k * lanes)
-        cosine, sine = fourier.turns[k].real, fourier.turns[k].imag
-        for i in range(U(lanes)):
-            odd_real, odd_imaginary = imaginary[a + i] + imaginary[b + i], real[b + i] - real[a + i]
-            x = real[a + i] + real[b + i] + odd_real * cosine - odd_imaginary * sine
-            y = imaginary[a + i] - imaginary[b + i] + odd_real * sine + odd_imaginary * cosine
-            power[to + i] = (x * x + y * y) * np.float32(0.25)
+        a, b = _get(work, places[k]), _get(work, places[-k])
+        x, y = _add_product((a[0] + b[0], a[1] - b[1]), (a[1] + b[1], b[0] - a[0]), fourier.turns[k])
+        store(power, k, (x * x + y * y) * 0.25)
 
 
 @inline
-def _add_bands(values: Floats, bands: Bands, sums: Floats, lanes: int) -> None:
-    firsts, bounds, weights = bands
-    for band in range(len(firsts)):
-        to = U(band * lanes)
-        for j in range(bounds[band], bounds[band + 1]):
-            at, weight = U((firsts[band] + j - bounds[band]) * lanes), weights[j]
-            for lane in range(U(lanes)):
-                sums[to + lane] += values[at + lane] * weight
-
-
-@inline
-def _take_logs(values: Floats, floors: Floats, bits: NDArray[np.int32], exponents: Floats) -> None:
-    """Floor the values and take their logs, which `np.log` would do one by one. `bits` is their memory."""
-    for i in range(len(values)):
-        exponents[i] = values[i] * np.float32(0)  # Keeps a NaN.
-        values[i] = max(values[i], floors[i])
-    for i in range(len(values)):
-        exponent = np.int32(bits[i] - 0x3F3504F3) >> 23  # Leaves a factor from sqrt(1/2) to sqrt(2).
-        bits[i] -= exponent << 23
-        exponents[i] += np.float32(np.int32(exponent))
-    for i in range(len(values)):
-        s = (values[i] - np.float32(1)) / (values[i] + np.float32(1))
-        series = np.float32(2 / 3) + s * s * (np.float32(2 / 5) + s * s * np.float32(2 / 7))
-        values[i] = s * (np.float32(2) + s * s * series) + exponents[i] * np.float32(0.6931471805599453)
+def _band(values: Floats, bands: Bands, band: int) -> Lanes:
+    first, weights = bands.firsts[band], bands.weights[bands.bounds[band] : bands.bounds[band + 1]]
+    total = repeated(0)
+    for i in range(len(weights)):
+        total = total + load(values, first + i) * weights[i]
+    return total
 
 
 @kernel
-def analyse(
+def find_energies(
     samples: Floats,
     bounds: Ints,
     offsets: Ints,
-    starts: Ints,
     counts: Ints,
+    starts: Ints,
     keys: Hashes,
-    analysis: Analysis,
-    out: Floats,
-    at: Ints,
+    framing: Framing,
+    fourier: Fourier,
+    filters: Bands,
+    floors: Floats,
+    energies: Floats,
 ) -> None:
-    """Write frames `starts[i] .. starts[i] + counts[i]` of signal `i` to `out[at[i]:]`.
+    """Fill each item of `energies` with rows for the next frames: their whole energy, and each filter's.
 
-    The signal lies between neighbouring `bounds`, and the first of those frames starts at its sample
-    `offsets[i]`. `keys` are read only for dither.
+    Signal `i` lies between neighbouring `bounds`, and has `counts[i]` frames from its sample `offsets[i]` on.
+    Dither comes from its record's key, and from the numbers that the frames have there, from `starts[i]` on.
     """
-    lanes, window, fourier, dither = analysis.lanes, analysis.window, analysis.fourier, analysis.dither
-    size, width, half = len(window), out.shape[1], len(fourier.places) * lanes
-    # The gap keeps the two parts from competing for the same sets of the cache.
-    raw, parts = np.zeros(2 * half, np.float32), np.empty(2 * half + 5 * lanes, np.float32)
-    real, imaginary = parts[:half], parts[-half:]
-    means, rows = np.zeros(lanes, np.float32), np.empty(lanes, np.int64)
-    logs, exponents = np.empty_like(analysis.floors), np.empty_like(analysis.floors)
-    mels, bits, features = logs[lanes:], logs.view(np.int32), np.empty(width * lanes, np.float32)
+    size, points = len(framing.window), 2 * len(fourier.places)
+    rows = (size + LANES - 1) // LANES  # Of a frame, until it is turned into a lane.
+    frames, work = _rows(max(rows * LANES, points)), _rows(max(rows * LANES, points))
     piece = frame = 0
-    while piece < len(counts):
-        used = 0
-        while used < lanes and piece < len(counts):
-            if frame == counts[piece]:
+    for group in range(len(energies)):
+        out = energies[group]
+        for lane in range(LANES):
+            while piece < len(counts) and frame == counts[piece]:
                 piece, frame = piece + 1, 0
-                continue
-            signal = samples[bounds[piece] : bounds[piece + 1]]
-            _put_frame(signal, offsets[piece] + frame * analysis.shift, size, raw, used, lanes)
-            if dither:
-                _add_noise(mix(keys[piece], U(starts[piece] + frame)), dither, size, raw, used, lanes)
-            rows[used] = at[piece] + frame
-            used, frame = used + 1, frame + 1
-        means.fill(0)
-        logs.fill(0)
-        features.fill(0)
-        if analysis.remove_mean:
-            _find_means(raw, size, means)
-        _window(raw, means, analysis.emphasis, window, real, imaginary)
-        if analysis.raw_energy:
-            _add_energies(raw, size, means, logs)
-        if analysis.windowed_energy:
-            means.fill(0)
-            _add_energies(real, len(fourier.places), means, logs)
-            _add_energies(imaginary, len(fourier.places), means, logs)
-        _transform(real, imaginary, fourier, raw)
-        _power(real, imaginary, fourier, raw, lanes)
-        _add_bands(raw, analysis.filters, mels, lanes)
-        _take_logs(logs, analysis.floors, bits, exponents)
-        _add_bands(logs, analysis.projection, features, lanes)
-        for lane in range(used):
-            row = out[rows[lane]]
-            for i in range(U(width)):
-                row[i] = features[i * U(lanes) + U(lane)]
+            if piece < len(counts):
+                own, first = frames[lane * rows * LANES :][:size], offsets[piece] + frame * framing.shift
+                _cut_frame(samples[bounds[piece] : bounds[piece + 1]], first, own)
+                if framing.dither:
+                    _add_noise(mix(keys[piece], U(starts[piece] + frame)), framing.dither, own)
+                frame += 1
+        for row in range(rows):
+            transpose(frames, row, rows, work, row * LANES)
+        store(out, 0, at_least(_window(work, framing), repeated(floors[0])))
+        _find_power(work, fourier, frames)
+        for band in range(1, len(floors)):
+            store(out, band, at_least(_band(frames, filters, band - 1), repeated(floors[band])))
+
+
+@kernel
+def project(logs: Floats, projection: Bands, counts: Ints, out: Floats, at: Ints) -> None:
+    """Write the features of the frames in `logs`, of which piece `i` has `counts[i]`, to `out[at[i]:]`."""
+    width = out.shape[1]
+    rows = (width + LANES - 1) // LANES
+    features, turned = _rows(rows * LANES), _rows(rows * LANES)
+    piece = frame = 0
+    for group in range(len(logs)):
+        for k in range(width):
+            store(features, k, _band(logs[group], projection, k))
+        for row in range(rows):
+            transpose(features, row * LANES, 1, turned, row * LANES)
+        for lane in range(LANES):
+            while piece < len(counts) and frame == counts[piece]:
+                piece, frame = piece + 1, 0
+            if piece < len(counts):
+                own, whole = out[at[piece] + frame], width // LANES
+                for row in range(whole):
+                    store(own, row, load(turned, row * LANES + lane))
+                for k in range(width % LANES):
+                    own[whole * LANES + k] = turned[(whole * LANES + lane) * LANES + k]
+                frame += 1
 
 
 @kernel

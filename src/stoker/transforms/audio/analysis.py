@@ -1,73 +1,41 @@
-"""The tables from which one kernel makes filter banks, cepstra and Whisper's features."""
+"""From samples to features: the steps that `Fbank`, `Mfcc` and `WhisperMel` share."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core import memory
+from stoker.core.arrays import Array, Hashes, Ints
+from stoker.transforms.audio.tables import LANES, Bands, Fourier, Framing
 
-FULL_SCALE = 32768  # The kernel multiplies samples by this, which gives them Kaldi's range.
-LANES = 16  # Frames transformed at once. Their spectra just fit a first-level cache.
-
-
-class Fourier(NamedTuple):
-    """A real FFT, done as a complex one of half its size.
-
-    The input is a polynomial, and the spectrum its values at the roots of unity. Each step splits every
-    block, which is a remainder modulo `z ** n - c`, into two or five, with a root of `c` for each.
-    """
-
-    roots: Array  # Those of each step's new blocks, step after step.
-    places: Ints  # Where each frequency lies in the end.
-    turns: Array  # What joins the spectra of the even and odd samples, at each frequency.
-
-    @classmethod
-    def of(cls, size: int) -> "Fourier":
-        """Return the tables for frames of `size` samples, which is 1 or 25 times a power of two."""
-        half, frequencies, roots = size // 2, np.zeros(1, np.int64), []
-        while len(frequencies) < half:
-            radix = 5 if half // len(frequencies) % 2 else 2
-            frequencies = np.add.outer(frequencies, np.arange(radix) * len(frequencies)).ravel()
-            roots.append(np.exp(-2j * np.pi * frequencies / len(frequencies)))
-        turns = np.exp(-1j * np.pi * np.arange(half) / half)
-        return cls(
-            np.concatenate(roots).astype(np.complex64), frequencies.argsort(), turns.astype(np.complex64)
-        )
+_NO_KEYS = np.zeros(0, np.uint64)
 
 
-class Bands(NamedTuple):
-    """A matrix without the zeros at either end of its rows."""
+class Signals(NamedTuple):
+    """Signal `i` lies between neighbouring `bounds`, and has `counts[i]` frames from its sample `offsets[i]`."""
 
-    firsts: Ints  # Row `r` starts in this column ...
-    bounds: Ints  # ... and has the weights between its bounds.
-    weights: Array
-
-    @classmethod
-    def of(cls, matrix: Array) -> "Bands":
-        rows = [np.trim_zeros(row) for row in matrix]
-        bounds = offsets_of(np.array([len(row) for row in rows]))
-        return cls((matrix != 0).argmax(axis=1), bounds, np.concatenate(rows).astype(np.float32))
+    samples: Array
+    bounds: Ints
+    offsets: Ints
+    counts: Ints
+    starts: Ints  # For dither: the number that each one's first frame has in its record ...
+    keys: Hashes = _NO_KEYS  # ... and that record's random key.
 
 
 class Analysis(NamedTuple):
-    """How a frame becomes features: `projection` of the logs of its energy and of its filtered power."""
+    """A frame's features are `projection` of the logs of its energy and of its filtered power."""
 
-    shift: int
-    window: Array
+    framing: Framing
     fourier: Fourier
     filters: Bands
-    floors: Array  # For the energy and each filter, repeated for each lane.
+    floors: Array  # For the energy and for each filter.
     projection: Bands
-    dither: np.float32 = np.float32(0)
-    remove_mean: bool = False
-    emphasis: np.float32 = np.float32(0)
-    raw_energy: bool = False  # Without either kind of energy, it counts as 0.
-    windowed_energy: bool = False
-    lanes: int = LANES  # As a constant, it would get the loops over lanes unrolled instead of vectorized.
 
+    def write(self, signals: Signals, out: Array, at: Ints) -> None:
+        """Write the features of signal `i` to `out[at[i]:]`."""
+        from stoker.transforms.audio._spectrum_kernels import find_energies, project
 
-def triangles(points: Array, edges: Array) -> Array:
-    """Return the weights at `points` of filters that rise from one edge to the next and fall to the third."""
-    low, peak, high = edges[:-2, None], edges[1:-1, None], edges[2:, None]
-    weights: Array = np.minimum((points - low) / (peak - low), (high - points) / (high - peak)).clip(0)
-    return weights
+        groups = -(-int(signals.counts.sum()) // LANES)
+        energies = memory.empty((groups, len(self.floors) * LANES), np.float32)
+        find_energies(*signals, self.framing, self.fourier, self.filters, self.floors, energies)
+        project(np.log(energies, out=energies), self.projection, signals.counts, out, at)

@@ -18,9 +18,10 @@ from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.frames import FrameColumn
 from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.audio.analysis import LANES, Analysis, Bands, Fourier, triangles
+from stoker.transforms.audio.analysis import Analysis, Signals
 from stoker.transforms.audio.kaldi_config import read_options
 from stoker.transforms.audio.rates import check_rate, common_rate, require_mono
+from stoker.transforms.audio.tables import Bands, Fourier, Framing, triangles
 
 _MOST_WINDOW_SAMPLES = 1 << 16
 _LEAST_ENERGY = float(np.finfo(np.float32).eps)
@@ -183,25 +184,22 @@ def _analysis(options: _KaldiFeatures, rate: float) -> Analysis:
     if not filters.any(axis=1).all():
         raise ValueError(f"num_mel_bins={options.num_mel_bins} is too many for frames of {size} samples")
     floors = [max(options.energy_floor, _LEAST_ENERGY)] + [_LEAST_ENERGY] * options.num_mel_bins
-    return Analysis(
+    framing = Framing(
         shift=shift,
         window=_WINDOWS[options.window_type](size).astype(np.float32),
-        fourier=Fourier.of(padded),
-        filters=Bands.of(filters),
-        floors=np.repeat(np.array(floors, np.float32), LANES),
-        projection=Bands.of(options._projection()),
         dither=np.float32(options.dither),
         remove_mean=bool(options.remove_dc_offset),
         emphasis=np.float32(options.preemphasis),
-        raw_energy=bool(options.use_energy and options.raw_energy),
-        windowed_energy=bool(options.use_energy and not options.raw_energy),
+        raw_energy=bool(options.raw_energy),
     )
+    projection = Bands.of(options._projection())
+    return Analysis(framing, Fourier.of(padded), Bands.of(filters), np.array(floors, np.float32), projection)
 
 
 class _FeatureColumn(FrameColumn, DenseColumn):
     def __init__(self, base: Column, scope: Scope, options: _KaldiFeatures, rate: float) -> None:
         self.analysis, self.snip_edges = _analysis(options, rate), options.snip_edges
-        self.size, self.shift = len(self.analysis.window), self.analysis.shift
+        self.size, self.shift = len(self.analysis.framing.window), self.analysis.framing.shift
         super().__init__(base, scope)
         self.stream = Stream("dense", (len(self.analysis.projection.firsts),), rate=rate / self.shift)
         self.sliceable = False  # Single frames are better computed once and held.
@@ -212,8 +210,6 @@ class _FeatureColumn(FrameColumn, DenseColumn):
         return (lengths + self.shift // 2) // self.shift
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        from stoker.transforms.audio._spectrum_kernels import analyse
-
         assert self.base.lengths is not None
         # The margin holds all that a frame at either end of the record mirrors.
         margin = 0 if self.snip_edges else 2 * self.size + self.shift
@@ -225,10 +221,10 @@ class _FeatureColumn(FrameColumn, DenseColumn):
         needed = Pieces(pieces.records, firsts, np.maximum(stops - firsts, 0), pieces.memo)
         samples, bounds = self.base.gather(needed)
         samples = np.ascontiguousarray(samples, np.float32).reshape(-1)
-        keys = (
-            self.scope.keys(self.in_table(pieces.records)) if self.analysis.dither else np.zeros(0, np.uint64)
-        )
-        analyse(samples, bounds, offsets - lead - firsts, starts, counts, keys, self.analysis, out, at.copy())
+        signals = Signals(samples, bounds, offsets - lead - firsts, counts, starts)
+        if self.analysis.framing.dither:
+            signals = signals._replace(keys=self.scope.keys(self.in_table(pieces.records)))
+        self.analysis.write(signals, out, at.copy())
 
     def rates(self) -> Array | None:
         return None

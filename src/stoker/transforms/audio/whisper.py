@@ -3,19 +3,21 @@
 import functools
 import math
 import operator
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, first_true, offsets_of
-from stoker.core.errors import StokerError
+from stoker.core.errors import FormatError, StokerError
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.audio.analysis import FULL_SCALE, LANES, Analysis, Bands, Fourier, triangles
+from stoker.transforms.audio.analysis import Analysis, Signals
 from stoker.transforms.audio.rates import check_rate, rates_of, require_mono
+from stoker.transforms.audio.tables import FULL_SCALE, Bands, Fourier, Framing, triangles
 
 _RATE, _SAMPLES, _FRAMES = 16000, 480_000, 3000
 _SIZE, _SHIFT, _FLOOR = 400, 160, 1e-10
@@ -53,9 +55,12 @@ class WhisperMel(Transform):
             raise StokerError(
                 f"WhisperMel needs {_RATE} Hz, but {ids[i]!r} has {rates[i]} Hz. Put Resample({_RATE}) before it."
             )
-        lengths = column.lengths if column.exact else None
-        if lengths is not None and (i := first_true(lengths > _SAMPLES)) is not None:
-            raise StokerError(f"record {ids[i]!r} can last {lengths[i] / _RATE:g} s, but {_TOO_LONG}")
+        if column.lengths is not None and column.lengths.max(initial=0) > _SAMPLES:
+            longest = int(column.lengths.argmax())
+            with suppress(FormatError):  # Only reading tells whether a function has cut it.
+                size = column.lengths[longest] if column.exact else len(scope.table.value(scope.name, longest))
+                if size > _SAMPLES:
+                    raise StokerError(f"record {ids[longest]!r} can last {size / _RATE:g} s, but {_TOO_LONG}")
         return _WhisperColumn(column, len(ids), self.bins)
 
 
@@ -71,11 +76,10 @@ def _analysis(bins: int) -> Analysis:
         triangles(np.arange(_SIZE // 2) * _RATE / _SIZE, edges) * (2 / (edges[2:] - edges[:-2]))[:, None]
     )
     return Analysis(
-        shift=_SHIFT,
-        window=(np.hanning(_SIZE + 1)[:-1] / FULL_SCALE).astype(np.float32),
+        framing=Framing(_SHIFT, (np.hanning(_SIZE + 1)[:-1] / FULL_SCALE).astype(np.float32)),
         fourier=Fourier.of(_SIZE),
         filters=Bands.of(filters),
-        floors=np.full((1 + bins) * LANES, _FLOOR, np.float32),
+        floors=np.full(1 + bins, _FLOOR, np.float32),
         projection=Bands.of(np.eye(1 + bins)[1:] / math.log(10)),
     )
 
@@ -92,7 +96,7 @@ class _WhisperColumn(Computed, DenseColumn):
             whole = self.whole(records, pieces.memo)
             ArrayColumn(self.gather(whole)[0], whole.counts).fill(pieces.of(which), out, at)
             return
-        from stoker.transforms.audio._spectrum_kernels import analyse, pad_and_reflect, scale_for_whisper
+        from stoker.transforms.audio._spectrum_kernels import pad_and_reflect, scale_for_whisper
 
         samples, bounds = self._signals(pieces)
         sizes = np.diff(bounds)
@@ -104,7 +108,7 @@ class _WhisperColumn(Computed, DenseColumn):
         padded = memory.empty((int(places[-1]),), np.float32)
         pad_and_reflect(samples, bounds, _SIZE // 2, _SAMPLES, padded, places)
         zeros, at = np.zeros_like(counts), at.copy()
-        analyse(padded, places, zeros, zeros, counts, np.zeros(0, np.uint64), self.analysis, out, at)
+        self.analysis.write(Signals(padded, places, zeros, counts, starts=zeros), out, at)
         scale_for_whisper(out, at, counts, _FRAMES, np.float32(math.log10(_FLOOR)))
 
     def _signals(self, pieces: Pieces) -> tuple[Array, Ints]:
