@@ -11,10 +11,9 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import stoker as st
-from stoker.core.image_headers import png_or_webp_size
-from stoker.core.pixels import EncodedImage
-from stoker.transforms import Crop
-from tests.images.making import KINDS, by_opencv, encoded, picture, with_exif, write_map
+from stoker.core.pixels import EncodedImage, open_images
+from stoker.transforms import Crop, Scale
+from tests.images.making import KINDS, by_opencv, encoded, epoch, picture, with_exif, write_map
 
 PHOTO = picture(0, 70, 90)
 JPEG = encoded(PHOTO, "jpg")
@@ -25,6 +24,10 @@ def image(data, color="rgb"):
     return EncodedImage(np.frombuffer(data, np.uint8), color, "a.img")
 
 
+def opened(data, color="rgb"):
+    return next(open_images([image(data, color)]))
+
+
 def by_pillow(picture, form, **options):
     picture.save(file := io.BytesIO(), form, **options)
     return file.getvalue()
@@ -33,7 +36,6 @@ def by_pillow(picture, form, **options):
 @pytest.mark.parametrize("extension", ["png", "bmp", "tiff", "ppm", "webp"])
 def test_lossless_formats_in_each_color_mode(extension):
     data = encoded(PHOTO, extension)
-    assert png_or_webp_size(bytearray(data)) == ((90, 70) if extension in ("png", "webp") else None)
     assert_array_equal(image(data).decode(), PHOTO, strict=True)
     assert_array_equal(image(data, "bgr").decode(), PHOTO[:, :, ::-1])
     assert abs(image(data, "gray").decode() - PHOTO @ [[0.299], [0.587], [0.114]]).max() <= 1.01
@@ -45,7 +47,6 @@ def test_lossless_formats_in_each_color_mode(extension):
 )
 def test_other_encodings_agree_with_pillow(form, mode):
     data = by_pillow(Image.fromarray(picture(1, 70, 90, 4 if mode == "RGBA" else 3)).convert(mode), form)
-    assert form in ("JPEG", "GIF") or png_or_webp_size(bytearray(data)) == (90, 70)
     expected = Image.open(io.BytesIO(data)).convert("RGB")
     assert abs(image(data).decode().astype(int) - expected).max() <= 2
     assert abs(image(data, "bgr").decode()[:, :, ::-1].astype(int) - expected).max() <= 2
@@ -159,7 +160,7 @@ def test_the_top_rows_have_the_bits_of_a_whole_decoding(height, width, sampling,
     data = encoded(picture(0, height, width), "jpg", cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor, *options)
     whole = by_opencv(data) if color == "rgb" else cv2.imdecode(np.frombuffer(data, np.uint8), 0)[:, :, None]
     for rows in range(1, height + 1):
-        part = image(data, color).open().top_rows(rows)
+        part = opened(data, color).top_rows(rows)
         assert_array_equal(part[:rows], whole[:rows])
         assert options == PROGRESSIVE or len(part) <= rows + 4
 
@@ -168,7 +169,7 @@ def test_the_top_rows_have_the_bits_of_a_whole_decoding(height, width, sampling,
 def test_a_file_cut_anywhere_is_an_error_even_above_the_cut(whole):
     for size in [*range(0, len(whole), 41), len(whole) - 1]:
         with pytest.raises(st.FormatError, match=r"a\.img: cannot decode"):
-            image(whole[:size]).open()
+            opened(whole[:size])
 
 
 @pytest.mark.parametrize("whole", [JPEG, encoded(PHOTO, "jpg", *PROGRESSIVE)], ids=range(2))
@@ -193,7 +194,7 @@ def test_harmless_quirks_are_read():
     for data in quirky:
         assert data != JPEG
         assert_array_equal(image(data).decode(), by_opencv(JPEG))
-        assert_array_equal(image(data).open().top_rows(60)[:60], by_opencv(JPEG)[:60])
+        assert_array_equal(opened(data).top_rows(60)[:60], by_opencv(JPEG)[:60])
 
 
 def test_bombs_are_refused_from_their_headers():
@@ -204,14 +205,47 @@ def test_bombs_are_refused_from_their_headers():
 
     for data in (png[:16] + struct.pack(">II", 20000, 20000) + png[24:], jpeg(20000) + bytes(1 << 20)):
         with pytest.raises(st.FormatError, match="20000 x 20000 pixels"):
-            image(data).open()
+            opened(data)
     with pytest.raises(st.FormatError, match="ends before its last pixel"):
-        image(jpeg(10000)).open()
+        opened(jpeg(10000))
     progressive = encoded(PHOTO, "jpg", *PROGRESSIVE)
     with pytest.raises(st.FormatError, match="more than 500 scans"):
-        image(progressive[:-2] + progressive[progressive.rindex(b"\xff\xda") : -2] * 500 + b"\xff\xd9").open()
+        opened(progressive[:-2] + progressive[progressive.rindex(b"\xff\xda") : -2] * 500 + b"\xff\xd9")
 
 
 def test_another_kind_of_file_is_named():
     with pytest.raises(st.FormatError, match="starts with b'<html>"):
         image(b"<html>Not found</html>").decode()
+
+
+def test_the_size_of_png_and_webp_is_checked_before_decoding(monkeypatch):
+    monkeypatch.setattr("stoker.core.pixels.MOST_PIXELS", 6299)
+    lossy, with_alpha = (by_pillow(Image.fromarray(picture(0, 70, 90, n)), "WEBP") for n in (3, 4))
+    for data in (
+        lossy,
+        with_alpha,
+        *(encoded(PHOTO, form) for form in ("png", "webp", "bmp", "tiff", "ppm")),
+    ):
+        with pytest.raises(st.FormatError, match="90 x 70 pixels"):
+            image(data).decode()
+
+
+@pytest.mark.parametrize("color", ["rgb", "gray"])
+@pytest.mark.parametrize(("side", "scale"), [(80, 1), (40, 2), (20, 4), (10, 8), (3, 8)])
+def test_a_draft_is_the_reduced_decoding_of_the_crop(tmp_path, side, scale, color):
+    whole = encoded(picture(0, 171, 203), "jpg")
+    files = [whole, with_exif(whole, 6), whole.replace(b"JFIF\0\1", b"JFIF\0\7"), whole]
+    source = st.read_images(write_map(tmp_path, files), color=color)
+    drafts = source.transform(image=[Crop(size=96), Scale(side, side, draft=True)])
+    mode = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0) | (cv2.IMREAD_COLOR_RGB * (color == "rgb"))
+    for data, record, plain in zip(files, drafts, source, strict=True):
+        reduced = cv2.imdecode(np.frombuffer(data, np.uint8), mode)
+        top, left = (int((size - 96) // 2 / scale + 0.5) for size in plain["image"].shape[:2])
+        expected = cv2.resize(reduced[top : top + 96 // scale, left : left + 96 // scale], (side, side))
+        assert abs(record["image"].squeeze().astype(int) - expected).max() <= (color == "gray") * 3
+
+
+def test_drafts_do_not_depend_on_their_neighbours_in_a_batch(tmp_path):
+    views = st.read_images(write_map(tmp_path, [JPEG]), ten_views=True)
+    drafts = views.transform(image=[Crop("ten_views", size=64), Scale(16, 16, draft=True)])
+    assert_array_equal(epoch(drafts, 10), [record["image"] for record in drafts])

@@ -8,16 +8,19 @@ maximum.
 
 import functools
 import io
+import itertools
 import re
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core.arrays import Bytes
+from stoker.core import memory
+from stoker.core.arrays import Bytes, offsets_of
 from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
-from stoker.core.image_headers import Jpeg, jpeg_header, png_or_webp_size
 from stoker.core.stream import Stream
 
 ColorMode = Literal["rgb", "bgr", "gray"]
@@ -34,7 +37,8 @@ _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|pr
 _UNWRITTEN = b"\x5a\xc3\x0f"
 _CONTEXT_ROWS = 4  # Colours are interpolated from the rows below.
 _PILLOW_FORMATS = ("BMP", "GIF", "TIFF", "PPM")
-_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF tags.
+_BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 274, 339  # TIFF and EXIF tags.
+_EXIF_NUMBERS = {3: "H", 4: "I"}
 
 
 @functools.cache
@@ -72,24 +76,17 @@ class EncodedImage:
 
     def decode(self) -> Bytes:
         """Return the upright pixels as a new array of shape (height, width, channels)."""
-        opened = self.open()
-        return opened.top_rows(opened.shape[0]) if isinstance(opened, OpenJpeg) else opened
+        return decoded(next(open_images([self])))
 
-    def open(self) -> "Bytes | OpenJpeg":
-        """Return the pixels, or for a JPEG an object that has their shape and can decode part of them."""
-        data, jpeg = bytearray(self.data.data), None
+    def _decode_other(self) -> Bytes:
         try:
-            if data.startswith(b"\xff\xd8\xff"):
-                jpeg = jpeg_header(data)
-            size = (jpeg.width, jpeg.height) if jpeg else png_or_webp_size(data)
-        except ValueError as error:
-            raise self.unreadable(str(error)) from None
+            size = _png_or_webp_size(self.data[:32].tobytes())
         except struct.error:
             raise self.unreadable("it ends inside its header") from None
         if size is None:
-            return self._in_color(self._by_pillow(data))
+            return self._in_color(self._by_pillow(self.data.tobytes()))
         self._check_size(*size)
-        return OpenJpeg(self, data, jpeg) if jpeg else self.by_opencv()
+        return self.by_opencv()
 
     def _check_size(self, width: int, height: int) -> None:
         if not 0 < width * height <= MOST_PIXELS:
@@ -107,7 +104,7 @@ class EncodedImage:
             raise self.unreadable("it is damaged or cut short")
         return self._in_color(pixels) if self.color == "gray" else pixels
 
-    def _by_pillow(self, data: bytearray) -> Bytes:
+    def _by_pillow(self, data: bytes) -> Bytes:
         with needs_extra("image"):
             from PIL import Image, UnidentifiedImageError
 
@@ -120,7 +117,7 @@ class EncodedImage:
         except FormatError:
             raise
         except UnidentifiedImageError:
-            start = f"it starts with {bytes(data[:12])!r}" if data else "it is empty"
+            start = f"it starts with {data[:12]!r}" if data else "it is empty"
             raise self.unreadable(f"expected JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, but {start}") from None
         except Exception as error:  # Pillow's decoders raise many kinds.
             raise self.unreadable(str(error)) from None
@@ -137,6 +134,48 @@ class EncodedImage:
         return FormatError(problem, file=self.file, byte=self.byte, line=self.line)
 
 
+def open_images(images: Sequence[EncodedImage]) -> Iterator["Bytes | OpenJpeg"]:
+    """Yield the pixels of each image, or for a JPEG an object that has their shape and can decode part of them."""
+    from stoker.core._jpeg_kernels import PROBLEMS, read_headers
+
+    is_jpeg = [image.data.data[:3] == b"\xff\xd8\xff" for image in images]
+    jpegs = [image.data for image in itertools.compress(images, is_jpeg)]
+    bounds, facts = (
+        offsets_of(np.array([len(jpeg) for jpeg in jpegs], np.int64)),
+        np.zeros((len(jpegs), 7), np.int64),
+    )
+    if jpegs:  # They are copied, because decoding changes their headers.
+        data = np.concatenate(jpegs, out=memory.empty((int(bounds[-1]),))).data
+        read_headers(np.asarray(data), bounds, facts)
+    headers = zip(itertools.pairwise(bounds.tolist()), facts.tolist(), strict=True)
+    for image, jpeg in zip(images, is_jpeg, strict=True):
+        if not jpeg:
+            yield image._decode_other()
+            continue
+        (start, stop), (problem, *header) = next(headers)
+        if problem:
+            raise image.unreadable(PROBLEMS[problem])
+        yield OpenJpeg(image, data[start:stop], *header)
+
+
+def decoded(opened: "Bytes | OpenJpeg") -> Bytes:
+    return opened.top_rows(opened.shape[0]) if isinstance(opened, OpenJpeg) else opened
+
+
+def _png_or_webp_size(head: bytes) -> tuple[int, ...] | None:
+    """Return the width and height, or `None` for another kind of file. Raises `struct.error`."""
+    if head.startswith(b"\x89PNG\r\n\x1a\n") and head.startswith(b"IHDR", 12):
+        return struct.unpack_from(">II", head, 16)
+    if not head.startswith(b"RIFF") or not head.startswith(b"WEBP", 8):
+        return None
+    if head.startswith(b"VP8X", 12):
+        return int.from_bytes(head[24:27], "little") + 1, int.from_bytes(head[27:30], "little") + 1
+    if head.startswith(b"VP8L", 12):
+        (bits,) = struct.unpack_from("<I", head, 21)
+        return (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    return tuple(side & 0x3FFF for side in struct.unpack_from("<HH", head, 26))
+
+
 def _high_bytes(image: Any) -> Bytes:
     """Return the top 8 bits of a deep grey image of Pillow's, whose own conversion would clip it."""
     tags = getattr(image, "tag_v2", {})
@@ -148,40 +187,98 @@ def _high_bytes(image: Any) -> Bytes:
 
 
 class OpenJpeg:
-    """A JPEG whose header has been read. `shape` is that of its upright pixels."""
+    """A JPEG whose header has been read. `shape` is that of the upright pixels, after any `reduce`.
 
-    __slots__ = ("_data", "_header", "_image", "shape")
+    `height_at` is where its height is written, `top_down` whether its data runs once from top to bottom, and
+    `exif` the bounds of its EXIF block.
+    """
 
-    def __init__(self, image: EncodedImage, data: bytearray, header: Jpeg) -> None:
-        self._image, self._data, self._header = image, data, header
-        sides = (header.width, header.height) if header.orientation > 4 else (header.height, header.width)
-        self.shape = (*sides, image.channels)
+    __slots__ = (
+        "_data",
+        "_height",
+        "_height_at",
+        "_image",
+        "_orientation",
+        "_scale",
+        "_stops",
+        "_width",
+        "shape",
+    )
+
+    def __init__(
+        self,
+        image: EncodedImage,
+        data: memoryview,
+        height: int,
+        width: int,
+        height_at: int,
+        top_down: int,
+        *exif: int,
+    ) -> None:
+        image._check_size(width, height)
+        self._image, self._data, self._height, self._width, self._height_at = (
+            image,
+            data,
+            height,
+            width,
+            height_at,
+        )
+        self._orientation = _orientation(data[exif[0] : exif[1]]) if exif[0] else 1
+        self._stops, self._scale = top_down and self._orientation == 1, 1
+        self.shape = (
+            (width, height, image.channels) if self._orientation > 4 else (height, width, image.channels)
+        )
+
+    def reduce(self, scale: int) -> None:
+        """Decode at a half, a quarter or an eighth of the size, which spares most of the inverse transform."""
+        self._scale, self.shape = (
+            scale,
+            (-(-self.shape[0] // scale), -(-self.shape[1] // scale), self.shape[2]),
+        )
 
     def top_rows(self, rows: int) -> Bytes:
         """Return at least the first `rows` rows. They have the same bits however many are asked for."""
-        image, header = self._image, self._header
-        height = header.height
-        if header.top_down and header.orientation == 1:
-            height = min(rows + _CONTEXT_ROWS, height)
+        image, scale = self._image, self._scale
+        height = min((rows + _CONTEXT_ROWS) * scale, self._height) if self._stops else self._height
         # Told that the image ends here, the decoder stops, and then warns of the data that is left.
-        struct.pack_into(">H", self._data, header.height_at, height)
-        pixels = np.empty((height, header.width, image.channels), np.uint8)
+        struct.pack_into(">H", self._data, self._height_at, height)
+        height, width = -(-height // scale), -(-self._width // scale)
+        pixels, least = np.empty((height, width, self.shape[2]), np.uint8), height if scale > 1 else 0
         end = pixels.data.cast("B")[-len(_UNWRITTEN) :]
         end[:] = mark = _UNWRITTEN[: len(end)]
         try:
-            _simplejpeg().decode_jpeg(self._data, image.color, buffer=pixels)
+            _simplejpeg().decode_jpeg(
+                self._data, image.color, min_height=least, min_width=least and width, buffer=pixels
+            )
         except ValueError as error:
-            if _DAMAGE.search(str(error)):
+            stopped_early = "extraneous bytes" in str(error)
+            if not stopped_early and _DAMAGE.search(str(error)):
                 raise image.unreadable(f"it is damaged or cut short ({error})") from None
-            if end == mark or "extraneous bytes" not in str(error):
+            if end == mark or not stopped_early:
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
-                pixels = image.by_opencv(opencv().IMREAD_IGNORE_ORIENTATION)
-        return _upright(pixels, header.orientation)
+                cv2 = opencv()
+                reduced = getattr(
+                    cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0
+                )  # It says nothing of the colours.
+                pixels = image.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
+        return pixels if self._orientation == 1 else _upright(pixels, self._orientation)
+
+
+def _orientation(exif: memoryview) -> int:
+    """Return the orientation in the first directory of an EXIF block. 1 is upright."""
+    order = "<" if exif[:2] == b"II" else ">"
+    with suppress(struct.error):  # Broken metadata is common, and viewers show such an image as it is stored.
+        (first,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, first)
+        for at in range(first + 2, first + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, at)
+            if tag == _ORIENTATION and kind in _EXIF_NUMBERS:
+                (orientation,) = struct.unpack_from(order + _EXIF_NUMBERS[kind], exif, at + 8)
+                return int(orientation) if 1 <= orientation <= 8 else 1
+    return 1
 
 
 def _upright(pixels: Bytes, orientation: int) -> Bytes:
-    if orientation == 1:
-        return pixels
     cv2, channels = opencv(), pixels.shape[2]
     if orientation > 4:
         pixels = cv2.transpose(pixels)

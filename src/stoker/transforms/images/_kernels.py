@@ -26,25 +26,25 @@ def _convert(row: Array, first: int, step: int, mean: Array, factor: Array, out:
 def write_images(pixels: Array, places: Ints, channels: int, mean: Array, factor: Array, out: Array) -> None:
     """Write `(pixels - mean) * factor` to `out`, of shape (images, planes, height, values in a row).
 
-    There is one plane, or one for each channel. A row of `places` holds where an image's window starts in
+    There is one plane, or one for each channel. Four numbers of `places` hold where an image's window starts in
     `pixels`, the distance between its rows, whether it is mirrored, and its number in `out`. `mean` has the
     shape of one image in `out`, or a height of 1; `factor` is (planes, values in a row).
     """
     _, planes, height, size = out.shape
     width = size * planes // channels
     mirrored = np.empty(width * channels, pixels.dtype)
-    for i in range(len(places)):
+    for i in range(0, len(places), 4):
         for y in range(height):
-            start = places[i, 0] + y * places[i, 1]
+            start = places[i] + y * places[i + 1]
             row = pixels[start : start + width * channels]
-            if places[i, 2]:
+            if places[i + 2]:
                 if channels == 3:
                     _mirror(row, mirrored, width, 3)
                 else:
                     _mirror(row, mirrored, width, channels)
                 row = mirrored
             for plane in range(planes):
-                line, means = out[places[i, 3], plane, y], mean[plane, min(y, mean.shape[1] - 1)]
+                line, means = out[places[i + 3], plane, y], mean[plane, min(y, mean.shape[1] - 1)]
                 if planes == 1:
                     _convert(row, 0, 1, means, factor[plane], line)
                 elif planes == 3:

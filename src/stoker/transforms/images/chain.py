@@ -1,4 +1,4 @@
-"""Running image transforms as one chain: an image goes through all of them while the CPU caches it."""
+"""Running image transforms as one chain: a few images at a time go through all of them."""
 
 import itertools
 from abc import abstractmethod
@@ -9,12 +9,16 @@ import numpy as np
 
 from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
-from stoker.core.pixels import EncodedImage
+from stoker.core.pixels import EncodedImage, decoded, open_images
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, Pieces, RecordColumn, RecordError, ones
 from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
+
+# Each step takes this many pixels in a row. Between two decodings the processor has forgotten Python's code,
+# which then holds the GIL three times as long.
+_GROUP_PIXELS = 1 << 23
 
 
 class ImageForm(NamedTuple):
@@ -99,25 +103,42 @@ class _ImageChain(Computed, RecordColumn):
 
     def _pictures(self, records: Ints, memo: Memo) -> Iterator[Picture]:
         steps = [(step._apply, step._choices(scope, records)) for step, scope in self.steps]
-        for i, picture in enumerate(self._opened(self.inputs.load(records, memo))):
-            if picture.channels != self.form.channels:
-                raise RecordError(
-                    f"expected {self.form.channels} channels like the others, but found {picture.channels}."
-                )
+        first = 0
+        for group in self._opened(self.inputs.load(records, memo)):
             for apply, choices in steps:
-                picture = apply(picture, choices[i])
-            yield picture
+                for i, picture in enumerate(group):
+                    group[i] = apply(picture, choices[first + i])
+            first += len(group)
+            group.reverse()
+            while group:
+                yield group.pop()
 
-    def _opened(self, values: list[Any]) -> Iterator[Picture]:
-        dtype = _pixel_type(self.base.stream)
-        for _, same in itertools.groupby(values, id):
-            value, *others = same
-            if not isinstance(value, EncodedImage):
-                source: Any = _as_pixels(value, dtype)
-            else:  # The views of one image share its decoding.
-                source = value.decode() if others else value.open()
-            for _ in range(1 + len(others)):
-                yield Picture(source)
+    def _opened(self, values: list[Any]) -> Iterator[list[Picture]]:
+        """Yield the pictures in groups. The views of one image share its decoding, unless a draft is wanted."""
+        dtype, drafts = (
+            _pixel_type(self.base.stream),
+            any(getattr(step, "draft", False) for step, _ in self.steps),
+        )
+        views = (
+            [[value] for value in values]
+            if drafts
+            else [list(same) for _, same in itertools.groupby(values, id)]
+        )
+        opened = open_images([value for value, *_ in views if isinstance(value, EncodedImage)])
+        group, pixels = list[Picture](), 0
+        for value, *others in views:
+            source = next(opened) if isinstance(value, EncodedImage) else _as_pixels(value, dtype)
+            height, width, channels = source.shape
+            if channels != self.form.channels:
+                raise RecordError(
+                    f"expected {self.form.channels} channels like the others, but found {channels}."
+                )
+            for same in [decoded(source)] * (1 + len(others)) if others else [source]:
+                group.append(Picture(same))
+                if (pixels := pixels + height * width) >= _GROUP_PIXELS:
+                    yield group
+                    group, pixels = [], 0
+        yield group
 
 
 def _pixel_type(stream: Stream) -> type[np.generic]:

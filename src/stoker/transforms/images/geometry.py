@@ -149,6 +149,9 @@ class Scale(ImageTransform):
 
     The mode "fill" stretches it. "crop" keeps its proportions and cuts off the excess; "pad" keeps them and
     fills the rest with `pad_value`, or by default with the edge's pixels.
+
+    With `draft`, a JPEG whose crop is at least twice this size is decoded at a half, a quarter or an eighth of
+    its scale. That is quicker and smoother, but the pixels are no longer those of the whole image resized.
     """
 
     def __init__(
@@ -159,6 +162,7 @@ class Scale(ImageTransform):
         mode: Mode = "fill",
         interpolation: Interpolation = "linear",
         pad_value: int | None = None,
+        draft: bool = False,
     ) -> None:
         check_choice("mode", mode, get_args(Mode))
         check_choice("interpolation", interpolation, get_args(Interpolation))
@@ -166,6 +170,7 @@ class Scale(ImageTransform):
             raise ValueError(f"{pad_value=} must be from 0 to 255, or None to repeat the edge")
         self.width, self.height = _sides(width, height)
         self.mode, self.interpolation, self.pad_value = mode, interpolation, pad_value
+        self.draft = bool(draft)
         self._method = getattr(opencv(), f"INTER_{_OPENCV_NAMES[interpolation]}")
 
     def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
@@ -187,6 +192,8 @@ class Scale(ImageTransform):
                 f"an image of {picture.width} x {picture.height} pixels is too thin for {self}: "
                 f"it would grow to more than {MOST_PIXELS:,} pixels."
             )
+        if self.draft:
+            picture = picture.reduced(height, width)
         if (height, width) != (picture.height, picture.width):
             pixels = cv2.resize(picture.pixels(), (width, height), interpolation=self._method)
             picture = Picture(pixels.reshape(height, width, channels))

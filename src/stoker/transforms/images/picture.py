@@ -1,7 +1,7 @@
 """An image on its way through a chain of transforms, with the work that can wait until it is written."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +60,15 @@ class Picture:
     def as_floats(self) -> "Picture":
         return self.through(_CONVERTED) if self.affine is _UNCHANGED else self
 
+    def reduced(self, height: int, width: int) -> "Picture":
+        """Return the picture at the smallest scale that JPEG offers and that leaves it at least this size."""
+        most = min(self.height // height, self.width // width, 8)
+        if most >= 2 and isinstance(self.source, OpenJpeg) and self.affine.mean.ndim == 1:
+            self.source.reduce(scale := 1 << (most.bit_length() - 1))
+            self.top, self.left = (self.top + scale // 2) // scale, (self.left + scale // 2) // scale
+            self.height, self.width = self.height // scale, self.width // scale
+        return self
+
     def _movable(self) -> "Picture":
         """Return the picture with nothing left to do that depends on a pixel's place."""
         return self if self.affine.mean.ndim == 1 else Picture(self.pixels())
@@ -87,40 +96,40 @@ class Picture:
 
 def write(pictures: Iterable[Picture], out: Array, at: list[int], *, transposed: bool) -> None:
     """Finish each picture into `out[at[i]]`. All have been through the same transforms."""
-    shape = (*out.shape[2:], out.shape[1]) if transposed else out.shape[1:]
-    sources: list[Array] = []
-    places: list[int] = []
-    held, affine = 0, _UNCHANGED
+    from stoker.transforms.images._kernels import write_images
 
-    def flush() -> None:
-        from stoker.transforms.images._kernels import write_images
-
+    height, width, channels = shape = (*out.shape[2:], out.shape[1]) if transposed else out.shape[1:]
+    planes = out.reshape(len(out), channels if transposed else 1, height, -1)
+    for affine, sources, places in _runs(pictures, at, shape):
         first = sources[0]
         alone = len(sources) == 1 and first.flags.writeable
-        pixels = first.reshape(-1) if alone else np.frombuffer(bytearray().join(sources), first.dtype)  # type: ignore[arg-type]
-        mean, factor = _tables(affine, shape[1], shape[2], transposed)
-        planes = out.reshape(len(out), len(mean), shape[0], -1)
-        write_images(pixels, np.array(places).reshape(-1, 4), shape[2], mean, factor, planes)
-        sources.clear()
-        places.clear()
+        pixels = first.ravel() if alone else np.frombuffer(bytearray().join(sources), first.dtype)  # type: ignore[arg-type]
+        write_images(
+            pixels, np.array(places), channels, *_tables(affine, width, channels, transposed), planes
+        )
 
+
+def _runs(
+    pictures: Iterable[Picture], at: list[int], shape: tuple[int, ...]
+) -> Iterator[tuple[Affine, list[Array], list[int]]]:
+    """Yield the sources that one call can write, and the `places` of `write_images`."""
+    affine, sources, places, size = _UNCHANGED, list[Array](), list[int](), 0
     for picture, number in zip(pictures, at, strict=True):
-        found = (picture.height, picture.width, picture.channels)
-        if found != shape:
+        if (found := (picture.height, picture.width, picture.channels)) != shape:
             raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
         source = picture.decoded()
-        if sources and (
-            source.nbytes >= _GROUP_BYTES or picture.affine is not affine or source.dtype != sources[0].dtype
-        ):
-            flush()
-        held, affine, stride = held if sources else 0, picture.affine, source.shape[1] * shape[2]
-        places += (held + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
+        large, stride = source.nbytes >= _GROUP_BYTES, source.shape[1] * shape[2]
+        if sources and (large or picture.affine is not affine or source.dtype != sources[0].dtype):
+            yield affine, sources, places
+            sources, places, size = [], [], 0
+        places += (size + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
         sources.append(source)
-        held += source.size
-        if held * source.itemsize >= _GROUP_BYTES:
-            flush()
+        affine, size = picture.affine, size + source.size
+        if size * source.itemsize >= _GROUP_BYTES:
+            yield affine, sources, places
+            sources, places, size = [], [], 0
     if sources:
-        flush()
+        yield affine, sources, places
 
 
 @functools.lru_cache(maxsize=16)
