@@ -109,7 +109,7 @@ class ParquetWriter(Writer):
     def _array(self, portion: Portion, name: str, given: Any) -> Any:
         column = portion.table.columns[name]
         if is_audio(column):
-            coded = portion._named(name, lambda some: coded_audio(column, some.records, Memo()))
+            coded = portion.named(name, lambda some: coded_audio(column, some.records, Memo()))
             return pa.array([{"bytes": audio.data, "path": None} for audio in coded], _FILE)
         if _is_image(column.stream):
             originals = original_images(portion, name)
