@@ -68,7 +68,9 @@ def new_tars(count: int) -> Ints:
     return np.tile(np.array([0, 512, c.IN_MEMBERS]), (count, 1))
 
 
-def scan_blocks(data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: bool, keep: bool) -> Members:
+def scan_blocks(
+    data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: bool, *, keep: bool
+) -> Members:
     from stoker.formats.webdataset import _kernels
 
     rows, text = memory.empty((len(data) // 512, c.TEXT_END + 1), np.int64), memory.empty((len(data),))
@@ -117,7 +119,7 @@ def _scan_group(
         positions, needed = tars[shards, c.POSITION], tars[shards, c.NEEDED]
         counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
         data, bounds = files.read(shards, positions, counts)
-        parts.append(scan_blocks(data, bounds, shards, tars, last_dot, pace is _REMOTE))
+        parts.append(scan_blocks(data, bounds, shards, tars, last_dot, keep=pace is _REMOTE))
         after, needed, state = tars[shards].T
         passed = int((after - positions).sum())
         live = (state <= c.AT_END) & (after + needed <= files.sizes[shards])

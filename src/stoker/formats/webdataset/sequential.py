@@ -4,41 +4,47 @@ import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from typing import BinaryIO
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from stoker.core.arrays import Bytes
 from stoker.core.errors import FormatError
+from stoker.core.threads import map_on_threads
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
+from stoker.formats.webdataset.compressed import READ_BYTES, tar_in
 from stoker.formats.webdataset.names import is_command
 from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
-from stoker.io.sequential import blocks_of_file, blocks_of_stream, unpacked, unpacker_for
+from stoker.io.sequential import blocks_of_file, blocks_of_stream
+from stoker.plan.order import permutation
 from stoker.source.sequential import TABLE_BYTES
 from stoker.source.table import Table
 
 MOST_RECORD_BYTES = 1 << 31
 
-_READ_BYTES = 1 << 20
-_SHARDS_AHEAD, _READS_AHEAD = 2, 64  # The start of the next compressed shards is unpacked on other cores.
+_SHARDS_AHEAD, _READS_AHEAD = 2, 16  # The start of the next compressed shards is unpacked on other cores.
+_SHARDS_MIXED = 4
 
 
-@dataclass(frozen=True)
-class Shards:
-    """Calling this yields the records of all shards, as tables of about `TABLE_BYTES`."""
+class SequentialShards:
+    """Calling this yields the records of all shards, as tables of about `TABLE_BYTES`.
 
-    files: Files  # Those without a size are commands and pipes.
-    options: Options
+    Among `files`, those without a size are commands and pipes.
+    """
 
-    def __call__(self) -> Iterator[Table]:
+    def __init__(self, files: Files, options: Options) -> None:
+        self.files, self.options = files, options
+        self._facts: dict[str, Any] | None = None  # Of the first table of the first shard, in any order.
+
+    def __call__(self, key: np.uint64 | None = None) -> Iterator[Table]:
+        """With a `key`, the shards come in random order, and several take turns."""
         held, lost = None, Counter[str]()  # A table waits for the next, to count what is lost in between.
-        for table in self._tables():
+        for table in self._tables(key):
             if held is not None and len(table):
                 yield replace(held, left_out=lost)
                 lost = Counter()
@@ -47,14 +53,43 @@ class Shards:
         if held is not None:
             yield replace(held, left_out=lost)
 
-    def _tables(self) -> Iterator[Table]:
-        earlier = None
-        with closing(self._contents()) as contents:
-            for name, content in zip(self.files.paths, contents, strict=True):
-                for files, members, damage in _blocks(name, content, self.options.last_dot):
-                    index = index_of(files, members, damage, self.options, earlier)
-                    earlier = earlier or (index.facts if len(index.ids) else None)
+    def _tables(self, key: np.uint64 | None) -> Generator[Table, None, None]:
+        count = len(self.files)
+        shuffled = key is not None and count > 1
+        if shuffled and self._facts is None:
+            with closing(self._tables(None)) as tables:
+                next(filter(len, tables), None)
+        order = permutation(count, key).tolist() if key is not None else range(count)
+        with closing(
+            map_on_threads(self._started, order, _SHARDS_AHEAD, ahead=_SHARDS_AHEAD, name="stoker-unpack")
+        ) as waiting:
+            turns = deque(itertools.islice(waiting, _SHARDS_MIXED if shuffled else 1))
+            try:
+                while turns:
+                    if (table := next(turns[0], None)) is None:
+                        turns.popleft()
+                        turns.extend(itertools.islice(waiting, 1))
+                    else:
+                        yield table
+                        turns.rotate(-1)
+            finally:
+                for shard in turns:
+                    shard.close()
+
+    def _started(self, shard: int) -> Generator[Table, None, None]:
+        """Return the tables of a shard, whose start is unpacked at once. A command starts only in its turn."""
+        content = self._unpacked(shard)
+        start = deque(itertools.islice(content, _READS_AHEAD if self.files.sizes[shard] >= 0 else 0))
+
+        def tables() -> Generator[Table, None, None]:
+            with closing(content):
+                whole = itertools.chain((start.popleft() for _ in range(len(start))), content)
+                for files, members, damage in _pieces(self.files.paths[shard], whole, self.options.last_dot):
+                    index = index_of(files, members, damage, self.options, self._facts)
+                    self._facts = self._facts or (index.facts if len(index.ids) else None)
                     yield table_of_index(index, self.options)
+
+        return tables()
 
     def spool(self) -> Table:
         """Return all records as one table."""
@@ -62,54 +97,21 @@ class Shards:
         members, damage = scanning.scan(files, self.options.last_dot)
         return table_of_index(index_of(files, in_records(members), damage, self.options), self.options)
 
-    def _contents(self) -> Generator[Iterator[bytes], None, None]:
-        """Yield the unpacked bytes of each shard."""
-        ahead: deque[tuple[Future[list[bytes]] | None, Generator[bytes, None, None]]] = deque()
-        waiting, stopped = iter(range(1, len(self.files))), False
-
-        def start_of(content: Iterator[bytes]) -> list[bytes]:
-            return list(itertools.takewhile(lambda _: not stopped, itertools.islice(content, _READS_AHEAD)))
-
-        def look_ahead() -> None:
-            for i in itertools.islice(waiting, _SHARDS_AHEAD - len(ahead)):
-                content = self._unpacked(i)
-                early = self.files.sizes[i] >= 0  # A command starts only in its turn.
-                ahead.append((pool.submit(start_of, content) if early else None, content))
-
-        pool, current = ThreadPoolExecutor(_SHARDS_AHEAD, "stoker-unpack"), self._unpacked(0)
-        try:
-            look_ahead()
-            yield current
-            while ahead:
-                start = deque(ahead[0][0].result() if ahead[0][0] else ())
-                _, current = ahead.popleft()
-                look_ahead()
-                yield itertools.chain((start.popleft() for _ in range(len(start))), current)
-        finally:
-            stopped = True
-            pool.shutdown(wait=False, cancel_futures=True)
-            current.close()
-
     def _unpacked(self, shard: int) -> Generator[bytes, None, None]:
         name = self.files.paths[shard]
         with ExitStack() as stack:
             if self.files.sizes[shard] >= 0:
-                blocks = blocks_of_file(self.files, shard, _READ_BYTES)
+                blocks = blocks_of_file(self.files, shard, READ_BYTES)
             else:
                 if is_command(name):
                     stream: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
                 else:
                     stream = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-                blocks = blocks_of_stream(stream, _READ_BYTES)
-            first = next(blocks, b"")
-            whole, new = itertools.chain([first], blocks), unpacker_for(first)
-            # If damage is forgiven here, the scan counts it, as a tar that is cut short.
-            yield from (
-                unpacked(name, whole, new, 2 * _READ_BYTES, forgive=self.options.skip) if new else whole
-            )
+                blocks = blocks_of_stream(stream, READ_BYTES)
+            yield from tar_in(name, blocks, self.options.skip)
 
 
-def _blocks(
+def _pieces(
     name: str, content: Iterator[bytes], last_dot: bool
 ) -> Iterator[tuple[Files, scanning.Members, Sequence[FormatError]]]:
     """Cut a tar between records. Yield each piece, its members, and for the last one any damage."""
@@ -123,7 +125,7 @@ def _blocks(
         data, tars = np.concatenate(parts), scanning.new_tars(1)
         del parts
         tars[0, c.STATE] = state
-        found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, False)
+        found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, keep=False)
         members, position = in_records(found), int(tars[0, c.POSITION])
         files = Files.in_memory(f"{name} (counting from its unpacked byte {base})" if base else name, data)
         if size < wanted or tars[0, c.STATE] > c.AT_END:
@@ -141,7 +143,7 @@ def _blocks(
         data, base = data[cut:], base + cut
         if len(data) > MOST_RECORD_BYTES:
             problem = (
-                f"a record is above {MOST_RECORD_BYTES:,} bytes, the limit of a stream. Unpack the shard."
+                f"a record is above {MOST_RECORD_BYTES:,} bytes, the limit for a pipe. Unpack the shard."
             )
             raise FormatError(problem, file=name, byte=base)
         wanted = min(max(TABLE_BYTES, 2 * len(data)), MOST_RECORD_BYTES + TABLE_BYTES)

@@ -1,6 +1,8 @@
 """`read_webdataset`."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -9,16 +11,18 @@ from stoker.core.checks import check_choice
 from stoker.core.pixels import ColorMode
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.formats.fields import Decoder
+from stoker.formats.webdataset.compressed import any_compressed, index_compressed, unpacked_shards
 from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.names import is_command, shard_names
 from stoker.formats.webdataset.records import Options, in_records, index_of, table_of_index
 from stoker.formats.webdataset.scanning import scan
-from stoker.formats.webdataset.sequential import Shards
+from stoker.formats.webdataset.sequential import SequentialShards
 from stoker.io.files import Files, PathLike
 from stoker.io.index import Index, cached_index
-from stoker.io.sequential import MAGIC_BYTES, is_single_use, unpacker_for
+from stoker.io.sequential import is_single_use
 from stoker.source.base import Indexed, Source
 from stoker.source.sequential import SequentialSource
+from stoker.source.table import Table
 
 
 def read_webdataset(
@@ -47,9 +51,14 @@ def read_webdataset(
         if not callable(way):
             check_choice("decode", way, KINDS)
     pick_of(channel)
-    last_dot, skip = split == "last", on_error == "skip"
     options = Options(
-        _choices(fields), dict(decode or {}), last_dot, channel, color, bool(allow_pickle), skip
+        _choices(fields),
+        dict(decode or {}),
+        last_dot=split == "last",
+        channel=channel,
+        color=color,
+        allow_pickle=bool(allow_pickle),
+        skip=on_error == "skip",
     )
     names = shard_names(shards)
     files = Files.open(names)
@@ -57,17 +66,30 @@ def read_webdataset(
     for i in unsized:
         if not (is_command(names[i]) or is_single_use(names[i])):
             raise files.fault(i, 0, 0)
-    if unsized or _any_compressed(files):
-        in_order, once = Shards(files, options), any(is_single_use(names[i]) for i in unsized)
+    if unsized:
+        once, pipes = any(is_single_use(names[i]) for i in unsized), SequentialShards(files, options)
         return SequentialSource(
-            "the shards", in_order, in_order.spool, once=once, reads=files, commands=bool(unsized)
+            "the shards", pipes, pipes.spool, once=once, shuffles=not once, reads=files, commands=True
         )
+    if any_compressed(files):
+        whole = partial(_table, files, options, compressed=True)
+        return SequentialSource(
+            "the shards", SequentialShards(files, options), whole, shuffles=True, reads=files
+        )
+    return Indexed(_table(files, options, compressed=False), reads=files)
 
+
+def _table(files: Files, options: Options, *, compressed: bool) -> Table:
     def build() -> Index:
-        members, damage = scan(files, last_dot)
+        if compressed:
+            return index_compressed(files, options)
+        members, damage = scan(files, options.last_dot)
         return index_of(files, in_records(members), damage, options)
 
-    return Indexed(table_of_index(cached_index(options.key(), files, build), options), reads=files)
+    index = cached_index(options.key(), files, build)
+    if compressed:
+        index = replace(index, files=unpacked_shards(index.files, index.arrays["unpacked sizes"], options))
+    return table_of_index(index, options)
 
 
 def _choices(fields: Iterable[str] | Mapping[str, str] | None) -> dict[str, list[str]] | None:
@@ -80,9 +102,3 @@ def _choices(fields: Iterable[str] | Mapping[str, str] | None) -> dict[str, list
     if not fields:
         raise ValueError("fields must name at least one field")
     return {name: field.lower().split(";") for name, field in fields.items()}
-
-
-def _any_compressed(files: Files) -> bool:
-    everyone = np.arange(len(files))
-    data, bounds = files.read(everyone, np.zeros_like(everyone), np.minimum(files.sizes, MAGIC_BYTES))
-    return any(unpacker_for(start.tobytes()) for start in np.split(data, bounds[1:-1]))
