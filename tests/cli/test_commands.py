@@ -119,7 +119,6 @@ def test_formats_are_told_by_name_or_content(stoker, tmp_path):
         (["inspect", "scp:feats.ark"], "this is an archive"),
         (["inspect", "cbf:feats.ark"], "feats.ark"),
         (["inspect", "feats.ark", "--key", "x"], "no record has the id 'x'"),
-        (["inspect", "feats.ark", "--plot", "x.png"], "draws egs and images"),
         (["bench", "feats.ark", "ali.ark"], "have no partner"),
         (["bench", "feats.ark", "--max-frames", 20], "'utt2' has 40 frames"),
         (["bench", "feats.ark", "--frames", 2, "--size", 2], "choose one of"),
@@ -245,3 +244,65 @@ def test_check_shows_no_password(stoker, tmp_path, capsys):
         assert stoker("check", f"{web.url}/feats.ark".replace("://", "://me:secret@"), "ali.ark") == 1
     said = capsys.readouterr().out
     assert "missing partner: 'utt3'" in said and "secret" not in said
+
+
+def write_speech(folder):
+    import soundfile
+
+    lines = []
+    for i, rate in enumerate([8000, 16000, 16000]):
+        soundfile.write(folder / f"{i}.flac", np.sin(np.arange(rate * (i + 1)) / 9) / 2, rate)
+        lines.append({"audio_filepath": f"{i}.flac", "text": "$a$ b", "speaker": f"s{i % 2}"})
+    (folder / "all.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def test_inspect_shows_hours_rates_and_speakers(stoker, tmp_path):
+    write_speech(tmp_path)
+    stoker("convert", "all.jsonl", "parquet:out")
+    for source in ("all.jsonl", "out", "out/data.parquet"):
+        text = stoker("inspect", source)
+        assert "8000 Hz (1), 16000 Hz (2)" in text and "(0.00 h, or 6.0 s)" in text and "2 speakers" in text
+        assert "no problems" in stoker("check", source)
+    assert list(json.loads(stoker("inspect", "out", "--json", "--column=text"))["streams"]) == ["text"]
+
+
+def test_a_record_is_drawn_after_the_transforms_of_a_script(stoker, tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    write_speech(tmp_path)
+    (tmp_path / "train.py").write_text(
+        "import stoker as st; from stoker.transforms import Fbank, Resample\n"
+        "def corpus(): return st.read_audio('all.jsonl').transform(audio=[Resample(8000), Fbank(23)])"
+    )
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    stoker("inspect", "all.jsonl", "--plot=wave.png")
+    stoker("inspect", "python:train.py:corpus", "--key=1", "--plot=feats.png")
+    wave, feats = (figure.axes[0] for figure in figures)
+    assert wave.get_xlim() == (0, 1) and wave.lines[0].get_ydata().max() == pytest.approx(0.5, abs=0.01)
+    assert feats.images[0].get_array().shape == (23, 198) and (tmp_path / "feats.png").stat().st_size
+    assert "no source" in stoker("inspect", "python:train.py:nothing")
+
+
+def test_compile(stoker, monkeypatch):
+    monkeypatch.setattr("stoker.core.compiling.compile_kernels", lambda: 7)
+    assert stoker("compile") == "7 kernels are ready\n"
+
+
+def test_another_package_adds_a_format(tmp_path):
+    (info := tmp_path / "lines-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: lines\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[stoker.formats]\nmy-lines = my_lines:FORMAT\n")
+    (tmp_path / "my_lines.py").write_text(
+        "import stoker; from stoker.formats.registry import Format; from stoker.formats.writing import Writer\n"
+        "FORMAT = Format('my_lines:read', name='[.]lines', writer='my_lines:Lines', ending='.lines')\n"
+        "def read(path): return stoker.from_arrays(text=open(path).read().split())\n"
+        "class Lines(Writer):\n"
+        "    name, holds = 'lines', classmethod(lambda cls, stream: stream.kind == 'text')\n"
+        "    def encode(self, portion): return ' '.join(portion.values('text')).upper().encode()\n"
+    )
+    (tmp_path / "a.lines").write_text("x y")
+    program = "import stoker, stoker.cli; assert len(stoker.read_my_lines('a.lines')) == 2; stoker.cli.main()"
+    subprocess.run([sys.executable, "-c", program, "convert", "a.lines", "b.lines"], cwd=tmp_path, check=True)
+    assert (tmp_path / "b.lines").read_text() == "X Y"

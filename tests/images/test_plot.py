@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 
 import stoker as st
-from stoker.cli.plot_images import plot_images
+from stoker.cli.plotting import plot_images
 from stoker.transforms import Normalize, Transpose
 
 

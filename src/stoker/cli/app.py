@@ -12,8 +12,9 @@ import typer
 from typer import Argument, Option
 
 import stoker
-from stoker.cli.options import AllowCommands, Jobs, PdfsFrom, Scheduler, Section, Sources, States
+from stoker.cli.options import Jobs, Opening, Scheduler, Sources, reads_sources
 from stoker.core.errors import StokerError
+from stoker.formats.registry import BUILT_IN
 
 app = typer.Typer(
     add_completion=False,
@@ -46,27 +47,28 @@ def demo() -> None:
 
 
 @app.command()
+@reads_sources
 def inspect(
     sources: Sources,
+    opening: Opening,
     key: Annotated[str | None, Option(metavar="ID", help="Show this record.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, for scripts.")] = False,
-    plot: Annotated[str | None, Option(metavar="FILE", help="Draw an eg, or a grid of images.")] = None,
-    pdfs_from: PdfsFrom = None,
-    states: States = None,
-    section: Section = None,
-    allow_commands: AllowCommands = False,
+    plot: Annotated[
+        str | None, Option(metavar="FILE", help="Draw a record, an eg, or a grid of images.")
+    ] = None,
 ) -> None:
-    """Show streams, shapes, counts and lengths, or explain egs."""
+    """Show streams, counts, hours, rates and speakers, or explain egs."""
     from stoker.cli.inspect import inspect_sources
-    from stoker.cli.sources import Opening
 
-    facts, words = inspect_sources(sources, Opening(pdfs_from, states, section, allow_commands), key, plot)
+    facts, words = inspect_sources(sources, opening, key, plot)
     print(json.dumps(facts, indent=2) if as_json else words)
 
 
 @app.command()
+@reads_sources
 def bench(
     sources: Sources,
+    opening: Opening,
     max_frames: Annotated[
         int | None, Option(min=1, metavar="N", help="Buckets of at most N padded frames.")
     ] = None,
@@ -82,22 +84,15 @@ def bench(
     threads: Annotated[
         int | None, Option(min=0, metavar="N", help="Reading threads; by default one for each core.")
     ] = None,
-    pdfs_from: PdfsFrom = None,
-    states: States = None,
-    section: Section = None,
-    allow_commands: AllowCommands = False,
 ) -> None:
     """Read one epoch and print its statistics."""
     from stoker.cli.bench import batchable, choose_packer, read_epoch
-    from stoker.cli.sources import Opened, Opening, joined
+    from stoker.cli.sources import Opened, joined
 
-    opened = [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
+    opened = [Opened(source, opening) for source in sources]
     source = batchable(joined(opened))
-    if (
-        opened[0].format == "cntk"
-        and (config := opened[0].config)
-        and not (max_frames or size or frames or truncate)
-    ):
+    if opened[0].format == "cntk" and not (max_frames or size or frames or truncate):
+        config = opened[0].config.settings
         frames, truncate = 256 if config.frame_mode else None, config.truncation_length or None
     packer = choose_packer(source, max_frames, size, frames, truncate)
     reader = stoker.Reader(
@@ -107,54 +102,48 @@ def bench(
 
 
 @app.command()
-def check(
-    sources: Sources,
-    pdfs_from: PdfsFrom = None,
-    states: States = None,
-    section: Section = None,
-    allow_commands: AllowCommands = False,
-) -> None:
+@reads_sources
+def check(sources: Sources, opening: Opening) -> None:
     """Read everything, and list bad records, NaNs, duplicate ids, unequal lengths and missing partners."""
     from stoker.cli.check import check_sources
-    from stoker.cli.sources import Opening
 
-    raise typer.Exit(1 if check_sources(sources, Opening(pdfs_from, states, section, allow_commands)) else 0)
+    raise typer.Exit(1 if check_sources(sources, opening) else 0)
 
 
 @app.command()
+@reads_sources
 def index(
     sources: Sources,
+    opening: Opening,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
-    pdfs_from: PdfsFrom = None,
-    states: States = None,
-    section: Section = None,
-    allow_commands: AllowCommands = False,
 ) -> None:
     """Build and cache the index of each source, so that training starts at once."""
-    from stoker.cli.sources import Opened, Opening
+    from stoker.cli.sources import Opened
     from stoker.core.urls import redact
     from stoker.source.base import table_of
 
     with stoker.indexing(jobs=jobs, scheduler=scheduler):
         for source in sources:
-            opened = Opened(source, Opening(pdfs_from, states, section, allow_commands))
+            opened = Opened(source, opening)
             table = table_of(opened.source)
             unreadable = f", {len(table.faults):,} of them unreadable" * bool(table.faults)
             print(f"{redact(source)}: {len(table):,} records{unreadable}")
 
 
 @app.command()
+@reads_sources
 def convert(
     sources: Sources,
     destination: Annotated[
         str,
         Argument(
             metavar="DEST",
-            help="A file ending in .ark, .htk, .ctf, .cbf or .tar, a Kaldi wspecifier, or FORMAT:FOLDER "
-            "(kaldi, htk, ctf, cbf, webdataset).",
+            help="A file ending in .ark, .htk, .ctf, .cbf, .tar or .parquet, a Kaldi wspecifier, or "
+            f"FORMAT:FOLDER ({', '.join(name for name, row in BUILT_IN.items() if row.writer)}).",
         ),
     ],
+    opening: Opening,
     stream: Annotated[
         list[str] | None, Option(metavar="NAME", help="Write only this stream; repeatable.")
     ] = None,
@@ -166,18 +155,12 @@ def convert(
     ] = False,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
-    pdfs_from: PdfsFrom = None,
-    states: States = None,
-    section: Section = None,
-    allow_commands: AllowCommands = False,
 ) -> None:
-    """Write sources as Kaldi tables, HTK, CTF, CBF or WebDataset shards."""
-    from stoker.cli.sources import Opened, Opening, joined
+    """Write sources as Kaldi tables, HTK, CTF, CBF, WebDataset shards, Parquet or Shar."""
+    from stoker.cli.sources import Opened, joined
 
     with stoker.indexing(jobs=jobs, scheduler=scheduler) as executor:
-        source = joined(
-            [Opened(source, Opening(pdfs_from, states, section, allow_commands)) for source in sources]
-        )
+        source = joined([Opened(source, opening) for source in sources])
         files = stoker.convert(
             source,
             destination,
@@ -192,6 +175,14 @@ def convert(
         f"Wrote {', '.join(files[:4])}" + (f" and {len(files) - 4} more" if len(files) > 4 else ""),
         file=sys.stderr,
     )
+
+
+@app.command("compile")
+def compile_() -> None:
+    """Compile every kernel now, as for a container image, so that no first run waits."""
+    from stoker.core.compiling import compile_kernels
+
+    print(f"{compile_kernels():,} kernels are ready")
 
 
 @app.command(
@@ -222,7 +213,7 @@ def run() -> None:
     except BrokenPipeError:  # As under `| head`. Python flushes once more at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
-    except (StokerError, ValueError, OSError, ModuleNotFoundError) as error:
+    except (StokerError, ValueError, OSError, ImportError) as error:
         if os.environ.get("STOKER_TRACEBACK"):
             raise
         if isinstance(error, OSError) and error.filename and error.strerror:

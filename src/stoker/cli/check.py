@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from stoker.cli.sources import Opened, Opening
+from stoker.cli.options import Opening
+from stoker.cli.sources import Opened
 from stoker.core.errors import StokerError
 from stoker.core.urls import redact
 from stoker.jobs.check import Listing, Problem, check_source, compare

@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from stoker.cli import describe
-from stoker.cli.sources import Opened, Opening, joined
+from stoker.cli.options import Opening
+from stoker.cli.sources import Opened, joined
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.urls import redact
@@ -58,21 +59,24 @@ def _inspect(opened: Opened, key: str | None, plot: str | None) -> tuple[dict[st
     if opened.format == "egs":
         from stoker.egs import explaining, plotting
 
-        facts, example = explaining.survey(opened.path, key, allow_commands=opened.opening.allow_commands)
+        facts, example = explaining.survey(
+            opened.path, key, **opened.opening.keywords(("subset", "allow_commands"))
+        )
         if plot:
             plotting.plot(example, plot)
         return {"format": "egs", **facts}, explaining.words(facts)
     facts = describe.facts(tables_of(opened.source, EpochSeed()), key)
     if plot:
-        _plot_images(opened, key, plot)
+        _plot(opened, key, plot)
     return {"format": opened.format, **facts}, describe.words(facts)
 
 
-def _plot_images(opened: Opened, key: str | None, file: str) -> None:
-    from stoker.cli.plot_images import plot_images
+def _plot(opened: Opened, key: str | None, file: str) -> None:
+    from stoker.cli.plotting import plot_images, plot_record
 
-    source = opened.source if key is None else opened.source.filter(ids=[key])
+    source = opened.source
     for name, stream in source.streams.items():
         if stream.kind in ("dense", "integer") and (stream.shape is None or len(stream.shape) == 3):
-            return plot_images(source, name, file, bgr=opened.format == "cntk")
-    raise ValueError(f"--plot draws egs and images, but {redact(opened.path)} has neither")
+            chosen = source if key is None else source.filter(ids=[key])
+            return plot_images(chosen, name, file, bgr=opened.format == "cntk")
+    return plot_record(source, key, file)

@@ -2,23 +2,27 @@
 
 import os
 import re
+import runpy
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from stoker.cli.options import Opening
 from stoker.core.errors import FormatError
 from stoker.core.urls import WEB, protocol
+from stoker.formats.kaldi.egs.folders import is_egs_folder
 from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.codes import KINDS
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
 from stoker.formats.registry import BUILT_IN, format_named, format_names, formats
 from stoker.io.files import expand, open_lists
+from stoker.io.lines import mark_size
 from stoker.source.base import Source
 
 if TYPE_CHECKING:
-    from stoker.cntk import config
+    from stoker.cntk.config import ConfiguredReader
 
 _NO_CORPUS = {
     rb"\Z": "the file is empty. Check the step that wrote it.",
@@ -27,16 +31,6 @@ _NO_CORPUS = {
     rb"PK\x03\x04": "this is a zip file. Name a map file that lists its images, or unpack it.",
     rb"<\?xml": "this is XML, which holds no records.",
 }
-
-
-@dataclass(frozen=True)
-class Opening:
-    """The options that say how sources are read."""
-
-    pdfs_from: str | None = None
-    states: str | None = None
-    section: str | None = None
-    allow_commands: bool = False
 
 
 class Opened:
@@ -60,16 +54,16 @@ class Opened:
                 vars(self).pop("source", None)
 
     @cached_property
-    def config(self) -> "config.Opened | None":
-        from stoker.cntk.config import open_config
+    def config(self) -> "ConfiguredReader":
+        from stoker.cntk.config import ConfiguredReader
 
-        return open_config(self.path, self.opening.section) if self.format == "cntk" else None
+        return ConfiguredReader(self.path, self.opening.section, allow_commands=self.opening.allow_commands)
 
     @cached_property
     def source(self) -> Source:
-        if self.format == "cntk" and self.config:
-            return self.config.source
-        return _read(self.format, self.path, self.opening)
+        if self.format == "python":
+            return _from_script(self.path)
+        return self.config.source() if self.format == "cntk" else _read(self.format, self.path, self.opening)
 
 
 def joined(parts: Sequence[Opened], *, drop: bool = False) -> Source:
@@ -97,13 +91,14 @@ def _detect(path: str) -> str:
     if is_specifier(path):
         return "kaldi"
     if os.path.isdir(path):
-        return _detect_folder(path)
+        return "egs" if is_egs_folder(path) else _detect_folder(path)
     bare = path.partition("?")[0] if protocol(path) in WEB else path
     for form, row in formats():
         if row.name and re.search(f"(?i)({row.name})$", bare):
             return form
     first = expand(path)[0]
-    head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip()
+    head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes()
+    head = head[mark_size(head, first) :].lstrip()
     for start, problem in _NO_CORPUS.items():
         if re.match(start, head):
             raise FormatError(problem, file=first)
@@ -127,19 +122,30 @@ def _detect_folder(folder: str) -> str:
             if applies and any(re.fullmatch(f"(?is){row.entry}", name) for name in names):
                 return form
     problem = (
-        "this folder is no Kaldi data or egs directory, and has no images or audio. "
-        "Name files in it, as in 'FOLDER/*.tar'."
+        "this folder is no Kaldi data or egs directory, and has no shards, Parquet, images or audio. "
+        "Name files in it, as in 'FOLDER/*.ark'."
     )
     raise FormatError(problem, file=folder)
+
+
+def _from_script(argument: str) -> Source:
+    """Return the source that `SCRIPT:NAME` names, or that the function of that name returns."""
+    script, _, name = argument.rpartition(":")
+    if not script:
+        raise ValueError("name a script and a source or function in it, as in python:train.py:corpus")
+    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
+    found = runpy.run_path(script).get(name)
+    source = found() if callable(found) else found
+    if not isinstance(source, Source):
+        raise ValueError(f"{script} has no source, nor a function that returns one, called {name!r}")
+    return source
 
 
 def _read(form: str, path: str, opening: Opening) -> Source:
     kind, row = (form, BUILT_IN["kaldi"]) if form in KINDS else (None, format_named(form))
     if row is None or row.reader is None:
         raise ValueError(f"{form} can only be written")
-    read: Callable[..., Source] = partial(
-        row.load("reader"), path, **{name: getattr(opening, name) for name in row.options}
-    )
+    read: Callable[..., Source] = partial(row.load("reader"), path, **opening.keywords(row.options))
     if row is BUILT_IN["kaldi"]:
         source = read(kind=kind)
         stream = source.streams["data"] if opening.pdfs_from else None

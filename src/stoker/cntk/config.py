@@ -120,13 +120,6 @@ class ConfiguredReader:
         return opened + [speech.kaldi_labels(block, self._allow_commands) for block in labels]
 
 
-def open_config(path: str, section: str | None = None) -> Any:
-    from types import SimpleNamespace
-
-    reader = ConfiguredReader(path, section)
-    return SimpleNamespace(source=reader.source(), **vars(reader.settings))
-
-
 def _find_reader(top: Options, section: str | None) -> Options:
     top.check_syntax()
     if section is None and top.owns("reader"):

@@ -36,12 +36,16 @@ _COMMANDS = ("allow_commands",)
 
 # The first row that fits a path is taken.
 BUILT_IN = {
-    "cntk": Format(name=r"\.(cntk|config)"),  # Only the command line reads a config as a source.
-    "kaldi-dir": Format("stoker.corpora.kaldi_dir:read_kaldi_dir", _COMMANDS, entry=r"(feats|wav)\.scp"),
-    "egs": Format("stoker.formats.kaldi.egs.source:read_egs", _COMMANDS, entry=r"c?egs\.(\d+\.)?(ark|scp)"),
+    "cntk": Format(name=r"\.(cntk|config)"),  # Only the command line reads a config,
+    "python": Format(),  # or a script.
+    "kaldi-dir": Format(
+        "stoker.corpora.kaldi_dir:read_kaldi_dir", (*_COMMANDS, "channel"), entry=r"(feats|wav)\.scp"
+    ),
+    "egs": Format("stoker.formats.kaldi.egs.source:read_egs", (*_COMMANDS, "subset")),
     "lhotse": Format("stoker.corpora.lhotse:read_lhotse"),
     "parquet": Format(
         "stoker.corpora.parquet:read_parquet",
+        ("columns", "channel"),
         name=r"\.(parquet|arrow)",
         content=rb"PAR1|ARROW1",
         entry=r"[^.].*\.(parquet|arrow)",
@@ -58,6 +62,7 @@ BUILT_IN = {
     "mlf": Format("stoker.formats.htk:read_mlf", ("states",), content=rb"#!MLF!#"),
     "webdataset": Format(
         "stoker.formats.webdataset:read_webdataset",
+        ("channel",),
         name=r"\.(tar|tgz|tar\.\w+)|^pipe:.*",
         content=rb"(?s:.{257})ustar",
         writer="stoker.formats.webdataset.writer:TarWriter",

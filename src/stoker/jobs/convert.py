@@ -85,7 +85,7 @@ def convert(
 
 
 def _chosen(table: Table, names: Sequence[str] | None) -> Table:
-    return table if names is None else replace(table, columns={name: table.column(name) for name in names})
+    return table if names is None else table.select(names)
 
 
 def _checked(table: Table, target: Destination) -> Table:
