@@ -115,7 +115,7 @@ def _initial_probabilities(graph: FlatGraphs, path: str) -> Array:
         for _ in range(_WARM_UP_STEPS):
             mean += current / _WARM_UP_STEPS
             current = np.bincount(graph.targets, current[graph.sources] * weights, states)
-            current /= current.sum()
+            current = current / current.sum()
     if not np.isfinite(mean).all():
         raise FormatError("the graph's paths end, or its costs are out of range. Is it a den.fst?", file=path)
     return mean

@@ -55,7 +55,7 @@ def loss(
     )
     if l2_regularize:
         values = values - l2_regularize / 2 * outputs.square().sum((1, 2))
-    if xent_outputs is not None:
+    if xent_outputs is not None and posteriors is not None:
         logs = _prepared("xent_outputs", xent_outputs, supervision).log_softmax(2)
         values = values + xent_regularize * (logs * posteriors).sum((1, 2))
     if weights is not None:
@@ -78,7 +78,8 @@ def _prepared(name: str, outputs: Tensor, supervision: Supervision) -> Tensor:
             "i * subsampling, and each language has its own pdfs."
         )
     outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
-    prepared: Tensor = _Limited.apply(outputs, torch.as_tensor(supervision.deriv_weights).to(outputs))
+    weights = torch.as_tensor(supervision.deriv_weights).to(outputs)
+    prepared: Tensor = _Limited.apply(outputs, weights)  # type: ignore[no-untyped-call]
     return prepared
 
 
@@ -111,7 +112,7 @@ def _compare(
     values -= forward_backward(denominator, scores, leaky_hmm, gradient if outputs.requires_grad else None)
     values.masked_fill_(lost, _WITHOUT_PATH * scores.shape[1])
     if outputs.requires_grad:
-        values = _WithGradient.apply(outputs, values, gradient)
+        values = _WithGradient.apply(outputs, values, gradient)  # type: ignore[no-untyped-call]
     return torch.where(lost, values.detach(), values), posteriors
 
 

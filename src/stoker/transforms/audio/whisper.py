@@ -58,7 +58,9 @@ class WhisperMel(Transform):
         if column.lengths is not None and column.lengths.max(initial=0) > _SAMPLES:
             longest = int(column.lengths.argmax())
             with suppress(FormatError):  # Only reading tells whether a function has cut it.
-                size = column.lengths[longest] if column.exact else len(scope.table.value(scope.name, longest))
+                size = (
+                    column.lengths[longest] if column.exact else len(scope.table.value(scope.name, longest))
+                )
                 if size > _SAMPLES:
                     raise StokerError(f"record {ids[longest]!r} can last {size / _RATE:g} s, but {_TOO_LONG}")
         return _WhisperColumn(column, len(ids), self.bins)
@@ -66,7 +68,8 @@ class WhisperMel(Transform):
 
 def _hertz(mels: Array) -> Array:
     """Return the frequencies at points of Slaney's scale, which is linear up to 15 mels, or 1 kHz."""
-    return np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
+    hertz: Array = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
+    return hertz
 
 
 @functools.cache
