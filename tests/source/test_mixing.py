@@ -5,10 +5,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as some
 
 import stoker as st
+from stoker.core.seeds import EpochSeed
+from stoker.source.base import bounding_table, table_of
 from tests.audio.making import write
 
 
@@ -70,6 +73,65 @@ def test_records_take_turns_evenly(size, quota, seed, varying):
         assert sum(counts) == epochs * quota and max(counts) - min(counts) <= 1
 
 
+def epochs_of(source, count, **options):
+    tables = [table_of(source, EpochSeed(1, number, **options)) for number in range(count)]
+    return [list(zip(table.corpus, map(int, table.ids), strict=True)) for table in tables]
+
+
+def flat(size):
+    return st.from_arrays(x=np.zeros((size, 2), np.float32))
+
+
+@given(some.integers(1, 40), some.integers(1, 90), some.booleans())
+def test_an_epoch_has_each_record_about_equally_often(size, quota, in_runs):
+    seen = Counter()
+    for records in epochs_of(st.mix({"a": corpus(size)}, epoch_records=quota), 12, in_runs=in_runs):
+        seen.update(records)
+        for counts in (Counter(records), seen):
+            assert np.ptp([counts["a", i] for i in range(size)]) <= 1
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("quota", [200, 700, 1600])
+def test_a_sample_looks_like_a_random_one(nested, quota):
+    part = st.mix({"b": flat(2000)}, epoch_records=1000) if nested else flat(2000)
+    samples = [[i for _, i in records] for records in epochs_of(st.mix({"a": part}, epoch_records=quota), 30)]
+    for classes in (np.arange(2000) % 10, np.arange(2000) % 4, np.arange(2000) // 200):
+        tests = [scipy.stats.chisquare(np.bincount(classes[s], minlength=classes.max() + 1)) for s in samples]
+        assert min(test.pvalue for test in tests) > 1e-4
+    overlaps = [len(set(a) & set(b)) / quota for a, b in itertools.combinations(samples, 2)]
+    assert max(overlaps) < quota / 2000 + 0.15 + 0.1 * nested  # No epoch comes back.
+
+
+def test_records_take_turns_at_any_nesting():
+    inner = st.mix({"a": corpus(90), "b": corpus(30)}, weights={"a": 1, "b": 1}, epoch_records=40)
+    middle = st.mix(
+        {"inner": inner.transform(x=noise), "c": corpus(50)}, weights={"inner": 3, "c": 1}, epoch_records=32
+    )
+    samples = epochs_of(st.mix({"middle": middle}, epoch_records=12), 200)
+    seen = Counter(record for records in samples for record in records)
+    for name, size, total in [
+        ("middle/inner/a", 90, 900),
+        ("middle/inner/b", 30, 900),
+        ("middle/c", 50, 600),
+    ]:
+        assert {seen[name, i] for i in range(size)} == {total // size}
+    assert all(2 <= Counter(name for name, _ in records)["middle/c"] <= 4 for records in samples)
+
+
+def test_by_blocks_runs_of_neighbours_take_turns():
+    for records in epochs_of(st.mix({"a": corpus(5000)}, epoch_records=1000), 7, in_runs=True):
+        assert 4 <= np.count_nonzero(np.diff([i for _, i in records]) > 1) <= 12
+
+
+def test_the_bounding_table_has_every_record_at_its_longest():
+    part = st.from_arrays(x=[np.zeros(n, np.float32) for n in range(90, 190)])
+    source = st.mix({"a": part.transform(x=st.transforms.SpeedPerturb())}, epoch_records=3)
+    assert bounding_table(source).counted()[1].tolist() == [int(n / 0.9 + 0.5) for n in range(90, 190)]
+    shorter = bounding_table(source.filter(max_frames=185))
+    assert (len(shorter), shorter.counted()[1].max()) == (100, 185)
+
+
 def test_steps_stay_the_same_or_nearly():
     parts = {"a": corpus(1500, longest=300), "b": corpus(230, longest=80)}
 
@@ -100,7 +162,7 @@ def test_repeats_and_equal_ids_get_their_own_augmentation(where):
     reader = st.Reader(source.transform(x=noise) if where == "after" else source, st.Sequences(5), threads=0)
     values = [value for _ in range(2) for batch in reader for value in batch["x"].data[:, 0, 0]]
     assert len(set(values)) == len(values) == 56
-    assert len(calls) < 28
+    assert len(calls) < 20
 
 
 @pytest.mark.parametrize("packer", [st.Sequences(4), st.Buckets(max_frames=120), st.Frames(50)])

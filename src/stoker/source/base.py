@@ -13,6 +13,7 @@ from stoker.core.checks import check_choice
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.source import fields, filtering
+from stoker.source.alignment import Streams
 from stoker.source.cache import Steady, caches, steady
 from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
@@ -150,7 +151,7 @@ class Source:
 
     def select(self, *names: str | Sequence[str]) -> "Source":
         """Return the source with only these streams, in this order."""
-        if not (chosen := [name for item in names for name in _names(item) or ()]):
+        if not (chosen := [name for item in names for name in ([item] if isinstance(item, str) else item)]):
             raise ValueError("name at least one stream to keep")
         return Derived(partial(fields.selected, chosen), self, Traits())
 
@@ -199,14 +200,14 @@ class Source:
         seconds: float | None = None,
         short: Short = "pad",
         by: str | None = None,
-        streams: str | Sequence[str] | None = None,
+        streams: Streams = None,
     ) -> "Source":
         """Return a window of each record, at a uniform offset that is new in each epoch. Only it is read.
 
         `frames` counts stream `by`. The same span is cut from `streams`: by default from all whose frames run
-        alongside, at any rate. A record that is too short is padded, repeated, or kept as it is.
+        alongside, at any rate. A dict gives rates that are not known. A record that is too short is padded, repeated, or kept as it is.
         """
-        cropper = Cropper(frames, seconds, short=short, by=by, streams=_names(streams))
+        cropper = Cropper(frames, seconds, short=short, by=by, streams=streams)
         return Derived(cropper, self, Traits(Varies.VALUES))
 
     def select_frames(self, by: str, *, streams: str | Sequence[str] | None = None) -> "Source":
@@ -217,7 +218,7 @@ class Source:
         """
         # Whatever is random before this may have made `by`.
         varies = Varies.LENGTHS | Varies.RECORDS if self._traits.varies else Varies.NOTHING
-        return Derived(FrameSelector(by, _names(streams)), self, Traits(varies))
+        return Derived(FrameSelector(by, streams), self, Traits(varies))
 
     def chunks(
         self,
@@ -296,10 +297,6 @@ class Source:
     @cached_property
     def _own_table(self) -> Table:
         return table_from(*self.index(), self.read)
-
-
-def _names(names: str | Sequence[str] | None) -> Sequence[str] | None:
-    return [names] if isinstance(names, str) else names
 
 
 def _position(table: Table, key: str | int) -> int:

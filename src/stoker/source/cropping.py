@@ -2,10 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from fractions import Fraction
-from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -16,6 +13,7 @@ from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.seeds import EpochSeed, uniform
 from stoker.core.sparse import SparseRows
+from stoker.source.alignment import Alignment, Streams, named
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordError, SparseColumn
 from stoker.source.fields import readable
 from stoker.source.keys import with_own_keys
@@ -28,70 +26,6 @@ log = logging.getLogger("stoker")
 
 Short = Literal["pad", "repeat", "keep"]
 
-_EDGE_FRAMES = 3  # What windows may cost a stream at the ends of a record.
-
-
-class Alignment:
-    """The streams that run alongside stream `by`, and the frames that each has for one of its frames.
-
-    They are `streams`, or else those whose lengths follow its own in most records of the first table.
-    """
-
-    def __init__(self, table: Table, by: str, streams: Sequence[str] | None) -> None:
-        self.by, self.ratios = by, {by: Fraction(1)}
-        known = [name for name, c in table.columns.items() if c.stream.timed and c.lengths is not None]
-        for name in known if streams is None else streams:
-            ratio = self._ratio(table, name)
-            if streams is not None or self._runs_alongside(table, name, ratio):
-                self.ratios[name] = ratio
-        for name in self.ratios:
-            if not (
-                (stream := table.columns[name].stream).timed and (stream.is_array or stream.kind == "sparse")
-            ):
-                raise ValueError(f"{name!r} has no frames to choose from: it is {stream}")
-
-    def _ratio(self, table: Table, name: str) -> Fraction:
-        rate, own = table.columns[self.by].stream.rate, table.column(name).stream.rate
-        if rate and own:
-            return Fraction(own / rate).limit_denominator(1 << 16)
-        frames, counts = (max(int(table.counted(stream)[1].sum()), 1) for stream in (self.by, name))
-        if counts >= frames:
-            return Fraction(round(counts / frames))
-        return Fraction(1, round(frames / counts))
-
-    def _runs_alongside(self, table: Table, name: str, ratio: Fraction) -> bool:
-        if table.columns[name].stream.rate and table.columns[self.by].stream.rate:
-            return True
-        records = readable(table, np.arange(len(table)))
-        counts = table.counted(name)[1][records]
-        if ratio < 0.25 and len(records) and np.ptp(counts) <= 2 * _EDGE_FRAMES:
-            return False  # A few tokens in records of one length are in proportion by chance.
-        return bool(2 * self.misfits(table, name, ratio)[records].sum() < len(records))
-
-    def misfits(self, table: Table, name: str, ratio: Fraction) -> Array:
-        """Tell for each record whether the stream is too long or too short to run alongside."""
-        frames, counts = table.counted(self.by)[1], table.counted(name)[1]
-        if ratio > 1:
-            frames, counts, ratio = counts, frames, 1 / ratio
-        wrong: Array = np.abs(counts - frames * float(ratio)) >= 1 + np.minimum(counts // 20, _EDGE_FRAMES)
-        return wrong
-
-    def faults(self, table: Table, *, exactly: bool = False) -> Faults:
-        """Return the table's bad records, with those whose streams do not line up."""
-        faults, frames = Faults(table.ids).merge(table.faults), table.counted(self.by)[1]
-        for name, ratio in self.ratios.items():
-            counts = table.counted(name)[1]
-            wrong = counts != frames if exactly else self.misfits(table, name, ratio)
-            faults.add(np.flatnonzero(wrong), partial(self._explain, table, name))
-        return faults
-
-    def _explain(self, table: Table, name: str, record: int) -> FormatError:
-        frames, counts = (table.counted(stream)[1][record] for stream in (self.by, name))
-        return FormatError(
-            f"{self.by!r} has {frames} frames and {name!r} has {counts}, so they do not line up. Correct the "
-            "record, or name the streams that run alongside with streams=."
-        )
-
 
 class Cropper:
     """Turns a table into a random window of each record. `Source.random_crop` explains the options."""
@@ -103,7 +37,7 @@ class Cropper:
         *,
         short: Short,
         by: str | None,
-        streams: Sequence[str] | None,
+        streams: Streams,
     ) -> None:
         if (frames is None) == (seconds is None):
             raise ValueError("give the size of the crop either in frames or in seconds")
@@ -117,7 +51,7 @@ class Cropper:
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if self._alignment is None:
-            by = table.counted(self.by or next(iter(self.streams or ()), None))[0]
+            by = table.counted(self.by or next(iter(named(self.streams)), None))[0]
             self._alignment = Alignment(table, by, self.streams)
         ratios, frames = self._alignment.ratios, self._frames(table, self._alignment.by)
         widths = {
@@ -211,7 +145,7 @@ class _SparseCrop(_Crop, SparseColumn):
 class FrameSelector:
     """Turns a table into the frames at which stream `by` is not 0. `Source.select_frames` explains more."""
 
-    def __init__(self, by: str, streams: Sequence[str] | None) -> None:
+    def __init__(self, by: str, streams: Streams) -> None:
         self.by, self.streams = by, streams
         self._alignment: Alignment | None = None
         self._last: tuple[Column, Ints, Faults] | None = None

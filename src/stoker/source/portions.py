@@ -42,9 +42,7 @@ class Portion:
 
     def copies(self, name: str) -> list[Any]:
         """Return each record's value, to keep."""
-        return self.named(
-            name, lambda portion: self.table.columns[name].load(portion.records, portion._memo)
-        )
+        return self.named(name, lambda portion: self.table.columns[name].load(portion.records, portion._memo))
 
     def frames(self, name: str) -> tuple[Array, Ints]:
         """Return the frames of an array stream end to end, and how many each record has."""
