@@ -14,7 +14,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.source import fields, filtering
 from stoker.source.alignment import Streams
-from stoker.source.cache import Steady, caches, steady
+from stoker.source.cache import Cache, Steady, caches, steady
 from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short
@@ -429,26 +429,23 @@ class Derived(Source):
 def _cached(source: Source, max_bytes: float | None) -> Source:
     """Return `source` with a cache after each of its largest parts that is the same in every epoch."""
     found: dict[int, Steady] = {}
-
-    def search(part: Source) -> None:
+    waiting = [source]
+    while waiting:
+        varies = (part := waiting.pop())._traits.varies
         if id(part) in found:
-            return
-        varies = part._traits.varies
+            continue
         if varies in Varies.FUNCTIONS and (known := steady(table_of(part), has_functions=bool(varies))):
             found[id(part)] = known
         else:
-            for inner in part._inputs():
-                search(inner)
-
-    def rebuilt(part: Source) -> Source:
-        if id(part) not in made:
-            return part._with_inputs([rebuilt(inner) for inner in part._inputs()])
-        cached = Derived(made[id(part)], part, Traits())
-        cached._sequential = cached._once = False  # It has been spooled.
-        return cached
-
-    search(source)
+            waiting += part._inputs()
     if not found:
         log.warning("nothing is cached, since reading a record of this source draws random numbers")
-    made = dict(zip(found, caches(list(found.values()), max_bytes), strict=True))
-    return rebuilt(source)
+    return _rebuilt(source, dict(zip(found, caches(list(found.values()), max_bytes), strict=True)))
+
+
+def _rebuilt(source: Source, cache_after: Mapping[int, Cache]) -> Source:
+    if id(source) not in cache_after:
+        return source._with_inputs([_rebuilt(part, cache_after) for part in source._inputs()])
+    cached = Derived(cache_after[id(source)], source, Traits())
+    cached._sequential = cached._once = False  # It has been spooled.
+    return cached

@@ -26,6 +26,10 @@ log = logging.getLogger("stoker")
 
 Short = Literal["pad", "repeat", "keep"]
 
+_MOST_UNREAD_BYTES = (
+    1 << 22
+)  # A minute of audio. Fetching more than this in vain is slower than another request.
+
 
 class Cropper:
     """Turns a table into a random window of each record. `Source.random_crop` explains the options."""
@@ -105,7 +109,8 @@ class _Crop(Computed):
     def _mostly_read(self, records: Ints) -> Ints:
         """Return the records that are worth fetching whole."""
         assert self.lengths is not None
-        return records[4 * self.lengths[records] >= self.sizes[records]] if self.sliceable else records
+        unread = (self.sizes[records] - self.lengths[records]) * self.stream.frame_bytes
+        return records[unread <= _MOST_UNREAD_BYTES]
 
     def warm(self, records: Ints, memo: Memo) -> None:
         self.base.warm(self._mostly_read(records), memo)
