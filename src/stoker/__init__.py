@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from stoker.core.errors import StokerError as StokerError
     from stoker.corpora.audio import read_audio as read_audio
     from stoker.corpora.kaldi_dir import read_kaldi_dir as read_kaldi_dir
+    from stoker.corpora.lhotse import read_lhotse as read_lhotse
     from stoker.corpora.parquet import from_dataset as from_dataset
     from stoker.corpora.parquet import read_parquet as read_parquet
     from stoker.formats.cbf import read_cbf as read_cbf
@@ -61,7 +62,7 @@ _HOMES = {  # The `read_` functions are in the table of formats.
     "mix": "source.mixing",
     "write_kaldi": "jobs.write_kaldi",
 }
-_TO_COME = ("Packed", "read_lhotse")
+_TO_COME = ("Packed",)
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
 

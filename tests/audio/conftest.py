@@ -14,3 +14,6 @@ def fetched(monkeypatch):
 
     monkeypatch.setattr(Files, "read_into", counting)
     return ranges
+
+
+collect_ignore = ["lhotse_cases.py"]  # A program for the peers' Python.

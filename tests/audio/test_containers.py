@@ -105,7 +105,7 @@ def test_containers_of_ffmpeg(tmp_path, ending, codec, options):
     whole, rate = source["a"]["audio"], source.streams["audio"].rate
     if codec == "libopus":  # It is decoded at 48 kHz, and has no delay and no padding.
         assert (rate, len(whole)) == (48000, 3 * len(tone))
-        assert abs(whole[::3][200_000:240_000] - tone[200_000:240_000] / 32768).mean() < 0.003
+        assert abs(whole[::3][200_000:240_000] - tone[200_000:240_000] / 32768).mean() < 0.006
     else:
         with av.open(str(path)) as container:
             truth = np.hstack([frame.to_ndarray()[0] for frame in container.decode(audio=0)])

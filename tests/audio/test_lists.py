@@ -191,9 +191,9 @@ def test_nemo(tmp_path, caplog):
     source = st.read_audio(path)
     assert_equal(audio_of(source), {"a-0": audio[:15600], "a-1250": audio[10000:14000], "b": other[:4000]})
     assert [(r["text"], r["speaker"], r["language"]) for r in source] == [
-        ("één", "7", "nl"),
-        ("two", "8", ""),
-        ("", "8", ""),
+        ("één", 7, "nl"),
+        ("two", 8, ""),
+        ("", 8, ""),
     ]
     assert "2 of 3 records have no 'language'" in caplog.text
     assert list(st.read_audio(path, fields=["mood"]).streams) == ["audio", "mood"]
@@ -247,8 +247,8 @@ numpy.savez("truth", **{cut.id: cut.load_audio()[0] for cut in cuts})
         ('{"audio_filepath": 3}', "a string for 'audio_filepath'"),
         ('{"audio_filepath": "a.wav"', "one JSON object"),
         ('{"id": "m", "tracks": [], "type": "MixedCut"}', "MixedCut"),
-        ('{"recording": {"transforms": [{"name": "Speed"}]}}', "transforms"),
-        ("[" * 100_000, "recursion"),
+        ('{"recording": {"duration": 1}}', "missing required field `sources`"),
+        ('{"a": ' + "[" * 100_000, "recursion"),
     ],
     ids=range(6),
 )

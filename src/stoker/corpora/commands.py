@@ -16,17 +16,10 @@ from stoker.io.sequential import blocks_of_stream
 _PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.flac) *\|")
 
 
-def refusal(path: str) -> str:
-    return (
-        f"the audio comes from the command {path!r}, and commands in data files run only with "
-        "allow_commands=True (--allow-commands). Pass that if you trust this file."
-    )
-
-
-def simplified(path: str) -> tuple[str, bool]:
-    """Return the path to read for a command, and whether it still is a command."""
-    plain = _PLAIN_FLAC.fullmatch(path)  # Reading that file gives the same samples, with no process.
-    return (plain[1], False) if plain else (path, True)
+def simplified(path: str) -> str:
+    """Return the path to read for a command: a file, if that gives the same samples with no process."""
+    plain = _PLAIN_FLAC.fullmatch(path)
+    return plain[1] if plain else path
 
 
 def output_of(path: str) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from stoker.formats.audio.column import Channel
 from stoker.formats.kaldi.tables import read_kaldi
 from stoker.io.files import Files, PathLike
 from stoker.source.base import Source, table_of
+from stoker.source.column import Memo
 from stoker.source.compose import join
 from stoker.transforms.features.cmvn import Cmvn
 
@@ -88,5 +89,5 @@ def read_kaldi_dir(
 def _has_any(stats: Source, speakers: Source) -> bool:
     """Tell statistics by speaker from global ones and from those by utterance."""
     table = table_of(speakers)
-    names = Strings.of(table.column("data").load(np.arange(len(table)), {}))
+    names = Strings.of(table.column("data").load(np.arange(len(table)), Memo()))
     return bool((table_of(stats).ids.find(names) >= 0).any())

@@ -2,19 +2,22 @@
 
 import numpy as np
 
-from stoker.core.arrays import Array, first_true
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import FormatError
+from stoker.core.faults import Faults
 from stoker.core.strings import Strings
 from stoker.corpora import commands
-from stoker.corpora.listing import MOST_SECONDS, Listing, Recordings
+from stoker.corpora.listing import MOST_SECONDS, Listing
+from stoker.corpora.names import replaced
 from stoker.formats.audio import codes as c
-from stoker.formats.kaldi.specifiers import parse_rxfilename
+from stoker.formats.kaldi.grammar import EXPECTED
+from stoker.formats.kaldi.script import split_places
+from stoker.formats.kaldi.specifiers import command_refusal
 from stoker.io.files import Files
-from stoker.io.index import MOST_FAULTS
 from stoker.io.lines import line_number, split_lines
 
 
-class _List:
+class KeyedList:
     """A file of lines that start with a key."""
 
     def __init__(self, files: Files, file: int) -> None:
@@ -35,12 +38,12 @@ class _List:
     def require_keys(self) -> None:
         if not len(self.keys):
             raise FormatError("the list is empty.", file=self.name)
-        for i in self.keys.repeats()[:1]:
-            raise self.error(i, "this key is listed twice. Remove one of the lines.")
+        if len(repeats := self.keys.repeats()):
+            raise self.error(repeats[0], "this key is listed twice. Remove one of the lines.")
 
 
 def _numbers(strings: Strings) -> Array:
-    from stoker.formats.audio._kernels import parse_numbers
+    from stoker.corpora._kernels import parse_numbers
 
     numbers = np.empty(len(strings))
     parse_numbers(strings.data, strings.starts, strings.ends, numbers)
@@ -49,41 +52,39 @@ def _numbers(strings: Strings) -> Array:
 
 def read_scp(inputs: Files, segmented: bool, allow_commands: bool) -> Listing:
     """Read a `wav.scp` and the file that may follow it in `inputs`: `segments`, or else `utt2dur`."""
-    scp = _List(inputs, 0)
+    scp = KeyedList(inputs, 0)
     scp.require_keys()
     scp.require(scp.values.ends > scp.values.starts, "a key and a path")
-    recordings = _recordings(scp, allow_commands)
     if segmented:
-        return _segments(_List(inputs, 1), scp, recordings)
+        return _segments(KeyedList(inputs, 1), scp, allow_commands)
+    listing = _listing(scp.keys, scp, np.arange(len(scp.keys)), allow_commands)
     if len(inputs) > 1:
-        durations = _List(inputs, 1)
+        durations = KeyedList(inputs, 1)
         seconds = _numbers(durations.values)
         durations.require((seconds >= 0) & (seconds < MOST_SECONDS), "a key and a number of seconds")
-        recordings.seconds = np.append(seconds, np.nan)[durations.keys.find(scp.keys)]
-    return Listing(scp.keys, recordings)
+        listing.seconds = np.append(seconds, np.nan)[durations.keys.find(scp.keys)]
+    return listing
 
 
-def _recordings(scp: _List, allow_commands: bool) -> Recordings:
-    values = scp.values
-    odd = np.flatnonzero(np.isin(values.data[values.ends - 1], list(b"|0123456789")))
-    if not len(odd):
-        return Recordings(values)
-    paths, piped, offsets = list(values), np.zeros(len(values), bool), np.zeros(len(values), np.int64)
-    for i in odd.tolist():
-        try:
-            place = parse_rxfilename(paths[i])
-        except ValueError as error:
-            raise scp.error(i, f"{error}.") from None
-        if place.kind != "command":
-            paths[i], offsets[i] = place.target, place.offset
-        elif allow_commands:
-            paths[i], piped[i] = commands.simplified(paths[i])
-        else:
-            raise scp.error(i, commands.refusal(paths[i]))
-    return Recordings(Strings.of(paths), piped, offsets)
+def _listing(ids: Strings, scp: KeyedList, lines: Ints, allow_commands: bool) -> Listing:
+    """Return records whose recordings are those on these lines of the scp."""
+    places = split_places(scp.values)
+    if places.bad is not None:
+        raise scp.error(places.bad, f"expected {EXPECTED}, but found {scp.values[places.bad][:200]!r}.")
+    piped, paths = np.flatnonzero(places.commands), places.paths
+    if len(piped) and not allow_commands:
+        raise scp.error(piped[0], f"{command_refusal(paths[piped[0]])}.")
+    if places.ranges is not None:  # Audio has no rows to pick, so the brackets are part of a name.
+        paths = Strings(
+            paths.data, paths.starts, np.where(places.ranges.max(0) < 0, paths.ends, scp.values.ends)
+        )
+    paths = replaced(paths, piped, Strings.of(map(commands.simplified, paths.take(piped))))
+    paths, file = paths.take(lines).unique()
+    offsets = places.offsets[lines] if places.offsets.any() else None
+    return Listing(ids, paths, file, paths.data[paths.ends - 1] == ord("|") if len(piped) else None, offsets)
 
 
-def _segments(segments: _List, scp: _List, recordings: Recordings) -> Listing:
+def _segments(segments: KeyedList, scp: KeyedList, allow_commands: bool) -> Listing:
     segments.require_keys()
     names, rest = segments.values.split()
     start, rest = rest.split()
@@ -95,13 +96,16 @@ def _segments(segments: _List, scp: _List, recordings: Recordings) -> Listing:
     segments.require(good, "'utterance recording start end', with times in seconds, and perhaps a channel")
     ends[ends == -1] = np.inf
     recording = scp.keys.find(names)
-    bad = np.flatnonzero((recording < 0) | (starts < 0) | (ends <= starts))
-    faults = {}
-    for i in bad[: MOST_FAULTS + 1].tolist():
+
+    def fault(i: int) -> FormatError:
         problem = f"a segment cannot run from {start[i]} s to {end[i]} s."
         problem = f"the recording {names[i]!r} is not in {scp.name}." if recording[i] < 0 else problem
-        faults[i] = FormatError(problem, file=segments.name)
-    picks = np.where(plain, c.ALL_CHANNELS, channels).astype(np.int64)
-    return Listing(
-        segments.keys, recordings, np.maximum(recording, 0), starts, ends, channels=picks, faults=faults
+        return FormatError(problem, file=segments.name)
+
+    listing = _listing(segments.keys, scp, np.maximum(recording, 0), allow_commands)
+    listing.faults = Faults(listing.ids).add(
+        np.flatnonzero((recording < 0) | (starts < 0) | (ends <= starts)), fault
     )
+    listing.starts, listing.ends = starts, ends
+    listing.channels = np.where(plain, c.ALL_CHANNELS, channels).astype(np.int64)
+    return listing

@@ -1,9 +1,8 @@
-"""WAV and FLAC headers, FLAC's frames, PCM samples, and the numbers in lists."""
+"""WAV and FLAC headers, FLAC's frames, and PCM samples."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core._numbers import parse_float
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
 from stoker.formats.audio import codes as c
@@ -214,11 +213,3 @@ def convert_pcm(
                     wide[j] = _little(raw, 3 * j, 3) << 8
             _scale(wide, 2.0**-31, channels[i], pick, target)
     return True
-
-
-@kernel
-def parse_numbers(text: Bytes, starts: Ints, ends: Ints, numbers: NDArray[np.float64]) -> None:
-    """Parse each string as one number, or give NaN."""
-    for i in range(len(starts)):
-        value, after = parse_float(text, starts[i], ends[i])
-        numbers[i] = value if starts[i] < after == ends[i] else np.nan

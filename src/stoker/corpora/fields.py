@@ -1,0 +1,196 @@
+"""What a list says about its records besides their audio, gathered a block at a time in little memory."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from stoker.core.arrays import Array, offsets_of
+from stoker.core.errors import FormatError
+from stoker.core.strings import Strings
+from stoker.core.urls import redact
+from stoker.io.index import Index
+from stoker.source.column import Column
+from stoker.source.memory_columns import ArrayColumn, TextColumn
+from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+Missing = Literal["raise", "drop"]
+
+FIELDS = ("text", "speaker", "language", "gender", "label")
+_TARGETS = ("text", "label")  # A record that lacks one of these cannot be trained on.
+_MOST_LOST = 0.1  # As in `join`.
+_INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
+_FRACTION = re.compile(r"-?(0|[1-9]\d{0,17})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|nan|-?inf")
+
+
+class Growing:
+    """An array that grows in place."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._dtype, self._data = np.dtype(dtype), bytearray()
+
+    def __len__(self) -> int:
+        return len(self._data) // self._dtype.itemsize
+
+    def add(self, values: Any) -> None:
+        self._data += np.asarray(values, self._dtype).tobytes()
+
+    def array(self) -> Array:
+        return np.frombuffer(self._data, self._dtype)
+
+
+class GrowingStrings:
+    def __init__(self) -> None:
+        self._data, self._sizes = bytearray(), Growing(np.int32)
+
+    def add(self, texts: Sequence[str]) -> None:
+        if (joined := "".join(texts)).isascii():
+            self._data += joined.encode()
+            self._sizes.add(np.fromiter(map(len, texts), np.int32, len(texts)))
+        else:
+            parts = [text.encode("utf-8", "surrogateescape") for text in texts]
+            self._data += b"".join(parts)
+            self._sizes.add([*map(len, parts)])
+
+    def strings(self) -> Strings:
+        return Strings.packed(np.frombuffer(self._data, np.uint8), offsets_of(self._sizes.array()))
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def check_encodable(values: Sequence[Any]) -> None:
+    """JSON can spell half a character, which UTF-8 cannot."""
+    try:
+        joined = "".join(values)
+    except TypeError:
+        joined = "".join(value for value in values if isinstance(value, str))
+    if not joined.isascii():
+        joined.encode("utf-8", "surrogateescape")
+
+
+class _Field:
+    def __init__(self, absent: int) -> None:
+        self.texts, self.absent, self.types = GrowingStrings(), Growing(bool), set[type]()
+        self.add([None] * absent)
+
+    def add(self, values: Sequence[Any]) -> None:
+        self.types |= (types := set(map(type, values)))
+        self.absent.add([value is None for value in values] if type(None) in types else np.zeros(len(values)))
+        self.texts.add(
+            values if types == {str} else [*map(str if types <= {int, float} else as_text, values)]
+        )
+
+
+class Fields:
+    """The values of named fields. `None` stands for one that a record lacks.
+
+    A field whose values are all numbers gives numbers. With `untyped`, as in CSV, their spelling tells.
+    """
+
+    def __init__(self, *, untyped: bool = False) -> None:
+        self._fields, self._count, self._untyped = dict[str, _Field](), 0, untyped
+
+    def add(self, count: int, columns: Mapping[str, Sequence[Any]]) -> None:
+        for name, values in columns.items():
+            if name not in self._fields and any(value is not None for value in values):
+                self._fields[name] = _Field(self._count)
+        for name, field in self._fields.items():
+            field.add(columns.get(name) or [None] * count)
+        self._count += count
+
+    def expect(self, name: str) -> None:
+        """Keep this field even if no record has a value for it."""
+        self._fields.setdefault(name, _Field(self._count))
+
+    def store(self, index: Index, file: str, wanted: Sequence[str] | None) -> Index:
+        """Add the fields to the index, and return it. `wanted` are those that must be there."""
+        for name in wanted or ():
+            if name not in self._fields:
+                raise FormatError(f"no record has the field {name!r}. Check its spelling.", file=file)
+        found = [*(name for name in FIELDS if name in self._fields), *self._fields]
+        names = list(dict.fromkeys(found if wanted is None else wanted))
+        index.facts.update(fields=names, list=redact(file))
+        for name in names:
+            field = self._fields.pop(name)
+            texts, absent = field.texts.strings(), field.absent.array()
+            if (numbers := self._numbers(name, field, texts)) is None:
+                index.arrays[f"text {name}"], index.arrays[f"text offsets {name}"] = texts.pack()
+            else:
+                index.arrays[f"numbers {name}"] = numbers
+            if name in _TARGETS and absent.any():
+                index.arrays[f"absent {name}"] = absent
+            elif absent.any() and not self._untyped:
+                blank = "''" if numbers is None else "NaN"
+                log.warning(
+                    "%s: %d of %d records have no %r, and get %s.",
+                    redact(file),
+                    absent.sum(),
+                    len(absent),
+                    name,
+                    blank,
+                )
+        return index
+
+    def _numbers(self, name: str, field: _Field, texts: Strings) -> Array | None:
+        types = field.types - {type(None)}
+        if name == "text" or not types or not (name != "speaker" if self._untyped else types <= {int, float}):
+            return None
+        if not all(_FRACTION.fullmatch(text) for text in texts[:16] if text):
+            return None
+        spellings, which = texts.unique()
+        # A record without a label is left out, so that does not make the others fractions.
+        if all(_INTEGER.fullmatch(text) or (not text and name in _TARGETS) for text in spellings):
+            return np.array([int(text or 0) for text in spellings], np.int64)[which]
+        if all(_FRACTION.fullmatch(text) for text in spellings if text):
+            return np.array([float(text or "nan") for text in spellings])[which]
+        return None
+
+
+def table_with_fields(
+    index: Index,
+    ids: Strings,
+    columns: Mapping[str, Column],
+    faults: Mapping[int, FormatError],
+    missing: Missing,
+) -> Table:
+    """Return a table of `columns` and the index's fields, without the records that lack a text or label."""
+    arrays, columns = index.arrays, dict(columns)
+    for name in index.facts.get("fields", ()):
+        if f"numbers {name}" in arrays:
+            columns[name] = ArrayColumn(arrays[f"numbers {name}"])
+        else:
+            columns[name] = TextColumn(Strings.packed(arrays[f"text {name}"], arrays[f"text offsets {name}"]))
+    table = Table(ids, columns, faults=faults, left_out=index.facts.get("left_out", {}))
+    kept = np.ones(len(ids), bool)
+    for name in _TARGETS:
+        if (absent := arrays.get(f"absent {name}")) is not None and (absent := absent[kept]).any():
+            report_lost(
+                f"true {name}",
+                table.ids.take(np.flatnonzero(absent)),
+                len(table),
+                index.facts["list"],
+                missing,
+            )
+            table, kept[kept] = table.take(np.flatnonzero(~absent), f"no {name}"), ~absent
+    return table
+
+
+def report_lost(what: str, lost: Strings, count: int, file: str, missing: Missing) -> None:
+    """Warn that some of `count` records are left out for lack of something, or raise if they are many."""
+    message = f"{len(lost):,} of the {count:,} records have no {what}, such as {lost[:3]}."
+    if len(lost) == count or (len(lost) > _MOST_LOST * count and missing != "drop"):
+        advice = "Pass missing='drop' to leave them out" if len(lost) < count else "Check the list"
+        raise FormatError(f"{message} {advice}, or ask only for the streams that all have.", file=file)
+    log.warning("%s: %s They are left out.", redact(file), message)
+
+
+def names_in(option: Iterable[str] | None) -> list[str] | None:
+    """Return an option that is one name or several."""
+    return None if option is None else [option] if isinstance(option, str) else list(dict.fromkeys(option))
