@@ -134,11 +134,8 @@ class MinibatchSource(HasStreams):
         self._asked: tuple[Any, ...] | None = None
         self._ahead: Generator[list[MinibatchStep], None, None] | None = None
         self._steps: Iterator[MinibatchStep] = iter(())
-        self._tasks, self._threaded, self._pid = self._new_tasks(), False, os.getpid()
-
-    def _new_tasks(self) -> MinibatchTasks:
-        in_memory = self._settings.frame_mode or isinstance(self._sweeps, UserSweeps)
-        return MinibatchTasks(self._sweeps.forms, skip=self._settings.max_errors > 0, in_memory=in_memory)
+        self._tasks = MinibatchTasks(self._sweeps.forms, skip=settings.max_errors > 0)
+        self._threaded, self._pid = False, os.getpid()
 
     def stream_infos(self) -> list[StreamInformation]:
         return [form.info for form in self._sweeps.forms.values()]
@@ -217,7 +214,8 @@ class MinibatchSource(HasStreams):
         self._pid = os.getpid()
         if self._position is not None:
             state = self.get_checkpoint_state()
-            self._sweeps, self._tasks = self._open_sweeps(), self._new_tasks()
+            self._sweeps = self._open_sweeps()
+            self._tasks = MinibatchTasks(self._sweeps.forms, skip=self._settings.max_errors > 0)
             self.restore_from_checkpoint(state)
 
     def _reopen(self, error: ChangedFileError) -> None:

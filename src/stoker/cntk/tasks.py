@@ -17,7 +17,7 @@ from stoker.reader.fill import Filler, Step
 from stoker.reader.windows import Window
 from stoker.source.table import Table, chain
 
-_TASKS_PER_PLAN = 16  # Planning slots has a cost for each call, so several tasks share it.
+_TASKS_PER_PLAN = 16  # Planning has a cost for each call, so several tasks share it.
 
 
 class MinibatchStep(NamedTuple):
@@ -32,11 +32,8 @@ class MinibatchStep(NamedTuple):
 class MinibatchTasks:
     """It knows no source, so its threads keep none alive."""
 
-    def __init__(self, forms: Mapping[str, StreamForm], *, skip: bool, in_memory: bool) -> None:
+    def __init__(self, forms: Mapping[str, StreamForm], *, skip: bool) -> None:
         self._forms = forms
-        self._split = (
-            3 if in_memory else 1
-        )  # Where a whole window is in memory, smaller tasks add less to it.
         self._filler = Filler({name: 0 for name, form in forms.items() if not form.one_hot}, skip)
         self._decoded: dict[Table, Window] = {}  # Whole records, for as long as slots may be in them.
         self._steps_left = 0
@@ -49,7 +46,7 @@ class MinibatchTasks:
         while plan := (
             cut_slots(at.settled(), request, filler.span * tasks)
             if request.length
-            else cut_sequences(at.settled(), request, -(-filler.span // self._split))
+            else cut_sequences(at.settled(), request, max(filler.span, tasks))
         ):
             first, count = 0, len(plan.ends_sweep)
             reads = self._reads_of_slots(plan) if request.length else {w: w.reads for w in plan.windows}
