@@ -30,14 +30,5 @@ def write_shards(archive, pattern):
             shards.write({"__key__": key, "data.npy": matrix})
 
 
-def write_ctf(archive, path):
-    import kaldiio
-    import numpy as np
-
-    with open(path, "w") as file:
-        for number, (_, matrix) in enumerate(kaldiio.load_ark(archive)):
-            np.savetxt(file, matrix, f"{number} |data" + " %.9g" * matrix.shape[1])
-
-
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

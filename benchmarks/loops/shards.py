@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -13,9 +15,9 @@ SERVER = Path(__file__).parents[2] / "tests/shards/servers.py"
 
 
 @contextlib.contextmanager
-def located(folder, delay):
+def located(folder, delay, names=None):
     """Give the shards' paths or, with a delay, their URLs on a server that adds it to each request."""
-    names = sorted(path.name for path in Path(folder).glob("*.tar*"))
+    names = names or sorted(path.name for path in Path(folder).glob("*.tar*"))
     if delay is None:
         yield [f"{folder}/{name}" for name in names]
         return
@@ -25,21 +27,26 @@ def located(folder, delay):
         yield [f"{url}/{name}" for name in names]
 
 
-def timed(batches, start):
-    first, records = None, 0
+def timed(batches, start, ranks, records):
+    """Shares differ a little in size, so one rank's time is scaled to an even share of the records."""
+    first, count = None, 0
     for texts in batches:
         first = first or time.perf_counter() - start
-        records += len(texts)
-    return {"seconds": time.perf_counter() - start, "first_batch": round(first, 3), "work": records}
+        count += len(texts)
+    result = {"seconds": time.perf_counter() - start, "first_batch": round(first, 3)}
+    if ranks == 1:
+        return {**result, "work": count}
+    return {**result, "seconds": result["seconds"] * records / ranks / count}
 
 
-def with_stoker(folder, field, frames, delay=None):
+def with_stoker(folder, field, frames, delay=None, ranks=1, records=None):
     import stoker as st
 
     with located(folder, delay) as shards:
         start = time.perf_counter()
-        reader = st.Reader(st.read_webdataset(shards), st.Buckets(max_frames=frames, by=field), to="torch")
-        return timed((batch["txt"].data for batch in reader), start)
+        packer = st.Buckets(max_frames=frames, by=field)
+        reader = st.Reader(st.read_webdataset(shards), packer, to="torch", rank=0, world_size=ranks)
+        return timed((batch["txt"].data for batch in reader), start, ranks, records)
 
 
 def _flac(key, data):
@@ -48,7 +55,7 @@ def _flac(key, data):
     return soundfile.read(io.BytesIO(data), dtype="float32")[0] if key.endswith(".flac") else None
 
 
-def with_speechbrain(folder, field, frames, delay=None):
+def with_speechbrain(folder, field, frames, delay=None, ranks=1, records=None):
     import torch
     import webdataset
     from speechbrain.dataio.iterators import dynamic_bucketed_batch
@@ -56,9 +63,53 @@ def with_speechbrain(folder, field, frames, delay=None):
     batching = partial(dynamic_bucketed_batch, len_key=field, sampler_kwargs={"target_batch_numel": frames})
     with located(folder, delay) as shards:
         start = time.perf_counter()
-        dataset = webdataset.WebDataset(shards, shardshuffle=False).decode(_flac).compose(batching)
+        dataset = webdataset.WebDataset(shards[::ranks], shardshuffle=False).decode(_flac).compose(batching)
         loader = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=2 * (len(shards) > 1))
-        return timed((batch["txt"] for batch in loader), start)
+        return timed((batch["txt"] for batch in loader), start, ranks, records)
+
+
+def _collate(field, rows):
+    import numpy as np
+    import torch
+
+    decode = partial(_flac, ".flac") if field == "flac" else lambda data: np.load(io.BytesIO(data))
+    arrays = [torch.from_numpy(decode(row[field])) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(arrays, batch_first=True), [row["txt"] for row in rows]
+
+
+def with_mosaic(folder, field, frames, delay, ranks=1, records=None):
+    """It has no client for plain HTTP, so the server stands for S3. Its batches have a fixed size."""
+    import streaming
+    import torch
+
+    folder = Path(folder)
+    with located(folder.parent, delay, [folder.name]) as [url], tempfile.TemporaryDirectory() as local:
+        os.environ.update(S3_ENDPOINT_URL=url.rpartition("/")[0], AWS_EC2_METADATA_DISABLED="true")
+        os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none")
+        start = time.perf_counter()
+        dataset = streaming.StreamingDataset(
+            remote=f"s3://{folder.name}", local=local, shuffle=True, batch_size=16
+        )
+        loader = torch.utils.data.DataLoader(dataset, 16, num_workers=2, collate_fn=partial(_collate, field))
+        return timed((texts for _, texts in loader), start, ranks, records)
+
+
+def write_mosaic(shards, folder):
+    import tarfile
+
+    import streaming
+
+    def rows():
+        for path in sorted(Path(shards).glob("*.tar")):
+            with tarfile.open(path) as tar:
+                members = [(member.name.split(".")[1], tar.extractfile(member).read()) for member in tar]
+            yield from map(dict, zip(members[::2], members[1::2], strict=True))
+
+    with streaming.MDSWriter(
+        out=folder, columns=dict.fromkeys(next(rows()), "bytes"), size_limit="32mb"
+    ) as writer:
+        for row in rows():
+            writer.write(row)
 
 
 def bucket(module, items, target, unit):
@@ -69,3 +120,7 @@ def bucket(module, items, target, unit):
     start = time.perf_counter()
     count = sum(1 for _ in batching(samples, "n", None, collate_fn=list, sampler_kwargs=options))
     return {"seconds": time.perf_counter() - start, "work": count}
+
+
+if __name__ == "__main__":
+    write_mosaic(*sys.argv[1:])

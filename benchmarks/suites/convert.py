@@ -1,4 +1,4 @@
-"""Converting, checking, indexing and shuffling, as whole processes beside the tools that they replace."""
+"""Converting and shuffling, as whole processes beside the tools that they replace."""
 
 import shlex
 import struct
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.chain_corpus import write_corpus
-from benchmarks.harness import CNTK_PYTHON, HERE, PEER_PYTHON, STOKER, Call, Command, Job, once
+from benchmarks.harness import CNTK_PYTHON, HERE, PEER_PYTHON, STOKER, Command, Job, once
 from benchmarks.suites.ctf import digit, write_text
 
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
@@ -30,14 +30,10 @@ def write_features(path, megabytes, longest=1200, dim=80):
 def make(folder):
     import stoker
 
-    for name, megabytes in {"1000": 1000, "30": 30, "tiny": 1}.items():
+    for name, megabytes in {"2000": 2000, "100": 100, "tiny": 1}.items():
         write_features(folder / f"{name}.ark", megabytes)
-    write_features(folder / "short.ark", 50, longest=12, dim=20)
-    write_text(digit, folder / "mnist.ctf", 100_000)
-    write_text(digit, folder / "few.ctf", 40)
-    stoker.convert(
-        stoker.read_kaldi(folder / "1000.ark"), folder / "split.ark", parts=ARCHIVES, compress=True
-    )
+    write_text(digit, folder / "tenth.ctf", 50_000)
+    (folder / "mnist.ctf").write_bytes((folder / "tenth.ctf").read_bytes() * 10)
     lengths = np.random.default_rng(0).integers(90, 440, 250).tolist()
     write_corpus(folder, lengths, phones=40, dim=40, copies=6, tables=["cm", "supervision"])
     tables = [f"ark:{folder}/{name}.ark" for name in ("cm", "supervision")]
@@ -57,7 +53,7 @@ def kaldi_shuffle():
 
 
 def jobs(work):
-    folder = work / "data"
+    folder = work / "large"
     loops = shlex.quote(str(HERE / "loops/convert.py"))
     cntk, python = (f"{shlex.quote(program)} {loops}" for program in (CNTK_PYTHON, PEER_PYTHON))
 
@@ -72,29 +68,16 @@ def jobs(work):
             name, title, f"convert {option}{tables}", {"copy-feats": f"copy-feats {option}{tables}"}, target
         )
 
-    yield beside_copy_feats("compress", "Compress 1 GB of features", "1000", compress=True, target=2)
-    big, small = ({"path": folder / f"{name}.ctf", "threads": "threads"} for name in ("mnist", "few"))
-    peers = {
-        "CNTK only reading": f"{cntk} read_digits mnist.ctf threads",
-        "the same without start-up": Call("convert.py", "read_digits", big, small, CNTK_PYTHON),
-    }
-    yield job("cbf", "100,000 MNIST-like rows from CTF to CBF", f"convert mnist.ctf {OUT}/a.cbf", peers, 1)
-    yield beside_copy_feats("ark", "Copy 1 GB of features", "1000")
-    yield beside_copy_feats("short", "Compress 100,000 short matrices", "short", compress=True)
-    yield beside_copy_feats("text", "Write 30 MB of features as text", "30", "ark,scp,t")
-    yield beside_copy_feats("tiny", "Compress 1 MB of features", "tiny", compress=True)
-    peers = {"copy-feats-to-htk": f"copy-feats-to-htk --output-dir={OUT} ark:1000.ark"}
-    yield job("htk", "1 GB of features to HTK", f"convert 1000.ark {OUT}/a.htk", peers)
-    peers = {"kaldiio, NumPy": f"{python} write_ctf 30.ark {OUT}/a.ctf"}
-    yield job("ctf", "30 MB of features to CTF", f"convert 30.ark {OUT}/a.ctf", peers)
-    peers = {"kaldiio, ShardWriter": f"{python} write_shards 1000.ark {OUT}/%06d.tar"}
-    yield job("shards", "1 GB of features to WebDataset", f"convert 1000.ark {OUT}/a.tar", peers)
-    yield job("shards-short", "100,000 short matrices to WebDataset", f"convert short.ark {OUT}/a.tar", {})
-    peers = {"copy-feats": "copy-feats scp:split.scp ark:/dev/null"}
-    yield job("check", "Check 1 GB of features, stored compressed", "check split.scp", peers)
-    peers = {"feat-to-len": "feat-to-len scp:split.scp ark:/dev/null"}
-    yield job("index", f"Index those {ARCHIVES} archives", "index 'split.*.ark'", peers)
-    yield job("index-egs", f"Index {ARCHIVES} archives of egs", "index --jobs 2 'egs:cegs.*.ark'", {})
+    yield beside_copy_feats("compress", "Compress 2 GB of features", "2000", compress=True, target=2)
+    peers = {"CNTK only reading": f"{cntk} read_digits mnist.ctf threads"}
+    yield job("cbf", "500,000 MNIST-like rows from CTF to CBF", f"convert mnist.ctf {OUT}/a.cbf", peers, 1)
+    yield job(
+        "cbf-tenth", "The same with a tenth of the rows, for its memory", f"convert tenth.ctf {OUT}/a.cbf", {}
+    )
+    yield beside_copy_feats("text", "Write 100 MB of features as text", "100", "ark,scp,t")
+    yield beside_copy_feats("start-up", "Start-up: compress 1 MB of features", "tiny", compress=True)
+    peers = {"kaldiio, ShardWriter": f"{python} write_shards 2000.ark {OUT}/%06d.tar"}
+    yield job("shards", "2 GB of features to WebDataset", f"convert 2000.ark {OUT}/a.tar", peers)
     yield job(
         "shuffle",
         f"Shuffle {ARCHIVES} archives of chain egs into {ARCHIVES} others",

@@ -2,14 +2,17 @@
 
 import gzip
 import io
+import subprocess
 from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import PEER_PYTHON, Call, Job, once
+from benchmarks.harness import HERE, PEER_PYTHON, PEERS, STOKER, Call, Job, once
 from tests.shards.tars import npy, tar
 
 PEER = "WebDataset + SpeechBrain"
+# Optional: a script that starts the Python of an environment with mosaicml-streaming and soundfile.
+MOSAIC_PYTHON = PEERS / "bin/mosaic-python"
 
 
 def features(rng, longest=2360):
@@ -38,18 +41,43 @@ def write(shards, records, field, make, gzipped, folder):
         (folder / f"{shard:05d}.tar{'.gz' * gzipped}").write_bytes(data)
 
 
-def epoch(work, name, title, shards, records, make, *, frames=20_000, target=None, data=None, delay=None):
-    field, folder = "flac" if make is flac else "npy", work / (data or name)
-    small = folder.with_suffix(".small")
+def write_published(shards, folder):
+    """Link the shards into a folder that also has their saved index."""
+    for path in shards.glob("*.tar"):
+        (folder / path.name).hardlink_to(path)
+    subprocess.run([STOKER, "index", "--save", folder / "*.tar"], check=True)
+
+
+def write_mosaic(shards, folder):
+    subprocess.run([MOSAIC_PYTHON, HERE / "loops/shards.py", shards, folder], check=True)
+
+
+def epoch(work, name, title, shards, records, make, *, target=None, ranks=None):
+    """With `ranks`, the shards are remote, and one of so many ranks is timed."""
+    field, frames = ("flac", 3_200_000) if make is flac else ("npy", 20_000 if make is features else 500)
+    data = f"{name if name == 'gzip' else field}-{shards}-{records}"
+    folders = [work / data, work / f"{data}-small"]
+    has_mosaic = ranks == 1 and MOSAIC_PYTHON.exists()
 
     def prepare():
-        once(folder, partial(write, shards, records, field, make, name == "gzip"))
-        once(small, partial(write, 1, 8, field, make, name == "gzip"))
+        for folder, sizes in zip(folders, [(shards, records), (2, 8)], strict=True):
+            once(folder, partial(write, *sizes, field, make, name == "gzip"))
+            if ranks:
+                once(folder.with_suffix(".saved"), partial(write_published, folder))
+            if has_mosaic:
+                once(folder.with_suffix(".mds"), partial(write_mosaic, folder))
 
-    options = {"field": field, "frames": frames, "delay": delay}
-    arguments = {"folder": folder, **options}, {"folder": small, **options}
-    peers = {PEER: Call("shards.py", "with_speechbrain", *arguments, PEER_PYTHON)}
-    return Job(name, title, Call("shards.py", "with_stoker", *arguments), peers, target, prepare, [folder])
+    def call(function, copy="", **python):
+        options = {"field": field, "frames": frames, "delay": ranks and 0.02}
+        full, small = ({"folder": folder.with_suffix(copy), **options} for folder in folders)
+        return Call("shards.py", function, full | {"ranks": ranks or 1, "records": records}, small, **python)
+
+    peers = {PEER: call("with_speechbrain", python=PEER_PYTHON)}
+    if has_mosaic:
+        peers["Mosaic Streaming"] = call("with_mosaic", ".mds", python=str(MOSAIC_PYTHON))
+    return Job(
+        name, title, call("with_stoker", ".saved" if ranks else ""), peers, target, prepare, folders[:1]
+    )
 
 
 def bucket(name, title, target, unit):
@@ -62,18 +90,15 @@ def bucket(name, title, target, unit):
 
 
 def jobs(work):
-    title, short = "3,000 .npy utterances of about 1,230 x 80 in 12 shards", partial(features, longest=8)
-    yield epoch(work, "npy", title, 12, 3000, features, target=5)
-    yield epoch(
-        work, "http", f"{title}, over HTTP with 20 ms", 12, 3000, features, target=1, data="npy", delay=0.02
-    )
-    yield epoch(
-        work, "flac", "1,500 FLAC utterances of about 12 s", 12, 1500, flac, frames=3_200_000, target=1.7
-    )
-    yield epoch(work, "tiny", "20 .npy utterances in one shard", 1, 20, features)
-    yield epoch(work, "many", "3,000 shards of 4 short records", 3000, 12_000, short, frames=500)
-    yield epoch(work, "short", "50,000 records of about 4 x 80 in 4 shards", 4, 50_000, short, frames=500)
+    corpora = {
+        "npy": ("3,072 .npy utterances of about 1,230 x 80 in 32 shards", 3072, features, 5),
+        "flac": ("1,536 FLAC utterances of about 12 s in 32 shards", 1536, flac, 3),
+    }
+    for name, (title, records, make, target) in corpora.items():
+        yield epoch(work, name, title, 32, records, make, target=target)
+        for suffix, ranks, who in (("", 1, "one rank"), ("-8", 8, "one of 8 ranks")):
+            remote = f"{title}, over HTTP with 20 ms and a saved index, {who}"
+            yield epoch(work, f"http-{name}{suffix}", remote, 32, records, make, target=2, ranks=ranks)
+    yield epoch(work, "many", "3,000 shards of 4 short records", 3000, 12_000, partial(features, longest=8))
     yield epoch(work, "gzip", "720 .npy utterances in 12 gzipped shards", 12, 720, features)
     yield bucket("bucket", "lengths in frames", 20_000, 1)
-    yield bucket("bucket-seconds", "lengths in seconds", 20_000, 0.01)
-    yield bucket("bucket-small", "batches of about 3", 3000, 1)

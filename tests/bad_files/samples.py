@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import soundfile
 
 import stoker as st
 from benchmarks import chain_corpus
@@ -167,6 +168,29 @@ def shards():
     write("a.json", json.dumps({"words": ["é", 1.5]}))
     write("a.cls", "12")
     write("a.txt.gz", gzip.compress(b"words", mtime=0))
+
+
+def parquet():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    soundfile.write(wav := io.BytesIO(), np.zeros(9), 8000, format="wav")
+    features = {"audio": {"_type": "Audio", "sampling_rate": 8000}, "label": {"names": ["a", "b"]}}
+    columns = {
+        "id": ["a", "b", "c"],
+        "audio": [{"bytes": wav.getvalue(), "path": None}] * 3,
+        "text": ["é", None, ""],
+        "label": [0, 1, 0],
+        "feats": [[[1.0, 2.0]], [[3.0, 4.0]] * 2, [[5.0, 6.0]]],
+        "note": [{"words": ["x"]}] * 3,
+    }
+    table = pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+    pq.write_table(table, "snappy.parquet", row_group_size=2, store_schema=False, write_statistics=False)
+    pq.write_table(table, "plain.parquet", compression="none", use_dictionary=False, write_statistics=False)
+    Path("saved").mkdir(exist_ok=True)
+    with pa.ipc.new_stream("saved/a.arrow", table.schema) as stream:
+        stream.write_table(table, max_chunksize=2)
+    write("saved/state.json", json.dumps({"_data_files": [{"filename": "a.arrow"}]}))
 
 
 def _trimmed(tar):

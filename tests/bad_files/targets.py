@@ -230,6 +230,17 @@ TARGETS = {
     ),
     "tar": Target(samples.shards, "gnu.tar pax.tar", tar),
     "tar-gzip": Target(samples.shards, "plain.tgz", lambda file, rng: st.read_webdataset(file)),
+    "tar-gzip-indexed": Target(
+        samples.shards, "plain.tgz", lambda file, rng: st.join(st.read_webdataset(file))
+    ),
+    "parquet": Target(
+        samples.parquet, "snappy.parquet plain.parquet", lambda file, rng: st.read_parquet(file)
+    ),
+    "arrow": Target(
+        samples.parquet,
+        "saved/a.arrow saved/a.arrow saved/state.json",
+        lambda file, rng: st.read_parquet("saved"),
+    ),
     "npy": Target(samples.shards, "a.npy b.npy", member),
     "tar-members": Target(samples.shards, "a.npz a.ten a.json a.cls a.txt.gz", member),
     "brainscript": Target(samples.configs, "text.cntk speech.cntk", config),

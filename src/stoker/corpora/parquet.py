@@ -122,7 +122,7 @@ def _in_folder(folder: str) -> list[str]:
         try:
             state = json.loads(open_lists([found["state.json"]]).read_range(0).tobytes())
             return [found[entry["filename"]] for entry in state["_data_files"]]
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             problem = (
                 f"expected a list of the Arrow files beside it ({error!r:.100}). Save the dataset again."
             )

@@ -17,7 +17,7 @@ from stoker.io.files import Files
 from stoker.io.seekable import SeekableFile
 
 _BATCH_BYTES = 1 << 21
-_MOST_READ_BYTES = 1 << 28  # A larger column of a row group is decoded while it is read.
+_MOST_READ_BYTES = 1 << 28  # A larger row group is decoded while it is read.
 
 
 class Stored(NamedTuple):
@@ -44,7 +44,7 @@ def features_of(schema: Any) -> dict[str, Any]:
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError, RecursionError):
         return {}
 
 
@@ -63,26 +63,17 @@ def naming(file: str) -> Iterator[None]:
 class _Input(SeekableFile):
     """Gives pyarrow its bytes without a copy, in a way that lets us see where its values lie."""
 
-    last: Stored | None = None  # What was read last.
-    _held: Stored | None = None
-
-    def hold(self, offset: int, size: int) -> Stored:
-        """Read a range now, and serve it from memory when it is asked for."""
-        self.seek(offset)
-        self.read(max(size, 0))
-        assert self.last
-        self._held = self.last
-        return self.last
+    last: Stored | None = None
+    largest: Stored | None = None
 
     def read(self, size: int | None = -1, /) -> Any:
-        at, left = self.tell(), max(self._size - self.tell(), 0)
-        size = left if size is None or size < 0 else min(size, left)
-        if self._held and (self._held.offset, len(self._held.data)) == (at, size):
-            self.last = self._held
-            self.seek(at + size)
-        else:
-            self.last = Stored(at, memory.empty((size,)))
-            self.readinto(self.last.data)
+        left = max(self._size - self.tell(), 0)
+        self.last = Stored(
+            self.tell(), memory.empty((left if size is None or size < 0 else min(size, left),))
+        )
+        self.readinto(self.last.data)
+        if self.largest is None or len(self.last.data) > len(self.largest.data):
+            self.largest = self.last
         return self.last.data.data
 
 
@@ -117,26 +108,22 @@ class FileGroups:
         return RowGroup(file, number, footer.row_group(number).num_rows, schema, read)
 
     def _parquet_column(self, file: int, number: int, name: str) -> Batches:
-        footer, _ = _footer(self, file)
-        group, source = footer.row_group(number), _Input(self.files, file)
-        chunks = [group.column(i) for i in range(group.num_columns)]
-        chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(f"{name}.")]
-        size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        whole, stored = size <= _MOST_READ_BYTES, None
-        if largest := max(chunks, key=lambda chunk: chunk.total_compressed_size, default=None):
-            plain = whole and largest.compression == "UNCOMPRESSED"
-            start = largest.dictionary_page_offset or largest.data_page_offset
-            stored = source.hold(start, largest.total_compressed_size) if plain else None
+        footer, schema = _footer(self, file)
+        # The sizes of single columns are not asked for: pyarrow aborts the process if their entry is damaged.
+        group, source, given = footer.row_group(number), _Input(self.files, file), schema.field(name).type
+        whole = group.total_byte_size <= _MOST_READ_BYTES
+        is_light = pa.types.is_primitive(given) or given in (pa.string(), pa.large_string())
+        rows = group.num_rows * _BATCH_BYTES * (32 if is_light else 1) // max(group.total_byte_size, 1)
         reader = pq.ParquetFile(
             source, metadata=footer, buffer_size=0 if whole else 1 << 23, pre_buffer=False
         )
-        rows = min(max(group.num_rows * _BATCH_BYTES // max(size, 1), 1), 1 << 16)
-        for batch in reader.iter_batches(rows, [number], [name], use_threads=False):
-            yield batch.column(name), stored
+        for batch in reader.iter_batches(min(max(rows, 1), 1 << 16), [number], [name], use_threads=False):
+            yield batch.column(name), source.largest if whole else None
 
     def _arrow_groups(self, file: int, source: _Input, reader: Any) -> Iterator[RowGroup]:
         with naming(self.name(file)):
             for number, batch in enumerate(reader):
+                batch.validate(full=True)  # Or pyarrow trusts its offsets.
                 read = functools.partial(_one_batch, batch, source.last)
                 yield RowGroup(file, number, batch.num_rows, batch.schema, read, repeatable=False)
             if source.last is None or source.last.data[-4:].tobytes() != bytes(4):

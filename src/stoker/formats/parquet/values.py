@@ -104,7 +104,6 @@ def values_of(array: Any, kind: Kind) -> Values:
 
 def _bytes(array: Any) -> tuple[Bytes, Ints]:
     array = array.cast(pa.large_binary())
-    array.validate(full=True)
     _, offsets, data = array.buffers()
     if data is None or not len(array):
         return np.zeros(0, np.uint8), np.zeros(len(array) + 1, np.int64)
@@ -113,7 +112,6 @@ def _bytes(array: Any) -> tuple[Bytes, Ints]:
 
 
 def _arrays(array: Any, missing: Array) -> Values:
-    array.validate(full=True)
     rate = None
     if types.is_struct(array.type):
         rates = pc.unique(pc.struct_field(array, "sampling_rate").drop_null()).to_pylist()
