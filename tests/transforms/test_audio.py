@@ -191,6 +191,15 @@ def test_speed_changes_pitch_and_length_anew_in_each_epoch():
     assert_equal(rows(st.Reader(source, st.Sequences(7), seed=3, threads=0)), first)
 
 
+def test_speed_is_not_changed_under_labels_for_each_frame():
+    def labelled(*counts):
+        return st.join(noises(8000, 16000), st.from_arrays(labels=[np.arange(n) for n in counts]))
+
+    with pytest.raises(st.StokerError, match="'labels', which has a label for each frame"):
+        labelled(48, 98).transform(audio=SpeedPerturb())
+    assert len(labelled(24, 21).transform(audio=SpeedPerturb([0.5]))[0]["audio"]) == 16000
+
+
 def test_caps_are_checked_at_the_slowest_speed():
     source = noises(100, 479_000).transform(audio=SpeedPerturb([1.0] * 99 + [0.9]))
     assert bounding_table(source).columns["audio"].lengths.tolist() == [111, 532_222]

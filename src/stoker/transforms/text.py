@@ -110,7 +110,7 @@ class _Tokens(Computed, RecordColumn):
 
     def __init__(self, base: Column, function: Callable[[str], Any], lengths: Ints) -> None:
         self.base, self.function, self.lengths = base, function, lengths
-        self.stream = Stream.of_arrays((), np.int64)
+        self.stream, self.light = Stream.of_arrays((), np.int64), base.light
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         values = [_tokens(self.function, text) for text in self.base.lend(records, memo)]

@@ -8,11 +8,12 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_choice
+from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.seeds import uniform
 from stoker.source.column import Column, Computed, Memo, RecordColumn
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.audio.rates import check_rate, rates_of, require_waveform
+from stoker.transforms.audio.rates import check_rate, known_rates, rates_of, require_waveform
 
 Quality = Literal["low", "medium", "high", "very high"]
 _RECIPES = {"low": "LQ", "medium": "MQ", "high": "HQ", "very high": "VHQ"}
@@ -55,7 +56,8 @@ class Resample(Transform):
 class SpeedPerturb(Transform):
     """Audio played faster or slower, pitch included, by one of `factors`, drawn for each record and epoch.
 
-    `n` samples become `n / factor`, rounded. The sample rate stays.
+    `n` samples become `n / factor`, rounded. The sample rate stays. A source with a label for each frame is
+    refused, since they would no longer fit.
     """
 
     factors: Sequence[float] = (0.9, 1.0, 1.1)
@@ -80,11 +82,30 @@ class SpeedPerturb(Transform):
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         require_waveform(self, column, scope)
+        if set(self.factors) != {1}:
+            _refuse_frame_labels(column, scope)
         if scope.draw.bounding:
             factors = np.broadcast_to(min(self.factors), len(scope.table))
         else:
             factors = np.array(self.factors)[(uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(int)]
         return _Stretched(column, before=factors, after=1, rate=None, quality=self.quality)
+
+
+def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
+    """Raise if a stream has a label for each frame. Kaldi's alignments have no rate, but their lengths tell."""
+    for name, other in scope.table.columns.items():
+        if other.stream.kind in ("integer", "sparse") and other.stream.timed:
+            aligned = other.stream.rate is not None
+            if audio.lengths is not None and other.lengths is not None and other.lengths.max(initial=0) > 20:
+                rates, frames = known_rates(audio, len(scope.table)), other.lengths
+                seconds = audio.lengths / np.where(rates > 0, rates, 16000)
+                read = (seconds > 0) & (frames > 0)
+                aligned |= read.any() and any((abs(seconds * n - frames) < 4)[read].all() for n in (50, 100))
+            if aligned:
+                raise StokerError(
+                    f"SpeedPerturb would leave {name!r}, which has a label for each frame, out of step with "
+                    f"{scope.name!r}. Drop that stream with select(), or perturb the audio before aligning it."
+                )
 
 
 def resampled(samples: Array, old: float, new: float, length: int, quality: Quality = "high") -> Array:
