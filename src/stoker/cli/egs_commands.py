@@ -48,7 +48,7 @@ def _make(name: str, /, *arguments: str, kind: str | None, **options: Any) -> "S
     if options.keys().isdisjoint(("jobs", "scheduler")):
         from stoker.core.threads import default_threads
 
-        options.setdefault("processes", min(default_threads(), egs_making.MOST_THREADS))
+        options.setdefault("processes", min(default_threads(), egs_making.MOST_PROCESSES))
     if "ivectors" in options:
         options["online_ivectors"] = options.pop("ivectors")
     return _call(name, *arguments, **options)

@@ -2,7 +2,7 @@
 
 from stoker.cli.egs_options import Option, boolean, integer, real
 
-MOST_THREADS = 4  # By default. Recipes run many of these commands side by side.
+MOST_PROCESSES = 4  # By default. Recipes run many of these commands side by side.
 
 
 def _widths(text: str) -> list[int] | None:
@@ -19,7 +19,7 @@ def _chain(option: Option) -> Option:
 
 NORMALIZE_OPTIONS = {
     "normalization-fst-scale": Option(real, "multiplies the costs of the normalization graph (1)"),
-    "processes": Option(integer, f"threads that work on graphs (the cores, up to {MOST_THREADS})"),
+    "processes": Option(integer, f"how many work on graphs (the cores, up to {MOST_PROCESSES})"),
 }
 GET_OPTIONS = {
     "num-pdfs": Option(integer, "columns of the targets; needed for plain egs", only="plain"),

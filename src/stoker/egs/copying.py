@@ -1,51 +1,60 @@
 """`nnet3-copy-egs` and `nnet3-chain-copy-egs`."""
 
 import math
+from functools import lru_cache
 from typing import Literal
 
 from stoker.core.errors import FormatError
 from stoker.egs import editing
 from stoker.egs.draws import Rand
 from stoker.egs.runs import Run, Summary, log
-from stoker.formats.kaldi.cursor import float32
-from stoker.formats.kaldi.egs.outline import Eg, Kind
+from stoker.formats.kaldi.cursor import float32, placed
+from stoker.formats.kaldi.egs.outline import Eg, Kind, Outline
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
+from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import read_float, read_token
+
+_WAITING_BYTES = 1 << 18  # Of the inputs of trimmed egs that are decoded together.
 
 
 class _Framing:
     """Chooses an eg's frame, trims its context and shifts it, in the order that Kaldi has for its kind."""
 
     def __init__(
-        self, frame: int | str | None, left: int | None, right: int | None, shift: int, rand: Rand
+        self, rand: Rand, *, frame: int | str | None, left: int | None, right: int | None, shift: int
     ) -> None:
         self.frame, self.left, self.right, self.shift, self.rand = frame, left, right, shift, rand
         self.trims = not (frame is None and left is None and right is None)
-        self.warned: set[str] = set()
+        self.trimmer, self.warned = editing.Trimmer(), set[str]()
+        self._plan = lru_cache(4096)(self._make_plan)
 
     def __call__(self, eg: Eg) -> Eg | None:
-        """Return the eg as it is to be written, or `None` if it lacks the frame."""
-        if eg[0].outputs:
-            if self.frame is not None:
-                raise FormatError("a frame can be chosen only from a plain eg, and this is a chain eg")
-            eg = shifted(eg[0], self.shift), eg[1]
-            return self._trim(eg) if self.trims else eg
-        trimmed = self._trim(eg)
-        return trimmed and (shifted(trimmed[0], self.shift), trimmed[1])
+        """Return the eg as it is to be written once the trimmer has decoded, or `None` if it lacks the frame."""
+        frame = self.frame
+        if frame == "random" and not eg[0].outputs:
+            _, _, first, last = editing.times_of(eg[0])
+            frame = self.rand.integer(first, last)
+        outline, cuts = self._plan(eg[0], frame)
+        return outline and (outline, self.trimmer.cut(eg[1], cuts) if cuts else eg[1])
 
-    def _trim(self, eg: Eg) -> Eg | None:
-        first_input, last_input, first, last = editing.times_of(eg[0])
-        if not self.trims:
-            return eg
-        if self.frame == "random":
-            first = last = self.rand.integer(first, last)
-        elif isinstance(self.frame, int):
-            if not first <= self.frame <= last:
-                return None
-            first = last = self.frame
+    def _make_plan(
+        self, outline: Outline, frame: int | str | None
+    ) -> tuple[Outline | None, list[editing.Cut]]:
+        if outline.outputs:
+            if frame is not None:
+                raise FormatError("a frame can be chosen only from a plain eg, and this is a chain eg")
+            outline = shifted(outline, self.shift)
+            if not self.trims:
+                return outline, []
+        first_input, last_input, first, last = editing.times_of(outline)
+        if isinstance(frame, int):
+            if not first <= frame <= last:
+                return None, []
+            first = last = frame
         left = self._context("left", self.left, first - first_input)
         right = self._context("right", self.right, last_input - last)
-        return editing.trim(eg, editing.Times(first - left, last + right, first, last))
+        outline, cuts = editing.trimmed(outline, editing.Times(first - left, last + right, first, last))
+        return outline if outline.outputs else shifted(outline, self.shift), cuts
 
     def _context(self, side: str, wanted: int | None, present: int) -> int:
         if wanted is not None and wanted > present and side not in self.warned:
@@ -87,12 +96,24 @@ def copy(
     copies = math.floor(proportion)
     chance_of_more = proportion - copies
     left, right = (None if context == -1 else context for context in (left_context, right_context))
-    framing = _Framing(frame, left, right, frame_shift, rand)
+    framing = _Framing(rand, frame=frame, left=left, right=right, shift=frame_shift)
     reframes = framing.trims or frame_shift != 0
     with Run(*destinations, allow_commands=allow_commands) as run:
         weight_of = run.look_up(weights, read_float) if weights else None
         name_of = run.look_up(outputs, read_token) if outputs else None
         summary, writers, egs = run.summary, run.writers, run.egs(source, kind)
+        waiting: list[tuple[EgsWriter, bytes, Eg]] = []
+        size = 0
+
+        def write_waiting() -> None:
+            framing.trimmer.decode()
+            for writer, key, eg in waiting:
+                try:
+                    writer.write(key, eg)
+                except FormatError as error:  # Printing an eg looks inside its graphs.
+                    raise placed(error, key, egs.name) from None
+            waiting.clear()
+
         for key, eg in egs:
             summary.read += 1
             count = copies + rand.chance(chance_of_more) if chance_of_more else copies
@@ -110,12 +131,21 @@ def copy(
                     edited: Eg | None = editing.weigh(eg, weight) if weight_of else eg
                     if edited and reframes:
                         edited = framing(edited)
-                    if edited:
-                        writer.write(key, (renamed(edited[0], name), edited[1]) if name else edited)
+                    if edited and name:
+                        edited = renamed(edited[0], name), edited[1]
+                    if edited and framing.trims:
+                        waiting.append((writer, key, edited))
+                        size += len(eg[1][0]) + 256
+                    elif edited:
+                        writer.write(key, edited)
                 except FormatError as error:
                     raise egs.locate(error, key) from None
                 if edited:
                     summary.written += 1
                 else:
                     summary.skipped[f"without the frame {frame}"] += 1
+                if size > _WAITING_BYTES:
+                    write_waiting()
+                    size = 0
+        write_waiting()
     return summary.finish()

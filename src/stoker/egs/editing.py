@@ -1,7 +1,10 @@
 """The changes that copying can make to an eg. What concerns only the outline is worked out once for each."""
 
 import struct
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from stoker.core.errors import FormatError
@@ -9,7 +12,16 @@ from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import sparse
 from stoker.formats.kaldi.egs.indexes import decode_indexes, encode_indexes
-from stoker.formats.kaldi.egs.outline import DENSE, SPARSE, WEIGHT, Eg, Outline, Payload, outline_of
+from stoker.formats.kaldi.egs.outline import (
+    DENSE,
+    SPARSE,
+    WEIGHT,
+    Eg,
+    IoOutline,
+    Outline,
+    Payload,
+    outline_of,
+)
 from stoker.formats.kaldi.egs.relabel import output_places
 
 _FLOAT = struct.Struct("<f")
@@ -65,41 +77,63 @@ def times_of(outline: Outline) -> Times:
     return Times(min(times["input"]), max(times["input"]), min(times["output"]), max(times["output"]))
 
 
-@lru_cache(1024)
-def _trimmed(outline: Outline, times: Times) -> tuple[Outline, dict[int, list[int]]]:
-    """Return the outline cut to `times`, and the rows that stay in each Io that loses some."""
-    ios, kept = list(outline.ios), {}
+Cut = tuple[int, IoOutline, list[tuple[int, int]]]  # An Io's number, and the runs of its rows that stay.
+
+
+def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[Cut]]:
+    """Return the outline with only the rows of `input`, and of a plain `output`, that lie within `times`."""
+    ios, cuts = list(outline.ios), list[Cut]()
     for i, io in enumerate(outline.ios):
         if io.name == "input" or (io.name == "output" and not outline.outputs):
             first, last = times[:2] if io.name == "input" else times[2:]
             triples = decode_indexes(io.indexes)
-            rows = [row for row, (_, t, _) in enumerate(triples) if first <= t <= last]
+            rows = {row: triple for row, triple in enumerate(triples) if first <= triple[1] <= last}
             if not rows:
                 raise FormatError(f"{io.name!r} has no row from t={first} to t={last}, so none would stay")
             if len(rows) < len(triples):
-                indexes = encode_indexes(triples[row] for row in rows)
+                indexes = encode_indexes(rows.values())
                 ios[i] = io._replace(indexes=indexes, form=SPARSE if io.form == SPARSE else DENSE)
-                kept[i] = rows
-    return outline_of(tuple(ios), outline.outputs), kept
+                firsts = [row for row in rows if row - 1 not in rows]
+                stops = [row + 1 for row in rows if row + 1 not in rows]
+                cuts.append((i, io, list(zip(firsts, stops, strict=True))))
+    return outline_of(tuple(ios), outline.outputs), cuts
 
 
-def trim(eg: Eg, times: Times) -> Eg:
-    """Keep only the rows of `input`, and of a plain `output`, that lie within `times`."""
-    outline, kept = _trimmed(eg[0], times)
-    payloads = list(eg[1])
-    for i, rows in kept.items():
-        io = eg[0].ios[i]
-        first, stop = rows[0], rows[-1] + 1
-        if io.form == SPARSE:
-            stored = sparse.split_rows(payloads[i], stop)
-            payloads[i] = b"".join([stored[row] for row in rows])
-            continue
-        size = 4 * io.columns
-        if io.form == DENSE:
-            span = payloads[i][first * size : stop * size]
-        else:
-            span = compression.decode_matrix(payloads[i], compression.KINDS[io.form], first, stop).tobytes()
-        if len(rows) < stop - first:
-            span = b"".join([span[(row - first) * size : (row - first + 1) * size] for row in rows])
-        payloads[i] = span
-    return outline, payloads
+class Trimmer:
+    """Cuts payloads. Compressed ones stay as they are until `decode`, which is quicker for many at once."""
+
+    def __init__(self) -> None:
+        self._waiting: defaultdict[int, list[tuple[list[Payload], int]]] = defaultdict(list)  # By columns.
+        self._items: defaultdict[int, list[int]] = defaultdict(list)
+
+    def cut(self, stored: Sequence[Payload], cuts: list[Cut]) -> list[Payload]:
+        payloads = list(stored)
+        for i, (_, indexes, form, columns), runs in cuts:
+            payload = payloads[i]
+            if form == SPARSE:
+                payloads[i] = sparse.rows_of(payload, columns, runs)
+            elif form != DENSE and len(runs) == 1:
+                self._waiting[columns].append((payloads, i))
+                self._items[columns] += len(payload), compression.KINDS[form], *runs[0]
+            else:
+                if form != DENSE:
+                    payload = compression.decode_matrix(payload, compression.KINDS[form]).tobytes()
+                size = len(payload) // indexes.rows
+                payloads[i] = b"".join([payload[first * size : stop * size] for first, stop in runs])
+        return payloads
+
+    def decode(self) -> None:
+        while self._waiting:
+            import numpy as np
+
+            from stoker.core.arrays import as_bytes, offsets_of
+
+            columns, waiting = self._waiting.popitem()
+            sizes, kinds, firsts, stops = np.array(self._items.pop(columns)).reshape(-1, 4).T
+            data = np.frombuffer(b"".join([payloads[i] for payloads, i in waiting]), np.uint8)
+            rows = offsets_of(stops - firsts)
+            out = np.empty((rows[-1], columns), np.float32)
+            compression.decode(data, offsets_of(sizes)[:-1], kinds, firsts, stops, 0 * sizes, out, rows[:-1])
+            decoded, bounds = as_bytes(out).data, pairwise((4 * columns * rows).tolist())
+            for (payloads, i), (start, end) in zip(waiting, bounds, strict=True):
+                payloads[i] = decoded[start:end]

@@ -1,17 +1,16 @@
 """Many egs held by columns, and writing them."""
 
-import io
-import operator
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.strings import Strings
 from stoker.core.threads import map_on_threads
+from stoker.formats.kaldi.egs.graphs import seal_all
 from stoker.formats.kaldi.egs.outline import Outline
 from stoker.formats.kaldi.egs.writer import EgsWriter
 
@@ -20,12 +19,16 @@ _MOST_WAITING = 3
 
 @dataclass(frozen=True, eq=False)
 class EgBlock:
-    """Eg `i` has the outline `outlines[shapes[i]]`, and item `i` of each of the payloads."""
+    """Eg `i` has the outline `outlines[shapes[i]]`, and item `i` of each of the payloads.
+
+    `unsealed` are the words and starts of graphs among them that still lack their properties.
+    """
 
     keys: Strings
     outlines: Sequence[Outline]
     shapes: Ints
     payloads: Sequence[Strings]
+    unsealed: tuple[Array, Ints] | None = None
 
     def take(self, egs: Ints) -> "EgBlock":
         payloads = [column.take(egs) for column in self.payloads]
@@ -37,43 +40,47 @@ def items_of(column: Strings) -> list[bytes]:
     return [bytes(data[start:end]) for start, end in spans]
 
 
-class _Records:
-    """The binary records of a block, as the addresses of their parts."""
+def _sealed(block: EgBlock) -> EgBlock:
+    if block.unsealed:
+        seal_all(*block.unsealed)
+    return block
 
-    def __init__(self, block: EgBlock) -> None:
-        templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in block.outlines]
-        fixed, count = (
-            Strings.of_bytes([part for parts in templates for part in parts]),
-            len(block.payloads) + 1,
-        )
-        addresses, sizes = np.empty((2, len(block.keys), 2 * count), np.int64)
-        for i, column in enumerate((block.keys, *block.payloads)):
-            addresses[:, 2 * i] = column.starts + column.data.ctypes.data
-            sizes[:, 2 * i] = column.ends - column.starts
-        addresses[:, 1::2] = (fixed.starts + fixed.data.ctypes.data).reshape(-1, count)[block.shapes]
-        sizes[:, 1::2] = (fixed.ends - fixed.starts).reshape(-1, count)[block.shapes]
-        self._addresses, self._sizes, self._owners = addresses.reshape(-1), sizes.reshape(-1), (block, fixed)
-        self._at = offsets_of(self._sizes)
 
-    def write(self, archive: io.BufferedWriter) -> int:
-        records = memory.empty((int(self._at[-1]),))
-        memory.copy_from(self._addresses, self._sizes, records, self._at)
-        archive.write(records.data)
-        return len(self._owners[0].keys)
+def _records(block: EgBlock) -> memoryview:
+    """Return the binary records of a block, end to end."""
+    templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in block.outlines]
+    fixed, count = Strings.of_bytes([part for parts in templates for part in parts]), len(templates[0])
+    addresses, sizes = np.empty((2, len(block.keys), 2 * count), np.int64)
+    for i, column in enumerate((block.keys, *block.payloads)):
+        addresses[:, 2 * i] = column.starts + column.data.ctypes.data
+        sizes[:, 2 * i] = column.ends - column.starts
+    addresses[:, 1::2] = (fixed.starts + fixed.data.ctypes.data).reshape(-1, count)[block.shapes]
+    sizes[:, 1::2] = (fixed.ends - fixed.starts).reshape(-1, count)[block.shapes]
+    at = offsets_of(sizes.reshape(-1))
+    records = memory.empty((int(at[-1]),))
+    memory.copy_from(addresses.reshape(-1), sizes.reshape(-1), records, at)
+    return records.data
 
 
 def write_blocks(blocks: Iterable[EgBlock], writer: EgsWriter) -> int:
     """Write the blocks, and return the number of egs."""
     count, archive = 0, writer.verbatim
-    if archive is not None:
-        threads = int(
-            archive.seekable()
-        )  # A pipe may block for ever, and only this thread can be interrupted.
-        writes = (partial(_Records(block).write, archive) for block in blocks)
-        return sum(map_on_threads(operator.call, writes, threads, ahead=_MOST_WAITING, name="stoker-writer"))
-    for block in blocks:
-        count += len(block.keys)
-        columns = map(items_of, (block.keys, *block.payloads))
-        for shape, key, *payloads in zip(block.shapes.tolist(), *columns, strict=True):
-            writer.write(key, (block.outlines[shape], payloads))
+    if archive is None:
+        for block in map(_sealed, blocks):
+            count += len(block.keys)
+            columns = map(items_of, (block.keys, *block.payloads))
+            for shape, key, *payloads in zip(block.shapes.tolist(), *columns, strict=True):
+                writer.write(key, (block.outlines[shape], payloads))
+        return count
+    is_file = archive.seekable()  # A pipe may block for ever, and only this thread can be interrupted.
+
+    def finish(block: EgBlock) -> tuple[int, memoryview]:
+        records = _records(_sealed(block))
+        return len(block.keys), records[archive.write(records) if is_file else 0 :]
+
+    with closing(map_on_threads(finish, blocks, 1, ahead=_MOST_WAITING, name="stoker-writer")) as finished:
+        for egs, unwritten in finished:
+            count += egs
+            if unwritten:
+                archive.write(unwritten)
     return count

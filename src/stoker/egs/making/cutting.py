@@ -160,7 +160,7 @@ class _Batch:
         cuts = self.cuts
         which, starts, widths = cuts.utterances[chunks], cuts.starts[chunks], cuts.widths[chunks]
         lefts, rights = self.lefts[chunks], self.rights[chunks]
-        payloads = [self.features.cut(which, starts - lefts, lefts + widths + rights)]
+        unsealed, payloads = None, [self.features.cut(which, starts - lefts, lefts + widths + rights)]
         if self.ivectors:
             rows = (starts - lefts + self.ivector_frames[chunks]) // self.cutter.inputs.ivector_period
             payloads.append(self.ivectors.cut(which, rows, np.ones_like(rows)))
@@ -172,6 +172,7 @@ class _Batch:
                 weights *= _frames_of(self.deriv_weights.take(which), firsts, counts)
             graphs, no_alignments = self.targets.cut(which, firsts, counts), floats(weights, 0 * counts)
             payloads += self.targets.weights.take(which), graphs, no_alignments, floats(weights, counts)
+            unsealed = None if self.whole else (graphs.data.view(np.int32), graphs.starts // 4)
 
         keys = self.keys.take(which) if self.whole else self.keys.take(which).numbered("-", starts)
         if self.cutter.long_key:

@@ -11,6 +11,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.making.blocks import EgBlock, items_of
 from stoker.egs.making.recipes import Given, Recipe, read_normalization
+from stoker.egs.making.workers import made_in_order
 from stoker.egs.runs import Summary
 from stoker.formats.kaldi.egs.outline import ALIGNMENT, GRAPHS, Outline, outline_of
 from stoker.formats.kaldi.model import read_transition_model
@@ -28,7 +29,7 @@ class Finisher:
         self, blocks: Iterable[EgBlock], processes: int, summary: Summary
     ) -> Generator[EgBlock, None, None]:
         """Yield the blocks with their new graphs, less the egs that are dropped."""
-        with closing(self.recipe.map(map(self._task, blocks), processes)) as results:
+        with closing(made_in_order(self.recipe, map(self._task, blocks), processes)) as results:
             for block, made in results:
                 for i, (key, result) in enumerate(zip(items_of(block.keys), made, strict=True)):
                     if result.damage:
@@ -38,7 +39,9 @@ class Finisher:
                 payloads, first = list(block.payloads), block.outlines[0].first_payload(0)
                 payloads[first + GRAPHS] = Strings.of_bytes([result.stored for result in made])
                 payloads[first + ALIGNMENT] = Strings.of_bytes([result.alignment for result in made])
-                yield replace(block, payloads=payloads).take(np.flatnonzero([not r.dropped for r in made]))
+                yield replace(block, payloads=payloads, unsealed=None).take(
+                    np.flatnonzero([not r.dropped for r in made])
+                )
 
     def _task(self, block: EgBlock) -> tuple[EgBlock, list[Given]]:
         stored = items_of(block.payloads[block.outlines[0].first_payload(0) + GRAPHS])

@@ -46,8 +46,8 @@ def get(
     """Cut utterances into egs: plain ones from posteriors if `num_pdfs` is given, else chain ones.
 
     `features` and `targets` are rspecifiers, and `destination` is a wspecifier. The options are Kaldi's;
-    `num_frames=None` makes one eg of each utterance. So many threads as `processes` share the work on
-    graphs, with the same result. `allow_commands` lets lines of an scp run commands. The summary's `read` counts
+    `num_frames=None` makes one eg of each utterance. `processes` share the work on graphs, with the same
+    result for any number. `allow_commands` lets lines of an scp run commands. The summary's `read` counts
     utterances, and its `written` egs.
     """
     if num_pdfs is not None and not 0 < num_pdfs < 2**31:
@@ -142,11 +142,13 @@ def _widths(num_frames: int | Sequence[int] | None, factor: int, ivector_period:
     return widths
 
 
-def _write(run: Run, utterances: Utterances, cutter: Cutter, finisher: Finisher | None, threads: int) -> None:
+def _write(
+    run: Run, utterances: Utterances, cutter: Cutter, finisher: Finisher | None, processes: int
+) -> None:
     most_egs = GRAPHS_PER_TASK if finisher else 1 << 16
     blocks: Iterable[EgBlock] = (
         block for batch in utterances.batches() for block in cutter.blocks(batch, most_egs)
     )
     if finisher:
-        blocks = run.enter_context(closing(finisher.finished(blocks, threads, run.summary)))
+        blocks = run.enter_context(closing(finisher.finished(blocks, processes, run.summary)))
     run.summary.written = write_blocks(blocks, run.writers[0])

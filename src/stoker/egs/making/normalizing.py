@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stoker.core.errors import FormatError
 from stoker.egs.making.recipes import GRAPHS_PER_TASK, Given, Recipe, read_normalization
+from stoker.egs.making.workers import made_in_order
 from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPHS, Eg
 from stoker.formats.kaldi.reading import TableReader
@@ -34,8 +35,7 @@ def normalize(
 ) -> Summary:
     """Copy chain egs from an rspecifier to a wspecifier, adding the normalization graph's costs to theirs.
 
-    An eg that has no path left is dropped. The result is the same for any number of `processes`, which
-    are threads.
+    An eg that has no path left is dropped. The result is the same for any number of `processes`.
     `allow_commands` lets lines of an scp run commands.
     """
     if not 0 <= normalization_fst_scale < math.inf:
@@ -43,7 +43,9 @@ def normalize(
     with Run(destination, allow_commands=allow_commands) as run:
         recipe = Recipe(read_normalization(run.file(normalization_fst), normalization_fst_scale))
         summary, [writer] = run.summary, run.writers
-        results = run.enter_context(closing(recipe.map(_tasks(run.egs(source, "chain")), processes)))
+        results = run.enter_context(
+            closing(made_in_order(recipe, _tasks(run.egs(source, "chain")), processes))
+        )
         for waiting, made in results:
             for (key, (outline, payloads), file, byte), result in zip(waiting, made, strict=True):
                 summary.read += 1
@@ -68,7 +70,9 @@ def _tasks(egs: TableReader[Eg]) -> Iterator[tuple[list[_Waiting], list[Given]]]
                 problem = f"normalizing needs egs with one output, but this one has {len(outline.outputs)}"
                 raise egs.locate(FormatError(problem), key)
             [output] = outline.outputs
-            graphs = Given(payloads[outline.first_payload(0) + GRAPHS], output.graph_count, output.end_to_end)
+            graphs = Given(
+                bytes(payloads[outline.first_payload(0) + GRAPHS]), output.graph_count, output.end_to_end
+            )
             if not (
                 warned or graphs.end_to_end or GRAPH_HEADER.unpack_from(graphs.stored)[1] & _HAS_EPSILONS
             ):

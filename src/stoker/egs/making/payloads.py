@@ -149,12 +149,11 @@ class Supervisions:
         self.frame_bytes = self.words.nbytes // int(frames.sum())
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
-        """Return the graphs of `counts` frames from `firsts` of the supervisions `which`."""
+        """Return the graphs of `counts` frames from `firsts` of the supervisions `which`, without properties."""
         times, starts = self.bases[which] + firsts, self.starts[which]
         first, second, stop = self.layers[times], self.layers[times + 1], self.layers[times + counts]
         arcs = self.words[starts + _HEADER_WORDS + stop] - self.words[starts + _HEADER_WORDS + first]
         offsets = offsets_of(_HEADER_WORDS + (stop - first + 3) + 3 * (second - first + arcs + 1))
         out = memory.empty((int(offsets[-1]),), np.int32)
         _kernels.cut_graphs(self.words, np.array((starts, first, second, stop)), out, offsets)
-        graphs.seal_all(out, offsets[:-1])
         return Strings.packed(as_bytes(out), 4 * offsets)

@@ -1,20 +1,17 @@
 """What is done to the graphs of chain egs: normalizing them, and freeing them from their timing."""
 
-from collections.abc import Generator, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker.core.errors import FormatError
-from stoker.core.threads import map_on_threads
 from stoker.egs.making import _acceptors
 from stoker.egs.making.acceptors import MOST_STATES, Acceptor, TooLargeError
 from stoker.formats.kaldi.egs._graphs import OFFSETS
 from stoker.formats.kaldi.egs.graphs import StoredGraphs, check_graphs, read_graph
 from stoker.formats.kaldi.egs.outline import Payload
 from stoker.formats.kaldi.model import TransitionModel
-
-C = TypeVar("C")
 
 GRAPHS_PER_TASK = 256
 
@@ -66,17 +63,8 @@ class Recipe:
             # Without self-loops. The last entry is for the label -1, which marks a final cost.
             self._onward = np.append(np.where(is_loop, 0, np.arange(len(tuples))), -1).astype(np.int32)
 
-    def map(
-        self, tasks: Iterable[tuple[C, Sequence[Given]]], threads: int
-    ) -> Generator[tuple[C, list[Made]], None, None]:
-        """Yield each task's context with what is made of its graphs, in order."""
-        return map_on_threads(
-            lambda task: (task[0], [*map(self._try, task[1])]),
-            tasks,
-            threads if threads > 1 else 0,
-            ahead=2 * threads,
-            name="stoker-graphs",
-        )
+    def __call__(self, egs: Sequence[Given]) -> list[Made]:
+        return [*map(self._try, egs)]
 
     def _try(self, given: Given) -> Made:
         try:

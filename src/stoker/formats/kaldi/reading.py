@@ -160,9 +160,7 @@ class TableReader(Generic[T]):
         try:
             with open_cursor(parse_rxfilename(self.specifier.name)) as cursor:
                 opened, self.cursor = True, cursor
-                for record in walk_archive(cursor, self.parse):
-                    yield record
-                    self.cursor = cursor  # A look-up may have gone back meanwhile.
+                yield from walk_archive(cursor, self.parse)
         except StokerError as error:
             if not opened:
                 raise
@@ -224,6 +222,7 @@ class Lookup(Generic[T]):
         self._lines: dict[bytes, tuple[int, bytes]] = {}
         self._kept: dict[bytes, Any] = {}  # Objects, or their places.
         self._copies: IO[bytes] | None = None
+        self._archive: Cursor | None = None  # Where to read on, after going back.
         self._last_read = self._last_asked = b""
         self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
         self._keeps_places = not (self._forgets or isinstance(table.parse, Word))
@@ -260,6 +259,7 @@ class Lookup(Generic[T]):
 
     def _take_back(self, key: bytes, place: int) -> T:
         if self._copies is None:
+            self._archive = self._archive or self.table.cursor
             return self.table.read_at(self._place.target, place, key)
         import pickle
 
@@ -283,6 +283,7 @@ class Lookup(Generic[T]):
     def _read_until(self, wanted: bytes | None) -> T | None:
         """Read on to the `wanted` key and return its object. In a sorted table, stop past its place."""
         values, in_order, forgets = self._kept, self._flags.sorted, self._forgets
+        self.table.cursor = self._archive or self.table.cursor
         for key, value in self._rest:
             if in_order or key in values:
                 self._admit(key, key in values)

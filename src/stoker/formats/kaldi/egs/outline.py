@@ -94,17 +94,16 @@ def _sparse_pattern(rows: int, columns: int) -> re.Pattern[bytes]:
     counts = range(_MOST_MATCHED_ENTRIES + 1)
     entries = b"|".join(rb"\x%02x\0\0\0(?:\x04....){%d}" % (count, 2 * count) for count in counts)
     head = re.escape(b"SV " + binary_int(columns) + b"\4")
-    return re.compile(b"(?:%s(?:%s)){%d}" % (head, entries, rows), re.DOTALL)
+    one_hot = (head + rb"\x01\0\0\0\x04....\x04....") * rows  # The usual case, and quick without repeats.
+    return re.compile(b"%s|(?:%s(?:%s)){%d}" % (one_hot, head, entries, rows), re.DOTALL)
 
 
-def _sparse_end(rows: int, columns: int, data: Payload, at: int) -> int:
+def sparse_end(rows: int, columns: int, data: Payload, at: int) -> int:
     """Return where sparse rows end, or -1 if they are not there or one of them is long."""
-    for left in range(rows, 0, -_ROWS_PER_MATCH):
-        found = _sparse_pattern(min(left, _ROWS_PER_MATCH), columns).match(data, at)
-        if not found:
-            return -1
-        at = found.end()
-    return at
+    while rows > _ROWS_PER_MATCH and at >= 0:
+        rows, at = rows - _ROWS_PER_MATCH, sparse_end(_ROWS_PER_MATCH, columns, data, at)
+    found = at >= 0 and _sparse_pattern(rows, columns).match(data, at)
+    return found.end() if found else -1
 
 
 def _before_payload(slot: Slot) -> bytes:
@@ -210,7 +209,7 @@ class Outline:
             payload_format += f"{len(literal)}x"
             if slot is None or slot.form in (SPARSE, b"graphs"):
                 find_end = slot and (
-                    partial(_sparse_end, *slot[1:]) if slot.form == SPARSE else partial(graphs_end, slot.rows)
+                    partial(sparse_end, *slot[1:]) if slot.form == SPARSE else partial(graphs_end, slot.rows)
                 )
                 check, take = struct.Struct(fixed_format), struct.Struct(payload_format)
                 runs.append(_Run(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end))
