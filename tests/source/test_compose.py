@@ -46,7 +46,7 @@ def test_losing_over_a_tenth_shows_a_key_from_each_side():
 def test_an_ambiguous_partner_is_an_error():
     with pytest.raises(st.StokerError, match="'u1' more than once"):
         st.join(a=numbered(keys(3)), b=numbered([*keys(3), "u1"]))
-    with pytest.raises(st.StokerError, match="'u1' more than once.*same record of 'b'"):
+    with pytest.raises(st.StokerError, match=r"'u1' more than once.*same record of 'b'"):
         st.join(a=st.concat(numbered(keys(2)), numbered(["u1"])), b=numbered(keys(3)))
     assert len(st.join(a=numbered(["u1"]), b=numbered(["u1", "u5", "u5"]))) == 1
 
@@ -243,7 +243,7 @@ def test_lengths_after_a_function_count_only_if_they_are_declared():
 
     base = corpus([10, 20, 30])
     for unknown in (base.transform(y=tripled), base.map(record_tripled)):
-        with pytest.raises(ValueError, match="may have changed the lengths of 'y'.*Apply"):
+        with pytest.raises(ValueError, match=r"may have changed the lengths of 'y'.*Apply"):
             unknown.filter(max_frames=35, by="y")
         with pytest.raises(ValueError, match="may have changed"):
             st.mix({"a": unknown}, temperature=2, by="y")

@@ -69,7 +69,7 @@ def test_a_crop_in_seconds_keeps_audio_features_and_subsampled_labels_in_step(tm
 
 def test_streams_that_do_not_line_up_are_bad_records():
     source = st.from_arrays(x=[np.zeros(50)] * 3, y=[np.zeros(n) for n in (50, 49, 30)]).random_crop(5)
-    with pytest.raises(st.FormatError, match="key '2'.*'x' has 50 frames and 'y' has 30"):
+    with pytest.raises(st.FormatError, match=r"key '2'.*'x' has 50 frames and 'y' has 30"):
         st.Reader(source, st.Sequences(2))
     assert [len(batch.ids) for batch in st.Reader(source, st.Sequences(3), on_error="skip")] == [2]
 

@@ -23,7 +23,7 @@ def test_metadata_is_used_without_decoding():
     assert chosen.column("speaker") == ["s7"] * 3 and chosen.column("age").tolist() == [31, 41, 51]
     assert list(source.filter(where=lambda r: r["id"].endswith("39")).ids) == ["u39"]
     assert len(source.to_classes("speaker").split(0.2, by="speaker")[1]) == 8 and not reads
-    with pytest.raises(KeyError, match="without decoding.*'speaker'.*not 'x'"):
+    with pytest.raises(KeyError, match=r"without decoding.*'speaker'.*not 'x'"):
         source.filter(where=lambda r: r["x"])
 
 

@@ -205,7 +205,8 @@ class Source:
         """Return a window of each record, at a uniform offset that is new in each epoch. Only it is read.
 
         `frames` counts stream `by`. The same span is cut from `streams`: by default from all whose frames run
-        alongside, at any rate. A dict gives rates that are not known. A record that is too short is padded, repeated, or kept as it is.
+        alongside, at any rate. A dict gives rates that are not known.
+        A record that is too short is padded, repeated, or kept as it is.
         """
         cropper = Cropper(frames, seconds, short=short, by=by, streams=streams)
         return Derived(cropper, self, Traits(Varies.VALUES))

@@ -74,6 +74,7 @@ class _Call(Transform):
     def wrap(self, column: Column, scope: Scope) -> Column:
         table, name = scope.table, scope.name
         stream = self._stream = self._stream or self._learn(column, table, name)
+        lengths: Ints | None
         if not stream.timed:
             lengths, exact = ones(len(table)), True
         elif self.length is None:
