@@ -183,7 +183,7 @@ class _Batch:
         _, examples, shapes = np.unique(kinds, return_index=True, return_inverse=True)
         sizes = (column[examples].tolist() for column in (lefts, widths, rights))
         return EgBlock(
-            keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads
+            keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads, unsealed
         )
 
     def _outline(self, left: int, width: int, right: int) -> Outline:
