@@ -136,41 +136,27 @@ def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, fra
 def _joined(opened: Sequence[BundleMember], numeric: bool) -> Source:
     if len(opened) == 1:
         return opened[0].source
-    sources = [Derived(_NumericKeys(), part.source, Traits()) if numeric else part.source for part in opened]
+    sources = [Derived(_numeric_keys, part.source, Traits()) if numeric else part.source for part in opened]
     broadcast = [name for part in opened for name in part.broadcast]
     return Joined([(None, source) for source in sources], True, broadcast, first_wins=True)
 
 
-class _NumericKeys:
-    """Takes the leading zeros off keys that are numbers, so that 007 is the partner of 7."""
-
-    _last: tuple[Strings, Strings] | None = None
-
-    def __call__(self, table: Table, draw: EpochSeed) -> Table:
-        ids = table.ids
-        if self._last is None or self._last[0] is not ids:
-            padded = np.flatnonzero(ids.ends - ids.starts > 1)
-            padded = padded[ids.data[ids.starts[padded]] == ord("0")]
-            starts = ids.starts.copy()
-            keys = ids.take(padded)
-            starts[padded] += np.array(
-                [len(key) - len(key.lstrip("0") or "0") if key.isdecimal() else 0 for key in keys], np.int64
-            )
-            self._last = ids, Strings(ids.data, starts, ids.ends) if len(padded) else ids
-        return replace(table, ids=self._last[1])
+def _numeric_keys(table: Table, draw: EpochSeed) -> Table:
+    """Take the leading zeros off keys that are numbers, so that 007 is the partner of 7."""
+    ids, starts = table.ids, table.ids.starts.copy()
+    padded = np.flatnonzero(ids.ends - starts > 1)
+    padded = padded[ids.data[starts[padded]] == ord("0")]
+    zeros = [len(key) - len(key.lstrip("0") or "0") if key.isdecimal() else 0 for key in ids.take(padded)]
+    starts[padded] += np.array(zeros, np.int64)
+    return replace(table, ids=Strings(ids.data, starts, ids.ends)) if len(padded) else table
 
 
 def _without_long(source: Source, name: str, longest: int) -> Source:
     table = table_of(source)
     if not len(over := np.flatnonzero(table.counted(name)[1] > longest)):
         return source
-    log.warning(
-        "left out %d sequences with more than %d samples of %r: %r",
-        len(over),
-        longest,
-        name,
-        table.ids.take(over),
-    )
+    message = "left out %d sequences with more than %d samples of %r: %r"
+    log.warning(message, len(over), longest, name, table.ids.take(over))
     return source.filter(max_frames=longest, by=name)
 
 

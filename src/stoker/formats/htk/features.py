@@ -16,8 +16,7 @@ from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, HtkHeaders, read_headers
-from stoker.formats.htk.keys import Keys, keys_of
-from stoker.formats.htk.script import WHOLE, ScpLines, read_scp
+from stoker.formats.htk.script import WHOLE, Keys, ScpLines, keys_of, read_scp
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.lines import split_lines

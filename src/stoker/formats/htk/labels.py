@@ -18,7 +18,7 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.htk.keys import Keys, keys_of
+from stoker.formats.htk.script import Keys, keys_of
 from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, cached_index

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from stoker.core.strings import Strings
 from stoker.core.urls import public_name
 from stoker.io.files import Files
 from stoker.io.lines import line_number, split_lines
+
+Keys = Literal["path", "name"]
 
 WHOLE = -1  # In place of a first frame: the line has no range.
 
@@ -47,6 +50,19 @@ class ScpLines:
         return ScpLines(
             self.names.take(records), self.paths.take(records), self.firsts[records], self.lasts[records]
         )
+
+
+def keys_of(names: Strings, keys: Keys) -> Strings:
+    """Return the names without their extensions and a leading `*/` or `.../`, or any folders for "name".
+
+    >>> keys_of(Strings.of(["*/a.b/u1.lab", "a.b/u2"]), "path")
+    ['a.b/u1', 'a.b/u2']
+    """
+    from stoker.formats.htk._kernels import trim_names
+
+    starts, ends = names.starts.copy(), names.ends.copy()
+    trim_names(names.data, starts, ends, keys == "name")
+    return Strings(names.data, starts, ends)
 
 
 def read_scp(lists: Files, file: int, prefix: str | None) -> ScpLines:

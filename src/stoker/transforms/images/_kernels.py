@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from stoker.core._numbers import parse_float
-from stoker.core.arrays import Array, Bytes, Ints
+from stoker.core.arrays import Array, Ints
 from stoker.core.jit import inline, kernel
 
 _u = np.uint64
@@ -83,19 +82,3 @@ def shift_rows(rows: Array, shifts: Array) -> None:
         row = rows[y]
         for x in range(len(row)):
             row[_u(x)] = _clip(row[_u(x)] + shifts[_u(x)])
-
-
-@kernel
-def parse_numbers(text: Bytes, out: Array) -> tuple[int, int]:
-    """Parse numbers between blanks. Return how many there are, and where the first other word starts."""
-    count = at = 0
-    while at < len(text):
-        if text[at] <= 32:
-            at += 1
-            continue
-        value, after = parse_float(text, at, len(text))
-        if after == at or count == len(out) or (after < len(text) and text[after] > 32):
-            break
-        out[count] = value
-        count, at = count + 1, after
-    return count, at

@@ -8,7 +8,6 @@ import numpy as np
 
 from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
-from stoker.core.strings import decode, encode
 from stoker.io.files import PathLike, open_lists
 
 
@@ -24,18 +23,15 @@ class OpenCvXml:
 
     def numbers(self, element: str, shape: tuple[int, ...]) -> Array:
         """Return the float32 numbers in an element, such as `MeanImg/data`."""
-        from stoker.transforms.images._kernels import parse_numbers
-
-        text = encode(self._root.findtext(element) or "")
-        numbers = np.empty(len(text) // 2 + 1)
-        count, stop = parse_numbers(text, numbers)
-        if stop < len(text):
-            found = decode(text[stop : stop + 20])
-            raise FormatError(f"expected numbers in <{element}>, but found {found!r}.", file=self.file)
-        if count != math.prod(shape):
-            problem = f"expected {math.prod(shape):,} numbers in <{element}>, but found {count:,}."
+        try:
+            numbers = np.array((self._root.findtext(element) or "").split(), float)
+        except ValueError as error:
+            raise FormatError(
+                f"expected numbers in <{element}>, but {error!s:.60}.", file=self.file
+            ) from None
+        if len(numbers) != math.prod(shape):
+            problem = f"expected {math.prod(shape):,} numbers in <{element}>, but found {len(numbers):,}."
             raise FormatError(problem, file=self.file)
-        numbers = numbers[:count]
         if not (abs(numbers) <= np.finfo(np.float32).max).all():
             raise FormatError(f"<{element}> holds a number that is not finite.", file=self.file)
         return numbers.astype(np.float32).reshape(shape)
