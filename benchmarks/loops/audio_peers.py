@@ -7,7 +7,13 @@ from pathlib import Path
 import lhotse
 import soundfile
 import torch
-from lhotse.dataset import AudioSamples, DynamicBucketingSampler, OnTheFlyFeatures, SimpleCutSampler
+from lhotse.dataset import (
+    AudioSamples,
+    DynamicBucketingSampler,
+    IterableDatasetWrapper,
+    OnTheFlyFeatures,
+    PrecomputedFeatures,
+)
 
 torch.set_num_threads(1)
 
@@ -20,23 +26,49 @@ class Inputs(torch.utils.data.Dataset):
         return self.strategy(cuts)
 
 
-def lhotse_batches(folder, step, workers):
-    cuts = lhotse.load_manifest(f"{folder}/cuts.jsonl")
-    cuts = cuts.resample(8000).to_eager() if step == "resample" else cuts
-    strategy = AudioSamples()
-    if step == "fbank":
-        strategy = OnTheFlyFeatures(lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=80, dither=0.0)))
-    if len(cuts) > 100:
-        sampler = DynamicBucketingSampler(cuts, max_duration=200, num_buckets=10, shuffle=True)
+def write(form, source, folder):
+    cuts = lhotse.load_manifest(f"{source}/cuts.jsonl")
+    if form == "shar":
+        cuts.to_shar(folder, {"recording": "flac"}, shard_size=100)
     else:
-        sampler = SimpleCutSampler(cuts, max_duration=200, shuffle=True)
-    loader = torch.utils.data.DataLoader(Inputs(strategy), None, sampler=sampler, num_workers=workers)
+        options = {"storage_type": lhotse.LilcomChunkyWriter, "progress_bar": False}
+        cuts.compute_and_store_features(lhotse.Fbank(), f"{folder}/feats", **options).to_file(
+            f"{folder}/cuts.jsonl"
+        )
+
+
+def workers_for(folder):
+    return 0 if "-8x" in folder else 2  # The warm-up needs none.
+
+
+def lhotse_batches(folder, step=None, **_):
+    if Path(folder, "cuts.jsonl").exists():
+        cuts = lhotse.load_manifest(f"{folder}/cuts.jsonl")
+        strategy = PrecomputedFeatures() if cuts[0].has_features else AudioSamples()
+        if step == "fbank":
+            strategy = OnTheFlyFeatures(lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=80, dither=0.0)))
+        sampler = DynamicBucketingSampler(
+            cuts, max_duration=200, num_buckets=min(10, len(cuts) // 4), shuffle=True
+        )
+        dataset, options = Inputs(strategy), {"sampler": sampler}
+    else:  # Shar is read inside the workers, each of which takes some shards.
+        cuts = lhotse.CutSet.from_shar(in_dir=folder, shuffle_shards=True, split_for_dataloading=True)
+        sampler = DynamicBucketingSampler(
+            cuts,
+            max_duration=200,
+            duration_bins=[9.6, 11.2, 12.8, 14.4],
+            buffer_size=200,
+            rank=0,
+            world_size=1,
+        )
+        dataset, options = IterableDatasetWrapper(Inputs(AudioSamples()), sampler), {}
+    loader = torch.utils.data.DataLoader(dataset, None, num_workers=workers_for(folder), **options)
     return {"work": sum(len(lengths) for _, lengths in loader)}
 
 
 class Utterances(torch.utils.data.Dataset):
-    def __init__(self, cuts, step):
-        self.cuts, self.step = cuts, step
+    def __init__(self, cuts):
+        self.cuts = cuts
 
     def __getitem__(self, i):
         cut = self.cuts[i]
@@ -44,10 +76,6 @@ class Utterances(torch.utils.data.Dataset):
         samples, _ = soundfile.read(
             path, round(cut["duration"] * rate), round(cut["start"] * rate), dtype="float32"
         )
-        if self.step == "resample":
-            import torchaudio
-
-            return torchaudio.functional.resample(torch.from_numpy(samples), rate, 8000)
         return torch.from_numpy(samples)
 
 
@@ -55,12 +83,12 @@ def padded(signals):
     return torch.nn.utils.rnn.pad_sequence(signals, batch_first=True)
 
 
-def soundfile_batches(folder, step, workers):
+def soundfile_batches(folder):
     """The least that a hand-written loader does: the manifest sorted by length and cut into batches of 16."""
     cuts = [json.loads(line) for line in Path(folder, "cuts.jsonl").read_text().splitlines()]
     cuts.sort(key=lambda cut: cut["duration"])
     loader = torch.utils.data.DataLoader(
-        Utterances(cuts, step), 16, sampler=range(len(cuts)), collate_fn=padded, num_workers=workers
+        Utterances(cuts), 16, sampler=range(len(cuts)), collate_fn=padded, num_workers=workers_for(folder)
     )
     return {"work": sum(len(batch) for batch in loader)}
 

@@ -1,15 +1,16 @@
-"""Audio to batches: decoding, segments, resampling and filter banks. Every contender has both cores."""
+"""Audio to batches: files, Shar, stored features and long manifests. Every contender has both cores."""
 
 import json
+import subprocess
 from functools import partial
 
 import numpy as np
 
-from benchmarks.harness import KALDI, PEER_PYTHON, Call, Job, once
+from benchmarks.harness import HERE, KALDI, PEER_PYTHON, Call, Job, once
 
 RATE = 16000
 UTTERANCES = 600
-RECORDINGS, SEGMENTS = 6, 100
+LINES = 1_000_000
 
 
 def speech(rng, samples):
@@ -19,66 +20,162 @@ def speech(rng, samples):
     return (noise * loudness * 1200 + rng.standard_normal(samples) * 8).astype(np.int16)
 
 
-def write_corpus(folder, coding, count, segments):
-    """Write recordings of `segments` utterances of about 12 s, with a Lhotse manifest and a wav.scp."""
+def cut(name, path, total, start, length, text):
+    recording = {
+        "id": path.stem,
+        "sources": [{"type": "file", "channels": [0], "source": str(path)}],
+        "sampling_rate": RATE,
+        "num_samples": total,
+        "duration": total / RATE,
+        "channel_ids": [0],
+    }
+    said = {"id": name, "recording_id": path.stem, "start": 0.0, "duration": length / RATE, "channel": 0}
+    said |= {"text": text, "language": "English", "speaker": f"s{path.stem}"}
+    times = {"start": start / RATE, "duration": length / RATE}
+    return {
+        "id": name,
+        **times,
+        "channel": 0,
+        "supervisions": [said],
+        "recording": recording,
+        "type": "MonoCut",
+    }
+
+
+def write_corpus(folder, coding, count, segments=1, seconds=12):
+    """Write recordings of `segments` utterances of about `seconds`, with a Lhotse manifest and a wav.scp."""
     import soundfile
 
     rng, cuts, scp = np.random.default_rng(5), [], []
     for i in range(count):
-        lengths = rng.integers(8 * RATE, 16 * RATE, segments)
+        lengths = rng.integers(seconds * RATE * 2 // 3, seconds * RATE * 4 // 3, segments)
         path, total = folder / f"{i:04}.{coding}", int(lengths.sum())
         soundfile.write(path, speech(rng, total), RATE)
         scp.append(f"{i:04} {path}\n")
-        recording = {
-            "id": path.stem,
-            "sources": [{"type": "file", "channels": [0], "source": str(path)}],
-            "sampling_rate": RATE,
-            "num_samples": total,
-            "duration": total / RATE,
-            "channel_ids": [0],
-        }
         for start, length in zip((np.cumsum(lengths) - lengths).tolist(), lengths.tolist(), strict=True):
-            times = {"start": start / RATE, "duration": length / RATE}
-            cut = {"id": f"{i}-{start}", **times, "channel": 0, "supervisions": [], "recording": recording}
-            cuts.append(json.dumps({**cut, "type": "MonoCut"}) + "\n")
+            cuts.append(json.dumps(cut(f"{i}-{start}", path, total, start, length, "some words")) + "\n")
     (folder / "cuts.jsonl").write_text("".join(cuts))
     (folder / "wav.scp").write_text("".join(scp))
 
 
+def write_with_lhotse(folder, form, source):
+    program = f"import runpy; runpy.run_path({str(HERE / 'loops/audio_peers.py')!r})['write']({form!r}, {str(source)!r}, {str(folder)!r})"
+    subprocess.run([PEER_PYTHON, "-c", program], check=True)
+
+
+def write_manifest(folder, style, lines):
+    """Write segments of about 12 s, with 20 words each, of hour-long WAV files that are mostly holes."""
+    import wave
+
+    rng, total = np.random.default_rng(0), 3600 * RATE
+    texts = [" ".join(f"w{word}" for word in rng.integers(0, 999, 20)) for _ in range(1000)]
+    with open(folder / "manifest.jsonl", "w") as manifest:
+        for first in range(0, lines, 250):
+            with wave.open(str(path := folder / f"{first:07}.wav"), "wb") as header:
+                header.setparams((1, 2, RATE, 0, "NONE", ""))
+            with open(path, "r+b") as file:
+                file.truncate(44 + 2 * total)
+            for i, length in enumerate(rng.integers(800, 1400, min(250, lines)).tolist()):
+                text, start = texts[(first + i) % 1000], 14 * i
+                line = {"audio_filepath": str(path), "offset": start, "duration": length / 100, "text": text}
+                if style == "lhotse":
+                    line = cut(f"{path.stem}-{i}", path, total, start * RATE, length * RATE // 100, text)
+                manifest.write(json.dumps(line) + "\n")
+
+
+def write_photos(folder, count):
+    """Write JPEG files of ImageNet's usual size and weight."""
+    import cv2
+
+    rng = np.random.default_rng(0)
+    for i in range(count):
+        picture = cv2.resize(rng.uniform(0, 255, (24, 32, 3)), (500, 375), interpolation=cv2.INTER_CUBIC)
+        picture += cv2.GaussianBlur(rng.normal(0, 30, picture.shape), (0, 0), 0.7)
+        cv2.imwrite(
+            str(folder / f"{i}.jpg"), picture.clip(0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 90]
+        )
+    (folder / "map.txt").write_text("".join(f"{folder}/{i}.jpg\t{i % 10}\n" for i in range(count)))
+
+
 def jobs(work):
-    def job(name, title, corpus, step=None, target=2.0):
-        folder, tiny = work / "-".join(map(str, corpus)), work / f"{corpus[0]}-8-1"
+    def corpus(coding, count, segments=1, seconds=12):
+        folder = work / f"{coding}-{count}x{segments}x{seconds}"
+        return folder, partial(
+            once,
+            folder,
+            partial(write_corpus, coding=coding, count=count, segments=segments, seconds=seconds),
+        )
 
-        def prepare():
-            once(folder, partial(write_corpus, coding=corpus[0], count=corpus[1], segments=corpus[2]))
-            once(tiny, partial(write_corpus, coding=corpus[0], count=8, segments=1))
+    def made(name, write, *before):
+        return work / name, lambda: [*(step() for step in before), once(work / name, write)]
 
-        def call(function, **options):
-            file, python = (
-                ("audio.py", {}) if function == "batches" else ("audio_peers.py", {"python": PEER_PYTHON})
+    def job(name, title, data, tiny, ours, peers=(), target=None, **options):
+        def call(file, function, **python):
+            return Call(
+                file, function, *({"folder": folder, **options} for folder, _ in (data, tiny)), **python
             )
-            arguments = ({"folder": path, "step": step, **options} for path in (folder, tiny))
-            return Call(file, function, *arguments, **python)
 
-        workers = 0 if folder == tiny else 2  # Starting workers would be most of a tiny job.
-        peers = {"Lhotse": call("lhotse_batches", workers=workers)}
-        if step == "fbank":
-            peers["compute-fbank-feats"] = call("kaldi_features", kaldi=KALDI)
-        else:
-            peers["soundfile in a DataLoader"] = call("soundfile_batches", workers=workers)
-        return Job(name, title, call("batches"), peers, target, prepare, [folder])
+        theirs = {
+            peer: call("audio_peers.py", function, python=PEER_PYTHON)
+            for peer, function in dict(peers).items()
+        }
+        return Job(name, title, call(*ours.split(":")), theirs, target, lambda: (data[1](), tiny[1]()))
 
-    wav, flac = ("wav", UTTERANCES, 1), ("flac", UTTERANCES, 1)
-    yield job("fbank", "2 hours of WAV to 80 filter banks", wav, "fbank")
-    yield job("wav", "2 hours of WAV, a file for each utterance", wav)
-    yield job("flac", "2 hours of FLAC, a file for each utterance", flac, target=None)
-    yield job("segments-wav", "600 segments of 20-minute WAV recordings", ("wav", RECORDINGS, SEGMENTS))
+    wav, flac = (corpus("wav", UTTERANCES), corpus("wav", 8)), (corpus("flac", 1000), corpus("flac", 8))
+    by_hand = {"soundfile in a DataLoader": "soundfile_batches"}
+    peers = {"Lhotse": "lhotse_batches", "compute-fbank-feats": "kaldi_features"}
     yield job(
-        "segments-flac",
-        "600 segments of 20-minute FLAC recordings",
-        ("flac", RECORDINGS, SEGMENTS),
-        target=None,
+        "fbank",
+        "2 hours of WAV to 80 filter banks",
+        *wav,
+        "audio.py:batches",
+        peers,
+        2,
+        step="fbank",
+        kaldi=KALDI,
     )
-    yield job("resample", "2 hours of WAV from 16 to 8 kHz", wav, "resample", target=None)
-    yield job("tiny-wav", "8 WAV files", ("wav", 8, 1), target=None)
-    yield job("tiny-fbank", "8 WAV files to 80 filter banks", ("wav", 8, 1), "fbank", target=None)
+    yield job("wav", "2 hours of WAV, a file for each utterance", *wav, "audio.py:batches", by_hand, 2)
+    segments = corpus("flac", 6, 100), flac[1]
+    yield job(
+        "segments-flac", "600 segments of 20-minute FLAC recordings", *segments, "audio.py:batches", by_hand
+    )
+    for form, title, target in [
+        ("shar", "Shar with FLAC, to waveforms", 2.5),
+        ("lilcom", "lilcom features", 2),
+    ]:
+        data = [
+            made(f"{form}-{folder.name}", partial(write_with_lhotse, form=form, source=folder), make)
+            for folder, make in flac
+        ]
+        yield job(
+            form,
+            f"1,000 utterances of about 12 s: {title}",
+            *data,
+            "audio.py:batches",
+            {"Lhotse": "lhotse_batches"},
+            target,
+        )
+    for style, title in [("nemo", "NeMo segments"), ("lhotse", "Lhotse cuts")]:
+        data = [
+            made(f"{style}-{lines}", partial(write_manifest, style=style, lines=lines))
+            for lines in (LINES, 8)
+        ]
+        yield job(
+            f"manifest-{style}",
+            f"First open of 1,000,000 {title} (aim: 3 s, 300 MB)",
+            *data,
+            "audio.py:first_open",
+        )
+    photos = [made(f"jpeg-{count}", partial(write_photos, count=count)) for count in (1024, 8)]
+    for kind, title, data in [
+        ("flac", "FLAC of about 12 s", flac),
+        ("jpeg", "JPEG to crops of 224 x 224", photos),
+        ("fbank", "WAV of about 2 s to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
+    ]:
+        yield job(
+            f"gil-{kind}",
+            f"GIL held by one decoding thread (aim: 2.5%): {title}",
+            *data,
+            "gil.py:share",
+            kind=kind,
+        )

@@ -1,0 +1,59 @@
+"""The share of the time for which a reader with one decoding thread holds the GIL. Its inverse bounds the threads.
+
+A second thread, which runs without the GIL, keeps looking at who has it. Only Python 3.11 shows that.
+"""
+
+import ctypes
+import sys
+import threading
+import time
+
+import numba
+import numpy as np
+
+import stoker as st
+from stoker.transforms import Crop, Fbank, Flip, Normalize, Scale, Transpose
+
+holder = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("_PyThreadState_UncheckedGet", ctypes.pythonapi))
+
+
+@numba.njit(nogil=True)
+def watch(counts):
+    while not counts[2]:
+        counts[int(holder() != 0)] += 1
+
+
+def reader_of(folder, kind):
+    if kind == "jpeg":
+        steps = [
+            Crop("random", area_ratio=(0.08, 1), aspect_ratio=(3 / 4, 4 / 3)),
+            Scale(224, 224),
+            Flip(),
+            Normalize(mean=128, std=64),
+            Transpose(),
+        ]
+        return st.Reader(
+            st.read_images(f"{folder}/map.txt").transform(image=steps), st.Sequences(32), threads=1
+        )
+    source = st.read_audio(f"{folder}/cuts.jsonl").transform(audio=[Fbank(80)] if kind == "fbank" else [])
+    return st.Reader(source, st.Buckets(max_seconds=200), threads=1)
+
+
+def share(folder, kind):
+    if sys.version_info >= (3, 12):
+        raise RuntimeError("this benchmark needs Python 3.11")
+    reader, counts = reader_of(folder, kind), np.zeros(3, np.int64)
+    watch(np.ones(3, np.int64))
+    watcher = threading.Thread(target=watch, args=(counts,))
+    batches = iter(reader)
+    next(batches)
+    start = time.perf_counter()
+    watcher.start()
+    for _ in batches:
+        pass
+    counts[2] = 1
+    watcher.join()
+    return {
+        "seconds": time.perf_counter() - start,
+        "gil_percent": round(100 * counts[1] / max(counts[:2].sum(), 1), 2),
+    }
