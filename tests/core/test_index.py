@@ -9,8 +9,7 @@ import pytest
 
 import stoker as st
 from stoker.formats.kaldi.tables import source as kaldi
-from stoker.io import index as index_module
-from stoker.io import spool
+from stoker.io import index_cache, spool
 from stoker.io.files import CHANGED, Files
 from tests.kaldi.writing import floats, matrices, write_table
 
@@ -38,7 +37,7 @@ def lengths_in(path):
 
 @pytest.mark.parametrize("mapped", [0, 1 << 30])
 def test_a_second_open_builds_nothing(tmp_path, cache, builds, monkeypatch, mapped):
-    monkeypatch.setattr(index_module, "_SMALLEST_MAPPED", mapped)
+    monkeypatch.setattr(index_cache, "SMALLEST_MAPPED", mapped)
     scp = write(tmp_path, [3, 4])
     assert lengths_in(scp) == lengths_in(scp) == [3, 4]
     assert len(builds) == 1 and not list(cache.glob("*.part"))

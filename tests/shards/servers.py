@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 
 class Server(ThreadingHTTPServer):
@@ -84,9 +84,9 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
         if path.is_dir():
-            page = "".join(f'<a href="{entry.name}">.</a>' for entry in path.iterdir()).encode()
+            page = "".join(f'<a href="{quote(entry.name)}{"/" * entry.is_dir()}">.</a>' for entry in path.iterdir()).encode()
             self.start(200, {"Content-Type": "text/html", "Content-Length": len(page)})
-            self.wfile.write(page)
+            self.wfile.write(page if self.command == "GET" else b"")
             return
         if not path.exists():
             self.start(404, {"Content-Length": 0})

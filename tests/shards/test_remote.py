@@ -12,11 +12,10 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.core import urls
 from stoker.core.errors import ChangedFileError
 from stoker.core.strings import Strings
 from stoker.io import remote_stores
-from stoker.io.files import Files, expand, open_lists
+from stoker.io.files import Files, expand, open_lists, reading_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.remote_cache import Spans
 from tests.shards.servers import serving
@@ -86,11 +85,24 @@ def test_a_scan_reads_ahead(web, url):
     assert len(web.requests) < 10
 
 
-def test_warmed_ranges_need_no_request(web, url):
-    files, offsets = open_lists([url]), np.arange(0, 500_000, 1000)
-    files.warm(offsets * 0, offsets, offsets * 0 + 900)
-    assert read(files, [400_000, 1000], 900) == DATA[400_000:400_900] + DATA[1000:1900]
-    assert len(web.requests) == 2
+def test_kept_ranges_need_no_request_until_they_are_let_go(web, url):
+    files, offsets = open_lists([url, url + "?b"]), np.arange(2_000_000, 8_000_000, 1000)
+    with (
+        files.keep(offsets * 0, offsets[::-1], offsets * 0 + 900),
+        files.keep(*np.array([[1], [5], [10**9]])),
+    ):
+        assert (
+            read(files, [7_000_000, 2_001_000], 900) == DATA[7_000_000:7_000_900] + DATA[2_001_000:2_001_900]
+        )
+        assert files.read_range(0, 3_000_000, 5).tobytes() == DATA[3_000_000:3_000_005]
+        assert len(web.requests) == 3
+        assert (
+            read(files, [3_000_000, 7_999_899, 7_999_899], 2, [1, 0, 0])[:4]
+            == DATA[3_000_000:3_000_002] + DATA[7_999_899:7_999_901]
+        )
+        assert len(web.requests) == 5
+    read(files, [3_000_000], 1)
+    assert len(web.requests) == 6
 
 
 def test_spans_are_bounded():
@@ -214,8 +226,12 @@ def test_secrets_stay_out_of_errors_logs_and_caches(web, url, mishap, caplog, mo
         assert secret.encode() not in path.read_bytes() + path.name.encode()
 
 
+def local_list():
+    return reading_lists(open_lists([__file__]))
+
+
 def test_a_remote_list_names_only_known_hosts(web, url, monkeypatch):
-    with serving(web.folder) as other, urls.listed_in(open_lists([url]).paths):
+    with serving(web.folder) as other, reading_lists(open_lists([url])):
         assert Files.open([url]).sizes[0] > 0
         with pytest.raises(st.StokerError, match=f"add {other.url} to STOKER_REMOTE_ALLOW"):
             Files.open([url, f"{other.url}/a.bin"])
@@ -226,7 +242,7 @@ def test_a_remote_list_names_only_known_hosts(web, url, monkeypatch):
 
 def test_credentials_do_not_go_to_a_host_that_only_a_list_names(web, url, monkeypatch):
     monkeypatch.setitem(fsspec.config.conf, "https", {"headers": {"Authorization": "Bearer dummy"}})
-    with pytest.raises(st.StokerError, match="would be sent the credentials"):
+    with pytest.raises(st.StokerError, match="would be sent the credentials"), local_list():
         Files.open([url])
     assert not web.requests
     open_lists([url])
@@ -257,7 +273,7 @@ def test_globs_and_file_urls(web, url):
 
 def test_another_protocol():
     fsspec.filesystem("memory").pipe("/corpus/a.bin", DATA)
-    with pytest.raises(st.StokerError, match="a list may name only"):
+    with pytest.raises(st.StokerError, match="a list may name only"), local_list():
         Files.open(["memory://corpus/a.bin"])
     files = open_lists(expand("memory://corpus/*.bin"))
     check_random_ranges(files)

@@ -47,9 +47,13 @@ def copy_from(addresses: Ints, sizes: Ints, out: Bytes, at: Ints) -> bool:
 def pad_rows(out: Bytes, firsts: Ints, counts: Ints, frame_bytes: int, pattern: Bytes) -> None:
     """Repeat `pattern` from the end of each row's `counts` frames to the first frame of the next row."""
     target, source = np.int64(out.ctypes.data), np.int64(pattern.ctypes.data)
+    zeros = not pattern[:16].any()  # `memset` is three times as fast.
     for i in range(len(counts)):
-        stop = firsts[i + 1] * frame_bytes
-        for at in range((firsts[i] + counts[i]) * frame_bytes, stop, len(pattern)):
+        start, stop = (firsts[i] + counts[i]) * frame_bytes, firsts[i + 1] * frame_bytes
+        if zeros and start < stop:
+            _libc.memset(target + start, 0, stop - start)
+            continue
+        for at in range(start, stop, len(pattern)):
             _libc.memmove(target + at, source, min(len(pattern), stop - at))
 
 

@@ -17,6 +17,7 @@ _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 
 close = types.ExternalFunction("close", _int(_int))
 memmove = types.ExternalFunction("memmove", _long(_long, _long, _long))
+memset = types.ExternalFunction("memset", _long(_long, _int, _long))
 
 STATUS_WORDS = 32  # Room for a `struct stat` or `struct statx`, in 64-bit words.
 

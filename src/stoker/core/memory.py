@@ -68,3 +68,8 @@ def copy_from(addresses: Ints, sizes: Ints, out: Array, at: Ints) -> None:
 
     if not _kernels.copy_from(addresses, sizes, as_bytes(out), at):
         raise IndexError("a copy would run past the end of its array")
+
+
+def copy_ranges(data: Bytes, starts: Ints, sizes: Ints, out: Array, at: Ints) -> None:
+    """Copy ranges of `data`, which the caller has checked, to the byte positions `at` of `out`."""
+    copy_from(starts + data.ctypes.data, sizes, out, at)

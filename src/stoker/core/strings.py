@@ -111,7 +111,7 @@ class Strings(Sequence[str]):
         if np.array_equal(offsets[:-1], self.starts) and offsets[-1] == len(self.data):
             return self.data, offsets
         data = np.empty(offsets[-1], np.uint8)
-        memory.copy_from(self.starts + self.data.ctypes.data, sizes, data, offsets)
+        memory.copy_ranges(self.data, self.starts, sizes, data, offsets)
         return data, offsets
 
     def compact(self) -> "Strings":

@@ -1,8 +1,10 @@
 """How many threads to use, and running independent work on them."""
 
+import glob
 import itertools
 import math
 import os
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -17,15 +19,64 @@ R = TypeVar("R")
 MOST_THREADS = 32  # Beyond this the Python part of a batch is the limit, and more threads only hold memory.
 REMOTE_THREADS = 8  # The fewest that hide the network's delay, on any number of cores.
 
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+_worker = threading.local()
+
+
+def _number(*names: str) -> int | None:
+    """Return the number that the first of these environment variables starts with, as in Slurm's `8(x2)`."""
+    found = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in names)
+    return next((int(match[0]) for match in found if match), None)
+
+
+def _ranks_here() -> int:
+    """Return how many ranks this machine runs, as their launcher tells it."""
+    if told := _number("LOCAL_WORLD_SIZE"):  # torchrun, Accelerate, DeepSpeed
+        return told
+    slurm = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE")
+    if (tasks := _number("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", *slurm) or 1) > 1:
+        return tasks
+    # Lightning starts its own ranks, and says only how many there are in all: at most one for each GPU.
+    world = _number("WORLD_SIZE", "SLURM_NTASKS") or 1
+    nodes = _number("SLURM_NNODES", "NNODES") or (_number("NODE_RANK") or 0) + 1
+    gpus = len(glob.glob("/dev/nvidia[0-9]*")) if world > 1 else 0
+    return min(math.ceil(world / nodes), gpus or world)
+
+
+def _limits(controller: str, *names: str) -> Iterator[list[str]]:
+    """Yield the words of these files, for each control group of this process that has them, in either version."""
+    paths = ["/"]
+    with suppress(OSError):
+        paths += re.findall(rf"(?m)^\d+:(?:|.*\b{controller}\b.*?):(/.*)$", _OWN_CGROUPS.read_text())
+    for group in {str(folder)[1:] for path in map(Path, paths) for folder in (path, *path.parents)}:
+        for root in ("", controller, "cpu,cpuacct"):
+            with suppress(OSError):
+                yield [
+                    word for name in names for word in (_CGROUPS / root / group / name).read_text().split()
+                ]
+
+
+def _job_cores(allowed: int) -> int:
+    """Return how many cores the ranks have between them. This one may be pinned to `allowed` of them."""
+    sets = []
+    for words in (*_limits("cpuset", "cpuset.cpus.effective"), *_limits("cpuset", "cpuset.effective_cpus")):
+        spans = re.findall(r"(\d+)-?(\d*)", " ".join(words))
+        sets.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
+    cores = _number("SLURM_CPUS_ON_NODE") or min(
+        (n for n in sets if n >= allowed), default=os.cpu_count() or 1
+    )
+    quotas = (*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    shares = [
+        math.ceil(int(words[0]) / int(words[1])) for words in quotas if len(words) == 2 and words[0].isdigit()
+    ]
+    return min([max(cores, allowed), *shares])
+
 
 def default_threads() -> int:
-    """Return this process's share of the cores that it may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # A container's limit; "max" means none.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    return min(max(cores // max(neighbours, 1), 1), MOST_THREADS)
+    """Return this process's share of the machine's cores."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(_job_cores(allowed) // _ranks_here(), 1), allowed, MOST_THREADS)
 
 
 def map_ordered(
@@ -76,12 +127,19 @@ def map_on_threads(
     name: str = "stoker-index",
 ) -> Generator[R, None, None]:
     """Yield as `map_ordered` does, on threads of its own that end with it. With 0 threads, none is used."""
-    pool = ThreadPoolExecutor(threads, name) if threads else None
+    closed = threading.Event()
+    pool = ThreadPoolExecutor(threads, name, setattr, (_worker, "closed", closed)) if threads else None
     try:
         yield from map_ordered(function, items, pool, ahead=ahead)
     finally:
+        closed.set()
         if pool:  # The garbage collector may close this generator on one of its own threads.
             pool.shutdown(wait=not threading.current_thread().name.startswith(name), cancel_futures=True)
+
+
+def is_abandoned() -> bool:
+    """Tell whether this is a thread of `map_on_threads` whose result nobody wants. Long waits must ask."""
+    return hasattr(_worker, "closed") and bool(_worker.closed.is_set())
 
 
 def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

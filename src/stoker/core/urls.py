@@ -3,9 +3,7 @@
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection
 
 _ORIGIN = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:[^/?#]*@)?([^/?#]*)")
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
@@ -16,8 +14,6 @@ _WAITING_THREADS = 8
 WEB = ("http", "https")
 
 in_use: "weakref.WeakSet[object]" = weakref.WeakSet()  # An object for each set of remote files that is open.
-_named: set[str] = set()
-_in_remote_list = ContextVar("in_remote_list", default=False)
 
 
 def is_url(path: str) -> bool:
@@ -69,33 +65,24 @@ def public_name(path: str) -> str:
     return re.split(r"[?#]" if protocol(path) in WEB else r"\?versionId=", path, maxsplit=1)[0]
 
 
+def with_secrets_of(url: str, other: str) -> str:
+    """Return `other`, a public name on the same host, with the user and the web query of `url`."""
+    user = _USER.search(url) if is_url(url) else None
+    query = re.search(r"\?[^#]*", url) if protocol(url) in WEB else None
+    return other.replace("://", f"://{user[0] if user else ''}", 1) + (query[0] if query else "")
+
+
 def waiting_threads() -> int:
-    """Return how many threads it takes to hide the network's delay: 0 if no remote file is open."""
     return _WAITING_THREADS if in_use else 0
 
 
-def trust(paths: Iterable[str]) -> None:
-    """Note that the program itself, and not a list that it reads, has named these paths."""
-    _named.update(origin(path) for path in paths if is_url(path))
-
-
-@contextmanager
-def listed_in(lists: Iterable[str]) -> Iterator[None]:
-    """Say that the files opened inside the block are named by these lists."""
-    token = _in_remote_list.set(any(map(is_url, lists)))
-    try:
-        yield
-    finally:
-        _in_remote_list.reset(token)
-
-
-def refusal(url: str, *, web_credentials: bool) -> str | None:
-    """Return why `url` may not be reached, if so."""
+def refusal(url: str, lists: Collection[str], *, web_credentials: bool) -> str | None:
+    """Return why `url` may not be reached, if so. `lists` are the origins of the lists that name it."""
     allowed = os.environ.get("STOKER_REMOTE_ALLOW", "").replace(",", " ").split()
-    if origin(url) in _named or origin(url) in map(origin, allowed):
+    if origin(url) in lists or origin(url) in map(origin, allowed):
         return None
-    if _in_remote_list.get():
-        reason = "a remote list may name only the hosts and buckets that your program names"
+    if any(lists):
+        reason = "a remote list may name only its own host or bucket"
     elif protocol(url) not in (*_OBJECT_STORES, *WEB):
         reason = "a list may name only s3, gs, http and https URLs"
     elif protocol(url) in WEB and web_credentials:

@@ -1,12 +1,16 @@
 """Fetching byte ranges from the files of a corpus, which are local or named by URLs."""
 
+import errno
 import glob
 import os
 import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -25,14 +29,19 @@ PathLike = str | os.PathLike[str]
 
 SIZE, MODIFIED, CHANGED, INODE = range(4)  # The columns of a stamp. A remote file has the inode -1 or -2.
 _CLOCK_TICK_NS = 11_000_000  # File times come from a clock that may tick only every 10 ms.
+_SAVED_INDEX = re.compile(r"(^|/)stoker-[0-9a-f]{16}\.index$")  # No glob or folder names one.
+_READ_FAILED = "failed twice. Check the disk."
+_PASSING = [
+    f"cannot be read: {os.strerror(n)}."
+    for n in (errno.EACCES, errno.EPERM, errno.EIO, errno.EMFILE, errno.ESTALE)
+]
+
+# While lists are indexed: their paths, and all that has been opened or looked for.
+_lists = ContextVar[tuple[Strings, list["Files"]] | None]("lists", default=None)
 
 
 def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     """Return the paths that a path, a URL, a glob or a list of them names. `a.2` sorts before `a.10`."""
-
-    def natural(path: str) -> tuple[list[str | int], str]:
-        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
-
     paths = []
     for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
         pattern = os.fspath(given)
@@ -40,11 +49,11 @@ def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
             pattern = unquote(local[1])
         pattern = os.path.expanduser(pattern)
         if urls.is_url(pattern):
-            paths += sorted(_expand_url(pattern), key=natural)
+            paths += _in_order(_expand_url(pattern))
         elif not glob.has_magic(pattern) or os.path.lexists(pattern):
             paths.append(pattern)
         elif matches := glob.glob(pattern, recursive=True):
-            paths += sorted(matches, key=natural)
+            paths += _in_order(matches)
         else:
             raise FormatError(
                 f"no file matches this pattern from {os.getcwd()}. Check the path.", file=pattern
@@ -54,8 +63,37 @@ def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     return paths
 
 
+def _in_order(paths: Iterable[str]) -> list[str]:
+    def natural(path: str) -> tuple[list[str | int], str]:
+        return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))], path
+
+    return sorted((path for path in paths if not _SAVED_INDEX.search(urls.public_name(path))), key=natural)
+
+
+def is_folder(path: str) -> bool:
+    """Tell whether a path or URL is a folder. On the web, only a URL whose path ends in a slash is one."""
+    if not urls.is_url(path):
+        return os.path.isdir(path)
+    if urls.protocol(path) in urls.WEB or urls.is_glob(path):
+        return urls.public_name(path).endswith("/")
+    from stoker.io.remote_client import Client
+
+    return path.endswith("/") or Client().is_folder(path)
+
+
+def list_folder(folder: str, *, recursive: bool = True) -> list[str]:
+    """Return the files in a local or remote folder, in the order of `expand`. Hidden ones are left out."""
+    if urls.is_url(folder):
+        from stoker.io.remote_client import Client
+
+        top = folder.rstrip("/") + "/"
+        found = Client().list_folder(top, recursive=recursive)
+        return _in_order(url for url in found if "/." not in "/" + url.removeprefix(top))
+    pattern = os.path.join(glob.escape(folder), "**" if recursive else "*")
+    return _in_order(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
+
+
 def _expand_url(url: str) -> list[str]:
-    urls.trust([url])
     if not urls.is_glob(url):
         return [url]
     from stoker.io.remote_client import Client
@@ -65,7 +103,22 @@ def _expand_url(url: str) -> list[str]:
     raise FormatError("no file matches this pattern. Check the URL.", file=url)
 
 
-@dataclass(frozen=True, eq=False)
+@contextmanager
+def reading_lists(lists: "Files") -> Iterator[list["Files"]]:
+    """Say that these lists, and not the program, name what this thread opens in the block. It gives all that."""
+    token = _lists.set((lists.paths, opened := []))
+    try:
+        yield opened
+    finally:
+        _lists.reset(token)
+
+
+def is_passing(error: FormatError) -> bool:
+    """Tell whether an error may be gone tomorrow, or for another user, with no change to the file."""
+    return any(words in error.problem for words in (_READ_FAILED, *_PASSING))
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # A URL may hold a secret.
 class Files:
     """Numbered files, stamped so that any later change to them is noticed.
 
@@ -78,7 +131,10 @@ class Files:
     sizes: Ints  # The bytes that can be read from each, or -1.
     spool: Bytes
     spooled_at: Ints  # Where a file's content starts in the spool, or -1 if it is read in place.
-    remote: "Remote | None" = field(default=None, repr=False)  # Reads the URLs, if there are any.
+    remote: "Remote | None" = None  # Reads the URLs, if there are any.
+    mishaps: set[int] = field(default_factory=set)  # The files that have had a passing error.
+
+    read_whole = False  # Whether any part of a file costs as much as all of it.
 
     def __post_init__(self) -> None:
         if self.remote is None and _is_remote(self.stamps).any():
@@ -94,7 +150,10 @@ class Files:
         age = time.time_ns() - int(stamps[~_is_remote(stamps), CHANGED].max(initial=0))
         if 0 <= age < _CLOCK_TICK_NS:  # A second write within this tick would leave the same stamp.
             time.sleep((_CLOCK_TICK_NS - age) / 1e9)
-        return cls(names, folder, stamps, stamps[:, SIZE].copy(), encode(""), np.full(len(names), -1))
+        files = cls(names, folder, stamps, stamps[:, SIZE].copy(), encode(""), np.full(len(names), -1))
+        if lists := _lists.get():
+            lists[1].append(files)
+        return files
 
     @classmethod
     def in_memory(cls, name: str, data: Bytes) -> "Files":
@@ -109,6 +168,15 @@ class Files:
     def is_remote(self) -> bool:
         """Tell whether any of the files is read over the network."""
         return self.remote is not None and bool(self._fetched(np.arange(len(self))).any())
+
+    @cached_property
+    def line(self) -> Ints:
+        """Return where each file starts if all are laid end to end, followed by their total."""
+        return offsets_of(np.maximum(self.sizes, 0))
+
+    def holds(self, files: Array, offsets: Array, sizes: Array) -> Array:
+        """Tell which ranges lie within their files."""
+        return (offsets >= 0) & (sizes >= 0) & (sizes <= self.sizes[files] - offsets)
 
     def spooling(self, contents: Mapping[int, Iterable[bytes]]) -> "Files":
         """Return the same files, but with these blocks as the content of some: a pipe's, or a gzip's."""
@@ -153,9 +221,8 @@ class Files:
 
         if self.remote and (far := self._fetched(files)).any():
             at = at[: len(files)]  # It may end with a total.
-            room = np.minimum(self.sizes[files] - offsets, out.nbytes - at)
             if (
-                i := first_true((np.minimum(np.minimum(offsets, sizes), at) < 0) | (sizes > room))
+                i := first_true(~self.holds(files, offsets, sizes) | (at < 0) | (sizes > out.nbytes - at))
             ) is not None:
                 raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
             self.remote.read_into(files[far], offsets[far], sizes[far], as_bytes(out), at[far])
@@ -185,24 +252,36 @@ class Files:
         left = max(int(self.sizes[file]) - offset, 0)
         size = left if size is None else min(size, left)
         data = memory.empty((size,))
-        files, offsets, sizes, at = np.array([[file], [min(offset, self.sizes[file])], [size], [0]])
-        if self.remote and size and offset >= 0 and self._fetched(files)[0]:
-            self.remote.read_range(int(file), int(offset), data)
-        else:
+        if not (size and offset >= 0 and self._read_on(int(file), int(offset), data)):
+            files, offsets, sizes, at = np.array([[file], [min(offset, self.sizes[file])], [size], [0]])
             self.read_into(files, offsets, sizes, data, at)
         return data
 
+    def _read_on(self, file: int, offset: int, out: Bytes) -> bool:
+        """Fill `out` as one step of a scan, if reading ahead helps with this file."""
+        if self.remote is None or not self._fetched(np.array([file]))[0]:
+            return False
+        self.remote.read_on(file, offset, out)
+        return True
+
     def warm(self, files: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Read ranges in their order on disk, which leaves them in the page cache, or if remote in ours."""
-        if self.remote:
-            far = self._fetched(files)
-            sound = far & (offsets >= 0) & (sizes <= self.sizes[files] - offsets)
-            self.remote.warm(files[sound], offsets[sound], sizes[sound])
-            files, offsets, sizes = files[~far], offsets[~far], sizes[~far]
+        """Read the local ones among these ranges in their order on disk, which leaves them in the page cache."""
         order = np.lexsort((offsets, files))
-        order = order[(self.spooled_at[files[order]] < 0) & (sizes[order] <= self.sizes[files[order]])]
+        on_disk = ~_is_remote(self.stamps[files]) & (self.spooled_at[files] < 0)
+        order = order[(on_disk & self.holds(files, offsets, sizes))[order]]
         scratch = memory.empty((int(sizes[order].max(initial=0)),))
-        self.read_into(files[order], offsets[order], sizes[order], scratch, np.zeros_like(order))
+        Files.read_into(self, files[order], offsets[order], sizes[order], scratch, np.zeros_like(order))
+
+    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
+        """Have ranges nearby during a block: local ones in the page cache, and remote ones in memory."""
+        far = self._fetched(files)
+        if not far.all():
+            self.warm(files, offsets, sizes)
+        far &= self.holds(files, offsets, sizes)
+        return self.remote.keep(files[far], offsets[far], sizes[far]) if self.remote else nullcontext()
+
+    def confirm(self, files: Array, offsets: Array) -> None:
+        """Raise if what an index has taken from these places may be outdated. Only a saved index can be."""
 
     def _fetched(self, files: Ints) -> Array:
         """Tell which of these files are read over the network."""
@@ -210,6 +289,11 @@ class Files:
 
     def fault(self, file: int, offset: int, size: int) -> FormatError:
         """Return the error that explains why a range cannot be read."""
+        if is_passing(error := self._explain(file, offset, size)):
+            self.mishaps.add(file)
+        return error
+
+    def _explain(self, file: int, offset: int, size: int) -> FormatError:
         name = self.paths[file]
         if self.remote and urls.is_url(name):
             from stoker.io.remote_client import unreadable
@@ -246,7 +330,7 @@ class Files:
                 file=name,
                 byte=offset,
             )
-        return FormatError(f"reading {size} bytes failed twice. Check the disk.", file=name, byte=offset)
+        return FormatError(f"reading {size} bytes {_READ_FAILED}", file=name, byte=offset)
 
 
 def _is_remote(stamps: Ints) -> Array:
@@ -264,7 +348,9 @@ def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Int
     }:
         from stoker.io.remote_client import Client
 
-        stamps[list(far)] = (remote.client if remote else Client()).stamps(list(far.values()))
+        lists = _lists.get()
+        client = remote.client if remote else Client()
+        stamps[list(far)] = client.stamps(list(far.values()), named_by=lists[0] if lists else None)
     return stamps
 
 
@@ -275,7 +361,6 @@ def open_lists(paths: Sequence[str]) -> Files:
         with open(path, "rb") as stream:
             yield from iter(lambda: stream.read(1 << 20), b"")
 
-    urls.trust(paths)
     files = Files.open(paths)
     odd = {i: paths[i] for i in np.flatnonzero(files.sizes < 0).tolist()}
     pipes = {i: drain(path) for i, path in odd.items() if os.path.exists(path) and not os.path.isdir(path)}

@@ -1,96 +1,112 @@
-"""Indexes, and their cache on disk.
+"""Getting a format's index: from this machine's cache, from the corpus's folder, or by building it."""
 
-An entry is a checksum, the size of a JSON header, the header, and the arrays. Entries are disposable:
-one that is stale, damaged or from other code is built again.
-"""
-
-import fcntl
 import functools
-import hashlib
-import json
 import logging
-import mmap
-import os
-import struct
-import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
-from stoker.core import faults, urls
-from stoker.core.arrays import Array, as_bytes
-from stoker.core.errors import FormatError
+from stoker.core import urls
+from stoker.core.arrays import Array
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.faults import MOST_FAULTS
 from stoker.core.strings import Strings
-from stoker.io.files import Files
+from stoker.io import index_cache
+from stoker.io import saved_index as saved
+from stoker.io.checksums import CheckedFiles
+from stoker.io.files import Files, is_passing, reading_lists
+from stoker.io.index_cache import cache_folder, digest, remembered
+from stoker.io.index_file import Index, index_arrays, index_of
+from stoker.io.saved_index import Portable
+
+__all__ = [
+    "MOST_FAULTS",
+    "Index",
+    "Portable",
+    "cache_folder",
+    "cached_index",
+    "code_version",
+    "remembered",
+    "saved_index",
+    "saving_indexes",
+]
 
 log = logging.getLogger("stoker")
 
-MOST_FAULTS = faults.MOST_FAULTS
-_PREFIX = struct.Struct("<QQ")
-_SMALLEST_MAPPED = 1 << 23  # A map holds a file open, so small entries are simply read.
-_KEPT_SECONDS = 30 * 24 * 3600
 _FILE_ARRAYS = ("folder", "stamps", "sizes", "spool", "spooled_at")
 
-
-@dataclass(frozen=True, eq=False)
-class Index:
-    """What a format knows about its records without decoding them."""
-
-    ids: Strings
-    files: Files
-    arrays: dict[str, Array]  # Lengths, byte positions and the like.
-    facts: dict[str, Any] = field(default_factory=dict)  # Small values that survive JSON.
-    faults: dict[int, FormatError] = field(default_factory=dict)  # Records that are listed but unreadable.
+_written = ContextVar[list[str] | None]("written", default=None)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker"))
+@contextmanager
+def saving_indexes() -> Iterator[list[str]]:
+    """Build anew each index that this thread asks for in the block, and save it in its corpus's folder.
 
-
-def cached_index(options: object, inputs: Files, build: Callable[[], Index]) -> Index:
-    """Return `build()`, from the cache if neither `inputs` nor the index's own files have changed.
-
-    `options` names the format and all else that the index depends on; its `repr` is part of the key.
-    Of several processes that want one index, one builds it while the others wait.
+    It gives the list of the files written, and raises `StokerError` at the end if there is none.
     """
-    with urls.listed_in(inputs.paths):
-        return _cached_index(options, inputs, build)
+    token = _written.set(written := [])
+    try:
+        yield written
+    finally:
+        _written.reset(token)
+    if not written:
+        raise StokerError("no index can be saved for this format, or its files have no folder in common")
 
 
-def _cached_index(options: object, inputs: Files, build: Callable[[], Index]) -> Index:
-    if not inputs.repeatable():
-        return build()
-    name = _digest(repr(options).encode(), inputs.folder, *inputs.paths.pack())
-    version = _digest(code_version(), inputs.stamps)
-    path = cache_folder() / f"{name}.index"
-    if index := _load(path, version):
-        return index
-    with _building(path) as writable:
-        if index := _load(path, version):
-            return index
-        index = build()
-        if writable and index.files.repeatable() and inputs.unchanged():
-            try:
-                _save(path, version, index)
-            except OSError as error:
-                log.info("the index is not cached in %s: %s", path.parent, error.strerror)
-            else:  # A mapped index shares its memory with the other ranks.
-                large = index.files.spool.nbytes + index.ids.starts.nbytes > 16 * _SMALLEST_MAPPED
-                return (large and _load(path, version)) or index
-        return index
+def cached_index(
+    options: object, inputs: Files, build: Callable[[], Index], *, portable: Portable | None = None
+) -> Index:
+    """Return `build()`, from the cache if no file that it has opened or looked for has changed.
+
+    `options` names the format and all else that the index depends on; its `repr` is part of the key. With
+    `portable`, a saved index takes the place of `build`. Of several processes that want one index, one gets it
+    while the others wait.
+    """
+    entry, written = _Entry(options, inputs), _written.get()
+
+    def load_or_build() -> tuple[Index, bool]:
+        index = portable and _load_saved(options, inputs, portable)
+        return (index, True) if index else (build(), False)
+
+    def build_and_save() -> tuple[Index, bool]:
+        assert portable and place and written is not None
+        saved.save(place, index := build(), inputs, portable)
+        written.append(urls.redact(place))
+        Files.open([place])  # So that the entry goes with it.
+        return index, True
+
+    place = written is not None and portable and saved.place_of(options, inputs, portable)
+    index = entry.renew(build_and_save) if place else entry.get(load_or_build, only_saved=False)
+    assert index is not None
+    return index
 
 
-def _digest(*parts: bytes | Array) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(hashlib.sha256(part if isinstance(part, bytes) else part.tobytes()).digest())
-    return digest.hexdigest()[:32]
+def saved_index(options: object, inputs: Files, portable: Portable) -> Index | None:
+    """Return what `cached_index` does if there is a saved index that fits. Nothing is built."""
+    if _written.get() is not None:
+        return None
+    return _Entry(options, inputs).get(
+        lambda: (_load_saved(options, inputs, portable), True), only_saved=True
+    )
+
+
+def _load_saved(options: object, inputs: Files, portable: Portable) -> Index | None:
+    if (place := saved.place_of(options, inputs, portable)) is None:
+        return None
+    try:
+        file = Files.open([place])
+    except StokerError:  # Some servers have odd answers for a missing file.
+        return None
+    try:
+        return saved.load(file, inputs, portable, cache_folder()) if file.sizes[0] >= 0 else None
+    except FormatError as error:
+        log.warning("%s", error)
+        return None
 
 
 @functools.cache
@@ -103,96 +119,77 @@ def code_version() -> bytes:
     return str([zlib.crc32(path.read_bytes()) for path in sources]).encode()
 
 
-@contextmanager
-def _building(path: Path) -> Iterator[bool]:
-    """Hold the entry's lock, and tell whether the cache can be written."""
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = stack.enter_context(open(path.with_suffix(".lock"), "w"))
-        except OSError as error:
-            log.info("the index is not cached in %s: %s", path.parent, error.strerror)
-            lock = None
-        if lock:
-            with suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A forked child may hold the file open.
-        yield lock is not None
+Make = Callable[[], tuple[Index | None, bool]]  # Gives an index, and whether it is the saved one.
 
 
-def _save(path: Path, version: str, index: Index) -> None:
-    files = index.files
-    own = [*index.ids.pack(), *files.paths.pack(), *(getattr(files, name) for name in _FILE_ARRAYS)]
-    arrays: list[Array] = [np.ascontiguousarray(array) for array in (*own, *index.arrays.values())]
-    header = {
-        "version": version,
-        "arrays": [(array.dtype.str, array.shape) for array in arrays],
-        "names": list(index.arrays),
-        "facts": index.facts,
-        "faults": [(int(record), vars(error)) for record, error in index.faults.items()],
-    }
-    text = json.dumps(header).encode()
-    temporary = path.with_suffix(f".{os.urandom(8).hex()}.part")
-    try:
-        with open(temporary, "wb") as file:
-            file.seek(_PREFIX.size)
-            checksum = 0
-            for part in (memoryview(text), *(as_bytes(array).data for array in arrays)):
-                for block in (part, bytes(-(file.tell() + len(part)) % 64)):
-                    checksum = zlib.crc32(block, checksum)
-                    file.write(block)
-            file.seek(0)
-            file.write(_PREFIX.pack(checksum, len(text)))
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    _sweep(path.parent)
+class _Entry:
+    """The place of one index in the cache."""
 
+    def __init__(self, options: object, inputs: Files) -> None:
+        self._inputs = inputs
+        self._path = index_cache.entry_path(repr(options).encode(), inputs.folder, *inputs.paths.pack())
+        self._version = digest(code_version(), inputs.stamps)
 
-def _load(path: Path, version: str) -> Index | None:
-    try:
-        with open(path, "rb") as file:
-            checksum, header_size = _PREFIX.unpack(file.read(_PREFIX.size))
-            size = os.fstat(file.fileno()).st_size
-            header = json.loads(file.read(min(header_size, size)))
-            if not isinstance(header, dict) or header.get("version") != version:
+    def get(self, make: Make, *, only_saved: bool) -> Index | None:
+        if not self._inputs.repeatable():
+            return self.renew(make)
+        if index := self._load(only_saved=only_saved):
+            return index
+        with index_cache.building(self._path):
+            return self._load(only_saved=only_saved) or self.renew(make)
+
+    def renew(self, make: Make) -> Index | None:
+        with reading_lists(self._inputs) as opened:
+            index, is_saved = make()
+        if index is None:
+            return None
+        looked_at = [files for files in opened if files.stamps is not index.files.stamps]
+        everything = (self._inputs, index.files, *looked_at)
+        if any(files.mishaps or not files.repeatable() for files in everything):
+            return index
+        if any(map(is_passing, index.faults.values())) or not self._inputs.unchanged():
+            return index
+        large = self._write(index, looked_at, is_saved) >= index_cache.SMALLEST_MAPPED
+        # A mapped index shares its memory with the other ranks.
+        stored = index_cache.read_entry(self._path, self._version) if large else None
+        return index_of(stored[1], _files(*stored), index.facts, index.faults) if stored else index
+
+    def _write(self, index: Index, looked_at: Sequence[Files], is_saved: bool) -> int:
+        files = index.files
+        arrays = index_arrays(index) | {name: getattr(files, name) for name in _FILE_ARRAYS}
+        arrays["paths"], arrays["path_offsets"] = files.paths.pack()
+        arrays["others"], arrays["other_offsets"] = Strings.concat([one.paths for one in looked_at]).pack()
+        arrays["other_stamps"] = np.concatenate([files.stamps[:0], *(one.stamps for one in looked_at)])
+        faults = [(int(record), vars(error)) for record, error in index.faults.items()]
+        header = {"version": self._version, "saved": is_saved, "facts": index.facts, "faults": faults}
+        if isinstance(files, CheckedFiles):
+            arrays["cuts"], arrays["checksums"], header["stale_flag"] = (
+                files.cuts,
+                files.checksums,
+                files.stale_flag,
+            )
+        return index_cache.write_entry(self._path, header, arrays)
+
+    def _load(self, *, only_saved: bool) -> Index | None:
+        stored = index_cache.read_entry(self._path, self._version)
+        if stored is None or (only_saved and not stored[0]["saved"]):
+            return None
+        header, arrays = stored
+        files, others = _files(header, arrays), Strings.packed(arrays["others"], arrays["other_offsets"])
+        same = np.array_equal(files.stamps, self._inputs.stamps) and files.paths == self._inputs.paths
+        with reading_lists(self._inputs):
+            if not (same or files.unchanged()):
                 return None
-            file.seek(_PREFIX.size)
-            # Reading, rather than touching the map, keeps unused arrays out of this process's memory.
-            blocks = iter(lambda: file.read(1 << 20), b"")
-            if functools.reduce(lambda crc, block: zlib.crc32(block, crc), blocks, 0) != checksum:
+            if len(others) and not np.array_equal(Files.open(others).stamps, arrays["other_stamps"]):
                 return None
-            file.seek(0)
-            small = size < _SMALLEST_MAPPED
-            data = bytearray(file.read()) if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    except (OSError, ValueError, struct.error):
-        return None
-    arrays, at = list[Any](), _PREFIX.size + header_size
-    for dtype, shape in header["arrays"]:
-        at += -at % 64
-        arrays.append(np.ndarray(shape, dtype, data, at))
-        at += arrays[-1].nbytes
-    own = 4 + len(_FILE_ARRAYS)
-    files = Files(Strings.packed(*arrays[2:4]), *arrays[4:own])
-    if not files.unchanged():
-        return None
-    with suppress(OSError):
-        os.utime(path)  # Marks the entry as in use.
-    errors = {record: FormatError(**fields) for record, fields in header["faults"]}
-    named = dict(zip(header["names"], arrays[own:], strict=True))
-    return Index(Strings.packed(*arrays[:2]), files, named, header["facts"], errors)
+        faults = {record: FormatError(**fields) for record, fields in header["faults"]}
+        return index_of(arrays, files, header["facts"], faults)
 
 
-def _sweep(folder: Path) -> None:
-    """Delete what has not been used for a month. This looks at most once a day."""
-    marker, now = folder / "swept", time.time()
-    with suppress(OSError):
-        if marker.exists() and now - marker.stat().st_mtime < 24 * 3600:
-            return
-        marker.touch()
-        for path in folder.glob("[0-9a-f]" * 32 + ".*"):
-            if (
-                path.suffix in (".index", ".job", ".lock", ".part")
-                and now - path.stat().st_mtime > _KEPT_SECONDS
-            ):
-                path.unlink()
+def _files(header: dict[str, Any], arrays: dict[str, Array]) -> Files:
+    files = Files(
+        Strings.packed(arrays["paths"], arrays["path_offsets"]), *(arrays[name] for name in _FILE_ARRAYS)
+    )
+    if "cuts" in arrays:
+        return CheckedFiles.of(files, arrays["cuts"], arrays["checksums"], header["stale_flag"])
+    return files

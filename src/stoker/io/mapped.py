@@ -42,7 +42,12 @@ class MappedFiles(Files):
     @classmethod
     def of(cls, files: Files) -> Files:
         """Return the same files. They are mapped at first need."""
-        local = files.remote is None and (files.spooled_at < 0).all() and (files.sizes > 0).all()
+        local = (
+            type(files) is Files
+            and files.remote is None
+            and (files.spooled_at < 0).all()
+            and (files.sizes > 0).all()
+        )
         if sys.platform != "linux" or not local or len(files) > _MOST_FILES:
             return files
         return cls(*(getattr(files, field.name) for field in fields(files)))

@@ -4,33 +4,34 @@ import functools
 import hashlib
 import logging
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.core import memory, urls
-from stoker.core.arrays import Bytes, Ints, offsets_of
+from stoker.core.arrays import Bytes, Ints, offsets_of, runs
 from stoker.core.strings import Strings
-from stoker.io.remote_cache import BLOCK_BYTES, DiskCache, Spans
+from stoker.io.remote_cache import BLOCK_BYTES, DiskCache, ScratchCache, Spans
 from stoker.io.remote_client import Client, lock, run_all, setting
 from stoker.io.remote_stores import WHOLE, Stamp
 
 log = logging.getLogger("stoker")
 
 _GAP_BYTES = 1 << 16  # Reading this much in vain is cheaper than another request.
-_PART_BYTES = 1 << 22  # A longer range is several requests.
+_PART_BYTES = 1 << 23  # A longer range is several requests.
 _WAVE_BYTES = 1 << 26  # Of merged ranges in memory at once.
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 16, 1 << 24
 _HOP_BYTES = 1 << 20  # A scan that skips less than this is still sequential.
-_AHEAD_BYTES, _WARM_BYTES = 1 << 26, 1 << 28
+_AHEAD_BYTES = 1 << 26
 _CACHE_BYTES = 10 << 30
+
+Cache = DiskCache | ScratchCache
 
 
 class _Target(NamedTuple):
@@ -46,37 +47,36 @@ class _Target(NamedTuple):
             yield _Target(self.file, self.start + max(at, 0), self.out[max(at, 0) : at + size])
 
 
-class _Merged(NamedTuple):
-    """One read that covers the ranges numbered `members`."""
+class _Runs(NamedTuple):
+    """Bytes in memory: run `i` lies from `starts[i]` to `ends[i]` on a line through all files, and at `at[i]`."""
 
-    file: int
-    start: int
-    size: int
-    members: Ints
+    starts: Ints
+    ends: Ints
+    at: Ints
+    data: Bytes
+
+    def serve(self, starts: Ints, sizes: Ints, out: Bytes, at: Ints) -> Ints:
+        """Copy the ranges that lie within a run, and return the numbers of the others."""
+        run = np.searchsorted(self.starts, starts, "right") - 1
+        here = (run >= 0) & (starts + sizes <= self.ends[run])
+        memory.copy_ranges(
+            self.data, (self.at[run] + starts - self.starts[run])[here], sizes[here], out, at[here]
+        )
+        return np.flatnonzero(~here)
 
 
-def _merge(files: Ints, offsets: Ints, sizes: Ints) -> list[_Merged]:
-    """Return reads that cover the ranges, with those that lie close together in one."""
-    order = np.lexsort((offsets, files))
-    order = order[sizes[order] > 0]
-    if not len(order):
-        return []
-    files, starts, ends = files[order], offsets[order], offsets[order] + sizes[order]
-    apart = (
-        (np.diff(files) != 0) | (np.diff(starts // _PART_BYTES) != 0) | (starts[1:] - ends[:-1] > _GAP_BYTES)
-    )
-    firsts = np.append(0, np.flatnonzero(apart) + 1)
-    totals = np.maximum.reduceat(ends, firsts) - starts[firsts]
-    columns = (files[firsts].tolist(), starts[firsts].tolist(), totals.tolist(), np.split(order, firsts[1:]))
-    return list(map(_Merged, *columns))
+def _merge(starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """Return the runs that cover ranges in ascending order: their first ranges, starts and ends."""
+    reach = np.maximum.accumulate(starts + sizes)
+    firsts = np.append(0, np.flatnonzero(starts[1:] - reach[:-1] > _GAP_BYTES) + 1)
+    return firsts, starts[firsts], reach[np.append(firsts[1:], len(starts)) - 1]
 
 
 @functools.cache
-def _temporary_cache(pid: int) -> DiskCache:
-    folder = tempfile.mkdtemp(prefix="stoker-")
-    Finalize(None, shutil.rmtree, (folder, True), exitpriority=0)  # Unlike `atexit`, it runs in workers too.
+def _scratch_cache(pid: int) -> ScratchCache:
+    folder = tempfile.gettempdir()
     log.warning("a server sends only whole files, so they are kept in %s while this program runs", folder)
-    return DiskCache(Path(folder), int(setting("STOKER_REMOTE_CACHE_BYTES", _CACHE_BYTES)))
+    return ScratchCache(int(setting("STOKER_REMOTE_CACHE_BYTES", _CACHE_BYTES)))
 
 
 class Remote:
@@ -84,44 +84,70 @@ class Remote:
 
     def __init__(self, paths: Strings, stamps: Ints, client: Client | None = None) -> None:
         self._paths, self._stamps, self.client = paths, stamps, client or Client()
+        self._line = offsets_of(np.maximum(stamps[:, 0], 0) + _GAP_BYTES + 1)  # No run spans two files.
         self._opened = time.time_ns()
-        self._spans: dict[int, tuple[Spans, Spans]] = {}
-        folder, max_bytes = (
-            os.environ.get("STOKER_REMOTE_CACHE"),
-            setting("STOKER_REMOTE_CACHE_BYTES", _CACHE_BYTES),
-        )
-        self._cache = DiskCache(Path(folder).expanduser().absolute(), int(max_bytes)) if folder else None
+        self._ahead: dict[int, Spans] = {}  # For each process: a fork cannot use its parent's locks.
+        self._kept: dict[object, _Runs] = {}
+        folder = os.environ.get("STOKER_REMOTE_CACHE")
+        max_bytes = int(setting("STOKER_REMOTE_CACHE_BYTES", _CACHE_BYTES))
+        self._cache = DiskCache(Path(folder).expanduser().absolute(), max_bytes) if folder else None
         urls.in_use.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Remote, (self._paths, self._stamps, self.client)
 
-    def _kept(self) -> tuple[Spans, Spans]:
-        """Return what was read ahead and what was warmed. A fork cannot use its parent's locks."""
-        pid = os.getpid()
-        return self._spans.get(pid) or self._spans.setdefault(pid, (Spans(_AHEAD_BYTES), Spans(_WARM_BYTES)))
+    @contextmanager
+    def keep(self, files: Ints, offsets: Ints, sizes: Ints) -> Iterator[None]:
+        """Fetch these ranges, and serve reads within them from memory until the block ends."""
+        starts, sizes = (self._line[files] + offsets)[sizes > 0], sizes[sizes > 0]
+        order, key = np.argsort(starts), object()
+        if len(order):
+            self._kept[key] = self._fetch_runs(*_merge(starts[order], sizes[order])[1:], [])
+        try:
+            yield
+        finally:
+            self._kept.pop(key, None)
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Bytes, at: Ints) -> None:
-        if warmed := self._kept()[1]:
-            sizes = sizes.copy()
-            for i, (*place, first) in enumerate(np.stack([files, offsets, sizes, at], axis=1).tolist()):
-                if (data := warmed.find(*place)) is not None:
-                    out[first : first + len(data)], sizes[i] = data, 0
-        merged = _merge(files, offsets, sizes)
-        direct = [
-            _Target(file, start, out[at[members[0]] :][:size].data)
-            for file, start, size, members in merged
-            if len(members) == 1
-        ]
-        for read, data in self._in_waves([read for read in merged if len(read.members) > 1], direct):
-            which = read.members
-            memory.copy_from(data.ctypes.data + offsets[which] - read.start, sizes[which], out, at[which])
+        starts, left = self._line[files] + offsets, np.flatnonzero(sizes)
+        for kept in self._kept.copy().values():
+            left = left[kept.serve(starts[left], sizes[left], out, at[left])]
+            if not len(left):
+                return
+        # Scattered bytes bring their gaps along, so they are fetched in waves that bound the memory.
+        left = left[np.argsort(starts[left])]
+        costs = sizes[left] + np.minimum(np.diff(starts[left], prepend=0), _GAP_BYTES)
+        for wave in np.split(left, runs(np.cumsum(costs) // _WAVE_BYTES)[1:])[:-1]:
+            firsts, run_starts, run_ends = _merge(starts[wave], sizes[wave])
+            counts = np.diff(firsts, append=len(wave))
+            alone, together = wave[firsts[counts == 1]], wave[(counts > 1).repeat(counts)]
+            places = (x[alone].tolist() for x in (files, offsets, sizes, at))
+            direct = [
+                _Target(file, start, out.data[i : i + size])
+                for file, start, size, i in zip(*places, strict=True)
+            ]
+            fetched = self._fetch_runs(run_starts[counts > 1], run_ends[counts > 1], direct)
+            fetched.serve(starts[together], sizes[together], out, at[together])
 
-    def read_range(self, file: int, offset: int, out: Bytes) -> None:
+    def _fetch_runs(self, starts: Ints, ends: Ints, others: list[_Target]) -> _Runs:
+        """Return these runs. `others` are fetched along with them."""
+        at, files = offsets_of(ends - starts), np.searchsorted(self._line, starts, "right") - 1
+        data = memory.empty((int(at[-1]),))
+        places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
+        self._fetch(
+            [
+                *others,
+                *(_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)),
+            ]
+        )
+        return _Runs(starts, ends, at, data)
+
+    def read_on(self, file: int, offset: int, out: Bytes) -> None:
         """Fill `out`, and read further ahead the longer a scan goes on."""
-        ahead, size = self._kept()[0], len(out)
-        if size >= _MOST_AHEAD or not size:
-            self._fetch([_Target(file, offset, out.data)])
+        ahead, size = self._ahead.setdefault(os.getpid(), Spans(_AHEAD_BYTES)), len(out)
+        if size >= _MOST_AHEAD or self._kept:
+            files, offsets, sizes, at = np.array([[file], [offset], [size], [0]])
+            self.read_into(files, offsets, sizes, out, at)
             return
         if (data := ahead.find(file, offset, size)) is None:
             window, passed = _LEAST_AHEAD, None
@@ -132,30 +158,12 @@ class Remote:
             ahead.add(file, offset, data, passed)
         out[:] = data[:size]
 
-    def warm(self, files: Ints, offsets: Ints, sizes: Ints) -> None:
-        """Fetch and keep the short ranges that lie close together: at random, each costs a request."""
-        merged = _merge(files, offsets, np.where(sizes <= 4 * _GAP_BYTES, sizes, 0))
-        for read, data in self._in_waves([read for read in merged if len(read.members) > 1], []):
-            self._kept()[1].add(read.file, read.start, data.copy())
-
-    def _in_waves(self, reads: list[_Merged], others: list[_Target]) -> Iterator[tuple[_Merged, Bytes]]:
-        """Yield each read with its bytes. `others` are fetched along with the first of them."""
-        at, first = offsets_of(np.array([read.size for read in reads], np.int64)), 0
-        while others or first < len(reads):
-            stop = max(int(np.searchsorted(at, at[first] + _WAVE_BYTES, "right")) - 1, first + 1)
-            wave, bounds = reads[first:stop], at[first : stop + 1] - at[first]
-            parts = np.split(memory.empty((int(bounds[-1]),)), bounds[1:-1])
-            pairs = list(zip(wave, parts, strict=False))
-            self._fetch([*others, *(_Target(read.file, read.start, data.data) for read, data in pairs)])
-            yield from pairs
-            others, first = [], stop
-
     def _fetch(self, targets: list[_Target]) -> None:
         jobs: list[Callable[[], Awaitable[None]]] = []
-        missing: dict[tuple[DiskCache, str, int], list[_Target]] = {}
+        missing: dict[tuple[Cache, str, int], list[_Target]] = {}
         for target in targets:
             stamp = self._stamp(target.file)
-            cache = self._cache if stamp.changed < self._opened - 3 * 10**9 else None
+            cache: Cache | None = self._cache if stamp.changed < self._opened - 3 * 10**9 else None
             if cache is None and stamp.kind != WHOLE:
                 parts = target.split(_PART_BYTES) if len(target.out) > _PART_BYTES else [target]
                 jobs += [partial(self._get, part) for part in parts if len(part.out)]
@@ -163,7 +171,7 @@ class Remote:
             # Without a version that can be trusted, a copy serves only as long as this object.
             name = (self._paths[target.file], stamp, 0 if cache else self._opened)
             key = hashlib.sha256(ascii(name).encode()).hexdigest()[:32]
-            cache = cache or _temporary_cache(os.getpid())
+            cache = cache or _scratch_cache(os.getpid())
             for part in target.split(BLOCK_BYTES):
                 if len(part.out) and not cache.read(key, part.start, part.out):
                     start = 0 if stamp.kind == WHOLE else part.start - part.start % BLOCK_BYTES
@@ -183,7 +191,7 @@ class Remote:
 
         await self.client.get(self._paths[file], self._stamp(file), start, start + len(rest), put)
 
-    async def _download(self, cache: DiskCache, key: str, start: int, parts: list[_Target]) -> None:
+    async def _download(self, cache: Cache, key: str, start: int, parts: list[_Target]) -> None:
         """Bring one block, or all of a file that comes only whole, to the cache and to these parts."""
         file, pending = parts[0].file, bytearray()
         stamp = self._stamp(file)

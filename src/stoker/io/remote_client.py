@@ -1,13 +1,14 @@
-"""Running requests at the same time, with bounded retries. Each process has an event loop for them."""
+"""Running requests at the same time on fsspec's event loop, and waiting out a server's bad minutes."""
 
 import asyncio
 import atexit
 import logging
+import math
 import os
 import random
-import threading
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -15,24 +16,42 @@ from weakref import WeakValueDictionary
 
 from stoker.core import urls
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.extras import needs_extra
+from stoker.core.threads import is_abandoned
+from stoker.io.remote_clouds import S3, Google, Hub
 from stoker.io.remote_stores import (
     FORBIDDEN,
     MISSING,
     MOST_REQUESTS,
+    BusyError,
     ChangedError,
+    Generic,
     RefusedError,
     Sink,
     Stamp,
     Store,
-    fsspec_settings,
-    open_store,
+    Web,
 )
+
+with needs_extra("remote"):
+    import fsspec.asyn
 
 log = logging.getLogger("stoker")
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0
+_QUICK_RETRIES = 6  # For a server that has not yet answered, whose name may be misspelt.
+_LOG_SECONDS = 60  # Between two lines about one server.
+_STORES: dict[str, type[Store]] = {
+    "http": Web,
+    "https": Web,
+    "s3": S3,
+    "s3a": S3,
+    "gs": Google,
+    "gcs": Google,
+    "hf": Hub,
+}
 _ALIASES = (("http", "https"), ("s3", "s3a"), ("gs", "gcs"))
 _CREDENTIALS = ("auth", "cookies", "get_client", "headers", "middlewares", "params")
 _NOT_ALLOWED = "access is denied. Check the credentials, and that they have not expired."
@@ -47,15 +66,15 @@ def setting(name: str, default: float) -> float:
 
 
 class _Process:
-    """What a process cannot share with its children: a thread, and open connections."""
+    """What a process cannot share with its children: open connections."""
 
     def __init__(self) -> None:
-        self.pid, self.loop = os.getpid(), asyncio.new_event_loop()
-        self.loop.set_default_executor(ThreadPoolExecutor(MOST_REQUESTS // 2, "stoker-remote"))
+        self.pid, self.loop = os.getpid(), fsspec.asyn.get_loop()
         self.slots = asyncio.Semaphore(MOST_REQUESTS)
         self.stores: dict[Hashable, Store] = {}
         self.locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
-        threading.Thread(target=self.loop.run_forever, name="stoker-remote", daemon=True).start()
+        self.quiet_until: dict[str, float] = {}  # By origin, as its server has asked.
+        self.logged_at: dict[str, float] = {}
         atexit.register(self._close)
 
     def _close(self) -> None:
@@ -66,6 +85,7 @@ class _Process:
 
 # A forked child keeps its parent's entry: collecting it would close connections that the parent still uses.
 _processes: dict[int, _Process] = {}
+os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
 def _process() -> _Process:
@@ -92,9 +112,12 @@ def run_all(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     if jobs:
         future = asyncio.run_coroutine_threadsafe(run(), _process().loop)
         try:
+            while not wait([future], 0.2).done:
+                if is_abandoned():
+                    raise CancelledError
             future.result()
         finally:
-            future.cancel()  # After a keyboard interrupt.
+            future.cancel()  # After a keyboard interrupt too.
     return results
 
 
@@ -113,10 +136,14 @@ class Client:
     """The settings as they stand now. They travel with a pickle, so that a worker asks the same server."""
 
     def __init__(self) -> None:
-        self._options = fsspec_settings()
-        self._retries = int(setting("STOKER_REMOTE_RETRIES", 6))
+        self._options = {protocol: dict(options) for protocol, options in fsspec.config.conf.items()}
+        counted = bool(os.environ.get("STOKER_REMOTE_RETRIES"))
+        self._retries = int(setting("STOKER_REMOTE_RETRIES", 0)) if counted else None
+        self._patience = math.inf if counted else setting("STOKER_REMOTE_RETRY_SECONDS", 600)
         self._timeout = setting("STOKER_REMOTE_TIMEOUT_SECONDS", 30)
-        environment = [item for item in os.environ.items() if item[0].startswith("AWS_")]
+        environment = [
+            item for item in os.environ.items() if item[0].startswith(("AWS_", "HF_", "GOOGLE_", "STORAGE_"))
+        ]
         self._key = repr((self._options, self._timeout, environment))
 
     def _options_for(self, protocol: str) -> dict[str, Any]:
@@ -125,18 +152,23 @@ class Client:
 
     def _store(self, url: str) -> Store:
         stores, protocol = _process().stores, urls.protocol(url)
-        key = (self._key, protocol if protocol in (*urls.WEB, "s3") else urls.origin(url))
+        kind = Generic if url.startswith("hf://buckets/") else _STORES.get(protocol, Generic)
+        # The others take their host, user and password from the URL.
+        key = (self._key, kind, url.split("/")[:3][-1] if kind is Generic else "", protocol)
         if key not in stores:
-            stores[key] = open_store(url, self._options_for(protocol), self._timeout)
+            stores[key] = kind(url, self._options_for(protocol), self._timeout)
         return stores[key]
 
-    def stamps(self, names: Sequence[str]) -> list[Stamp]:
-        """Return the stamp of each URL. If one may not be reached, none is."""
-        web = self._options_for("http")
-        credentials = any(name in _CREDENTIALS for name in (*web, *(web.get("client_kwargs") or ())))
-        for url in {urls.origin(url): url for url in names}.values():
-            if reason := urls.refusal(url, web_credentials=credentials):
-                raise StokerError(f"{urls.redact(url)} is not read: {reason}")
+    def stamps(self, names: Sequence[str], *, named_by: Iterable[str] | None = None) -> list[Stamp]:
+        """Return the stamp of each URL. If lists name them, and one may not be reached, none is."""
+        if named_by is not None:
+            web, lists = self._options_for("http"), set(map(urls.origin, named_by))
+            credentials = any(name in _CREDENTIALS for name in (*web, *(web.get("client_kwargs") or ())))
+            for url in {urls.origin(url): url for url in names}.values():
+                if reason := urls.refusal(url, lists, web_credentials=credentials):
+                    raise StokerError(f"{urls.redact(url)} is not read: {reason}")
+        for store in list(_process().stores.values()):
+            store.forget()
         return run_all([partial(self._stamp, url) for url in names])
 
     async def _stamp(self, url: str) -> Stamp:
@@ -145,13 +177,37 @@ class Client:
         except (FileNotFoundError, PermissionError) as error:
             return Stamp(-1, FORBIDDEN if isinstance(error, PermissionError) else MISSING)
 
-    def glob(self, url: str) -> list[str]:
+    def _ask(self, url: str, request: Callable[[Store], Awaitable[T]], missing: T) -> T:
         try:
-            return run_all([partial(self._attempt, url, lambda store: store.glob(url))])[0]
+            return run_all([partial(self._attempt, url, request)])[0]
         except FileNotFoundError:
-            return []
+            return missing
         except PermissionError:
             raise unreadable(url, FORBIDDEN) from None
+
+    def glob(self, url: str) -> list[str]:
+        return self._ask(url, lambda store: store.glob(url), list[str]())
+
+    def is_folder(self, url: str) -> bool:
+        with suppress(FormatError):  # Reading may be allowed where listing is not.
+            return self.stamps([url])[0].size < 0 and self._ask(
+                url, lambda store: store.is_folder(url), False
+            )
+        return False
+
+    def list_folder(self, url: str, *, recursive: bool) -> list[str]:
+        return self._ask(url, lambda store: store.list_folder(url, None if recursive else 1), list[str]())
+
+    def put(self, url: str, data: bytes) -> None:
+        """Store an object, which appears whole."""
+        advice = "Save the index in a local copy of the folder, and upload it."
+        if urls.protocol(url) in urls.WEB:
+            raise StokerError(f"cannot write {urls.redact(url)} to a web server. {advice}")
+        try:
+            system, path = fsspec.core.url_to_fs(url, **self._options_for(urls.protocol(url)))
+            system.pipe_file(path, data)
+        except (OSError, NotImplementedError) as error:
+            raise StokerError(urls.redact(f"cannot write {url}: {error}. {advice}")) from None
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
         """Give `sink` all the bytes from `start` to `stop`, in order. A dropped connection loses none."""
@@ -173,33 +229,52 @@ class Client:
 
         try:
             while start < stop:
-                await self._attempt(url, request)
+                await self._attempt(url, request, answered=True)
         except (ChangedError, FileNotFoundError):
             problem = "the file changed or was deleted after it was indexed. Open the source again."
             raise ChangedFileError(problem, file=url) from None
         except PermissionError:
             raise StokerError(f"cannot read {urls.redact(url)}: {_NOT_ALLOWED}") from None
 
-    async def _attempt(self, url: str, request: Callable[[Store], Awaitable[T]]) -> T:
+    async def _attempt(
+        self, url: str, request: Callable[[Store], Awaitable[T]], *, answered: bool = False
+    ) -> T:
         """Return the result of the request. A failing network is no `FormatError`: it skips no records."""
-        retries = 0
+        process, origin, began, failures = _process(), urls.origin(url), time.monotonic(), 0
         while True:
+            asked = 0.0
             try:
-                async with _process().slots:
-                    return await request(self._store(url))
+                async with process.slots:
+                    quiet = process.quiet_until.get(origin, 0) - time.monotonic()
+                    if quiet <= 0:
+                        return await request(self._store(url))
+                await asyncio.sleep(quiet * _jitter(1, 1.1))
+                continue
             except (ChangedError, FileNotFoundError, PermissionError, ImportError):
                 raise
-            except RefusedError as error:
+            except (RefusedError, TypeError, NotImplementedError) as error:
                 problem = f"{error}."
                 break
             except Exception as error:
                 problem = urls.redact(str(error) or type(error).__name__)
-            if retries == self._retries:
-                problem = f"{retries + 1} attempts failed, the last with: {problem}. Check the network."
+                if isinstance(error, BusyError):
+                    answered, asked = True, error.seconds
+            failures, now = failures + 1, time.monotonic()
+            most = self._retries if self._retries is not None else math.inf if answered else _QUICK_RETRIES
+            if failures > most or now + asked - began > self._patience:
+                problem = f"{failures} attempts failed, the last with: {problem}. Check the network."
                 break
-            log.debug("asking again for %s after: %s", urls.redact(url), problem)
-            pause = min(_FIRST_PAUSE * 2 ** min(retries, 16), _LONGEST_PAUSE)
-            await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # The user's seed is not ours.
-            retries += 1
+            pause = max(
+                asked, min(_FIRST_PAUSE * 2 ** min(failures - 1, 16), _LONGEST_PAUSE) * _jitter(0.5, 1)
+            )
+            process.quiet_until[origin] = max(process.quiet_until.get(origin, 0), now + asked)
+            if (asked or failures > 2) and now - process.logged_at.get(origin, -math.inf) > _LOG_SECONDS:
+                process.logged_at[origin] = now
+                log.warning("%s: %s. Retrying in %.1f s.", urls.redact(url), problem, pause)
+            await asyncio.sleep(pause)
         # Raised outside the handlers, since the library's own error may hold credentials.
         raise StokerError(f"cannot read {urls.redact(url)}: {urls.redact(problem)}")
+
+
+def _jitter(low: float, high: float) -> float:
+    return random.SystemRandom().uniform(low, high)  # The user's seed is not ours.

@@ -1,19 +1,24 @@
-"""One request to a web server, to S3 or to another of fsspec's file systems. Importing this loads fsspec.
+"""One request to a web server or to any of fsspec's file systems. Importing this loads fsspec.
 
-fsspec's own `cat_file` hides the status and the version of a response, so for the web and S3 the requests go
+fsspec's own `cat_file` hides the status and the version of a response, so web requests go
 through the client that fsspec has set up.
 """
 
 import asyncio
+import ftplib
 import hashlib
 import ipaddress
 import re
 import socket
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from stoker.core import urls
 from stoker.core.extras import needs_extra
@@ -21,6 +26,9 @@ from stoker.core.extras import needs_extra
 with needs_extra("remote"):
     import aiohttp
     import fsspec
+    import yarl
+
+T = TypeVar("T")
 
 MOST_REQUESTS = 64  # At one time, in one process.
 RANGED, WHOLE = -1, -2  # Whether a server sends parts of a file. No local file has these inode numbers.
@@ -28,7 +36,8 @@ UNKNOWN_TIME = 2**32 * 10**9  # Never old enough to show that a file is unchange
 MISSING, FORBIDDEN = 404, 403
 
 _METADATA_SERVICES = ("fd00:ec2::254", "100.100.100.200")  # Those that are not link-local.
-_VERSION_FIELDS = ("etag", "ETag", "generation", "blob_id", "sha", "mtime", "last_modified", "created")
+_VERSION_FIELDS = ("etag", "ETag", "xet_hash", "sha", "mtime", "modify", "last_modified", "created")
+_SESSION_PROTOCOLS, _MOST_SESSIONS = ("ftp", "sftp", "ssh"), 4  # A connection serves one request at a time.
 
 Sink = Callable[[bytes | memoryview], None]
 
@@ -50,14 +59,44 @@ class RefusedError(Exception):
     """Asking again will not help."""
 
 
-def _version(tag: object) -> int:
+class BusyError(Exception):
+    """The server is there, but cannot answer now. It asks for a pause of `seconds`, or 0."""
+
+    def __init__(self, status: int, retry_after: str) -> None:
+        self.seconds = 0.0
+        with suppress(ValueError, OverflowError):
+            in_seconds = re.fullmatch(r"[\d.]+", retry_after.strip())
+            wait = (
+                float(retry_after)
+                if in_seconds
+                else parsedate_to_datetime(retry_after).timestamp() - time.time()
+            )
+            self.seconds = max(wait, 0)
+        pause = f" and asks for a pause of {self.seconds:.0f} s" if self.seconds else ""
+        super().__init__(f"the server answers {status}{pause}")
+
+
+def failure_of(status: int, headers: Mapping[str, str], detail: str = "") -> Exception:
+    """Return what an HTTP status that is no success means."""
+    if status in (404, 410):
+        return FileNotFoundError()
+    if status in (401, 403):
+        return PermissionError()
+    if status >= 500 or status in (408, 429):
+        return BusyError(status, headers.get("retry-after", ""))
+    return ChangedError() if status == 416 else RefusedError(f"the server answers {status} {detail}")
+
+
+def version_of(tag: object) -> int:
     return int.from_bytes(hashlib.sha256(str(tag).encode(errors="replace")).digest()[:7])
 
 
 class Store(ABC):
     """Its methods raise `FileNotFoundError`, `PermissionError`, the errors above, or one worth a retry."""
 
-    system: Any
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        """Serve URLs like this one. `options` are fsspec's settings for the protocol."""
+        self._options, self._timeout = options, timeout
 
     @abstractmethod
     async def stamp(self, url: str) -> Stamp: ...
@@ -66,23 +105,30 @@ class Store(ABC):
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
         """Give `sink` the bytes from `start` in order, up to `stop` at most."""
 
+    @abstractmethod
+    async def call(self, method: str, url: str, **more: Any) -> Any:
+        """Return the result of a method of fsspec's file system."""
+
+    def _urls(self, url: str, paths: list[str]) -> list[str]:
+        """Return the URLs of what fsspec has found from `url`."""
+        return [path if urls.is_url(path) else f"{urls.protocol(url)}://{path}" for path in paths]
+
     async def glob(self, url: str) -> list[str]:
-        return [self.system.unstrip_protocol(path) for path in await self.system._glob(url)]
+        return self._urls(url, await self.call("glob", url))
 
-    async def close(self) -> None:
-        await (await self.system.set_session()).close()
+    async def list_folder(self, url: str, depth: int | None) -> list[str]:
+        return self._urls(
+            url, [path for path in await self.call("find", url, maxdepth=depth) if path[-1] != "/"]
+        )
 
+    async def is_folder(self, url: str) -> bool:
+        return bool(await self.call("isdir", url))
 
-def fsspec_settings() -> dict[str, dict[str, Any]]:
-    """Return a copy of the options that fsspec has for each protocol."""
-    return {protocol: dict(options) for protocol, options in fsspec.config.conf.items()}
+    def forget(self) -> None:  # noqa: B027
+        """Drop what earlier stamps have learnt, which may be out of date."""
 
-
-def open_store(url: str, options: Mapping[str, Any], timeout: float) -> Store:
-    """Return the store for URLs like this one. `options` are fsspec's settings for the protocol."""
-    if urls.protocol(url) in urls.WEB:
-        return _Web(options, timeout)
-    return _S3(options, timeout) if urls.protocol(url) in ("s3", "s3a") else _Other(url, options, timeout)
+    async def close(self) -> None:  # noqa: B027
+        """Close the connections that fsspec does not."""
 
 
 def is_metadata_address(address: str) -> bool:
@@ -99,44 +145,71 @@ def _new_socket(address: tuple[Any, ...]) -> socket.socket:
     return socket.socket(family, kind, number)
 
 
-class _Web(Store):
-    def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
+def _as_given(url: str) -> yarl.URL:
+    """Return the URL with only those characters quoted that no URL may hold. A signature covers the rest."""
+    host, rest = re.split(r"(?=[/?#]|$)", url.partition("://")[2], maxsplit=1)
+    rest = quote(
+        re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", rest), safe="%/?#[]@!$&'()*+,;=:|", errors="surrogateescape"
+    )
+    return yarl.URL(str(yarl.URL(f"{urls.protocol(url)}://{host}")).rstrip("/") + rest, encoded=True)
+
+
+class Web(Store):
+    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         async def client(**given: Any) -> aiohttp.ClientSession:
-            connector = aiohttp.TCPConnector(limit=0, socket_factory=_new_socket)
-            patience = aiohttp.ClientTimeout(connect=timeout, sock_read=timeout)
-            defaults = {"connector": connector, "timeout": patience, "read_bufsize": 1 << 20}
+            defaults = {
+                "connector": aiohttp.TCPConnector(limit=0, socket_factory=_new_socket),
+                "timeout": aiohttp.ClientTimeout(connect=timeout, sock_read=timeout),
+                "read_bufsize": 1 << 20,
+                "requote_redirect_url": False,
+            }
             return aiohttp.ClientSession(**{**defaults, **given})
 
         options = {"get_client": client, **options}
-        self.system = fsspec.filesystem("http", asynchronous=True, skip_instance_cache=True, **options)
+        self._system = fsspec.filesystem("http", asynchronous=True, skip_instance_cache=True, **options)
+
+    async def call(self, method: str, url: str, **more: Any) -> Any:
+        try:
+            return await getattr(self._system, f"_{method}")(url, **more)  # fsspec's names for coroutines.
+        except aiohttp.ClientResponseError as error:
+            raise (failure_of(error.status, error.headers) if error.headers else error) from None
+
+    async def list_folder(self, url: str, depth: int | None) -> list[str]:
+        """Follow the links of the folder's page. Those with a query only sort it."""
+        links = {link for link in await self.call("ls", url, detail=False) if link.startswith(url)} - {url}
+        links = {link for link in links if not re.search(r"[?#]|(^|/)\.", link.removeprefix(url))}
+        found = [link for link in links if link[-1] != "/"]
+        for folder in links - set(found) if depth is None else ():
+            found += await self.list_folder(folder, None)
+        return found
+
+    async def close(self) -> None:
+        await (await self._system.set_session()).close()
 
     @asynccontextmanager
-    async def _request(self, url: str, span: str | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {**self.system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+    async def request(
+        self, url: str, span: str | None, headers: Mapping[str, str] | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Give the response to a GET, if its status is 200, 206 or 416."""
+        headers = {**self._system.kwargs.get("headers", {}), **(headers or {}), "Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        options = {**self.system.kwargs, "headers": headers, "auto_decompress": False}
-        session = await self.system.set_session()
+        options = {**self._system.kwargs, "headers": headers, "auto_decompress": False}
+        session = await self._system.set_session()
         try:
-            response = await session.get(self.system.encode_url(url), **options)
-        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-            raise RefusedError("it is not a valid web address, or does not lead to one") from None
+            response = await session.get(_as_given(url), **options)
         except (aiohttp.ClientSSLError, aiohttp.TooManyRedirects) as error:
             raise RefusedError(str(error)) from None
+        except (ValueError, aiohttp.NonHttpUrlClientError):
+            raise RefusedError("it is not a valid web address, or does not lead to one") from None
         async with response:
-            status = response.status
-            if status in (404, 410):
-                raise FileNotFoundError
-            if status in (401, 403):
-                raise PermissionError
-            if status not in (200, 206, 416):
-                passing = status >= 500 or status in (408, 429)
-                raise (OSError if passing else RefusedError)(f"the server answers {status} {response.reason}")
+            if response.status not in (200, 206, 416):
+                raise failure_of(response.status, response.headers, response.reason)
             yield response
 
     @staticmethod
     def _version(response: aiohttp.ClientResponse) -> int:
-        return _version(response.headers.get("ETag") or response.headers.get("Last-Modified"))
+        return version_of(response.headers.get("ETag") or response.headers.get("Last-Modified"))
 
     @staticmethod
     def _part(response: aiohttp.ClientResponse) -> tuple[int, int | None]:
@@ -149,7 +222,7 @@ class _Web(Store):
         return int(match[1]), None if match[2] == "*" else int(match[2])
 
     async def stamp(self, url: str, span: str | None = "0-0") -> Stamp:
-        async with self._request(url, span) as response:  # A signed URL is good for GET, and not for HEAD.
+        async with self.request(url, span) as response:  # A signed URL is good for GET, and not for HEAD.
             size = 0 if response.status == 416 else self._part(response)[1]
             changed = 0 if "ETag" in response.headers else UNKNOWN_TIME
             if changed:
@@ -166,104 +239,110 @@ class _Web(Store):
         return await self.stamp(url, None)
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
-        async with self._request(url, f"{start}-{stop - 1}") as response:
-            if response.status == 416:
+        async with self.request(url, f"{start}-{stop - 1}") as response:
+            if self._version(response) != stamp.version:
                 raise ChangedError
-            at, size = self._part(response)
-            if size not in (None, stamp.size) or self._version(response) != stamp.version:
-                raise ChangedError
-            if at > start:
-                raise RefusedError("the server sends other bytes than those asked for")
-            async for block, _ in response.content.iter_chunks():
-                sink(memoryview(block)[max(start - at, 0) : stop - at])
-                at += len(block)
-                if at >= stop:
-                    break
+            await self.receive(response, stamp.size, start, stop, sink)
+
+    async def receive(
+        self, response: aiohttp.ClientResponse, size: int, start: int, stop: int, sink: Sink
+    ) -> None:
+        """Give `sink` what a response holds of a range of a file, which must have this size."""
+        if response.status == 416:
+            raise ChangedError
+        at, stated = self._part(response)
+        if stated not in (None, size):
+            raise ChangedError
+        if at > start:
+            raise RefusedError("the server sends other bytes than those asked for")
+        async for block, _ in response.content.iter_chunks():
+            sink(memoryview(block)[max(start - at, 0) : stop - at])
+            at += len(block)
+            if at >= stop:
+                break
 
 
-class _S3(Store):
-    def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
-        with needs_extra("remote"):
-            import s3fs
-
-        config = {
-            "max_pool_connections": MOST_REQUESTS,
-            "connect_timeout": timeout,
-            "read_timeout": timeout,
-            "retries": {"total_max_attempts": 1},  # Those of three layers would multiply.
-            **(options.get("config_kwargs") or {}),
-        }
-        options = {**options, "config_kwargs": config, "use_listings_cache": False}
-        self.system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True, **options)
-        self.system.retries = 1
-
-    async def _call(self, method: str, url: str, **more: str) -> Any:
-        from botocore import exceptions
-
-        bucket, key, version = self.system.split_path(url)
-        if not key:
-            raise FileNotFoundError
-        try:
-            pinned = {"VersionId": version} if version else {}
-            return await self.system._call_s3(method, Bucket=bucket, Key=key, **pinned, **more)
-        except (exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
-            raise RefusedError(str(error)) from None
-        except OSError as error:
-            if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "InvalidRange":
-                raise ChangedError from None
-            raise
-
-    async def stamp(self, url: str) -> Stamp:
-        head = await self._call("head_object", url)
-        return Stamp(head["ContentLength"], _version(head.get("ETag")), 0 if "ETag" in head else UNKNOWN_TIME)
-
-    async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
-        response = await self._call("get_object", url, Range=f"bytes={start}-{stop - 1}")
-        try:
-            if _version(response.get("ETag")) != stamp.version:
-                raise ChangedError
-            if response["ContentLength"] != stop - start:
-                raise RefusedError("the server sends other bytes than those asked for")
-            while block := await response["Body"].read(1 << 20):
-                sink(block)
-        finally:
-            response["Body"].close()
-
-
-class _Other(Store):
-    """Any other protocol, on threads. A file is stamped again after each read."""
+class Generic(Store):
+    """Any protocol, through fsspec's blocking calls on threads. A file is stamped again after each read."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
+        super().__init__(url, options, timeout)
         if "::" in url:
             raise RefusedError("chained URLs are not supported")
+        self._url, self._exclusive = url, urls.protocol(url) in _SESSION_PROTOCOLS
+        self._turns = asyncio.Semaphore(_MOST_SESSIONS if self._exclusive else MOST_REQUESTS // 2)
+        self._threads = ThreadPoolExecutor(MOST_REQUESTS, "stoker-remote")
+        self._systems: list[Any] = []  # Those that are free for the next call.
+        self._home = ""  # What fsspec's paths lack to be URLs.
+
+    def _connect(self) -> Any:
+        options = {"use_listings_cache": False, "skip_instance_cache": self._exclusive, **self._options}
         try:
-            self.system, _ = fsspec.core.url_to_fs(url, **{"use_listings_cache": False, **options})
+            system, path = fsspec.core.url_to_fs(self._url, **options)
         except ValueError as error:  # An unknown protocol.
             raise RefusedError(str(error)) from None
-        self._timeout = 4 * timeout  # For a whole request, since its progress cannot be seen.
+        self._home = self._url.rstrip("/").removesuffix(path.rstrip("/"))
+        return system
 
-    async def _call(self, method: str, url: str, **more: int) -> Any:
-        call = asyncio.to_thread(getattr(self.system, method), self.system._strip_protocol(url), **more)
-        return await asyncio.wait_for(call, self._timeout)
+    def _run(self, work: Callable[[Any], T]) -> T:
+        try:
+            system = self._systems.pop() if self._exclusive else self._systems[0]
+        except IndexError:
+            system = self._connect()
+            self._systems += [] if self._exclusive else [system]
+        result = work(system)
+        self._systems += (
+            [system] if self._exclusive else []
+        )  # After an error, a connection is not used again.
+        return result
+
+    async def with_system(self, work: Callable[[Any], T]) -> T:
+        """Return `work(file system)`, which runs on a thread."""
+        async with self._turns:
+            running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+            try:
+                return await asyncio.wait_for(running, 4 * self._timeout)  # Its progress cannot be seen.
+            except Exception as error:
+                raise _translated(error) from None
+
+    async def call(self, method: str, url: str, **more: Any) -> Any:
+        return await self.with_system(lambda system: getattr(system, method)(url, **more))
+
+    def _urls(self, url: str, paths: list[str]) -> list[str]:
+        with_home = urls.is_url(self._home) and self._home != self._url.rstrip("/")
+        return (
+            [self._home + path for path in paths]
+            if with_home
+            else super()._urls(url, [path.lstrip("/") for path in paths])
+        )
 
     async def stamp(self, url: str) -> Stamp:
-        info = await self._call("info", url)
+        info = await self.call("info", url)
         if info["type"] != "file" or info["size"] is None:
             raise FileNotFoundError
         tag = next((info[name] for name in _VERSION_FIELDS if info.get(name)), None)
-        return Stamp(int(info["size"]), _version(tag), UNKNOWN_TIME if tag is None else 0)
+        return Stamp(int(info["size"]), version_of(tag), UNKNOWN_TIME if tag is None else 0)
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
-        data = await self._call("cat_file", url, start=start, end=stop)
+        data = await self.with_system(partial(_cat, url, start, stop))
         if await self.stamp(url) != stamp:
             raise ChangedError
         if len(data) != stop - start:
             raise OSError(f"{len(data)} bytes came instead of {stop - start}")
         sink(data)
 
-    async def glob(self, url: str) -> list[str]:
-        home, paths = url[: len(url) - len(self.system._strip_protocol(url))], await self._call("glob", url)
-        return [home + path if urls.is_url(home) else self.system.unstrip_protocol(path) for path in paths]
 
-    async def close(self) -> None:
-        """fsspec closes the file systems that it shares."""
+def _cat(url: str, start: int, stop: int, system: Any) -> bytes:
+    opens = type(system).cat_file is fsspec.AbstractFileSystem.cat_file and not system.async_impl
+    return system.cat_file(url, start, stop, **({"cache_type": "none"} if opens else {}))  # type: ignore[no-any-return]
+
+
+def _translated(error: Exception) -> Exception:
+    """Return the error of a library as one of a store's, if it tells of a status."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", None) or getattr(error, "code", None)
+    if isinstance(status, int) and status >= 400:
+        return failure_of(status, getattr(response, "headers", {}))
+    if isinstance(error, ftplib.error_perm):
+        return PermissionError() if str(error).startswith("53") else FileNotFoundError()
+    return PermissionError() if str(error).startswith("Forbidden") else error  # As gcsfs words a 403.

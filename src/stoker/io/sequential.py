@@ -5,21 +5,22 @@ import logging
 import lzma
 import os
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, BinaryIO
+
+from isal import isal_zlib
 
 from stoker.core.errors import FormatError
 from stoker.io.files import Files
 
 log = logging.getLogger("stoker")
 
-Unpacker = Callable[[], Any]  # Makes a decompressor of the standard library.
+Unpacker = Callable[[], Any]  # Makes a decompressor like those of the standard library.
 
 BLOCK_BYTES = 1 << 20
 MAGIC_BYTES = 10  # Enough for `unpacker_for`.
-GZIP: Unpacker = partial(zlib.decompressobj, 16 + zlib.MAX_WBITS)
+GZIP: Unpacker = partial(isal_zlib.decompressobj, 16 + isal_zlib.MAX_WBITS)
 
 _UNPACKERS: dict[bytes, Unpacker] = {
     rb"\x1f\x8b\x08": GZIP,
@@ -65,7 +66,7 @@ def unpacked(
                 yield (data := unpacker.decompress(block, size))
                 full = len(data) == size and not unpacker.eof
                 block = unpacker.unused_data if unpacker.eof else getattr(unpacker, "unconsumed_tail", b"")
-    except (OSError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, isal_zlib.error, lzma.LZMAError) as error:
         problem = f"damaged ({error})"
     if problem or not unpacker.eof:
         fault = FormatError(f"the compressed data is {problem or 'cut short'}. Copy it again.", file=name)

@@ -1,0 +1,115 @@
+"""An index, and the layout in which both the cache and a saved index store one.
+
+The layout is `MAGIC`, the size and the CRC-32 of a JSON header as little-endian 32-bit numbers, the header,
+and then the arrays that it lists by name, type and shape. Each starts at a multiple of 64 bytes.
+"""
+
+import json
+import math
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from stoker.core.arrays import Array, Bytes, as_bytes
+from stoker.core.errors import FormatError
+from stoker.core.strings import Strings
+from stoker.io.files import Files
+
+MAGIC = b"STOKERIX"
+_PREFIX = struct.Struct("<8sII")
+_ALIGNMENT = 64
+_NUMBER_TYPE = re.compile(r"\|[biu]1|<[iuf][248]")
+
+
+@dataclass(frozen=True, eq=False)
+class Index:
+    """What a format knows about its records without decoding them."""
+
+    ids: Strings
+    files: Files
+    arrays: dict[str, Array]  # Lengths, byte positions and the like: plain numbers.
+    facts: dict[str, Any] = field(default_factory=dict)  # Small values that survive JSON.
+    faults: dict[int, FormatError] = field(default_factory=dict)  # Records that are listed but unreadable.
+
+    def require(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: tuple[int | None, ...],
+        low: float | Array | None = None,
+        high: float | Array | None = None,
+    ) -> Array:
+        """Return an array, or raise `ValueError` unless it is as said. Both bounds are included; `None` is any."""
+        return checked_array(self.arrays, name, dtype, shape, low, high)
+
+
+def checked_array(
+    arrays: Mapping[str, Array],
+    name: str,
+    dtype: DTypeLike,
+    shape: tuple[int | None, ...],
+    low: float | Array | None = None,
+    high: float | Array | None = None,
+) -> Array:
+    array = arrays.get(name)
+    if array is None or array.dtype != dtype or array.ndim != len(shape):
+        raise ValueError(f"the array {name!r} is missing or of another type")
+    if any(wanted not in (None, found) for wanted, found in zip(shape, array.shape, strict=True)):
+        raise ValueError(f"the array {name!r} has the shape {array.shape}, not {shape}")
+    if (low is not None and not (array >= low).all()) or (high is not None and not (array <= high).all()):
+        raise ValueError(f"the array {name!r} has a value out of range")
+    return array
+
+
+def index_arrays(index: Index) -> dict[str, Array]:
+    """Return the ids and the format's own arrays, under the names by which they are stored."""
+    text, offsets = index.ids.pack()
+    return {"ids": text, "id_offsets": offsets} | {f"format/{name}": x for name, x in index.arrays.items()}
+
+
+def index_of(
+    arrays: Mapping[str, Array], files: Files, facts: dict[str, Any], faults: dict[int, FormatError]
+) -> Index:
+    """Undo `index_arrays`."""
+    own = {name.removeprefix("format/"): x for name, x in arrays.items() if name.startswith("format/")}
+    return Index(Strings.packed(arrays["ids"], arrays["id_offsets"]), files, own, facts, faults)
+
+
+def laid_out(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
+    """Yield the parts of a file."""
+    listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+    text = json.dumps({**header, "arrays": listed}).encode()
+    yield _PREFIX.pack(MAGIC, len(text), zlib.crc32(text)) + text
+    at = _PREFIX.size + len(text)
+    for array in arrays.values():
+        yield bytes(-at % _ALIGNMENT)
+        yield as_bytes(np.ascontiguousarray(array)).data
+        at += -at % _ALIGNMENT + array.nbytes
+
+
+def parse(data: Bytes) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the header, and the arrays as views of `data`, which are not touched. It raises `ValueError`."""
+    try:
+        magic, size, checksum = _PREFIX.unpack_from(data.data)
+        at = _PREFIX.size + size
+        text = data[_PREFIX.size : at].tobytes()
+        if magic != MAGIC or zlib.crc32(text) != checksum:
+            raise ValueError("its header is damaged")
+        header, arrays = json.loads(text), {}
+        for name, dtype, shape in header["arrays"]:
+            if not (isinstance(name, str) and _NUMBER_TYPE.fullmatch(dtype) and min(shape, default=0) >= 0):
+                raise ValueError("it lists an array that is not one of numbers")
+            start = at + -at % _ALIGNMENT
+            at = start + math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+            arrays[name] = data[start:at].view(dtype).reshape(shape)
+    except (struct.error, TypeError, KeyError, OverflowError, RecursionError):
+        raise ValueError("its header is not that of an index") from None
+    if at != len(data):
+        raise ValueError("its size is not what its header says")
+    return header, arrays

@@ -1,0 +1,180 @@
+"""The index that is saved in a corpus's folder, for every copy of that folder. It is a stored format.
+
+The file is gzipped, and laid out as `index_file` says. It names no path: the files are those that the program
+and its lists name, and the index only has to agree with them. Lists are compared whole when it is opened;
+data files by size and first bytes, and then extent by extent as they are read (see `checksums`).
+"""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+from isal import isal_zlib
+
+from stoker.core import urls
+from stoker.core.arrays import Array, Hashes, Ints
+from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.strings import decode
+from stoker.io.checksums import MOST_EXTENT_BYTES, CheckedFiles, checksums_of, cut_extents, hash_extents
+from stoker.io.files import Files
+from stoker.io.index_file import Index, checked_array, index_arrays, index_of, laid_out, parse
+from stoker.io.output import open_output
+from stoker.io.sequential import GZIP, MAGIC_BYTES, blocks_of_file, unpacked, unpacker_for
+from stoker.io.spool import spool
+
+VERSION = 1
+
+_MOST_HEADS, _HEAD_BYTES, _HEAD_SHARE = 1024, 2048, 400  # What is read of the data at once: 0.25% at most.
+_CHECKED_AT_ONCE = 1 << 26  # Local corpora up to this size are compared whole.
+_NOWHERE = np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Portable:
+    """What a format says so that its index can be saved. No path may be in its ids, arrays or facts."""
+
+    name: str
+    version: int  # Of the meaning of its arrays and facts.
+    check: Callable[[Index], object]  # Raises `ValueError` unless the index is safe for the format's kernels.
+    extents: Callable[[Index], tuple[Array, Array]]  # The file and the byte at which each record starts.
+    data_files: Callable[[], Files] | None = None  # Makes `Index.files` from the inputs, if these are lists.
+
+
+def place_of(options: object, inputs: Files, portable: Portable) -> str | None:
+    """Return the path or URL of the saved index, if the inputs are files that have a folder in common."""
+    paths = [
+        path if urls.is_url(path) else os.path.join(decode(inputs.folder), path) for path in inputs.paths
+    ]
+    if len(set(map(urls.origin, paths))) != 1 or (inputs.stamps[:, 0] < 0).any():
+        return None
+    names = [urls.public_name(path) if urls.is_url(path) else os.path.normpath(path) for path in paths]
+    shared = posixpath.commonprefix(names).rpartition("/")[0] + "/"
+    on_web = urls.protocol(paths[0]) in urls.WEB
+    inside = [(unquote if on_web else str)(name.removeprefix(shared)) for name in names]
+    key = hashlib.sha256(json.dumps([portable.name, repr(options), inside]).encode()).hexdigest()[:16]
+    return urls.with_secrets_of(paths[0], f"{shared}stoker-{key}.index")
+
+
+def _heads(files: Files) -> Hashes:
+    file = np.flatnonzero(files.sizes >= _HEAD_SHARE)
+    file = file[:: len(file) // _MOST_HEADS + 1]
+    sizes = np.minimum(files.sizes[file] // _HEAD_SHARE, _HEAD_BYTES)
+    return checksums_of(*files.read(file, np.zeros_like(file), sizes))
+
+
+def _lists(inputs: Files, portable: Portable) -> Hashes:
+    if portable.data_files is None:
+        return np.zeros(0, np.uint64)
+    return hash_extents(inputs, cut_extents(inputs, _NOWHERE, _NOWHERE))
+
+
+def _names(inputs: Files, files: Files) -> list[str]:
+    return [urls.redact(path) for part in (inputs, files) for path in part.paths]
+
+
+def save(place: str, index: Index, inputs: Files, portable: Portable) -> None:
+    """Write an index that has just been built. This reads all its files."""
+    files, folder = index.files, urls.public_name(place).rpartition("/")[0] + "/"
+    if (files.spooled_at >= 0).any() or (inputs.spooled_at >= 0).any():
+        raise StokerError(f"{urls.redact(inputs.paths[0])}: the index of data from a pipe cannot be saved")
+    numbers = {name: i for i, name in enumerate(_names(inputs, files))} if index.faults else {}
+    faults = []
+    for record, error in sorted(index.faults.items()):
+        problem = error.problem.partition(" Relative paths start")[0].replace(folder, "")
+        faults.append(
+            [int(record), problem, numbers.get(error.file or ""), error.byte, error.line, error.key]
+        )
+    cuts = cut_extents(files, *portable.extents(index))
+    arrays = index_arrays(index) | {
+        "sizes": files.sizes,
+        "cuts": cuts,
+        "checksums": hash_extents(files, cuts),
+    }
+    arrays |= {"heads": _heads(files), "lists": _lists(inputs, portable)}
+    if not (files.unchanged() and inputs.unchanged()):
+        raise ChangedFileError("the corpus changed while its index was saved. Save it again.", file=place)
+    header = {"version": [VERSION, portable.name, portable.version], "facts": index.facts, "faults": faults}
+    packer = isal_zlib.compressobj(wbits=31)
+    parts = [*map(packer.compress, laid_out(header, arrays)), packer.flush()]
+    if urls.is_url(place):
+        from stoker.io.remote_client import Client
+
+        Client().put(place, b"".join(parts))
+    else:
+        with open_output(place) as out:
+            out.writelines(parts)
+
+
+def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
+    """Return the index in the file `saved`, or raise a `FormatError` that says why it cannot be used.
+
+    `flags` is a folder for the notes that an index was found to be stale while its records were read.
+    """
+    files = portable.data_files() if portable.data_files else inputs
+    stamps = saved.stamps.tobytes() + files.stamps.tobytes()
+    stale_flag = str(flags / f"{hashlib.sha256(stamps).hexdigest()[:32]}.stale")
+    try:
+        header, arrays = parse(spool(_content(saved, int(files.line[-1] + inputs.line[-1]))))
+        if header.get("version") != [VERSION, portable.name, portable.version]:
+            raise ValueError("another version of stoker has written it")
+        same = Files.open([stale_flag]).sizes[0] < 0 and np.array_equal(arrays.get("sizes", ()), files.sizes)
+        same = same and np.array_equal(arrays.get("lists", ()), _lists(inputs, portable))
+        same = same and np.array_equal(arrays.get("heads", ()), _heads(files))
+        if not same:
+            raise ValueError("the corpus has changed since it was saved")
+        cuts, checksums = _extents(arrays, files)
+        if files.is_remote or files.line[-1] > _CHECKED_AT_ONCE:
+            files = CheckedFiles.of(files, cuts, checksums, stale_flag)
+        elif not np.array_equal(hash_extents(files, cuts), checksums):
+            raise ValueError("the corpus has changed since it was saved")
+        index = _index(header, arrays, files, inputs)
+        portable.check(index)
+        if index.faults:  # A bad record is never read, so it would not be seen to have been mended.
+            file, offsets = portable.extents(index)
+            files.confirm(file[list(index.faults)], offsets[list(index.faults)])
+    except (ValueError, TypeError, LookupError, OverflowError) as error:
+        problem = f"this saved index is not used: {error}. Renew it with `stoker index --save`."
+        raise FormatError(problem, file=saved.paths[0]) from None
+    return index
+
+
+def _content(saved: Files, corpus_bytes: int) -> Iterator[bytes]:
+    if (
+        unpacker_for(saved.read(*np.array([[0], [0], [min(MAGIC_BYTES, saved.sizes[0])]]))[0].tobytes())
+        != GZIP
+    ):
+        raise ValueError("it is no index")
+    room = (1 << 20) + 16 * corpus_bytes
+    for block in unpacked(saved.paths[0], blocks_of_file(saved, 0), GZIP, 1 << 22):
+        if (room := room - len(block)) < 0:
+            raise ValueError("it unpacks to far more than the size of the corpus")
+        yield block
+
+
+def _extents(arrays: dict[str, Array], files: Files) -> tuple[Ints, Hashes]:
+    cuts = checked_array(arrays, "cuts", np.int64, (None,), 0, files.line[-1])
+    sizes = np.diff(cuts)
+    if not (np.isin(files.line, cuts).all() and ((sizes > 0) & (sizes <= MOST_EXTENT_BYTES)).all()):
+        raise ValueError("its extents do not cover the files")
+    return cuts, checked_array(arrays, "checksums", np.uint64, (len(sizes),))
+
+
+def _index(header: dict[str, Any], arrays: dict[str, Array], files: Files, inputs: Files) -> Index:
+    text = checked_array(arrays, "ids", np.uint8, (None,))
+    offsets = checked_array(arrays, "id_offsets", np.int64, (None,), 0, len(text))
+    if not len(offsets) or (np.diff(offsets) < 0).any() or not isinstance(header["facts"], dict):
+        raise ValueError("its ids or facts are damaged")
+    names, faults = _names(inputs, files) if header["faults"] else [], {}
+    for record, problem, file, byte, line, key in header["faults"]:
+        if type(record) is not int or not 0 <= record < len(offsets) - 1:
+            raise ValueError("it lists an error of a record that it does not have")
+        name = None if file is None else names[file]
+        faults[record] = FormatError(str(problem), file=name, byte=byte, line=line, key=key and str(key))
+    return index_of(arrays, files, header["facts"], faults)
