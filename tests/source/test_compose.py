@@ -289,6 +289,23 @@ def test_a_source_knows_its_files_through_every_composition(tmp_path, monkeypatc
     assert runs_commands(source) and not runs_commands(listed)
 
 
+def test_a_source_knows_the_files_that_a_users_code_refers_to(tmp_path):
+    paths = [tmp_path / name for name in ("own.bin", "mapped.npy", "noise.ark")]
+    paths[0].touch()
+    np.save(paths[1], np.zeros(3))
+    own, noises = Counting([2]), Indexed(table_of(corpus([2])), reads=paths[2])
+    own.shards, own.table = [str(paths[0]), "no file"], np.load(paths[1], mmap_mode="r")
+    source = own.transform(x=lambda x, rng: x + noises[0]["x"])
+    assert set(files_of(source)) == set(map(str, paths))
+
+
+def test_a_filter_of_a_random_source_asks_about_each_record_once():
+    asked = []
+    joined = st.join(corpus([2] * 20).transform(x=noise), label=numbered(keys(19)))
+    reader = st.Reader(joined.filter(where=lambda record: not asked.append(record["id"])), st.Sequences(19))
+    assert [len(list(reader)) for _ in range(3)] == [1] * 3 and asked == keys(19)
+
+
 def test_from_arrays_takes_every_kind_of_value():
     images = [np.zeros((2, n, 3), np.uint8) for n in (4, 4, 5)]
     source = st.from_arrays(

@@ -25,6 +25,7 @@ class Stream:
     classes: int | None = None  # How many class numbers an integer stream can hold, if that is known.
     rate: float | None = None  # Frames a second, if that is known.
     names: tuple[str, ...] | None = field(default=None, repr=False)  # Of the classes, in order.
+    bgr: bool = field(default=False, repr=False)  # Whether an image's channels are in the order B, G, R.
     # What turns a batch's list of objects into its data. Without it, the list is the data.
     collate: Callable[[list[Any]], Any] | None = field(default=None, repr=False)
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short
 from stoker.source.functions import Length, RecordFunction, Steps, as_transforms, table_from
+from stoker.source.identity import traits_of_code
 from stoker.source.keys import with_own_keys_in_turn
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits, Varies
@@ -48,7 +50,6 @@ class Source:
     _sequential = False  # Whether a reader takes `_tables`, one after another, rather than `_table`.
     _once = False  # Whether its tables can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
-    _traits = Traits(Varies.FUNCTIONS)  # `read` is one.
     _last_table: tuple[EpochSeed, Table] | None = None
 
     def index(self) -> tuple[Iterable[str], Mapping[str, ArrayLike]]:
@@ -191,7 +192,7 @@ class Source:
         A function with further parameters called `id` or `rng` gets those too. `lengths` declares the frames of new
         streams: a number, the name of an old stream that has as many, or a function of the stream's old length.
         """
-        return Derived(RecordFunction(function, lengths or {}), self, Traits(Varies.FUNCTIONS))
+        return Derived(RecordFunction(function, lengths or {}), self, traits_of_code(function))
 
     def random_crop(
         self,
@@ -217,9 +218,8 @@ class Source:
         They are taken from `streams`: by default from all that have as many frames. `by` is read now, to count
         them. Records that have none are left out.
         """
-        # Whatever is random before this may have made `by`.
-        varies = Varies.LENGTHS | Varies.RECORDS if self._traits.varies else Varies.NOTHING
-        return Derived(FrameSelector(by, streams), self, Traits(varies))
+        selector = FrameSelector(by, streams, base=self._traits.varies)
+        return Derived(selector, self, Traits(selector.varies))
 
     def chunks(
         self,
@@ -296,6 +296,10 @@ class Source:
         return table_of(self)
 
     @cached_property
+    def _traits(self) -> Traits:
+        return traits_of_code(self)
+
+    @cached_property
     def _own_table(self) -> Table:
         return table_from(*self.index(), self.read)
 
@@ -323,7 +327,14 @@ def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B
     if not source._traits.varies or (draw.bounding and not plan_varies(source)):
         draw = EpochSeed()
     if (last := source._last_table) is None or last[0] != draw:
-        last = source._last_table = draw, source._table(draw)
+        table = source._table(draw)
+        if (
+            last
+            and table.ids is not last[1].ids
+            and not source._traits.varies & (Varies.RECORDS | Varies.IDS)
+        ):
+            table = replace(table, ids=last[1].ids)  # What has been worked out from them then stays valid.
+        last = source._last_table = draw, table
     return last[1]
 
 

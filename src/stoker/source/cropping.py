@@ -13,6 +13,7 @@ from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.seeds import EpochSeed, uniform
 from stoker.core.sparse import SparseRows
+from stoker.core.strings import Strings
 from stoker.source.alignment import Alignment, Streams, named
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordError, SparseColumn
 from stoker.source.fields import readable
@@ -20,6 +21,7 @@ from stoker.source.keys import with_own_keys
 from stoker.source.places import Need
 from stoker.source.portions import Portion, portions_of
 from stoker.source.table import Table
+from stoker.source.traits import Varies
 from stoker.source.transform import Scope
 
 log = logging.getLogger("stoker")
@@ -72,7 +74,7 @@ class Cropper:
             lengths = (
                 np.minimum(widths[name], table.counted(name)[1]) if self.short == "keep" else widths[name]
             )
-            kind = _SparseCrop if columns[name].stream.kind == "sparse" else _DenseCrop
+            kind = _SparseCropped if columns[name].stream.kind == "sparse" else _DenseCropped
             columns[name] = kind(
                 columns[name], offsets * strides[name], lengths, repeat=self.short == "repeat"
             )
@@ -86,7 +88,7 @@ class Cropper:
         return np.broadcast_to(np.rint(self.seconds * rates), len(table))
 
 
-class _Crop(Computed):
+class _Cropped(Computed):
     """Frame `j` of record `i` is frame `starts[i] + j` of `base`. Past its end come padding or repeats."""
 
     def __init__(self, base: Column, starts: Ints, lengths: Ints, *, repeat: bool) -> None:
@@ -119,7 +121,7 @@ class _Crop(Computed):
         return self.base.needs(self._mostly_read(records))
 
 
-class _DenseCrop(_Crop, DenseColumn):
+class _DenseCropped(_Cropped, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         inside, beyond = self._split(pieces)
         if self.repeat and (again := (beyond > 0) & (self.sizes[pieces.records] > 0)).any():
@@ -133,7 +135,7 @@ class _DenseCrop(_Crop, DenseColumn):
             out[spread(at[: len(beyond)] + inside.counts, beyond)] = self.stream.padding
 
 
-class _SparseCrop(_Crop, SparseColumn):
+class _SparseCropped(_Cropped, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
         inside, beyond = self._split(pieces)
         if not beyond.any():
@@ -150,18 +152,26 @@ class _SparseCrop(_Crop, SparseColumn):
 class FrameSelector:
     """Turns a table into the frames at which stream `by` is not 0. `Source.select_frames` explains more."""
 
-    def __init__(self, by: str, streams: Streams) -> None:
+    def __init__(self, by: str, streams: Streams, *, base: Varies) -> None:
+        # What is random before this may have made `by`. Then it is counted in every epoch.
+        self.varies = (
+            Varies.LENGTHS | Varies.RECORDS if base & (Varies.VALUES | Varies.LENGTHS) else Varies.NOTHING
+        )
         self.by, self.streams = by, streams
         self._alignment: Alignment | None = None
-        self._last: tuple[Column, Ints, Faults] | None = None
+        self._last: tuple[Column, Strings, Ints, Faults] | None = None
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         voiced = table.column(self.by)
         if self._alignment is None:
             self._alignment = self._align(table)
-        if (last := self._last) is None or last[0] is not voiced:
-            last = voiced, *self._count(table, self._alignment.faults(table, exactly=True))
-        _, counts, faults = last
+        if (
+            (last := self._last) is None
+            or last[1] is not table.ids
+            or (self.varies and last[0] is not voiced)
+        ):
+            last = voiced, table.ids, *self._count(table, self._alignment.faults(table, exactly=True))
+        _, _, counts, faults = last
         silent = np.setdiff1d(np.flatnonzero(counts == 0), list(faults))
         if len(silent) and self._last is None:
             log.warning(
@@ -206,6 +216,10 @@ class FrameSelector:
                 else:
                     waiting += [Portion(alone, half) for half in np.array_split(portion.records, 2)]
                 continue
+            if portion.memo.drew and not self.varies:
+                raise ValueError(
+                    f"{self.by!r} comes from a function that draws random numbers, so it cannot be counted"
+                )
             counts[portion.records] = np.diff(offsets_of(frames.ravel() != 0)[offsets_of(sizes)])
         return counts, faults
 

@@ -60,7 +60,7 @@ class _Choice(ABC):
 
     reason: str | None = None  # Why the others count as left out, if they do.
     varies = Varies.NOTHING
-    _last: tuple[Strings, Ints, Strings] | None = None
+    _last: tuple[Strings, Ints] | None = None
 
     @abstractmethod
     def _kept(self, table: Table) -> Array:
@@ -68,10 +68,8 @@ class _Choice(ABC):
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if (last := self._last) is None or last[0] is not table.ids or self.varies:
-            records = np.flatnonzero(self._kept(table))
-            last = self._last = table.ids, records, table.ids.take(records)
-        _, records, ids = last
-        return table if len(records) == len(table) else replace(table.take(records, self.reason), ids=ids)
+            last = self._last = table.ids, np.flatnonzero(self._kept(table))
+        return table if len(last[1]) == len(table) else table.take(last[1], self.reason)
 
 
 class Filter(_Choice):

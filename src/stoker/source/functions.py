@@ -17,9 +17,10 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.column import Column, Computed, Memo, RecordColumn, check_value, ones
+from stoker.source.identity import traits_of_code
 from stoker.source.keys import with_own_keys
 from stoker.source.table import Table
-from stoker.source.traits import Traits, Varies
+from stoker.source.traits import Traits
 from stoker.source.transform import Scope, Transform
 from stoker.source.values import FieldColumn, as_array, as_record, conform, owned, stream_of
 
@@ -69,7 +70,7 @@ class _Call(Transform):
         self._stream: Stream | None = None
 
     def traits(self) -> Traits:
-        return Traits(Varies.FUNCTIONS)
+        return traits_of_code(self.function)
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         table, name = scope.table, scope.name
@@ -157,6 +158,7 @@ class _FunctionColumn(Computed, RecordColumn):
 def _stream_after(before: Stream, value: Any) -> Stream:
     """Return the stream of what a function made of a value of `before`."""
     stream = stream_of(value, timed=before.timed or before.kind in ("text", "object"))
+    stream = replace(stream, bgr=before.bgr and stream.is_array)
     if before.shape is None and stream.is_array and stream.shape and not stream.timed:
         return replace(stream, shape=None)
     if stream.kind == before.kind == "object" and not isinstance(value, dict):

@@ -1,16 +1,20 @@
-"""A digest of a column, with the code and the data that it refers to, that is the same in every process."""
+"""Looking through columns and users' code: for a digest that is the same in every process, or for files."""
 
 import hashlib
+import os
 import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.core.arrays import Array, as_bytes
+from stoker.source.traits import Traits, Varies
 
 _ATOMS = (type(None), bool, int, float, complex, str, np.generic, np.dtype)
 _MOST_BYTES = 1 << 30  # A larger array may be a whole corpus, mapped from disk.
@@ -88,6 +92,37 @@ class Identity:
             name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__
         }
         return value.__code__, closure, value.__defaults__, value.__kwdefaults__, named
+
+
+class _FileFinder(Identity):
+    """Notes what the sources that it meets read, and any other string that is the path of a file."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.paths: list[str] = []
+
+    def of(self, value: Any) -> bytes:
+        if isinstance(value, Traits):  # The functions among its files are met on the way.
+            self.paths += Traits(files=tuple(item for item in value.files if not callable(item))).paths()
+        elif isinstance(value, str | os.PathLike):
+            self.paths += [os.path.abspath(value)] if os.path.isfile(value) else []
+        elif not isinstance(value, np.ndarray):
+            return super().of(value)
+        elif isinstance(value, np.memmap) and value.filename:
+            self.paths.append(os.fspath(value.filename))
+        return b""
+
+
+def _files_in(code: object) -> Iterator[str]:
+    finder = _FileFinder()
+    with suppress(RecursionError):
+        finder.of(code)
+    yield from finder.paths
+
+
+def traits_of_code(code: object) -> Traits:
+    """Return the traits of a user's function or source. The files that it refers to are sought when asked for."""
+    return Traits(Varies.FUNCTIONS, (partial(_files_in, code),))
 
 
 def _sample(array: Array) -> Array:

@@ -31,7 +31,7 @@ class Portion:
 
     def __init__(self, table: Table, records: Ints, first: int = 0) -> None:
         self.table, self.records, self.first = table, records, first
-        self.ids, self._memo = table.ids.take(records), Memo()
+        self.ids, self.memo = table.ids.take(records), Memo()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -42,7 +42,7 @@ class Portion:
 
     def copies(self, name: str) -> list[Any]:
         """Return each record's value, to keep."""
-        return self.named(name, lambda portion: self.table.columns[name].load(portion.records, portion._memo))
+        return self.named(name, lambda portion: self.table.columns[name].load(portion.records, portion.memo))
 
     def frames(self, name: str) -> tuple[Array, Ints]:
         """Return the frames of an array stream end to end, and how many each record has."""
@@ -54,7 +54,7 @@ class Portion:
 
     def _values(self, name: str) -> list[Any]:
         column = self.table.columns[name]
-        values = column.lend(self.records, self._memo)
+        values = column.lend(self.records, self.memo)
         for value in values if column.stream.kind not in ("text", "object") else ():
             check_value(value, column.stream, None)
         return values
@@ -62,7 +62,7 @@ class Portion:
     def _frames(self, name: str) -> tuple[Array, Ints]:
         column = self.table.columns[name]
         if column.lengths is not None and column.exact:
-            pieces = column.whole(self.records, self._memo)
+            pieces = column.whole(self.records, self.memo)
             return column.gather(pieces)[0], pieces.counts
         values = self._values(name)
         frames = np.concatenate(values, dtype=column.stream.dtype, casting="unsafe")
@@ -71,7 +71,7 @@ class Portion:
     def _rows(self, name: str) -> tuple[SparseRows, Ints]:
         column = self.table.columns[name]
         if column.lengths is not None and column.exact:
-            pieces = column.whole(self.records, self._memo)
+            pieces = column.whole(self.records, self.memo)
             return column.rows(pieces), pieces.counts
         values = self._values(name)
         counts = np.array([value.shape[0] for value in values])

@@ -92,7 +92,7 @@ Records = Iterable[Mapping[str, Any]]
 
 
 def from_iterable(records: Records | Callable[[], Records], *, id_key: str | None = None) -> Source:
-    """Return a source that streams dicts of streams, as `from_arrays` takes them in lists.
+    """Return a sequential source of dicts of streams, as `from_arrays` takes them in lists.
 
     Give a list, any other iterable, or a function that returns one for each epoch. Every rank must get the same
     records in the same order, and keeps its share. `id_key` names the field that holds the id: by default

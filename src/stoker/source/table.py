@@ -206,6 +206,11 @@ def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None
         )
     for key, a in table.streams.items():
         b = other.columns[key].stream
+        if a.bgr != b.bgr:
+            orders = ("BGR", "RGB") if a.bgr else ("RGB", "BGR")
+            raise StokerError(
+                f"{key!r} is {orders[0]} in {name}, but {orders[1]} in {other_name}. They must agree."
+            )
         is_image = not a.timed and (
             None in (a.shape, b.shape) or len(a.frame_shape) == len(b.frame_shape) == 3
         )

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,6 +12,8 @@ from stoker.io.files import Files, PathLike
 
 Reads: TypeAlias = "PathLike | Files | Traits | Iterable[Reads] | None"
 """Paths and URLs, opened files, the traits of other sources, or any nesting of these."""
+
+Listed: TypeAlias = "str | Files | Callable[[], Iterable[str]]"
 
 
 class Varies(enum.Flag):
@@ -30,14 +32,14 @@ class Varies(enum.Flag):
 @dataclass(frozen=True, eq=False)
 class Traits:
     varies: Varies = Varies.NOTHING
-    files: tuple[str | Files, ...] = ()
+    files: tuple[Listed, ...] = ()
     commands: bool = False  # Whether data comes from commands, whose inputs are unknown.
     mixed: bool = False  # Whether some records have a corpus and a weight.
 
     @classmethod
     def of(cls, reads: Reads = None, *, varies: Varies = Varies.NOTHING, commands: bool = False) -> "Traits":
         """Return the traits of whatever reads these. Relative paths start from the working folder of now."""
-        files: list[str | Files] = []
+        files: list[Listed] = []
         for item in _flat(reads):
             if isinstance(item, Traits):
                 files += item.files
@@ -58,6 +60,8 @@ class Traits:
         for item in dict.fromkeys(self.files):
             if isinstance(item, str):
                 yield item
+            elif not isinstance(item, Files):
+                yield from item()
             else:
                 folder = decode(item.folder)
                 yield from (_absolute(path, folder) for path in item.paths)
