@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stoker.jobs.write_kaldi import write_kaldi as write_kaldi
     from stoker.plan.packers import Buckets as Buckets
     from stoker.plan.packers import Frames as Frames
+    from stoker.plan.packers import Packed as Packed
     from stoker.plan.packers import Sequences as Sequences
     from stoker.plan.packers import Truncated as Truncated
     from stoker.reader.reader import Reader as Reader
@@ -62,7 +63,6 @@ _HOMES = {  # The `read_` functions are in the table of formats.
     "mix": "source.mixing",
     "write_kaldi": "jobs.write_kaldi",
 }
-_TO_COME = ("Packed",)
 
 if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
 
@@ -75,7 +75,7 @@ if not TYPE_CHECKING:  # Type checkers would take any misspelt name for granted.
             from stoker.formats.registry import BUILT_IN
 
             readers = [f"read_{form.replace('-', '_')}" for form, row in BUILT_IN.items() if row.reader]
-            return [name for name in (*_HOMES, *readers, "transforms") if name not in _TO_COME]
+            return [*_HOMES, *readers, "transforms"]
         value = getattr(import_module(f"stoker.{_HOMES[name]}"), name) if name in _HOMES else _reader(name)
         globals()[name] = value
         return value

@@ -5,7 +5,7 @@ import pytest
 
 import stoker as st
 from stoker.io.files import Files
-from stoker.reader import packing
+from stoker.reader import windows
 from tests.training.archives import write_archive
 
 RECORDS, COLUMNS, WINDOW = 2000, 64, 100_000
@@ -58,7 +58,7 @@ def test_a_window_is_read_in_a_few_runs(lists, source, packer):
 
 
 def test_so_is_a_window_of_frames_that_is_too_large_to_hold(lists, monkeypatch):
-    monkeypatch.setattr(packing, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(windows, "HELD_BYTES", 1 << 20)
     reader = st.Reader(SOURCES["scp"](*lists), st.Frames(256), window_frames=WINDOW, threads=0)
     assert 0 < seeks(reader) <= 80
 

@@ -14,7 +14,7 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.batch import Batch, StreamData
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows, is_sparse
-from stoker.reader.fill import IGNORED_CLASS
+from stoker.core.stream import IGNORED_CLASS
 from stoker.reader.handover import hand_over
 
 

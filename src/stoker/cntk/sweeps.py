@@ -16,7 +16,6 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.plan.frames import FramePlan, plan_frames
 from stoker.plan.order import Records
-from stoker.reader.packing import Packed
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
@@ -123,7 +122,7 @@ class FileSweeps(Sweeps):
         self._size = int(self._sizes.sum())
         self._count = self._size if self._split else len(self._table)
         self._window, self._block = self._window_samples()
-        self._planned: tuple[int, Table, list[int], Ints | FramePlan, bool] | None = None
+        self._planned: tuple[int, Table, list[int], Ints | FramePlan] | None = None
         self._only: Window | None = None
 
     def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
@@ -147,8 +146,8 @@ class FileSweeps(Sweeps):
         window = max(settings.window, chunk) if settings.window_in_samples else settings.window * chunk
         return (window, chunk if window > 16 * chunk else None) if window < self._size else (None, None)
 
-    def _plan(self, sweep: int) -> tuple[int, Table, list[int], Ints | FramePlan, bool]:
-        """Return a sweep's table, the bounds of its windows, its order, and whether a window is kept in memory."""
+    def _plan(self, sweep: int) -> tuple[int, Table, list[int], Ints | FramePlan]:
+        """Return a sweep's table, the bounds of its windows, and its order."""
         settings, table = self._settings, self._table
         if self._bundle.varies and sweep:
             table, sizes = self._bundle.sweep(EpochSeed(settings.seed, sweep))
@@ -165,21 +164,20 @@ class FileSweeps(Sweeps):
         )
         if not self._split:
             order, windows = records.ordered()
-            return sweep, table, [0, len(order)] if windows is None else runs(windows).tolist(), order, False
+            return sweep, table, [0, len(order)] if windows is None else runs(windows).tolist(), order
         plan = plan_frames(records, _FRAME_STEP)
-        everything = Packed(table, self._split, records, plan, {}).holds_everything
-        return sweep, table, plan.window_bounds.tolist(), plan, everything
+        return sweep, table, plan.window_bounds.tolist(), plan
 
     def _load(self, start: WindowStart) -> ShuffleWindow:
         if self._planned is None or self._planned[0] != start.sweep:
             self._planned = None  # Frees the old plan first.
             self._planned = self._plan(start.sweep)
-        sweep, table, bounds, order, everything = self._planned
+        sweep, table, bounds, order = self._planned
         first, stop = bounds[start.window : start.window + 2]
-        firsts, reads, samples = None, None, stop - first
+        firsts, reads, to_fetch, samples = None, None, None, stop - first
         if isinstance(order, FramePlan):
             locate = partial(_frames_at, order, first)
-            reads = self._only or Window(table, self._sizes, hold=True, everything=everything)
+            reads = self._only or Window(table, self._sizes, frames=order.held_frames)
             if len(bounds) == 2 and not self._bundle.varies:
                 self._only = reads  # What it holds serves every sweep.
         else:
@@ -189,11 +187,19 @@ class FileSweeps(Sweeps):
             )
             samples = int(firsts[-1])
             if len(bounds) > 2 and not self._settings.truncated:
-                reads = Window(table, self._sizes, records=np.sort(order[first:stop]))
+                to_fetch = order[first:stop]
         following = (sweep + 1, 0) if stop == bounds[-1] else (sweep, start.window + 1)
         end = WindowStart(*following, start.sample + samples, start.item + stop - first)
         return ShuffleWindow(
-            start, end, firsts, locate, table, self._load, reads=reads, invalid=self._invalid
+            start,
+            end,
+            firsts,
+            locate,
+            table,
+            self._load,
+            reads=reads,
+            to_fetch=to_fetch,
+            invalid=self._invalid,
         )
 
 

@@ -61,7 +61,7 @@ class MinibatchTasks:
             self._decoded, self._steps_left = {}, int(plan.windows[0].table.counted()[1].max(initial=0))
         self._steps_left -= len(plan.ends_sweep) * plan.slot_rows.width
         for table in {window.table for window in plan.windows} - self._decoded.keys():
-            self._decoded[table] = Window(table, table.counted()[1], hold=True)
+            self._decoded[table] = Window(table, table.counted()[1])
         return {window: self._decoded[window.table] for window in plan.windows}
 
     def _fill(
@@ -103,6 +103,8 @@ def _layout(
         records[which], found = window.locate(window.items_at(starts[which]))
         if found is not None:
             frames[which] = found
+        if window.fetched:
+            window.fetched.arrived.wait()
         if near := reads[window]:
             near.prepare(records[which])
         tables.append((near.table if near else window.table, which))

@@ -7,6 +7,7 @@ by the sample at which it starts. Item number `i` of the timeline belongs to wor
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Ints, runs
 from stoker.core.errors import StokerError
+from stoker.reader.fetching import Kept
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
@@ -55,9 +57,14 @@ class ShuffleWindow:
     ]  # Gives each item's record and, if it is a frame, which.
     table: Table
     load: "Callable[[WindowStart], ShuffleWindow]"
-    reads: Window | None = None  # Brings the records near, if they should be.
+    reads: Window | None = None  # Holds the decoded records, if they should be.
+    to_fetch: Ints | None = None  # Records whose bytes should be brought near together.
     invalid: Sequence[int] = ()  # Records that take up their place on the timeline, but are not delivered.
     _following: "ShuffleWindow | None" = field(default=None, init=False, repr=False)
+
+    @cached_property
+    def fetched(self) -> Kept | None:
+        return None if self.to_fetch is None else Kept(self.table, self.to_fetch)
 
     def __len__(self) -> int:
         return self.end.sample - self.start.sample if self.firsts is None else len(self.firsts) - 1

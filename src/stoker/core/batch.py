@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -12,6 +14,17 @@ class StreamData(NamedTuple):
 
     data: Any
     lengths: Any
+
+    @property
+    def offsets(self) -> Any:
+        """Where each record starts when they lie end to end, as under `Packed`, and then their total: int32."""
+        lengths = self.lengths
+        if hasattr(lengths, "is_cuda"):
+            offsets = lengths.new_zeros(len(lengths) + 1)
+            offsets[1:] = lengths.cumsum(0)
+            return offsets.int()
+        xp = np if isinstance(lengths, np.ndarray) else lengths.__array_namespace__()
+        return xp.pad(lengths.cumsum(), (1, 0)).astype(np.int32)
 
 
 class _Names(Generic[T]):

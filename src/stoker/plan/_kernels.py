@@ -6,9 +6,7 @@ from stoker.core._hash import mix, uniform
 from stoker.core.arrays import Hashes, Ints
 from stoker.core.jit import inline, kernel
 
-# `Buckets` shuffles records within pools of like length. Larger pools mix better; narrower ones pad less.
-_POOL_BATCHES = 20
-_POOL_SPREAD = 0.02  # Of the sum of its longest length and the mean length: short records cost little.
+_POOL_BATCHES = 20  # `Buckets` shuffles records within pools of like length. Larger pools mix better.
 
 
 @inline
@@ -26,15 +24,33 @@ def shuffle(items: Ints, bounds: Ints, key: np.uint64) -> None:
 
 
 @kernel
-def cut_in_order(lengths: Ints, segments: Ints, max_records: int, max_frames: int, stops: Ints) -> int:
-    """Find where each batch stops, and return their number. No batch crosses a bound in `segments`."""
+def cut_in_order(rooms: Ints, segments: Ints, stops: Ints) -> int:
+    """Find where each batch stops, and return their number. No batch crosses a bound in `segments`.
+
+    `rooms` has the most rows that each record's batch may have.
+    """
     count = 0
     for segment in range(len(segments) - 1):
-        start, longest = segments[segment], 0
+        start, room = segments[segment], len(rooms)
         for i in range(start, segments[segment + 1]):
-            longest = max(longest, lengths[i])
-            if i > start and (i - start == max_records or longest * (i + 1 - start) > max_frames):
-                count, start, longest = count + 1, i, lengths[i]
+            room = min(room, rooms[i])
+            if i - start >= room:
+                count, start, room = count + 1, i, rooms[i]
+            stops[count] = i + 1
+        count += 1
+    return count
+
+
+@kernel
+def cut_end_to_end(lengths: Ints, segments: Ints, max_records: int, max_frames: int, stops: Ints) -> int:
+    """Do the same for batches without padding."""
+    count = 0
+    for segment in range(len(segments) - 1):
+        start, frames = segments[segment], 0
+        for i in range(start, segments[segment + 1]):
+            frames += lengths[i]
+            if i > start and (i - start == max_records or frames > max_frames):
+                count, start, frames = count + 1, i, lengths[i]
             stops[count] = i + 1
         count += 1
     return count
@@ -42,17 +58,12 @@ def cut_in_order(lengths: Ints, segments: Ints, max_records: int, max_frames: in
 
 @kernel
 def cut_sorted(
-    lengths: Ints,
-    segments: Ints,
-    max_records: int,
-    max_frames: int,
-    quadratic: float,
-    stops: Ints,
-    pools: Ints,
+    lengths: Ints, rooms: Ints, segments: Ints, spread: float, stops: Ints, pools: Ints
 ) -> tuple[int, int]:
-    """Cut lengths that fall within each segment into batches and pools, and return the numbers of both.
+    """Cut records whose rooms rise within each segment into batches and pools, and return the numbers of both.
 
-    A pool's batches all have room for its longest record, so its records can trade places freely.
+    A pool's batches all have room for its first record, so its records can trade places freely. Their lengths
+    differ by at most `spread` times the sum of the longest and the mean length: short records cost little.
     """
     count = pool = total = 0
     for length in lengths:
@@ -60,9 +71,7 @@ def cut_sorted(
     for segment in range(len(segments) - 1):
         at, end = segments[segment], segments[segment + 1]
         while at < end:
-            longest = lengths[at]
-            size = min(max(int(max_frames / (longest + longest * longest * quadratic)), 1), max_records)
-            shortest = longest - _POOL_SPREAD * (longest + total / len(lengths))
+            size, shortest = rooms[at], lengths[at] - spread * (lengths[at] + total / len(lengths))
             for batch in range(_POOL_BATCHES):
                 stop = min(at + size, end)
                 if batch and (at == end or lengths[stop - 1] < shortest):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints, offsets_of
+from stoker.core.arrays import Hashes, Ints, offsets_of, runs
 from stoker.core.seeds import hashed
-from stoker.plan.layout import Layout
-from stoker.plan.order import Records, permutation
+from stoker.plan.layout import Fetch, Layout
+from stoker.plan.order import Records, permutation, stable_order
 from stoker.plan.sharing import Batches, BatchPlan
 
 _FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is held.
@@ -28,7 +28,6 @@ class FramePlan(BatchPlan):
     shift: int
     held_frames: int
     unit = "frames"
-    cuts_records = True
 
     def lay_out(self, items: Ints, bounds: Ints) -> Layout:
         from stoker.plan._kernels import locate_frames
@@ -39,11 +38,24 @@ class FramePlan(BatchPlan):
         )
         return Layout(self.order[found], bounds, frames, np.ones_like(items), width=1, single_frames=True)
 
+    def fetches(self, batches: Batches) -> list[Fetch]:
+        assert batches.windows is not None
+        order, fetches = stable_order(batches.windows), []
+        for steps in np.split(order, runs(batches.windows[order])[1:-1]) if len(order) else ():
+            start, stop = self.window_bounds[batches.windows[steps[0]] :][:2]
+            first, last = np.searchsorted(self.firsts, [start, stop - 1], "right") - 1
+            fetches.append(Fetch(int(steps[0]), int(steps[-1]) + 1, self.order[first : last + 1]))
+        return fetches
+
 
 def plan_frames(records: Records, size: int) -> FramePlan:
     total = int(records.lengths.sum())
     window = records.window_frames or records.max_held_frames or total
-    if not records.shuffle:
+    if records.windows is not None:
+        order = np.arange(len(records))
+        even = -(-total // (int(records.windows.max(initial=0)) + 1))
+        window = records.window_frames or min(window, even)
+    elif not records.shuffle:
         order, window = np.arange(len(records)), _FRAMES_IN_ORDER
     elif records.window_frames:
         order = records.in_blocks(records.draw)
@@ -52,13 +64,14 @@ def plan_frames(records: Records, size: int) -> FramePlan:
     moved, segments = records.by_group(order)
     order = order if moved is None else order[moved]
     firsts = offsets_of(records.lengths[order])
-    edges = np.unique(firsts[segments])  # Of the groups that have frames.
+    end = total - records.trim[1]
+    edges = np.unique(firsts[segments].clip(records.trim[0], end))  # Of the groups that have frames.
     share = window // max(len(edges) - 1, 1) if window < total else total  # Groups have a window each.
     window = max(-(-share // size), 1) * size
 
     def every(step: int) -> Ints:
         spans = itertools.pairwise(edges)
-        return np.concatenate([*(np.arange(start, stop, step) for start, stop in spans), [total]])
+        return np.concatenate([*(np.arange(start, stop, step) for start, stop in spans), [end]])
 
     cuts, window_bounds = every(size), every(window)
     starts = cuts[:-1]

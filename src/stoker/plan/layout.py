@@ -1,16 +1,22 @@
 """What planning hands to filling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array, Ints, offsets_of, runs
+from stoker.plan.order import stable_order
 
 Remainder = Literal["split", "drop", "uneven"]
+PerStream = int | Mapping[str, int]
+
+
+def multiple_of(multiple: PerStream, stream: str) -> int:
+    return multiple if isinstance(multiple, int) else multiple.get(stream, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +28,9 @@ class Layout:
     starts: Ints | None = None  # With `counts`, the frames of each row. `None`: all that each stream has.
     counts: Ints | None = None
     width: int | None = None  # The frames in a row with its padding. `None`: as in the batch's longest.
-    multiple: int = 1  # That longest is rounded up to a multiple of this.
+    multiple: PerStream = 1  # That longest is rounded up to a multiple of this.
+    end_to_end: bool = False  # The rows have no padding, and follow each other along one time axis.
+    planned: Collection[str] | None = None  # The streams whose lengths the plan relies on, if not just `by`.
     single_frames: bool = False  # Every row is one frame, and the batch has no time axis.
     resets: NDArray[np.bool_] | None = None
     keeps_shape: bool = False  # A batch never loses a row, and is never 0 frames wide.
@@ -56,27 +64,52 @@ class Turn(NamedTuple):
     steps: int
 
 
+class Fetch(NamedTuple):
+    """Records that lie together, and that steps `first .. stop` read."""
+
+    first: int
+    stop: int
+    records: Ints
+
+
+def fetches_of(windows: Ints, records: Ints, firsts: Ints, stops: Ints) -> list[Fetch]:
+    """Return one fetch for each window, given each record's window and the steps that read it."""
+    order = stable_order(windows)
+    groups = np.split(order, runs(windows[order])[1:-1]) if len(order) else []
+    return [Fetch(int(firsts[group].min()), int(stops[group].max()), records[group]) for group in groups]
+
+
 @dataclass(frozen=True, eq=False)
 class Schedule(ABC):
     """One rank's steps through a plan."""
 
     steps: int
     all_steps: int  # Those of the rank with the most.
-    windows: Ints | None  # For each step, the window that it reads from.
-    dropped: Mapping[str, int] = field(
-        default_factory=dict, kw_only=True
-    )  # "records" or "frames", of all ranks.
+    # How many "records" or "frames" all ranks together leave out.
+    dropped: Mapping[str, int] = field(default_factory=dict, kw_only=True)
+    all_at_once: Ints | None = field(default=None, kw_only=True)  # Records to fetch in place of `fetches`.
+
+    @property
+    def held_frames(self) -> int:
+        """Where batches hold single frames, about how many the records of one window have."""
+        return 0
+
+    @property
+    @abstractmethod
+    def windows(self) -> Ints | None:
+        """For each step, the window that it reads from."""
+
+    @abstractmethod
+    def fetches(self) -> list[Fetch]:
+        """Return what is worth fetching ahead together: nothing, if the records are in no windows."""
 
     @abstractmethod
     def layout(self, start: int, stop: int) -> Layout:
-        """Return the batches of steps `start .. stop`."""
+        """Return the batches of steps `start .. stop`, which read from one window."""
 
 
 class Plan(ABC):
     """One epoch, or what remains of it, before it is dealt to ranks."""
-
-    cuts_records = False  # Whether a record's frames are spread over batches.
-    held_frames: int | None = None  # If so, about how many frames the records of one window have.
 
     @abstractmethod
     def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
@@ -89,3 +122,17 @@ class Plan(ABC):
     def hold_back(self, world_size: int) -> tuple["Plan", Ints]:
         """Return the plan without the records that are better left for a stream's next buffer, and those."""
         return self, np.zeros(0, np.int64)
+
+
+class WholePlan(Plan):
+    """A plan that has looked at all of its records, as a packer makes it. It can serve as one rank's share."""
+
+    held_frames: int | None = None  # As for a schedule.
+
+    @abstractmethod
+    def steps_alone(self, *, only_full: bool = False) -> int:
+        """Return the steps that one rank needs for it, or with `only_full` for the batches of a fixed size."""
+
+    @abstractmethod
+    def alone(self, steps: int, *, only_full: bool = False) -> Schedule:
+        """Return it in so many steps of one rank: at least `steps_alone`, or with `only_full` at most."""

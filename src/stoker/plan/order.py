@@ -1,11 +1,12 @@
 """The order of records in an epoch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stoker.core.arrays import Ints, offsets_of, runs
-from stoker.core.seeds import EpochSeed
+from stoker.core.arrays import Array, Hashes, Ints, offsets_of, runs, spread
+from stoker.core.seeds import EpochSeed, hashed
 
 _BLOCKS_PER_WINDOW = 16
 
@@ -34,6 +35,23 @@ def stable_order(keys: Ints) -> Ints:
     return packed
 
 
+def fractions(hashes: Hashes) -> Array:
+    """Return a number in [0, 1) for each hash."""
+    return (hashes >> np.uint64(11)) * 2.0**-53
+
+
+def interleaved(kinds: Ints, key: np.uint64) -> Ints:
+    """Return a random order in which the items of each kind are evenly spaced. Kinds are numbers from 0."""
+    order = permutation(len(kinds), key)
+    if not kinds.any():
+        return order
+    order = order[stable_order(kinds[order])]
+    bounds = runs(kinds[order])
+    counts, phases = np.diff(bounds), fractions(hashed(~key, kinds[order[bounds[:-1]]]))
+    places = (spread(np.zeros_like(counts), counts) + phases.repeat(counts)) / counts.repeat(counts)
+    return order[stable_order((places * 2.0**31).astype(np.int64))]
+
+
 @dataclass(frozen=True, eq=False)
 class Records:
     """All that a packer knows: the records, and how to order them."""
@@ -46,9 +64,28 @@ class Records:
     block_frames: int | None = None  # The size of those runs, if not a sixteenth of a window.
     on_disk: Ints | None = None  # The records in their order on disk, if that is not their own.
     max_held_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
+    capped: Mapping[str, Ints] = field(default_factory=dict)  # The lengths of other streams that have a cap.
+    originals: Hashes | None = None  # Equal for the repeats of a record, which should not share a batch.
+    shuffle_groups: bool = (
+        False  # Where groups follow each other, whether each epoch has a new order of them.
+    )
+
+    # A rank's share of the blocks has these too.
+    windows: Ints | None = None  # The window of each record. They are in their final order already.
+    trim: tuple[int, int] = (0, 0)  # The frames of the first and the last record that other ranks take.
+    tight: bool = False  # Whether to make as few batches as can be, however little they vary.
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def take(self, records: Ints | slice) -> "Records":
+        return replace(
+            self,
+            lengths=self.lengths[records],
+            groups=None if self.groups is None else self.groups[records],
+            capped={name: lengths[records] for name, lengths in self.capped.items()},
+            originals=None if self.originals is None else self.originals[records],
+        )
 
     def in_blocks(self, draw: EpochSeed) -> Ints:
         """Return the records in runs that are contiguous on disk, with the runs shuffled."""
@@ -64,6 +101,8 @@ class Records:
 
         With `fixed_windows`, every epoch has the same records in each window, and only their order changes.
         """
+        if self.windows is not None:
+            return np.arange(len(self)), self.windows
         if self.window_frames is None:
             order = permutation(len(self), self.draw.key("order")) if self.shuffle else np.arange(len(self))
             return order, None

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
 from stoker.core.errors import StokerError
-from stoker.plan.layout import Layout, Plan, Remainder, Schedule, Turn
+from stoker.plan.layout import Fetch, Layout, Plan, Remainder, Schedule, Turn, WholePlan
 
 _STEPS_REGROUPED = 64  # Batches trade places only within so many steps, which keeps the order random.
 
@@ -54,19 +54,22 @@ class Batches:
         return self.take(np.concatenate([grid.ravel(), np.arange(grid.size, len(self))]))
 
     def split_for(self, world_size: int) -> "Batches":
-        """Return the batches with the last ones split until their number divides evenly.
+        """Return the batches with the last ones split until their number divides evenly."""
+        needed = -len(self) % world_size
+        spare = np.cumsum(self.counts[::-1] - 1)
+        reach = max(len(self) % world_size, int(np.searchsorted(spare, needed)) + 1)
+        return self.split(needed, min(reach, len(self)))
+
+    def split(self, needed: int, reach: int) -> "Batches":
+        """Return `needed` more batches, by splitting the largest of the last `reach`.
 
         If there are too few items for that, empty batches make up the number.
         """
-        needed = -len(self) % world_size
         if not needed:
             return self
-        spare = np.cumsum(self.counts[::-1] - 1)
-        reach = min(max(len(self) % world_size, int(np.searchsorted(spare, needed)) + 1), len(self))
         parts = np.ones(len(self), np.int64)
-        heap = [
-            (-float(self.counts[k]), -k) for k in range(len(self) - reach, len(self)) if self.counts[k] > 1
-        ]
+        largest = len(self) - 1 - np.argsort(-self.counts[::-1][:reach], kind="stable")[:needed]
+        heap = [(-float(self.counts[k]), -k) for k in largest.tolist() if self.counts[k] > 1]
         heapq.heapify(heap)
         while needed and heap:
             k = -heapq.heappop(heap)[1]
@@ -92,7 +95,7 @@ class Batches:
 
 
 @dataclass(frozen=True, eq=False)
-class BatchPlan(Plan):
+class BatchPlan(WholePlan):
     """A plan whose batches are independent, so that any rank can take any of them."""
 
     batches: Batches
@@ -101,6 +104,10 @@ class BatchPlan(Plan):
     @abstractmethod
     def lay_out(self, items: Ints, bounds: Ints) -> Layout:
         """Return the layout of batches made of these items."""
+
+    @abstractmethod
+    def fetches(self, batches: Batches) -> list[Fetch]:
+        """Return what a rank whose steps are these batches should fetch ahead."""
 
     def layout(self, batches: Batches) -> Layout:
         return self.lay_out(spread(batches.starts, batches.counts), offsets_of(batches.counts))
@@ -114,18 +121,36 @@ class BatchPlan(Plan):
             )
         own = dealt.take(np.arange(rank, used, world_size))
         dropped = {self.unit: int(dealt.counts[used:].sum())} if used < len(dealt) else {}
-        return _BatchSchedule(len(own), -(-used // world_size), own.windows, self, own, dropped=dropped)
+        return BatchSchedule(len(own), -(-used // world_size), self, own, dropped=dropped)
 
     def after(self, turn: Turn, remainder: Remainder) -> Plan:
         dealt, used = self.batches.dealt(turn.world_size, remainder)
         rest = dealt.take(slice(min(turn.steps * turn.world_size, used), None))
         return replace(self, batches=rest.take(rest.counts > 0))
 
+    def steps_alone(self, *, only_full: bool = False) -> int:
+        return len(self.batches.whole_steps(1)[0]) if only_full else len(self.batches)
+
+    def alone(self, steps: int, *, only_full: bool = False) -> "BatchSchedule":
+        batches = self.batches.take(self.batches.whole_steps(1)[0][:steps]) if only_full else self.batches
+        return BatchSchedule(steps, steps, self, batches.split(steps - len(batches), len(batches)))
+
 
 @dataclass(frozen=True, eq=False)
-class _BatchSchedule(Schedule):
+class BatchSchedule(Schedule):
     plan: BatchPlan
     batches: Batches
+
+    @property
+    def windows(self) -> Ints | None:
+        return self.batches.windows
+
+    @property
+    def held_frames(self) -> int:
+        return self.plan.held_frames or 0
+
+    def fetches(self) -> list[Fetch]:
+        return [] if self.windows is None else self.plan.fetches(self.batches)
 
     def layout(self, start: int, stop: int) -> Layout:
         return self.plan.layout(self.batches.take(slice(start, stop)))

@@ -4,14 +4,15 @@ Each rank has some slots, which are the rows of its batches. A record takes the 
 keeps it for as many steps as it has pieces.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
-from stoker.plan.layout import Layout, Plan, Remainder, Schedule, Turn
-from stoker.plan.order import Records, stable_order
+from stoker.plan.layout import Fetch, Layout, Plan, Remainder, Schedule, Turn, WholePlan, fetches_of
+from stoker.plan.order import Records, permutation, stable_order
 from stoker.plan.sharing import UNEVEN_ADVICE
 
 
@@ -53,15 +54,15 @@ class _Queues:
 
 
 @dataclass(frozen=True, eq=False)
-class SlotPlan(Plan):
+class SlotPlan(WholePlan):
     groups: list[Ints]  # The records of each group, in order. The groups follow each other.
     lengths: Ints
     slots: int
     length: int
-    cuts_records = True
+    windows: Ints | None  # Of each record, if there are any.
 
     def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
-        parts, step, lost, all_steps = [], 0, 0, 0
+        parts, steps, lost, all_steps = [], [], 0, 0
         for records in self.groups:
             queues = self._queue(records, world_size)
             ranks = queues.slots % world_size
@@ -82,19 +83,33 @@ class SlotPlan(Plan):
                         f"frames than that. {UNEVEN_ADVICE}"
                     )
                 own.stretch_to(goal)
-            own.firsts[:] += step
             parts.append(own)
-            step, all_steps = step + (int(ends[rank]) if remainder == "uneven" else goal), all_steps + goal
-        own = _Queues(
-            *(np.concatenate(arrays) for arrays in zip(*(vars(p).values() for p in parts), strict=True))
+            steps.append(int(ends[rank]) if remainder == "uneven" else goal)
+            all_steps += goal
+        return replace(
+            self._in_a_row(parts, steps), all_steps=all_steps, dropped={"frames": lost} if lost else {}
         )
+
+    def steps_alone(self, *, only_full: bool = False) -> int:
+        return sum(self._queue(records, 1).end() for records in self.groups)
+
+    def alone(self, steps: int, *, only_full: bool = False) -> Schedule:
+        parts = [self._queue(records, 1) for records in self.groups]
+        missing = steps - sum(part.end() for part in parts)
+        for part in reversed(parts):
+            more = min(missing, int(part.lengths.sum()) - part.end())
+            part.stretch_to(part.end() + more)
+            missing -= more
+        return self._in_a_row(parts, [part.end() for part in parts])
+
+    def _in_a_row(self, parts: list[_Queues], steps: list[int]) -> Schedule:
+        """Return the schedule in which each group's queues have so many steps, one group after another."""
+        for part, first in zip(parts, offsets_of(np.array(steps)), strict=False):
+            part.firsts[:] += first
+        arrays = zip(*(vars(part).values() for part in parts), strict=True)
+        own, total = _Queues(*map(np.concatenate, arrays)), sum(steps)
         own = own.take(stable_order(own.slots))
-        # A record that must be decoded whole then lies in at most two windows.
-        windows = np.arange(step) // max(int(own.steps.max(initial=1)), 16)
-        keys = own.slots * step + own.firsts
-        return _SlotSchedule(
-            step, all_steps, windows, self, own, keys, dropped={"frames": lost} if lost else {}
-        )
+        return _SlotSchedule(total, total, self, own, own.slots * total + own.firsts)
 
     def _queue(self, records: Ints, world_size: int) -> _Queues:
         from stoker.plan._kernels import queue_in_slots
@@ -107,11 +122,15 @@ class SlotPlan(Plan):
         return queues
 
     def after(self, turn: Turn, remainder: Remainder) -> Plan:
-        raise StokerError(
-            f"this checkpoint was saved mid-epoch with world size {turn.world_size}. Truncated cannot resume on "
-            "another, because each slot is in the middle of a record whose state only its rank has. Use the "
-            "same world size, or a checkpoint from the end of an epoch."
-        )
+        raise no_other_world_size(turn)
+
+
+def no_other_world_size(turn: Turn) -> StokerError:
+    return StokerError(
+        f"this checkpoint was saved mid-epoch with world size {turn.world_size}. Truncated cannot resume on "
+        "another, because each slot is in the middle of a record whose state only its rank has. Use the "
+        "same world size, or a checkpoint from the end of an epoch."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +138,19 @@ class _SlotSchedule(Schedule):
     plan: SlotPlan
     queues: _Queues
     keys: Ints  # Rising: each record's slot, then its first step.
+
+    @cached_property
+    def windows(self) -> Ints:
+        """They are so long that a record that must be decoded whole lies in at most two."""
+        return np.arange(self.steps) // max(int(self.queues.steps.max(initial=1)), 16)
+
+    def fetches(self) -> list[Fetch]:
+        queues, windows = self.queues, self.plan.windows
+        if windows is None:
+            return []
+        return fetches_of(
+            windows[queues.records], queues.records, queues.firsts, queues.firsts + queues.steps
+        )
 
     def layout(self, start: int, stop: int) -> Layout:
         count, length, queues = self.plan.slots, self.plan.length, self.queues
@@ -138,8 +170,18 @@ class _SlotSchedule(Schedule):
 
 
 def plan_slots(records: Records, slots: int, length: int) -> SlotPlan:
-    order, _ = records.ordered()
+    order, in_order = records.ordered()
+    windows = None
+    if in_order is not None:
+        windows = np.empty_like(order)
+        windows[order] = in_order
     order = order[records.lengths[order] > 0]
     moved, segments = records.by_group(order)
     groups = np.split(order if moved is None else order[moved], segments[1:-1])
-    return SlotPlan(groups, records.lengths, slots, length)
+    if records.shuffle_groups:
+        groups = [groups[i] for i in permutation(len(groups), records.draw.key("groups"))]
+    if windows is not None:  # Each group goes through the windows anew.
+        count = int(windows.max(initial=0)) + 1
+        for number, group in enumerate(groups):
+            windows[group] += number * count
+    return SlotPlan(groups, records.lengths, slots, length, windows)

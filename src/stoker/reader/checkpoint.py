@@ -2,20 +2,24 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Ints
+from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
-from stoker.core.strings import Strings
+from stoker.core.strings import Strings, decode, encode
+from stoker.io.index import remembered
+from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Turn
-from stoker.reader.packing import Options, Packed
+from stoker.reader.ordering import ORDER_NAMES, VERSION_1, Order
+from stoker.reader.packing import Options, TablePlan
 
-VERSION = 1
+VERSION = 2  # Version 1 has no "order".
 _MOST_RANKS = 1 << 20
 _MOST_COUNT = 1 << 62
+_HASHED_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,8 @@ class Position:
 
     epoch: int = 0
     turns: tuple[Turn, ...] = ()
-    seen: str = ""  # For a stream, a digest of the records read so far.
+    seen: str = ""  # For a sequential source, a digest of the records read so far.
+    order: Order | None = None  # That in which a checkpoint began the epoch, and it must therefore end.
 
     def turns_for(self, world_size: int) -> list[Turn]:
         """Return the turns, ending with one for this world size."""
@@ -33,7 +38,7 @@ class Position:
 
     def advanced(self, world_size: int, steps: int, seen: str) -> "Position":
         *earlier, current = self.turns_for(world_size)
-        return Position(self.epoch, (*earlier, Turn(world_size, current.steps + steps)), seen)
+        return Position(self.epoch, (*earlier, Turn(world_size, current.steps + steps)), seen, self.order)
 
 
 def digest(*parts: str | Strings | Ints | None) -> str:
@@ -43,37 +48,74 @@ def digest(*parts: str | Strings | Ints | None) -> str:
         if isinstance(part, str):
             result.update(part.encode())
         elif part is not None:
-            result.update(
-                np.ascontiguousarray(part.hashes(np.uint64(0)) if isinstance(part, Strings) else part).data
-            )
+            for start in range(0, len(part), _HASHED_AT_ONCE):
+                some = part[start : start + _HASHED_AT_ONCE]
+                result.update(
+                    np.ascontiguousarray(
+                        some.hashes(np.uint64(0)) if isinstance(some, Strings) else some
+                    ).data
+                )
     return result.hexdigest()[:16]
 
 
-def fingerprint(options: Options, first_epoch: Packed | None) -> dict[str, Any]:
-    """Return all that plans depend on. A stream has no first epoch to look at."""
+def _stored_digest(part: Strings | Ints) -> str:
+    arrays: list[Array] = [part.data, part.starts, part.ends] if isinstance(part, Strings) else [part]
+    return decode(remembered("digest", arrays, lambda: encode(digest(part))))
+
+
+def options_fingerprint(options: Options) -> dict[str, Any]:
     names = ("shuffle", "seed", "window_frames", "remainder")
-    result: dict[str, Any] = {
-        "packer": repr(options.packer),
-        **{name: getattr(options, name) for name in names},
+    return {"packer": repr(options.packer), **{name: getattr(options, name) for name in names}}
+
+
+def fingerprint(options: Options, first_epoch: TablePlan | None) -> dict[str, Any]:
+    """Return all that plans depend on. A sequential source has no first epoch to look at."""
+    if first_epoch is None:
+        return {**options_fingerprint(options), "records": "streamed"}
+    records, plan = first_epoch.records, first_epoch.plan
+    if isinstance(plan, BlockPlan):
+        blocks, sizes = plan.blocks, f"{plan.window} {records.max_held_frames}"
+        layout = digest(records.groups, blocks.order, blocks.bounds, blocks.shards, blocks.weights, sizes)
+    else:
+        layout = digest(records.groups, records.on_disk, str(getattr(plan, "held_frames", None)))
+    return {
+        **options_fingerprint(options),
+        "records": len(records),
+        "ids": _stored_digest(first_epoch.table.ids),
+        "lengths": "".join(map(_stored_digest, [records.lengths, *records.capped.values()])),
+        "layout": layout,
     }
-    result["records"] = "streamed"
-    if first_epoch is not None:
-        records = first_epoch.records
-        result["records"] = len(records)
-        result["ids"], result["lengths"] = digest(first_epoch.table.ids), digest(records.lengths)
-        result["layout"] = digest(records.groups, records.on_disk, str(first_epoch.plan.held_frames))
-    return result
 
 
-def to_state(position: Position, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
-    steps = [list(turn) for turn in position.turns]
+def to_state(position: Position, order: Order, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "version": VERSION,
         "epoch": position.epoch,
-        "steps": steps,
+        "steps": [list(turn) for turn in position.turns],
         "seen": position.seen,
+        "order": list(order),
         "plan": {**fingerprint},
     }
+
+
+def from_state(state: Mapping[str, Any]) -> tuple[Position, Order, dict[str, Any]]:
+    """Return what `to_state` was given. An epoch that has not begun is free to take any order."""
+    try:
+        if state["version"] not in (1, VERSION):
+            raise StokerError(
+                f"the checkpoint has version {state['version']}, but this stoker reads up to {VERSION}; upgrade it"
+            )
+        order = VERSION_1 if state["version"] == 1 else Order(*map(str, state["order"]))
+        turns = tuple(Turn(int(world_size), int(steps)) for world_size, steps in state["steps"])
+        position, saved = Position(int(state["epoch"]), turns, str(state["seen"])), dict(state["plan"])
+        fits = (0 < turn.world_size <= _MOST_RANKS and 0 < turn.steps < _MOST_COUNT for turn in turns)
+        if not (0 <= position.epoch < _MOST_COUNT and all(fits)):
+            raise ValueError("a count is out of range")
+        if order.name not in ORDER_NAMES or (order.name == "blocks") != bool(order.stream):
+            raise ValueError("the order is unknown")
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
+        raise StokerError(f"this is not a state from Reader.state_dict(): {error!r}") from None
+    return replace(position, order=order) if turns else position, order, saved
 
 
 _CHANGES = {
@@ -83,22 +125,10 @@ _CHANGES = {
 }
 
 
-def from_state(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> Position:
-    """Return the position in a state, or raise with the reason why it does not fit."""
-    try:
-        if state["version"] != VERSION:
-            raise StokerError(
-                f"the checkpoint has version {state['version']}, but this stoker reads {VERSION}; upgrade it"
-            )
-        turns = tuple(Turn(int(world_size), int(steps)) for world_size, steps in state["steps"])
-        position, saved = Position(int(state["epoch"]), turns, str(state["seen"])), dict(state["plan"])
-        fits = (0 < turn.world_size <= _MOST_RANKS and 0 < turn.steps < _MOST_COUNT for turn in turns)
-        if not (0 <= position.epoch < _MOST_COUNT and all(fits)):
-            raise ValueError("a count is out of range")
-    except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
-        raise StokerError(f"this is not a state from Reader.state_dict(): {error!r}") from None
+def check_fit(position: Position, saved: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> None:
+    """Raise with the reason, unless a checkpoint's fingerprint is this one."""
     for name, value in fingerprint.items():
-        if saved.get(name) != value:
+        if saved.get(name) != value and (position.turns or name != "layout"):
             reason = (
                 _CHANGES.get(name) or f"it was saved with {name}={saved.get(name)}, but now {name}={value}"
             )
@@ -106,4 +136,3 @@ def from_state(state: Mapping[str, Any], fingerprint: Mapping[str, Any]) -> Posi
                 f"the checkpoint does not fit: {reason}. Use the same corpus and options, or start afresh with "
                 f"set_epoch({position.epoch})."
             )
-    return position

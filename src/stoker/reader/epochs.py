@@ -1,62 +1,159 @@
-"""The work of any epoch from any position, with no state of its own but the last plan."""
+"""The work of any epoch from any position, with no state of its own but the last plans."""
 
-from collections.abc import Generator
+import functools
+import itertools
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from stoker.core import urls
+from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
+from stoker.plan.sharing import UNEVEN_ADVICE
+from stoker.reader import checkpoint
 from stoker.reader.buffers import buffer_plans
 from stoker.reader.checkpoint import Position
+from stoker.reader.fetching import Fetcher
 from stoker.reader.fill import Filler
-from stoker.reader.packing import Options, Packed, pack
+from stoker.reader.ordering import VERSION_1, Order, choose_order
+from stoker.reader.packing import NO_RECORDS, Options, TablePlan, check_table, counted, plan_table
 from stoker.reader.ranks import Share
 from stoker.reader.tasks import RankPlan, Task
-from stoker.source.base import Source, is_sequential, table_of
+from stoker.source.base import (
+    Source,
+    bounding_table,
+    is_sampled,
+    is_sequential,
+    plan_varies,
+    table_of,
+    traits_of,
+)
+from stoker.source.traits import Varies
+
+_EPOCHS_KEPT = 2  # The loop may ask about one while the next is being filled.
 
 
 class Epochs:
+    """`order` is that of every epoch, unless a checkpoint has begun one in another."""
+
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options, self.sequential = source, options, is_sequential(source)
-        self._packed: Packed | None = None
-        self._dealt: tuple[object, RankPlan, RankPlan] | None = None
+        self.order = Order()
+        if not self.sequential:
+            table = table_of(source, EpochSeed(options.seed))
+            if not len(table):
+                raise StokerError(NO_RECORDS)
+            windowed = options.shuffle and options.window_frames is not None
+            self.order = choose_order(
+                table, counted(table, options.packer)[0], options.order, windowed=windowed
+            )
+        self._planned: dict[tuple[int, Order], TablePlan] = {}
+        self._dealt: dict[tuple[int, Order], tuple[object, RankPlan, RankPlan]] = {}
+        self._fingerprints: dict[Order, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Epochs, (self.source, self.options)
 
-    def packed(self, epoch: int) -> Packed:
-        draw = EpochSeed(self.options.seed, epoch)
-        if self._packed is None or self._packed.records.draw != draw:
-            self._packed = self._dealt = None  # Frees the old plan first.
-            self._packed = pack(table_of(self.source, draw), self.options, draw)
-        return self._packed
+    @functools.cached_property
+    def remote(self) -> bool:
+        """Whether reading waits for a network."""
+        files = traits_of(self.source).files
+        return any(urls.is_url(each) if isinstance(each, str) else each.is_remote for each in files)
+
+    def check(self, share: Share) -> list[FormatError]:
+        """Raise for whatever would stop any epoch, and return the bad records that the first leaves out."""
+        options, faults = self.options, []
+        count_varies = self.sequential or bool(traits_of(self.source).varies & (Varies.RECORDS | Varies.IDS))
+        if (
+            count_varies
+            and share.world_size > 1
+            and options.remainder == "split"
+            and options.packer.full == 1
+        ):
+            raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
+        if not self.sequential:
+            if plan_varies(self.source):
+                check_table(bounding_table(self.source), options)
+            faults = list(self.dealt(Position(), share)[0].planned.faults.values())
+        self._fingerprint(self.order)
+        return faults
+
+    def to_state(self, position: Position) -> dict[str, Any]:
+        order = position.order or self.order
+        return checkpoint.to_state(position, order, self._fingerprint(order))
+
+    def from_state(self, state: Mapping[str, Any]) -> Position:
+        """Return the position in a state, or raise with the reason why it does not fit."""
+        position, order, saved = checkpoint.from_state(state)
+        expected = checkpoint.options_fingerprint(self.options)
+        if order == VERSION_1 and is_sampled(self.source):  # The sample is drawn anew.
+            checkpoint.check_fit(position, saved, expected)
+            return position
+        fits_table = self.sequential or not order.stream or order.stream in self.source.streams
+        checkpoint.check_fit(position, saved, self._fingerprint(order if fits_table else self.order))
+        return position
+
+    def _fingerprint(self, order: Order) -> dict[str, Any]:
+        if order not in self._fingerprints:
+            first_epoch = None if self.sequential else self._plan(0, order)
+            self._fingerprints[order] = checkpoint.fingerprint(self.options, first_epoch)
+        return self._fingerprints[order]
+
+    def _plan(self, epoch: int, order: Order) -> TablePlan:
+        if (epoch, order) not in self._planned:
+            if len(self._planned) == _EPOCHS_KEPT:
+                oldest = next(iter(self._planned))
+                del self._planned[oldest]
+                self._dealt.pop(oldest, None)
+            draw = order.draw(self.options.seed, epoch, shuffle=self.options.shuffle)
+            checked = check_table(table_of(self.source, draw), self.options)
+            if not len(checked.table):
+                raise StokerError(NO_RECORDS)
+            self._planned[epoch, order] = plan_table(checked, self.options, order, draw)
+        return self._planned[epoch, order]
 
     def dealt(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:
         """Return a rank's whole epoch, and what was left of it when this world size took over."""
         if self.sequential:
             raise TypeError(
-                "a reader of a pipe or stream has no length and no random access; iterate over it"
+                "a reader of a sequential source has no length and no random access; iterate over it"
             )
-        packed, remainder = self.packed(position.epoch), self.options.remainder
+        key = position.epoch, position.order or self.order
+        planned, remainder = self._plan(*key), self.options.remainder
         earlier = position.turns_for(share.world_size)[:-1]
-        if self._dealt is None or self._dealt[0] != (earlier, share):
-            plan = packed.plan
+        if key not in self._dealt or self._dealt[key][0] != (earlier, share):
+            plan = planned.plan
             for turn in earlier:
                 plan = plan.after(turn, remainder)
-            whole = RankPlan(packed, packed.plan.schedule(*share, remainder))
-            rest = RankPlan(packed, plan.schedule(*share, remainder, strict=False)) if earlier else whole
-            self._dealt = (earlier, share), whole, rest
-        return self._dealt[1:]
+            whole = RankPlan(planned, planned.plan.schedule(*share, remainder))
+            rest = RankPlan(planned, plan.schedule(*share, remainder, strict=False)) if earlier else whole
+            self._dealt[key] = (earlier, share), whole, rest
+        return self._dealt[key][1:]
 
-    def tasks(self, position: Position, share: Share, filler: Filler) -> Generator[Task, None, None]:
-        """Yield the tasks that fill the rest of an epoch."""
-        if not self.sequential:
-            first = position.turns_for(share.world_size)[-1].steps
-            yield from replace(self.dealt(position, share)[1], first=first).tasks(filler)
-            return
-        with closing(buffer_plans(self.source, self.options, position, *share)) as plans:
-            for plan in plans:
-                yield from plan.tasks(filler)
+    def tasks(
+        self, position: Position, share: Share, filler: Filler, *, runs_on: bool = False
+    ) -> Generator[Task, None, None]:
+        """Yield the tasks that fill the rest of an epoch, and if it `runs_on`, all later ones."""
+        later = map(Position, itertools.count(position.epoch + 1)) if runs_on else ()
+        begun: dict[Position, tuple[RankPlan, Fetcher]] = {}
+
+        def begin(position: Position) -> None:
+            if position not in begun:
+                first = position.turns_for(share.world_size)[-1].steps
+                plan = replace(self.dealt(position, share)[1], first=first)
+                begun[position] = plan, plan.fetcher(filler)
+
+        for current in itertools.chain([position], later):
+            if self.sequential:
+                with closing(buffer_plans(self.source, self.options, current, *share)) as plans:
+                    for plan in plans:
+                        yield from plan.tasks(filler)
+            else:
+                begin(current)
+                begin_next = functools.partial(begin, Position(current.epoch + 1)) if runs_on else None
+                plan, fetcher = begun.pop(current)
+                yield from plan.tasks(filler, fetcher, begin_next)
 
     def steps_left(self, position: Position, share: Share) -> int:
         """Return how many batches this rank still gets in the epoch."""

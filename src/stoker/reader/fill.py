@@ -20,12 +20,9 @@ from stoker.core.errors import ChangedFileError, FormatError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.plan.layout import Layout
+from stoker.plan.layout import Layout, multiple_of
 from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
 from stoker.source.table import Table
-
-IGNORED_CLASS = -100  # What PyTorch's losses skip.
-
 
 # Batches are filled several at a time while that takes less than this, and their data is no larger.
 _TASK_SECONDS = 0.008
@@ -104,7 +101,7 @@ class Filler:
             rows = _Rows(layout.rows(mine, np.array([0, mine.sum()])))
             try:
                 for name, column in table.columns.items():
-                    table.naming(name, record, functools.partial(rows.read, column, 0, packed=name == by))
+                    table.naming(name, record, functools.partial(rows.read, name, column, 0, by))
             except FormatError as error:
                 if not self.skip or isinstance(error, ChangedFileError):
                     raise
@@ -112,12 +109,9 @@ class Filler:
         return faults
 
 
-def pad_value(stream: Stream) -> float:
-    return IGNORED_CLASS if stream.dtype.kind == "i" else 0
-
-
 # One stream of the batches: the data of each, the real frames in each row, and each one's padded length if any.
 _Read = tuple[list[Any], Ints, list[int] | None]
+_Fill = Callable[[Array, Ints], None]
 
 
 class _Rows:
@@ -154,8 +148,8 @@ class _Rows:
         layout, streams = self.layout, {}
         frames = with_padding = [0] * len(layout)
         for name, column in table.columns.items():
-            pad = pad_values.get(name, pad_value(column.stream))
-            data, counts, widths = self.read(column, pad, packed=name == by)
+            pad = pad_values.get(name, column.stream.padding)
+            data, counts, widths = self.read(name, column, pad, by)
             streams[name] = [StreamData(*pair) for pair in zip(data, self.split(counts), strict=True)]
             if name == by:
                 frames = _differences(offsets_of(counts)[layout.bounds].tolist())
@@ -175,21 +169,23 @@ class _Rows:
             )
         ]
 
-    def read(self, column: Column, pad: float, *, packed: bool) -> _Read:
+    def read(self, name: str, column: Column, pad: float, by: str | None) -> _Read:
         layout, stream = self.layout, column.stream
+        planned = name == by if layout.planned is None else name in layout.planned
+        dense = functools.partial(self._dense, stream, pad, multiple_of(layout.multiple, name))
         if stream.kind in ("text", "object") or stream.shape is None:
             return self._listed(column), self.spread(np.ones(len(self.records), np.int64)), None
         if stream.timed and layout.starts is not None and layout.counts is not None:
             pieces = Pieces(self.records, self.pick(layout.starts), self.pick(layout.counts), self.memo)
-        elif column.lengths is not None and (column.exact or packed):
+        elif column.lengths is not None and (column.exact or planned):
             pieces = column.whole(self.records, self.memo)
         else:
-            return self._sized_now(column, pad)
+            return self._sized_now(column, dense)
         if stream.kind == "sparse":
             return self._sparse(stream, column.rows(pieces), pieces.counts)
-        return self._dense(stream, pad, pieces.counts, functools.partial(column.fill, pieces))
+        return dense(pieces.counts, functools.partial(column.fill, pieces))
 
-    def _sized_now(self, column: Column, pad: float) -> _Read:
+    def _sized_now(self, column: Column, dense: Callable[[Ints, _Fill], _Read]) -> _Read:
         """Read a stream whose lengths are known only once it is read."""
         values, stream = column.lend(self.records, self.memo), column.stream
         for value in values:
@@ -203,16 +199,22 @@ class _Rows:
                 if len(value):
                     out[first : first + len(value)] = value
 
-        return self._dense(stream, pad, counts, fill)
+        return dense(counts, fill)
 
-    def _dense(self, stream: Stream, pad: float, counts: Ints, fill: Callable[[Array, Ints], None]) -> _Read:
+    def _dense(self, stream: Stream, pad: float, multiple: int, counts: Ints, fill: _Fill) -> _Read:
         layout, shape, counts = self.layout, stream.frame_shape, self.spread(counts)
+        if layout.end_to_end and stream.timed:
+            at = offsets_of(counts)
+            out = memory.empty((int(at[-1]), *shape), stream.dtype)
+            if len(self.records):
+                fill(out, at[:-1])
+            return [out[a:b] for a, b in itertools.pairwise(at[layout.bounds].tolist())], counts, None
         if width := layout.width if stream.timed else 1:
             widths = [width] * len(layout)
             at = np.arange(0, (len(counts) + 1) * width, width)
         else:
             longest = (int(counts[start:stop].max(initial=layout.keeps_shape)) for start, stop in self.spans)
-            widths = [-(-frames // layout.multiple) * layout.multiple for frames in longest]
+            widths = [-(-frames // multiple) * multiple for frames in longest]
             at = offsets_of(np.array(widths).repeat(self.sizes))
         out = memory.empty((int(at[-1]), *shape), stream.dtype)
         if len(self.records):

@@ -1,21 +1,24 @@
 """From a table to a plan: the checks that come before training starts, and what a packer needs to know."""
 
-import logging
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core.arrays import Ints, first_true
+from stoker.core.arrays import Hashes, Ints, first_true
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
+from stoker.io.index import remembered
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
-from stoker.plan.packers import Frames, Packer, Truncated
+from stoker.plan.packers import Frames, Packer
+from stoker.reader.ordering import VERSION_1, Order, OrderOption, plan_by_blocks
+from stoker.reader.windows import held_frames_at_most
+from stoker.source.column import ones
 from stoker.source.table import Table
 
-log = logging.getLogger("stoker")
-
-HELD_BYTES = 1 << 29  # What a window may keep decoded in memory without being asked to.
+NO_RECORDS = "the source has no records, so an epoch would have no steps. Check its files and its filters."
 
 
 @dataclass(frozen=True)
@@ -28,82 +31,116 @@ class Options:
     window_frames: int | None
     remainder: Remainder
     skip: bool  # Whether bad records are left out.
+    order: OrderOption = "auto"
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
-    """The good records of a table, and their plan."""
+class Checked:
+    """The good records of a table, which suit the packer."""
 
     table: Table
     by: str
-    records: Records
-    plan: Plan
+    lengths: Ints
+    packer: Packer  # It knows `by`, and counts in frames.
     faults: dict[int, FormatError]  # The records that were left out, by their old numbers.
 
-    @property
-    def reads_ahead(self) -> bool:
-        """Whether the records of a window are read in their order on disk before its first batch."""
-        slots = self.plan.cuts_records and self.plan.held_frames is None  # Their windows are no runs on disk.
-        return self.records.shuffle and self.records.window_frames is not None and not slots
+
+@dataclass(frozen=True, eq=False)
+class TablePlan(Checked):
+    order: Order
+    records: Records
+    plan: Plan
 
     @property
-    def holds_everything(self) -> bool:
-        """Whether a window is small enough to keep in memory, which is quicker than reading single frames."""
-        frames = self.plan.held_frames
-        return frames is not None and 0 < frames * _held_bytes(self.table) <= HELD_BYTES
+    def fetches_ahead(self) -> bool:
+        windowed = self.records.shuffle and self.records.window_frames is not None
+        return windowed or self.order.name == "blocks"
 
 
-def pack(table: Table, options: Options, draw: EpochSeed) -> Packed:
-    """Check `table` against the packer, and plan one pass over it."""
-    by, lengths = table.counted(options.packer.by)
-    packer = options.packer.in_frames(table.columns[by].stream.rate)
+def counted(table: Table, packer: Packer) -> tuple[str, Ints]:
+    """Return the stream whose frames count, and its lengths. Batches of so many records can do without."""
+    if packer.full and not packer.cuts_records and table.columns:
+        with suppress(ValueError):
+            return table.counted(packer.by)
+        if (by := packer.by or next(iter(table.columns))) in table.columns:
+            return by, ones(len(table))
+    return table.counted(packer.by)
+
+
+def check_table(table: Table, options: Options) -> Checked:
+    by, lengths = counted(table, options.packer)
+    packer = options.packer.for_stream(by, table.columns[by].stream.rate)
     faults = {record: table.fault(record) for record in table.faults}
-    if isinstance(packer, Frames | Truncated):
-        faults = {**_unequal_lengths(table, by, lengths, packer, every=options.skip), **faults}
+    if packer.cuts_records:
+        faults = {**_unequal_lengths(table, by, lengths, options.packer, every=options.skip), **faults}
     if faults and not options.skip:
         error = faults[min(table.faults or faults)]
         error.add_note("Reader(..., on_error='skip') leaves out bad records; `stoker check` lists them all.")
         raise error
     if faults:
-        table = table.take(np.setdiff1d(np.arange(len(table)), list(faults)))
-        by, lengths = table.counted(by)
-    _check_cap(table, by, lengths, packer)
+        good = np.ones(len(table), bool)
+        good[list(faults)] = False
+        table, lengths = table.take(np.flatnonzero(good)), lengths[good]
+    if isinstance(multiples := getattr(packer, "pad_to_multiple", None), Mapping):
+        for name in multiples:
+            table.column(name)
+    for name, cap in packer.longest_records().items():
+        _check_cap(table, name, cap, options.packer)
     _check_rates(table)
-    records = Records(lengths, draw, options.shuffle, table.groups, options.window_frames)
-    if options.window_frames and options.shuffle and (places := table.columns[by].places()):
-        records = replace(records, on_disk=places.on_disk())
+    return Checked(table, by, lengths, packer, faults)
+
+
+def plan_table(checked: Checked, options: Options, order: Order, draw: EpochSeed) -> TablePlan:
+    """Plan one pass over a table."""
+    table, packer = checked.table, checked.packer
+    capped = {name: table.counted(name)[1] for name in packer.longest_records() if name != checked.by}
+    records = Records(
+        checked.lengths, draw, options.shuffle, table.groups, options.window_frames, capped=capped
+    )
     if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
-        records = replace(
-            records, max_held_frames=max(HELD_BYTES // max(_held_bytes(table), 1) - packer.size, 1)
-        )
-    return Packed(table, by, records, packer.plan(records), faults)
+        records = replace(records, max_held_frames=max(held_frames_at_most(table) - packer.size, 1))
+    if options.shuffle and order != VERSION_1:
+        records = replace(records, shuffle_groups=True, originals=_originals(table))
+    if order.by_blocks:
+        plan: Plan = plan_by_blocks(table, order, packer, records)
+    else:
+        if options.window_frames and options.shuffle and (places := table.columns[checked.by].places()):
+            records = replace(records, on_disk=places.on_disk())
+        plan = packer.plan(records)
+    return TablePlan(table, checked.by, checked.lengths, packer, checked.faults, order, records, plan)
 
 
-def _held_bytes(table: Table) -> int:
-    return sum(column.held_bytes() for column in table.columns.values() if column.stream.timed)
+def _originals(table: Table) -> Hashes | None:
+    if table.copies is None or not table.copies.any():
+        return None
+    hashes = table.ids.hashes(np.uint64(1))
+    return hashes if table.corpus is None else hashes ^ table.corpus.hashes(np.uint64(2))
 
 
 def _check_rates(table: Table) -> None:
     for name, column in table.columns.items():
-        if (
-            column.stream.timed
-            and column.stream.rate is None
-            and len(table)
-            and (rates := column.rates()) is not None
-        ) and (other := first_true(rates != rates[0])) is not None:
+        rates = column.rates() if column.stream.timed and column.stream.rate is None and len(table) else None
+        if rates is not None and (other := first_true(rates != rates[0])) is not None:
             raise StokerError(
                 f"stream {name!r} mixes sample rates: {table.ids[0]!r} has {rates[0]} Hz, but "
                 f"{table.ids[other]!r} has {rates[other]} Hz. Transform it with stoker.transforms.Resample."
             )
 
 
-def _check_cap(table: Table, by: str, lengths: Ints, packer: Packer) -> None:
-    cap = packer.longest_record()
-    if cap is not None and len(over := np.flatnonzero(lengths > cap)):
+def _check_cap(table: Table, name: str, cap: int, packer: Packer) -> None:
+    if (kind := table.column(name).stream.kind) in ("text", "object"):
         raise StokerError(
-            f"record {table.ids[over[0]]!r} has {lengths[over[0]]} frames of {by!r}, but {packer} has room for "
-            f"{cap}. {len(over)} records are too long, the longest with {lengths.max()}. Raise the cap, or leave "
-            f"them out with source.filter(max_frames={cap})."
+            f"{packer} caps the frames of {name!r}, but {kind} has none. Name another stream with by=, give "
+            "text its tokens with stoker.transforms.Tokenize, or count records with Sequences(size)."
+        )
+    lengths = table.counted(name)[1]
+    [longest] = remembered("longest", [lengths], lambda: np.array([lengths.max(initial=0)]))
+    if longest > cap:
+        over = np.flatnonzero(lengths > cap)
+        raise StokerError(
+            f"record {table.ids[over[0]]!r} has {lengths[over[0]]} frames of {name!r}, but {packer} has room for "
+            f"{cap}. {len(over)} records are too long, the longest with {longest}. Raise the cap, or leave "
+            f"them out with source.filter(max_frames={cap}, by={name!r})."
         )
 
 
@@ -113,7 +150,7 @@ def _unequal_lengths(
     """Return an error for `every` record whose streams differ in length, or for the first."""
     faults = {}
     for name, column in table.columns.items():
-        if not column.stream.timed:
+        if not column.stream.timed or column.lengths is lengths:
             continue
         if column.lengths is None:
             raise ValueError(

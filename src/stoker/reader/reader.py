@@ -13,22 +13,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core import memory, urls
+from stoker.core import memory
 from stoker.core.batch import Batch
 from stoker.core.checks import check_choice, check_count
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
-from stoker.core.threads import default_threads
+from stoker.core.threads import REMOTE_THREADS, default_threads
 from stoker.plan.layout import Remainder
 from stoker.plan.packers import Packer
-from stoker.plan.sharing import UNEVEN_ADVICE
-from stoker.reader import checkpoint, ranks, wrappers
+from stoker.reader import ranks, wrappers
 from stoker.reader.checkpoint import Position
 from stoker.reader.epochs import Epochs
 from stoker.reader.fill import Filler, Step
 from stoker.reader.handover import hand_over
+from stoker.reader.ordering import OrderOption
 from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
 from stoker.reader.progress import Progress
@@ -47,11 +47,15 @@ Runner = Callable[[Tasks, Filler, int], Generator[list[Step], None, None]]
 class Reader:
     """Batches of a source, one epoch for each pass. Batch `k` depends only on the arguments and the epoch.
 
-    `window_frames` shuffles within windows of that many frames, which keeps reads near sequential; for a
-    sequential source it is the size of the buffer. `rank` and `world_size` default to those of PyTorch, JAX or
-    torchrun at first use. All ranks take equal steps: the last batches are split (`remainder="split"`) or
-    left out (`"drop"`, which also drops a short batch), unless `remainder="uneven"`. `on_error="skip"` leaves
-    out up to `max_errors` bad records in an epoch. `threads=0` reads on the calling thread.
+    `order="records"` shuffles the whole corpus. With `"blocks"`, a rank takes runs of neighbouring records, mixes
+    a window of them at a time, and fetches the next window ahead. `"auto"` goes by blocks for remote files,
+    Parquet, over 4 million records, and with `window_frames`, which sets the size of a window, or of a
+    sequential source's buffer.
+
+    `rank` and `world_size` default to those of PyTorch, JAX or torchrun at first use. All ranks take equal steps:
+    some batches are split (`remainder="split"`), or the last are left out (`"drop"`, which also drops a short
+    batch), unless `remainder="uneven"`. `on_error="skip"` leaves out up to `max_errors` bad records in an epoch.
+    `threads=0` fills batches on the calling thread.
 
     >>> from stoker import Sequences, from_arrays
     >>> reader = Reader(from_arrays(x=[np.arange(3), np.arange(1)]), Sequences(2), shuffle=False)
@@ -66,6 +70,7 @@ class Reader:
         *,
         shuffle: bool = True,
         seed: int = 0,
+        order: OrderOption = "auto",
         window_frames: int | None = None,
         threads: int | None = None,
         rank: int | None = None,
@@ -84,10 +89,11 @@ class Reader:
                 f"expected a packer, such as Sequences(32) or Buckets(max_frames=20_000); got {packer!r}"
             )
         check_choice("remainder", remainder, ("split", "drop", "uneven"))
+        check_choice("order", order, ("auto", "records", "blocks"))
         check_choice("on_error", on_error, ("raise", "skip"))
         window, skip = _at_least(1, window_frames=window_frames), on_error == "skip"
         self._epochs = Epochs(
-            source, Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip)
+            source, Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip, order)
         )
         self._threads, self._max_errors = _at_least(0, threads=threads), _at_least(0, max_errors=max_errors)
         self._given = _at_least(0, rank=rank), _at_least(1, world_size=world_size)
@@ -100,19 +106,7 @@ class Reader:
         self.stats = Stats()
         if None not in self._given:
             ranks.resolve(*self._given)
-        self._check_before_training(ranks.for_counting(*self._given).world_size)
-
-    def _check_before_training(self, world_size: int) -> None:
-        options = self._epochs.options
-        if not self._epochs.sequential:
-            packed = self._epochs.packed(0)
-            check_max_errors(list(packed.faults.values()), self._max_errors)
-            packed.plan.schedule(0, world_size, options.remainder)
-            self._fingerprint = checkpoint.fingerprint(options, packed)
-            return
-        self._fingerprint = checkpoint.fingerprint(options, None)
-        if world_size > 1 and options.remainder == "split" and getattr(options.packer, "size", None) == 1:
-            raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
+        check_max_errors(self._epochs.check(ranks.for_counting(*self._given)), self._max_errors)
 
     @property
     def _share(self) -> Share:
@@ -172,11 +166,11 @@ class Reader:
         return self._state(Position(self.epoch + 1) if self._progress.finished else self._progress.position)
 
     def _state(self, position: Position) -> dict[str, Any]:
-        return {**checkpoint.to_state(position, self._fingerprint), "step": self._progress.step}
+        return {**self._epochs.to_state(position), "step": self._progress.step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which any rank may have saved."""
-        position, step = checkpoint.from_state(state, self._fingerprint), state.get("step")
+        position, step = self._epochs.from_state(state), state.get("step")
         if not (step is None or (isinstance(step, int) and step >= 0)):
             raise StokerError(f"this is not a state from Reader.state_dict(): its step is {step!r:.60}")
         if position.turns and not self._epochs.sequential:  # A refusal comes now.
@@ -240,8 +234,8 @@ class Reader:
         return Loader(self, runner, sized=sized)
 
     def _on_threads(self, tasks: Tasks, filler: Filler, key: int) -> Generator[list[Step], None, None]:
-        threads = max(default_threads(), urls.waiting_threads()) if self._threads is None else self._threads
-        return prefetch(tasks(filler), threads)
+        threads = max(default_threads(), REMOTE_THREADS if self._epochs.remote else 0)
+        return prefetch(tasks(filler), threads if self._threads is None else self._threads)
 
     def _refuse_data_loader(self) -> None:
         """Refuse to be wrapped where every worker would read the same, or where the batches are dealt again."""
@@ -267,7 +261,7 @@ class Reader:
             progress.take_back_look()
             if self.step >= until:
                 return
-        tasks = partial(_tasks, self._epochs, progress.position, share, runs_on=until is not None)
+        tasks = partial(self._epochs.tasks, progress.position, share, runs_on=until is not None)
         self.stats, epoch = Stats(), self.epoch
         key = int(EpochSeed(self._epochs.options.seed, epoch).key("workers"))
         began = asked = time.perf_counter()
@@ -306,14 +300,6 @@ class Reader:
             elif progress.open_pass is this_pass and until is not None:
                 progress.move_to(progress.position, progress.step)  # Whatever comes next goes on from here.
             memory.release()
-
-
-def _tasks(
-    epochs: Epochs, position: Position, share: Share, filler: Filler, *, runs_on: bool
-) -> Generator[Task, None, None]:
-    yield from epochs.tasks(position, share, filler)
-    for epoch in itertools.count(position.epoch + 1) if runs_on else ():
-        yield from epochs.tasks(Position(epoch), share, filler)
 
 
 class Loader:

@@ -1,75 +1,66 @@
-"""Shuffle windows: the records that a run of steps reads, brought near once for all of them."""
+"""Shuffle windows whose records are cut into pieces: each is decoded once, and held for all of them."""
 
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
-from stoker.source.column import Column, Memo
+from stoker.source.column import Memo
+from stoker.source.holding import held, held_bytes
 from stoker.source.table import Table
 
+HELD_BYTES = 1 << 29  # What a window may keep decoded in memory without being asked to.
 _CLAIM_FRAMES = 1 << 15  # What a thread takes on at a time, so that all can help.
 _FREE, _CLAIMED, _READY = range(3)
+
+
+def held_frames_at_most(table: Table) -> int:
+    """Return how many frames a window may hold."""
+    return HELD_BYTES // max(sum(held_bytes(c) for c in table.columns.values() if c.stream.timed), 1)
 
 
 class Window:
     """`table` is the one to fill from, after `prepare`.
 
-    With `hold`, decoded records stay in memory as long as the window lives: all of them if `everything`, and
-    otherwise those of streams that cannot be sliced. `records` are read first, in their order: into memory where
-    they are held, and otherwise into the page cache.
+    Decoded records stay in memory as long as the window lives: those of streams that cannot be sliced, and all
+    if its `frames` are known and few enough, because that is quicker than reading single frames.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        lengths: Ints,
-        *,
-        hold: bool = False,
-        everything: bool = False,
-        records: Ints | None = None,
-    ) -> None:
-        self.table, self._lengths, self._records = table, lengths, records
-        if hold:
-            self.table = replace(
-                table, columns={name: c.held(everything) for name, c in table.columns.items()}
-            )
-        self._held = [
-            column
-            for column, original in zip(self.table.columns.values(), table.columns.values(), strict=True)
-            if hold and (everything or not original.sliceable)
-        ]
+    def __init__(self, table: Table, lengths: Ints, *, frames: int = 0) -> None:
+        everything = 0 < frames <= held_frames_at_most(table)
+        columns = {name: held(column, everything=everything) for name, column in table.columns.items()}
+        self.table, self._lengths = replace(table, columns=columns), lengths
+        self._held = [columns[name] for name, c in table.columns.items() if everything or not c.sliceable]
         self._state = np.zeros(len(table), np.uint8)
         self._changed = threading.Condition()
 
-    def prepare(self, records: Ints) -> None:
-        """Return once these records are near. Each is read by one thread, for all streams together."""
-        if (ahead := self._records) is not None:
-            self._bring(ahead, list(self.table.columns.values()))
-            self._records = None
-        if self._held and len(missing := records[(records >= 0) & (self._state[records] != _READY)]):
-            self._bring(np.unique(missing), self._held)
-
-    def _bring(self, wanted: Ints, columns: list[Column]) -> None:
+    def prepare(self, records: Ints, before_each: Callable[[int], None] | None = None) -> None:
+        """Return once these records are decoded. Each is read by one thread, for all streams together."""
+        if not self._held or not len(missing := records[(records >= 0) & (self._state[records] != _READY)]):
+            return
+        wanted = np.unique(missing)
         totals = offsets_of(self._lengths[wanted])
-        cuts = np.searchsorted(totals, np.arange(_CLAIM_FRAMES, totals[-1], _CLAIM_FRAMES))
-        for part in np.split(wanted, np.unique(cuts)):
+        cuts = np.unique(np.searchsorted(totals, np.arange(_CLAIM_FRAMES, totals[-1], _CLAIM_FRAMES)))
+        for part in np.split(wanted, len(wanted) if before_each else cuts):
             with self._changed:
                 mine = part[self._state[part] == _FREE]
                 self._state[mine] = _CLAIMED
             if len(mine):
-                self._warm(mine, columns)
+                if before_each:
+                    before_each(int(mine[0]))
+                self._decode(mine)
         with self._changed:
             self._changed.wait_for(lambda: (self._state[wanted] == _READY).all())
 
-    def _warm(self, records: Ints, columns: list[Column]) -> None:
+    def _decode(self, records: Ints) -> None:
         try:
             memo = Memo()
             # The fill that needs a bad record meets the error again, and reports it.
             with suppress(Exception):
-                for column in columns:
+                for column in self._held:
                     column.warm(records, memo)
         finally:
             with self._changed:

@@ -4,7 +4,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.io.files import Files
-from stoker.source.column import Column, Memo
+from stoker.source.column import Column
 from stoker.source.places import Need, Places
 
 
@@ -27,11 +27,11 @@ class InFiles(Column):
             self.sizes[records].astype(np.int64),
         )
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.files.warm(*self.ranges(records))
-
     def needs(self, records: Ints) -> list[Need]:
         return [Need(self.files, *self.ranges(records))]
 
     def places(self) -> Places | None:
-        return Places(self.file, self.offsets, self.sizes, slow=self.files.remote is not None)
+        if self.files.read_whole:
+            starts = np.broadcast_to(np.int64(0), len(self.file))
+            return Places(self.file, starts, self.sizes, slow=True, whole_sizes=self.files.sizes)
+        return Places(self.file, self.offsets, self.sizes, slow=self.files.is_remote)

@@ -6,7 +6,7 @@ loop works on one window of blocks, the reader hands `Column.needs(records)` of 
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -27,20 +27,25 @@ class Places:
     offsets: Ints
     sizes: Array
     slow: bool = False  # Whether reading in random order costs much more. If so, the reader goes by blocks.
+    # The size of each file that is only ever read whole, and 0 for the others. Empty if there is none.
+    whole_sizes: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def chain(cls, parts: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
         """Return places that put each part after the one before. One without any keeps its order."""
         known = [part or cls.in_order(size) for part, size in zip(parts, sizes, strict=True)]
-        files, first = [], 0
+        files, wholes, first = [], [], 0
         for part in known:
             files.append(part.file.astype(np.int64) + first)
-            first += int(part.file.max(initial=0)) + 1
+            count = max(int(part.file.max(initial=0)) + 1, len(part.whole_sizes))
+            wholes.append(np.pad(part.whole_sizes, (0, count - len(part.whole_sizes))))
+            first += count
         return cls(
             np.concatenate(files),
             np.concatenate([part.offsets for part in known]),
             np.concatenate([part.sizes for part in known]),
             slow=any(part.slow for part in known),
+            whole_sizes=np.concatenate(wholes),
         )
 
     @classmethod
@@ -61,6 +66,10 @@ class Places:
 
 class Store(Protocol):
     """What columns read from: `Files`, or a format's own cache of decoded row groups or shards."""
+
+    @property
+    def read_whole(self) -> bool:
+        """Whether reading any part of a file costs all of it."""
 
     def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
         """Fetch these ranges on entry, and serve any thread's reads within them from nearby until the exit.

@@ -7,7 +7,7 @@ from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.cntk_streams import canonical
 from stoker.formats.ctf.text import CtfText
-from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn
+from stoker.source.column import DenseColumn, Pieces, SparseColumn
 from stoker.source.file_columns import InFiles
 
 _SHORTEST_ENTRY = len(" 0:1")
@@ -18,10 +18,6 @@ class _CtfField(InFiles):
         self.text, self.field, self.stream, self.sliceable = text, field, stream, sliceable
         self.files, self.file, self.offsets, self.sizes = text.files, text.file, text.offsets, text.sizes
         self.lengths, self.dim = text.lengths[field], int(text.fields["dim"][field])
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        if memo.first((self.text, "warm")):  # One stream does it for all.
-            super().warm(records, memo)
 
     def _samples(self, pieces: Pieces) -> tuple[Bytes, Ints, Ints, Ints]:
         """Return the text, the spans of its samples, and the first and number of those in each piece."""

@@ -1,0 +1,78 @@
+"""Blocks: runs of records that are cheap to read together. They are the same in every epoch."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
+
+MOST_BLOCKS = 1 << 20  # About. Every rank orders them in every epoch, so a larger corpus has larger blocks.
+_PORTION = 1 << 18  # The records that are looked at at a time, so that memory does not follow the corpus.
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Block `k` is records `order[bounds[k]:bounds[k + 1]]`."""
+
+    order: Ints | None  # `None` if the records lie in their own order.
+    bounds: Ints
+    shards: Ints  # Of each block, from 0. The blocks of a shard are kept apart.
+    weights: Ints  # Of each block, in whatever unit a window is measured: bytes, frames or records.
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    @classmethod
+    def of_equal_size(cls, count: int, size: int) -> "Blocks":
+        bounds = np.append(np.arange(0, count, size), count)
+        return cls(None, bounds, np.zeros(len(bounds) - 1, np.int64), np.diff(bounds))
+
+    def records(self, blocks: Ints) -> tuple[Ints, Ints]:
+        """Return the records of these blocks in a row, and how many each block has."""
+        starts = self.bounds[blocks]
+        counts = self.bounds[blocks + 1] - starts
+        places = spread(starts, counts)
+        return places if self.order is None else self.order[places], counts
+
+    def portions(self) -> Iterator[tuple[Ints | slice, Ints]]:
+        """Yield the records of some blocks at a time, and where each block starts among them."""
+        cuts = np.append(runs(self.bounds[:-1] // _PORTION)[:-1], len(self)).tolist()
+        for first, last in itertools.pairwise(cuts):
+            places = slice(self.bounds[first], self.bounds[last])
+            yield places if self.order is None else self.order[places], self.bounds[first:last] - places.start
+
+
+def lie_in_order(shards: Array, offsets: Ints) -> bool:
+    for start in range(0, len(shards), _PORTION):
+        shard, offset = (array[start : start + _PORTION + 1] for array in (shards, offsets))
+        if ((shard[1:] < shard[:-1]) | ((shard[1:] == shard[:-1]) & (offset[1:] < offset[:-1]))).any():
+            return False
+    return True
+
+
+def cut_blocks(shards: Array, offsets: Ints, weights: Array, size: int) -> Ints:
+    """Return the first record, the shard and the weight of each block, as three rows.
+
+    The records lie in order. Each shard is cut into equal blocks of at least `size`, but never between records
+    with one offset. Where there are too many shards for a block each, blocks reach across them.
+    """
+    apart = int(shards[-1]) - int(shards[0]) < MOST_BLOCKS
+    found, total = [], 0
+    for start in range(0, len(shards), _PORTION):
+        before = min(start, 1)  # The record before tells whether a block may start with the first.
+        shard, offset = (array[start - before : start + _PORTION] for array in (shards, offsets))
+        differs = np.append(True, (shard[1:] != shard[:-1]) | (offset[1:] != offset[:-1]))[before:]
+        shard, totals = shard[before:], offsets_of(np.maximum(weights[start : start + _PORTION], 1))
+        edges = totals[runs(shard) if apart else [0, -1]]
+        parts = np.maximum(np.diff(edges) // size, 1)
+        steps = spread(np.zeros_like(parts), parts) * (np.diff(edges) // parts).repeat(parts)
+        wanted = np.searchsorted(totals, edges[:-1].repeat(parts) + steps)
+        allowed = np.flatnonzero(differs)
+        nearest = np.searchsorted(allowed, wanted, "right") - 1
+        cuts = allowed[np.unique(nearest[nearest >= 0])]
+        found.append(np.stack([cuts + start, shard[cuts] * apart, totals[cuts] + total]))
+        total += int(totals[-1])
+    firsts, shard, before_block = np.concatenate(found, axis=1)
+    return np.stack([firsts, shard, np.diff(before_block, append=total)])
