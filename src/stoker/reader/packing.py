@@ -136,11 +136,11 @@ def _check_cap(table: Table, name: str, cap: int, packer: Packer) -> None:
     lengths = table.counted(name)[1]
     [longest] = remembered("longest", [lengths], lambda: np.array([lengths.max(initial=0)]))
     if longest > cap:
-        over = np.flatnonzero(lengths > cap)
+        over, by = np.flatnonzero(lengths > cap), f", by={name!r}" if packer.by else ""
         raise StokerError(
             f"record {table.ids[over[0]]!r} has {lengths[over[0]]} frames of {name!r}, but {packer} has room for "
             f"{cap}. {len(over)} records are too long, the longest with {longest}. Raise the cap, or leave "
-            f"them out with source.filter(max_frames={cap}, by={name!r})."
+            f"them out with source.filter(max_frames={cap}{by})."
         )
 
 
