@@ -70,8 +70,6 @@ def buffer_plans(
             if kept:
                 good = np.setdiff1d(np.arange(sum(map(len, tables))), list(planned.faults))
                 carried = _parts(tables, np.sort(good[np.concatenate(kept)]))
-    if not seen:
-        raise StokerError(NO_RECORDS)
     if not matched or earlier:
         raise StokerError(
             "the checkpoint does not fit: the source's ids or lengths differ from when it was saved"
@@ -91,10 +89,12 @@ def _buffers(
     """Yield the tables of each buffer, and whether it is the last."""
     tables: list[Table] = []
     shares: list[float] = []
+    any_records = False
     filled = 0.0  # By all tables but those that are only looked ahead at.
     for table in tables_of(source, draw):
         if stop.is_set():
             return
+        any_records |= len(table) > 0
         for part in _at_most_one_buffer(table, options):
             tables.append(part)
             shares.append(_share(part, options))
@@ -103,8 +103,9 @@ def _buffers(
                 yield tables[:-_TABLES_AHEAD], False
                 filled = 0.0
                 del tables[:-_TABLES_AHEAD], shares[:-_TABLES_AHEAD]
-    if tables:
-        yield tables, True
+    if not any_records:
+        raise StokerError(NO_RECORDS)
+    yield tables, True
 
 
 def _at_most_one_buffer(table: Table, options: Options) -> Iterator[Table]:
