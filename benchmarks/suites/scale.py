@@ -1,4 +1,7 @@
-"""Millions of records. The hundred million need 25 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1."""
+"""Large corpora: opening, seeking, requests, and training by blocks.
+
+The hundred million records need 14 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1.
+"""
 
 import os
 from functools import partial
@@ -6,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.harness import Call, Job, once
+from tests.shards.tars import npy, tar
 
 
 def make_corpus(count, folder):
@@ -14,7 +18,7 @@ def make_corpus(count, folder):
     from stoker.formats.writing import glued, raw
 
     rng = np.random.default_rng(0)
-    with open(folder / "a.ark", "wb") as archive, open(folder / "a.scp", "wb") as script:
+    with open(folder / "a.ark", "wb") as archive:
         for first in range(0, count, 1_000_000):
             lengths = rng.integers(1, 11, min(count - first, 1_000_000))
             keys, values = (
@@ -24,24 +28,56 @@ def make_corpus(count, folder):
             records = glued(
                 keys, b" \0BFM \4", raw(lengths.astype("<i4")), b"\4\2\0\0\0", raw(values, lengths)
             )
-            offsets = Strings.numbers(archive.tell() + records.starts + 11)
-            script.write(glued(keys, f" {archive.name}:".encode(), offsets, b"\n").data)
             archive.write(records.data)
 
 
-def jobs(work):
-    def prepare(count):
-        for size in (100_000, count):
-            once(work / str(size), partial(make_corpus, size))
+def make_shards(shards, folder):
+    """Each has 100 records of about 100 kB. Their index is saved beside them."""
+    import stoker as st
+    from stoker.io.index import saving_indexes
 
-    for millions in (1, 10, 100) if os.environ.get("STOKER_BENCHMARK_HUGE") else (1, 10):
-        for form in ("ark", "scp"):
-            for function, what in (("first_open", "first open"), ("reopen", "reopen and seek to 90%")):
-                tables = ({"table": work / str(size) / f"a.{form}"} for size in (millions * 10**6, 100_000))
-                title = f"{millions} M records from an {form}: {what}"
-                yield Job(
-                    f"{millions}M-{form}-{function}",
-                    title,
-                    Call("scale.py", function, *tables),
-                    prepare=partial(prepare, millions * 10**6),
-                )
+    rng = np.random.default_rng(0)
+    for shard in range(shards):
+        members = []
+        for i, frames in enumerate(rng.integers(100, 525, 100)):
+            members += [
+                (f"{shard}-{i}.npy", npy(np.ones((frames, 80), "f4"))),
+                (f"{shard}-{i}.txt", b"some words"),
+            ]
+        (folder / f"{shard:02d}.tar").write_bytes(tar(members))
+    with saving_indexes():
+        len(st.read_webdataset(f"{folder}/*.tar"))
+
+
+def jobs(work):
+    def on_archive(name, title, function, count):
+        sizes = count, 100_000
+
+        def prepare():
+            for size in sizes:
+                once(work / str(size), partial(make_corpus, size))
+
+        tables = ({"table": work / str(size) / "a.ark"} for size in sizes)
+        return Job(name, title, Call("scale.py", function, *tables), prepare=prepare)
+
+    yield on_archive("10M-first-open", "10 M records: first open", "first_open", 10**7)
+    limits = {30: "1.5 s and 300 MB", 100: "3 s and 500 MB"}
+    for millions in limits if os.environ.get("STOKER_BENCHMARK_HUGE") else [30]:
+        title = (
+            f"{millions} M records, rank 5 of 64: reopen and seek to 90% (target: {limits[millions]} private)"
+        )
+        yield on_archive(f"{millions}M-reopen", title, "reopen", millions * 10**6)
+
+    def prepare():
+        for shards in 64, 2:
+            once(work / f"shards-{shards}", partial(make_shards, shards))
+
+    title = (
+        "64 remote shards of 100 kB records (target: 15 records a request, 1.2 times the bytes, 1% to open)"
+    )
+    call = Call("scale.py", "requests", {"folder": work / "shards-64"}, {"folder": work / "shards-2"})
+    yield Job("requests", title, call, prepare=prepare)
+    call = Call("scale.py", "training", {"speakers": 160, "seeds": 3}, {"speakers": 4, "seeds": 1})
+    yield Job(
+        "training", "a corpus sorted by class and speaker: loss by blocks and with a full shuffle", call
+    )
