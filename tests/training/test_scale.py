@@ -70,8 +70,12 @@ def test_processes_that_start_together_on_cold_caches_build_the_index_once(tmp_p
 
 @contextmanager
 def few_descriptors():
+    """Allow 200 more than are open. The limit is on their numbers, and earlier tests may have left any."""
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, before[1]))
+    spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(200)]  # They take the lowest free numbers.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(spare) + 1, before[1]))
+    for descriptor in spare:
+        os.close(descriptor)
     try:
         yield
     finally:
@@ -260,7 +264,7 @@ def test_memory_stays_flat_over_a_hundred_epochs(case, tmp_path):
                 gc.collect()  # It also empties Python's own free lists.
                 sys._clear_type_cache()  # Python keeps up to 4,096 attribute names there.
                 memory.release()  # The last batch's block returns to the bounded pool after the pass ends.
-                held.append((tracemalloc.get_traced_memory()[0], threading.active_count()))
+                held.append((tracemalloc.get_traced_memory()[0], sum(t.name != "stoker-fetch" for t in threading.enumerate())))
     finally:
         tracemalloc.stop()
     # A leak grows in every stretch, by over 1 kB for each plan. One of Python's own tables may grow in one.

@@ -25,7 +25,7 @@ from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
 from stoker.source.table import Table
 
 # Batches are filled several at a time while that takes less than this, and their data is no larger.
-_TASK_SECONDS = 0.008
+_TASK_SECONDS = 0.02
 _TASK_BYTES = 14 << 20
 _TASK_BATCHES = 256
 
@@ -95,10 +95,12 @@ class Filler:
 
     def _faults(self, table: Table, layout: Layout, by: str | None) -> dict[int, FormatError]:
         """Read the records of a batch one by one. Raise for the first bad one, unless they are skipped."""
-        faults = {}
-        for record in dict.fromkeys(layout.records[layout.records >= 0].tolist()):
-            mine = layout.records == record
-            rows = _Rows(layout.rows(mine, np.array([0, mine.sum()])))
+        faults, rows_of = {}, dict[int, list[int]]()
+        for row, record in enumerate(layout.records.tolist()):
+            rows_of.setdefault(record, []).append(row)
+        rows_of.pop(-1, None)
+        for record, mine in rows_of.items():
+            rows = _Rows(layout.rows(np.array(mine), np.array([0, len(mine)])))
             try:
                 for name, column in table.columns.items():
                     table.naming(name, record, functools.partial(rows.read, name, column, 0, by))
