@@ -29,12 +29,10 @@ class Blocks:
         bounds = np.append(np.arange(0, count, size), count)
         return cls(None, bounds, np.zeros(len(bounds) - 1, np.int64), np.diff(bounds))
 
-    def records(self, blocks: Ints) -> tuple[Ints, Ints]:
-        """Return the records of these blocks in a row, and how many each block has."""
-        starts = self.bounds[blocks]
-        counts = self.bounds[blocks + 1] - starts
-        places = spread(starts, counts)
-        return places if self.order is None else self.order[places], counts
+    def records(self, blocks: Ints) -> Ints:
+        """Return the records of these blocks in a row."""
+        places = spread(self.bounds[blocks], self.bounds[blocks + 1] - self.bounds[blocks])
+        return places if self.order is None else self.order[places]
 
     def portions(self) -> Iterator[tuple[Ints | slice, Ints]]:
         """Yield the records of some blocks at a time, and where each block starts among them."""

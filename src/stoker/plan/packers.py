@@ -34,6 +34,7 @@ class Packer(ABC):
     by: str | None = None
     _per_stream: ClassVar[tuple[str, ...]] = ()  # The options that may be dicts.
     cuts_records: ClassVar[bool] = False  # Whether a record's frames are spread over batches.
+    unit: ClassVar[str] = "records"  # What a batch is made of.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -238,7 +239,8 @@ class Packed(_WholeRecords):
         return {self.by or "": self.max_frames}
 
     def _rooms(self, records: Records) -> Ints:
-        return np.clip(self.max_frames // np.maximum(records.lengths, 1), 1, self.max_records)
+        rooms: Ints = np.clip(self.max_frames // np.maximum(records.lengths, 1), 1, self.max_records)
+        return rooms
 
     def plan(self, records: Records) -> WholePlan:
         if records.tight:
@@ -253,7 +255,7 @@ class Frames(Packer):
     """Batches of `size` single frames from all over the corpus, or a window of it. They have no time axis."""
 
     size: int
-    cuts_records = True
+    cuts_records, unit = True, "frames"
 
     @property
     def full(self) -> int:
@@ -279,7 +281,7 @@ class Truncated(Packer):
 
     slots: int
     length: int
-    cuts_records = True
+    cuts_records, unit = True, "frames"
 
     def plan(self, records: Records) -> WholePlan:
         return plan_slots(records, self.slots, self.length)

@@ -69,7 +69,7 @@ class Epochs:
             count_varies
             and share.world_size > 1
             and options.remainder == "split"
-            and options.packer.full == 1
+            and getattr(options.packer, "size", None) == 1
         ):
             raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
         if not self.sequential:
