@@ -7,7 +7,7 @@
 """
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -55,18 +55,21 @@ class BlockPlan(Regrouped):
     blocks: Blocks
     costs: Costs
     window: int  # In the unit of the blocks' weights.
+    enough: dict[int, int | None] = field(default_factory=dict)  # Steps by world size. Epochs may share it.
 
     def for_ranks(self, world_size: int, remainder: Remainder) -> Plan:
         packer, records = self.packer, self.records
         windows = max(round(int(self.blocks.weights.sum()) / world_size / self.window), 1)
         if world_size == windows == 1:
             return _OneWindow(self._whole(), len(records))
+        if world_size not in self.enough:
+            self.enough[world_size] = self._enough_steps(world_size, windows)
         line = _Line(self, records.draw, world_size, windows)
         only_full = remainder == "drop" and packer.full is not None
         items = line.items()
         if packer.full and records.groups is None:
             steps = items // packer.full if only_full else -(-items // packer.full)
-        elif not only_full and (enough := self._enough_steps(world_size, windows)) and enough <= items.min():
+        elif not only_full and (enough := self.enough[world_size]) and enough <= items.min():
             steps = np.full(world_size, enough)
         else:
             plans = (packer.plan(line.share(rank, windows)[1]) for rank in range(world_size))

@@ -10,6 +10,7 @@ from typing import Any
 from stoker.core import urls
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
+from stoker.plan.block_plan import BlockPlan
 from stoker.plan.sharing import UNEVEN_ADVICE
 from stoker.reader import checkpoint
 from stoker.reader.buffers import buffer_plans
@@ -17,7 +18,7 @@ from stoker.reader.checkpoint import Position
 from stoker.reader.fetching import Fetcher
 from stoker.reader.fill import Filler
 from stoker.reader.ordering import VERSION_1, Order, choose_order
-from stoker.reader.packing import NO_RECORDS, Options, TablePlan, check_table, counted, plan_table
+from stoker.reader.packing import NO_RECORDS, Checked, Options, TablePlan, check_table, counted, plan_table
 from stoker.reader.ranks import Share
 from stoker.reader.tasks import RankPlan, Task
 from stoker.source.base import (
@@ -29,6 +30,7 @@ from stoker.source.base import (
     table_of,
     traits_of,
 )
+from stoker.source.table import Table
 from stoker.source.traits import Varies
 
 _EPOCHS_KEPT = 2  # The loop may ask about one while the next is being filled.
@@ -48,6 +50,7 @@ class Epochs:
             self.order = choose_order(
                 table, counted(table, options.packer)[0], options.order, windowed=windowed
             )
+        self._checked: tuple[Table, Checked] | None = None
         self._planned: dict[tuple[int, Order], TablePlan] = {}
         self._dealt: dict[tuple[int, Order], tuple[object, RankPlan, RankPlan]] = {}
         self._fingerprints: dict[Order, dict[str, Any]] = {}
@@ -64,13 +67,10 @@ class Epochs:
     def check(self, share: Share) -> list[FormatError]:
         """Raise for whatever would stop any epoch, and return the bad records that the first leaves out."""
         options, faults = self.options, []
-        count_varies = self.sequential or bool(traits_of(self.source).varies & (Varies.RECORDS | Varies.IDS))
-        if (
-            count_varies
-            and share.world_size > 1
-            and options.remainder == "split"
-            and getattr(options.packer, "size", None) == 1
-        ):
+        varies = traits_of(self.source).varies
+        count_varies = Varies.IDS in varies or (Varies.RECORDS in varies and not is_sampled(self.source))
+        splits = share.world_size > 1 and options.remainder == "split"
+        if splits and getattr(options.packer, "size", None) == 1 and (self.sequential or count_varies):
             raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
         if not self.sequential:
             if plan_varies(self.source):
@@ -102,15 +102,24 @@ class Epochs:
 
     def _plan(self, epoch: int, order: Order) -> TablePlan:
         if (epoch, order) not in self._planned:
+            alike = [plan for plan in self._planned.values() if plan.order == order]
             if len(self._planned) == _EPOCHS_KEPT:
                 oldest = next(iter(self._planned))
                 del self._planned[oldest]
                 self._dealt.pop(oldest, None)
             draw = order.draw(self.options.seed, epoch, shuffle=self.options.shuffle)
-            checked = check_table(table_of(self.source, draw), self.options)
-            if not len(checked.table):
+            table = table_of(self.source, draw)
+            if self._checked is None or self._checked[0] is not table:
+                self._checked = table, check_table(table, self.options)
+            if not len((checked := self._checked[1]).table):
                 raise StokerError(NO_RECORDS)
-            self._planned[epoch, order] = plan_table(checked, self.options, order, draw)
+            if alike and not plan_varies(self.source) and isinstance(plan := alike[0].plan, BlockPlan):
+                plan = replace(plan, records=replace(plan.records, draw=draw))  # The blocks are the same.
+                self._planned[epoch, order] = replace(
+                    alike[0], table=checked.table, records=plan.records, plan=plan
+                )
+            else:
+                self._planned[epoch, order] = plan_table(checked, self.options, order, draw)
         return self._planned[epoch, order]
 
     def dealt(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:
