@@ -10,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
 from stoker.core.strings import Strings, decode, encode
-from stoker.io.index import remembered
+from stoker.io.index_cache import remembered
 from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Turn
 from stoker.reader.ordering import ORDER_NAMES, VERSION_1, Order

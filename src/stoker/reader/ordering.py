@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.seeds import EpochSeed
-from stoker.io.index import remembered
+from stoker.io.index_cache import remembered
 from stoker.plan.block_plan import BlockPlan, Costs, costs_of
 from stoker.plan.blocks import MOST_BLOCKS, Blocks, cut_blocks, lie_in_order
 from stoker.plan.order import Records

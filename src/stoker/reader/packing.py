@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.arrays import Hashes, Ints, first_true
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
-from stoker.io.index import remembered
+from stoker.io.index_cache import remembered
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer
