@@ -256,3 +256,21 @@ def test_help_and_echo(capfd):
     assert "--minibatch-size" in capfd.readouterr().err
     run("copy --print-args=false ark:chain ark:out")
     assert "ark:chain" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "copy scp:chain.scp ark:chain",
+        "shuffle scp:chain.scp ark,scp:out,./chain.scp",
+        "copy --weights=ark:weights ark:chain ark:weights",
+        "subset scp:chain.scp ark:link",
+        "merge --minibatch-size=1 scp:chain.scp ark:chain",
+    ],
+)
+def test_only_a_whole_table_of_egs_may_be_written_over(data, capfd, command):
+    Path("link").symlink_to("chain")
+    before = {path: path.read_bytes() for path in data.iterdir()}
+    assert main(command.split()) == 255 and "both read and written" in capfd.readouterr().err
+    assert {path: path.read_bytes() for path in data.iterdir()} == before
+    assert main(["shuffle", "scp:chain.scp", "ark,scp:chain,chain.scp"]) == 0

@@ -236,3 +236,12 @@ def test_get_works_between_pipes(corpus):
     features = Path("cm.ark").read_bytes()
     done = subprocess.run([*command, "ark,s,cs:cat soft.ark |", "ark:-"], input=features, capture_output=True)
     assert done.returncode == 0 and done.stdout == Path("out").read_bytes()
+
+
+@pytest.mark.parametrize("victim", ["fm.ark", "fm.scp", "supervision.ark", "final.mdl", "normalization.fst"])
+def test_no_input_is_overwritten(corpus, victim):
+    content = Path(victim).read_bytes()
+    options = {"transition_model": "final.mdl", "normalization_fst": "normalization.fst", "num_frames": 30}
+    with pytest.raises(st.StokerError, match="both read and written"):
+        egs.get("scp:fm.scp", "ark:supervision.ark", f"ark:{victim}", frame_subsampling_factor=3, **options)
+    assert Path(victim).read_bytes() == content

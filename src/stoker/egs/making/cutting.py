@@ -92,11 +92,12 @@ class Cutter:
             shares = (f"{width} = {width * n / covered:.2%}" for width, n in sorted(self.widths.items()))
             log.info(f"Output frames are distributed among chunk-sizes as follows: {', '.join(shares)}")
 
-    def split(self, keys: Strings, lengths: Ints) -> tuple[Cuts, Ints]:
+    def split(self, keys: Strings, lengths: Ints, rows: Ints) -> tuple[Cuts, Ints]:
         """Return the chunks, and for each a frame of its utterance, for picking an ivector."""
         count, splitter, integer = len(lengths), self.splitter, self.rand.integer
         if splitter is None:
-            frames = [frame for length in lengths.tolist() for frame in self._draw_for_chunks(1, length)]
+            drawn_from = rows if self.inputs.end_to_end else lengths
+            frames = [frame for length in drawn_from.tolist() for frame in self._draw_for_chunks(1, length)]
             whole = Cuts(np.arange(count), np.zeros(count, np.int64), lengths, self.inputs.subsampling)
             return whole, np.array(frames, np.int64)
         choices, picks, falling, frames = splitter.choices(lengths), [], [], []
@@ -146,7 +147,8 @@ class _Batch:
                 )
             except BadGraphError as error:
                 raise utterances[error.item].error(error.problem) from None
-        self.cuts, self.ivector_frames = cutter.split(self.keys, np.array([u.frames for u in utterances]))
+        lengths = np.array([u.frames for u in utterances])
+        self.cuts, self.ivector_frames = cutter.split(self.keys, lengths, self.features.rows)
         changes, contexts = np.diff(self.cuts.utterances) > 0, cutter.contexts
         self.lefts = np.where(np.append(True, changes), contexts.initial, contexts.left)
         self.rights = np.where(np.append(changes, True), contexts.final, contexts.right)
