@@ -20,7 +20,7 @@ from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short
 from stoker.source.functions import Length, RecordFunction, Steps, as_transforms, table_from
-from stoker.source.identity import traits_of_code
+from stoker.source.identity import files_in
 from stoker.source.keys import with_own_keys_in_turn
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits, Varies
@@ -192,7 +192,9 @@ class Source:
         A function with further parameters called `id` or `rng` gets those too. `lengths` declares the frames of new
         streams: a number, the name of an old stream that has as many, or a function of the stream's old length.
         """
-        return Derived(RecordFunction(function, lengths or {}), self, traits_of_code(function))
+        return Derived(
+            RecordFunction(function, lengths or {}), self, Traits(Varies.FUNCTIONS, code=(function,))
+        )
 
     def random_crop(
         self,
@@ -297,7 +299,7 @@ class Source:
 
     @cached_property
     def _traits(self) -> Traits:
-        return traits_of_code(self)
+        return Traits(Varies.FUNCTIONS, code=(self,))
 
     @cached_property
     def _own_table(self) -> Table:
@@ -357,7 +359,8 @@ def traits_of(source: Source) -> Traits:
 
 def files_of(source: Source) -> Iterator[str]:
     """Yield the absolute path or URL of every file that `source` reads. Some may come twice, or not exist."""
-    return source._traits.paths()
+    yield from source._traits.paths()
+    yield from files_in(source._traits.code)
 
 
 def runs_commands(source: Source) -> bool:

@@ -17,10 +17,9 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.column import Column, Computed, Memo, RecordColumn, check_value, ones
-from stoker.source.identity import traits_of_code
 from stoker.source.keys import with_own_keys
 from stoker.source.table import Table
-from stoker.source.traits import Traits
+from stoker.source.traits import Traits, Varies
 from stoker.source.transform import Scope, Transform
 from stoker.source.values import FieldColumn, as_array, as_record, conform, owned, stream_of
 
@@ -70,7 +69,7 @@ class _Call(Transform):
         self._stream: Stream | None = None
 
     def traits(self) -> Traits:
-        return traits_of_code(self.function)
+        return Traits(Varies.FUNCTIONS, code=(self.function,))
 
     def wrap(self, column: Column, scope: Scope) -> Column:
         table, name = scope.table, scope.name

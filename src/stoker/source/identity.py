@@ -6,15 +6,14 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stoker.core.arrays import Array, as_bytes
-from stoker.source.traits import Traits, Varies
+from stoker.source.traits import Traits
 
 _ATOMS = (type(None), bool, int, float, complex, str, np.generic, np.dtype)
 _MOST_BYTES = 1 << 30  # A larger array may be a whole corpus, mapped from disk.
@@ -102,8 +101,8 @@ class _FileFinder(Identity):
         self.paths: list[str] = []
 
     def of(self, value: Any) -> bytes:
-        if isinstance(value, Traits):  # The functions among its files are met on the way.
-            self.paths += Traits(files=tuple(item for item in value.files if not callable(item))).paths()
+        if isinstance(value, Traits):  # Its code is met on the way.
+            self.paths += value.paths()
         elif isinstance(value, str | os.PathLike):
             self.paths += [os.path.abspath(value)] if os.path.isfile(value) else []
         elif not isinstance(value, np.ndarray):
@@ -113,16 +112,12 @@ class _FileFinder(Identity):
         return b""
 
 
-def _files_in(code: object) -> Iterator[str]:
+def files_in(code: object) -> list[str]:
+    """Return the files that users' functions and sources refer to."""
     finder = _FileFinder()
     with suppress(RecursionError):
         finder.of(code)
-    yield from finder.paths
-
-
-def traits_of_code(code: object) -> Traits:
-    """Return the traits of a user's function or source. The files that it refers to are sought when asked for."""
-    return Traits(Varies.FUNCTIONS, (partial(_files_in, code),))
+    return finder.paths
 
 
 def _sample(array: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,8 +12,6 @@ from stoker.io.files import Files, PathLike
 
 Reads: TypeAlias = "PathLike | Files | Traits | Iterable[Reads] | None"
 """Paths and URLs, opened files, the traits of other sources, or any nesting of these."""
-
-Listed: TypeAlias = "str | Files | Callable[[], Iterable[str]]"
 
 
 class Varies(enum.Flag):
@@ -32,26 +30,30 @@ class Varies(enum.Flag):
 @dataclass(frozen=True, eq=False)
 class Traits:
     varies: Varies = Varies.NOTHING
-    files: tuple[Listed, ...] = ()
+    files: tuple[str | Files, ...] = ()
+    code: tuple[object, ...] = ()  # Users' functions and sources, which may refer to more files.
     commands: bool = False  # Whether data comes from commands, whose inputs are unknown.
     mixed: bool = False  # Whether some records have a corpus and a weight.
 
     @classmethod
     def of(cls, reads: Reads = None, *, varies: Varies = Varies.NOTHING, commands: bool = False) -> "Traits":
         """Return the traits of whatever reads these. Relative paths start from the working folder of now."""
-        files: list[Listed] = []
+        files: list[str | Files] = []
+        code: list[object] = []
         for item in _flat(reads):
             if isinstance(item, Traits):
                 files += item.files
+                code += item.code
                 commands |= item.commands
             else:
                 files.append(item if isinstance(item, Files) else _absolute(os.fspath(item), os.getcwd()))
-        return cls(varies, tuple(files), commands)
+        return cls(varies, tuple(files), tuple(code), commands)
 
     def __or__(self, other: "Traits") -> "Traits":
         return Traits(
             self.varies | other.varies,
             self.files + other.files,
+            self.code + other.code,
             commands=self.commands or other.commands,
             mixed=self.mixed or other.mixed,
         )
@@ -60,8 +62,6 @@ class Traits:
         for item in dict.fromkeys(self.files):
             if isinstance(item, str):
                 yield item
-            elif not isinstance(item, Files):
-                yield from item()
             else:
                 folder = decode(item.folder)
                 yield from (_absolute(path, folder) for path in item.paths)
