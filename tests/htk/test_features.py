@@ -10,6 +10,7 @@ from hypothesis import strategies as some
 
 import stoker as st
 from stoker.formats.htk import is_htk
+from stoker.formats.htk.script import ScpLines, keys_of, read_scp
 from stoker.io.files import Files
 from stoker.source.base import table_of
 from stoker.source.column import Pieces
@@ -95,16 +96,34 @@ def test_feature_files_themselves(here):
         st.read_htk("t/s1/u.mfc", prefix="t")
 
 
-def test_all_records_of_a_repeated_key_are_left_out(here, frames, caplog):
-    write(here / "list.scp", "u.a=a.htk\nv=a.htk[1,1]\nu.b=gone.htk\nu=a.htk\n")
-    for _ in range(2):  # The second time, from the cache.
-        caplog.clear()
-        source = st.read_htk("list.scp")
-        assert contents(source) == {"v": frames[1:2].tolist()}
-        assert table_of(source).left_out == {"duplicate key": 3}
-        assert "3 records" in caplog.text and "['u']" in caplog.text
+def test_records_of_a_repeated_key_are_kept(here, frames):
+    source = read(here, "a.htk[0,0]\na.htk[1,1]\n")
+    assert (
+        source.ids == ["a", "a"]
+        and [record["data"].tolist() for record in source] == frames[:2, None].tolist()
+    )
+
+
+def test_cntk_leaves_out_all_records_of_a_repeated_key(here, frames, caplog):
+    def opened(lines):
+        stream = st.cntk.StreamDef(shape=frames.shape[1], scp=write(here / "list.scp", lines))
+        return st.cntk.MinibatchSource(st.cntk.HTKFeatureDeserializer({"x": stream}), max_sweeps=1)
+
+    assert opened("u.a=a.htk\nv=a.htk[1,1]\nu.b=gone.htk\nu=a.htk\n").next_minibatch(99).ids == ["v"]
+    assert "3 records" in caplog.text and "['u']" in caplog.text
     with pytest.raises(st.FormatError, match="every key occurs more than once"):
-        read(here, "u=a.htk\nu=a.htk\n")
+        opened("u=a.htk\nu=a.htk\n")
+
+
+def test_a_url_that_names_its_record_keeps_its_secrets(here):
+    lines = "https://me:secret@127.0.0.1/a/u.mfc?sig=1.2&k=3[0,1]\nv=https://127.0.0.1/v.mfc?sig=4\n"
+    listed = read_scp(Files.open([str(write(here / "list.scp", lines))]), 0, None)
+    assert keys_of(listed.names, "path") == ["https://127.0.0.1/a/u", "v"]
+    assert listed.paths == [
+        "https://me:secret@127.0.0.1/a/u.mfc?sig=1.2&k=3",
+        "https://127.0.0.1/v.mfc?sig=4",
+    ]
+    assert keys_of(ScpLines.of_files(list(listed.paths)).names, "path") == ["a/u", "v"]
 
 
 @pytest.mark.parametrize("order", "<>")

@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import stoker as st
 from stoker.formats.images import maps
-from tests.images.making import KINDS, encoded, epoch, picture, write_map
+from stoker.source.base import files_of
+from tests.images.making import KINDS, encoded, epoch, picture, write_map, write_mean
 
 PICTURES = [picture(i, 9 + i, 14 - i) for i in range(5)]
 FILES = [encoded(pixels) for pixels in PICTURES]
@@ -218,3 +219,25 @@ def test_images_without_transforms_batch_only_if_they_have_one_shape(tmp_path):
 def test_bad_options(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         st.read_images(tmp_path, **options)
+
+
+def test_no_image_of_a_folder_is_lost_for_its_ending(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name, data in {
+        "A.PNG": encoded(picture(0, 2, 2)),
+        "b.heic": b"\0\0\0 ftypheic",
+        "c.txt": b"notes",
+    }.items():
+        (tmp_path / "cat" / name).write_bytes(data)
+    source = st.read_images(tmp_path)
+    assert source.ids == ["cat/A.PNG", "cat/b.heic"] and source[0]["image"].shape == (2, 2, 3)
+    with pytest.raises(st.FormatError, match=r"b\.heic.*expected JPEG"):
+        source[1]
+
+
+def test_an_image_source_tells_all_its_files(tmp_path):
+    listing, mean = write_map(tmp_path, [encoded(picture(0, 2, 2))], "stored"), tmp_path / "mean.xml"
+    source = st.read_images(listing).transform(
+        image=st.transforms.Normalize(write_mean(mean, np.zeros((2, 2, 3))))
+    )
+    assert set(files_of(source)) == {str(listing), str(tmp_path / "a.zip"), str(mean)}

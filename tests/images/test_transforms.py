@@ -328,3 +328,27 @@ def test_streams_that_do_not_suit():
 def test_bad_arguments(make):
     with pytest.raises(ValueError):
         make()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        Crop(size=4),
+        Crop("random", size=4),
+        Crop(side_ratio=0.5),
+        Crop(side_ratio=(0.2, 0.9)),
+        Crop(side_ratio=0.5, aspect_ratio=2),
+        Scale(3, 3),
+        Flip(),
+        Flip(0),
+        Flip(1),
+        Color(),
+        Color(contrast=0.5),
+        Normalize(1, 2),
+        Transpose(),
+    ],
+    ids=repr,
+)
+def test_a_transform_is_random_if_it_says_so(step):
+    source = st.from_arrays(image=[picture(0, 12, 16)] * 12).transform(image=step)
+    assert step.random == (len({record["image"].tobytes() for record in source}) > 1)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stoker.cntk.options import OptionError, Options, closest
+from stoker.cntk.options import OptionBlock, OptionError, closest
 
 if TYPE_CHECKING:
     from lark import Lark
@@ -135,7 +135,7 @@ def _statements(nodes: Sequence[_Node]) -> list[list[_Node]]:
     return statements
 
 
-class Block(dict[str, Any]):
+class ParsedBlock(dict[str, Any]):
     """The assignments of a block, by the first spelling of their names."""
 
     def __init__(self, line: int | None = None) -> None:
@@ -202,7 +202,7 @@ class Value:
             parts.append(parts[-1].earlier)
         return parts
 
-    def is_block(self, scope: Options) -> bool:
+    def is_block(self, scope: OptionBlock) -> bool:
         value = self
         for _ in range(MOST_DEPTH):
             match = _VARIABLE.fullmatch(value.text.of(value.nodes).strip('"'))
@@ -212,8 +212,8 @@ class Value:
             value, scope = entry.value, entry.owner
         return value.is_("[{")
 
-    def resolve(self, scope: Options, spent: _Expansion | None = None) -> Any:
-        """Return text, a `Block`, or a list of those."""
+    def resolve(self, scope: OptionBlock, spent: _Expansion | None = None) -> Any:
+        """Return text, a `ParsedBlock`, or a list of those."""
         spent = spent or _Expansion()
         spent.within.append(self)
         result = self._array(self.nodes, scope, spent)
@@ -224,7 +224,7 @@ class Value:
         return OptionError(problem, file=self.text.file, line=self.line)
 
     def _array(
-        self, nodes: Sequence[_Node], scope: Options, spent: _Expansion, *, listed: bool = False
+        self, nodes: Sequence[_Node], scope: OptionBlock, spent: _Expansion, *, listed: bool = False
     ) -> Any:
         parts = _split(nodes, "COLON")
         items = [self._item(part, scope, spent) for part in parts]
@@ -233,7 +233,7 @@ class Value:
             return items[0] if len(items) == 1 else ":".join(items)  # A path may have a colon too.
         return [inner for item in items for inner in (item if isinstance(item, list) else [item])]
 
-    def _item(self, nodes: Sequence[_Node], scope: Options, spent: _Expansion) -> Any:
+    def _item(self, nodes: Sequence[_Node], scope: OptionBlock, spent: _Expansion) -> Any:
         kinds = [node.kind for node in nodes]
         if kinds == ["("]:
             inner = [node for node in nodes[0].items if node.kind != "END"]
@@ -253,14 +253,14 @@ class Value:
             return self._variable(match[1], scope, spent)
         return _VARIABLE.sub(lambda match: self._as_text(match[1], scope, spent), text)
 
-    def _block(self, node: _Node) -> Block:
+    def _block(self, node: _Node) -> ParsedBlock:
         bodies = [(self.text, node), *((part.text, part.nodes[0]) for part in self.parts()[1:])]
-        block = Block(bodies[-1][1].line)
+        block = ParsedBlock(bodies[-1][1].line)
         for text, body in reversed(bodies):
             block.read(text, body.items)
         return block
 
-    def _variable(self, name: str, scope: Options, spent: _Expansion) -> Any:
+    def _variable(self, name: str, scope: OptionBlock, spent: _Expansion) -> Any:
         entry = scope.find(name)
         if entry is not None and entry.value is self and scope.parent is not None:
             entry = scope.parent.find(name) or entry  # As in `dir = $dir$/train`.
@@ -284,7 +284,7 @@ class Value:
             raise self._error(f"${name}$ makes a value of more than {MOST_CHARACTERS:,} characters")
         return value
 
-    def _as_text(self, name: str, scope: Options, spent: _Expansion) -> str:
+    def _as_text(self, name: str, scope: OptionBlock, spent: _Expansion) -> str:
         value = self._variable(name, scope, spent)
         items = value if isinstance(value, list | tuple) else [value]
         if any(isinstance(item, Mapping) for item in items):
@@ -292,9 +292,9 @@ class Value:
         return ":".join(map(str, items))
 
 
-def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> Options:
+def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> OptionBlock:
     """Return the top level of a config. `variables` are assigned after all that the text has."""
-    top = Block()
+    top = ParsedBlock()
     top.read(*_parse(text, file))
     for name, value in variables.items():
         if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", "(", '"'):
@@ -304,4 +304,4 @@ def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> Options:
                 _Text(value, f"the variable {name}", frozenset()), [_Node("WORD", 0, len(value), 1)], None
             )
         top.assign(name, value)
-    return Options(top, "the top level", file=file)
+    return OptionBlock(top, "the top level", file=file)

@@ -13,7 +13,7 @@ from stoker.cntk import images, members, speech
 from stoker.cntk.custom import Types, custom_source
 from stoker.cntk.members import BundleMember
 from stoker.cntk.minibatch import StreamForm, StreamInformation
-from stoker.cntk.options import OptionError, Options
+from stoker.cntk.options import OptionBlock, OptionError
 from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import FormatError
 from stoker.core.seeds import EpochSeed
@@ -68,7 +68,7 @@ class Bundle:
         return replace(table, columns={name: table.columns[name] for name in names}), sizes
 
 
-def open_deserializer(options: Options, types: Types) -> list[BundleMember]:
+def open_deserializer(options: OptionBlock, types: Types) -> list[BundleMember]:
     if (kind := options.kind([*OPTIONS_OF, *types])) in types:
         return [custom_source(types[kind], options)]
     options.expect(DESERIALIZER, OPTIONS_OF[kind])
@@ -80,64 +80,67 @@ def open_deserializer(options: Options, types: Types) -> list[BundleMember]:
     return [members.text_format(options) if "Text" in kind else members.binary_format(options)]
 
 
-def bundle(opened: Sequence[BundleMember], reader: Options, types: Types, *, frame_mode: bool) -> Bundle:
+def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *, frame_mode: bool) -> Bundle:
     """Join the opened deserializers. The first is the primary, which gives the order."""
-    names = Counter(name for part in opened for name in part.source.streams)
+    names = Counter(name for member in opened for name in member.source.streams)
     if repeated := [name for name, count in names.items() if count > 1]:
         raise reader.error(f"two streams are called {repeated[0]!r}; their names must differ")
     if opened[0].broadcast:
         raise reader.error("the first stream cannot be broadcast, because it gives the others their length")
-    if frame_mode and any(part.boundaries for part in opened):
+    if frame_mode and any(member.boundaries for member in opened):
         raise reader.error("phoneBoundaries cannot be combined with frame mode")
-    inputs = {name: stream for part in opened for name, stream in part.inputs.items()}
+    inputs = {name: stream for member in opened for name, stream in member.inputs.items()}
     defining = [name for name, stream in inputs.items() if stream.flag("definesMBSize")]
     # Streams that have it from one block around them count together.
     if len({id(entry.owner) for name in defining if (entry := inputs[name].find("definesMBSize"))}) > 1:
         raise reader.error(f"only one stream can define the minibatch size, but {defining} all do")
 
-    source = _joined(
-        opened, reader.flag("useNumericSequenceKeys", not any(part.text_keys for part in opened))
-    )
+    source = _joined(opened, reader)
     for name, stream in inputs.items():
         if "maxSequenceLength" in stream:
             source = _without_long(source, name, stream.integer("maxSequenceLength", least=1))
     if not len(source):
         raise reader.error(f"there are no sequences of {', '.join(names)}")
-    if any(part.ten_views for part in opened):
+    if any(member.ten_views for member in opened):
         from stoker.formats.images import ten_views
 
         source = ten_views(source)
-    steps = {name: steps for part in opened for name, steps in part.steps.items()}
+    steps = {name: steps for member in opened for name, steps in member.steps.items()}
     for name, stream in inputs.items():
         if name not in steps and stream.owns("transforms"):
             steps[name] = images.native_transforms(images.steps_of(stream, types))
     if steps:
         source = source.transform(steps)
     if frame_mode:
-        whole = [name for part in opened if not part.splits for name in part.source.streams]
+        whole = [name for member in opened if not member.splits for name in member.source.streams]
         source = Derived(partial(single_samples, whole), source, Traits())
 
     table, forms = table_of(source), dict[str, StreamForm]()
     dtype = members.precision(reader)
-    for part in opened:
-        for name in part.source.streams:
-            if name != part.sizes and name not in part.boundaries.values():
-                shape, sparse, one_hot = _sample(table, name, part)
+    for member in opened:
+        for name in member.source.streams:
+            if name != member.sizes and name not in member.boundaries.values():
+                shape, sparse, one_hot = _sample(table, name, member)
                 info = StreamInformation(
                     name, len(forms), "sparse" if sparse else "dense", dtype, shape, name in defining
                 )
                 timed = table.columns[name].stream.timed and not frame_mode
-                forms[name] = StreamForm(info, timed, one_hot, part.boundaries.get(name), dtype=info.dtype)
-    counted = [name for part in opened for name in ([part.sizes] if part.sizes else part.source.streams)]
+                forms[name] = StreamForm(info, timed, one_hot, member.boundaries.get(name), dtype=info.dtype)
+    counted = [
+        name for member in opened for name in ([member.sizes] if member.sizes else member.source.streams)
+    ]
     counted = [name for name in defining or counted if table.columns[name].lengths is not None]
     return Bundle(source, forms, counted, opened[0].chunks)
 
 
-def _joined(opened: Sequence[BundleMember], numeric: bool) -> Source:
+def _joined(opened: Sequence[BundleMember], reader: OptionBlock) -> Source:
     if len(opened) == 1:
         return opened[0].source
-    sources = [Derived(_numeric_keys, part.source, Traits()) if numeric else part.source for part in opened]
-    broadcast = [name for part in opened for name in part.broadcast]
+    numeric = reader.flag("useNumericSequenceKeys", not any(member.text_keys for member in opened))
+    sources = [
+        Derived(_numeric_keys, member.source, Traits()) if numeric else member.source for member in opened
+    ]
+    broadcast = [name for member in opened for name in member.broadcast]
     return Joined([(None, source) for source in sources], True, broadcast, first_wins=True)
 
 
@@ -177,13 +180,13 @@ def single_samples(names: Sequence[str], table: Table, draw: EpochSeed) -> Table
     return replace(table, columns=columns)
 
 
-def _sample(table: Table, name: str, part: BundleMember) -> tuple[Any, bool, bool]:
+def _sample(table: Table, name: str, member: BundleMember) -> tuple[Any, bool, bool]:
     """Return the shape of a stream's samples, whether they are sparse, and whether they are class numbers."""
-    stream, given = table.columns[name].stream, part.shapes.get(name)
+    stream, given = table.columns[name].stream, member.shapes.get(name)
     if stream.kind in ("text", "object"):
         raise OptionError(f"stream {name!r} holds {stream.kind}, but a minibatch holds only numbers")
     if stream.kind == "integer" and stream.shape == () and (given or stream.classes):
-        return given or stream.classes, name not in part.dense, True
+        return given or stream.classes, name not in member.dense, True
     if stream.shape is None:
         return table.probe(lambda record: table.value(name, record)).shape, False, False
     fits = given is not None and np.prod(given) == np.prod(stream.shape)  # A transform may have changed it.

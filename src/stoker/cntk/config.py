@@ -12,7 +12,7 @@ from stoker.cntk import brainscript, images, members, speech
 from stoker.cntk.bundle import DESERIALIZER, OPTIONS_OF, Bundle, bundle, open_deserializer
 from stoker.cntk.custom import Types, custom_source
 from stoker.cntk.members import BundleMember
-from stoker.cntk.options import OptionError, Options
+from stoker.cntk.options import OptionBlock, OptionError
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
 from stoker.cntk.sweeps import FileSweeps, SourceSettings
 from stoker.io.lines import read_text
@@ -120,7 +120,7 @@ class ConfiguredReader:
         return opened + [speech.kaldi_labels(block, self._allow_commands) for block in labels]
 
 
-def _find_reader(top: Options, section: str | None) -> Options:
+def _find_reader(top: OptionBlock, section: str | None) -> OptionBlock:
     top.check_syntax()
     if section is None and top.owns("reader"):
         return top.block("reader")
@@ -148,7 +148,7 @@ def _find_reader(top: Options, section: str | None) -> Options:
     return holder.block(name)
 
 
-def _readers_in(top: Options) -> Iterator[tuple[str, tuple[Options, str]]]:
+def _readers_in(top: OptionBlock) -> Iterator[tuple[str, tuple[OptionBlock, str]]]:
     """Yield the path of each reader, with the block that holds it and its name there."""
     queue = [("", top)]
     for path, holder in queue:
@@ -162,7 +162,7 @@ def _readers_in(top: Options) -> Iterator[tuple[str, tuple[Options, str]]]:
                 queue.append((f"{path}{block.name}.", block))
 
 
-def _settings(reader: Options, kind: str) -> SourceSettings:
+def _settings(reader: OptionBlock, kind: str) -> SourceSettings:
     reader.check_syntax()
     truncated = reader.flag("truncated")
     frame_mode = reader.flag("frameMode", kind in _SPEECH)
@@ -200,7 +200,7 @@ def _settings(reader: Options, kind: str) -> SourceSettings:
     )
 
 
-def _image_reader(reader: Options) -> BundleMember:
+def _image_reader(reader: OptionBlock) -> BundleMember:
     blocks = reader.children()
     pictures, labels = ([block for block in blocks if block.owns(name)] for name in ("width", "labelDim"))
     reader.expect(_READER, images.IMAGES, [block.name for block in pictures + labels])
@@ -213,5 +213,5 @@ def _image_reader(reader: Options) -> BundleMember:
     kinds = ["Crop", "Scale", "Color", "Intensity", "Mean"]
     if picture.choice("mbFormat", ("nchw", "nhwc", "cudnn", "legacy"), "nchw") in ("nchw", "cudnn"):
         kinds.append("Transpose")
-    part = images.image_part(reader, picture, labels, [(kind, picture) for kind in kinds], base64=False)
-    return replace(part, dense=[label.name for label in labels])
+    member = images.image_part(reader, picture, labels, [(kind, picture) for kind in kinds], base64=False)
+    return replace(member, dense=[label.name for label in labels])

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.cntk.members import BundleMember, inputs_of, renamed
-from stoker.cntk.options import Options
+from stoker.cntk.options import OptionBlock
 from stoker.source.base import Source
 from stoker.source.transform import Transform
 
 Types = Mapping[str, Any]
 
 
-def _made(given: Any, options: Options) -> Any:
+def _made(given: Any, options: OptionBlock) -> Any:
     """Return what a value of `types` stands for. A callable that takes one argument gets the options."""
     options.check_syntax()
     if isinstance(given, Source | Transform) or not callable(given):
@@ -24,7 +24,7 @@ def _made(given: Any, options: Options) -> Any:
     return given(options)
 
 
-def custom_source(given: Any, options: Options) -> BundleMember:
+def custom_source(given: Any, options: OptionBlock) -> BundleMember:
     source = _made(given, options)
     if not isinstance(source, Source):
         raise TypeError(
@@ -42,10 +42,10 @@ def custom_source(given: Any, options: Options) -> BundleMember:
         for name, stream in inputs.items()
         if stream.owns("labelDim")
     }
-    inputs = inputs or {name: Options({}, name, options) for name in own}
+    inputs = inputs or {name: OptionBlock({}, name, options) for name in own}
     return BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
 
 
-def custom_transform(given: Any, options: Options) -> list[Any]:
+def custom_transform(given: Any, options: OptionBlock) -> list[Any]:
     made = _made(given, options)
     return list(made) if isinstance(made, list | tuple) else [made]

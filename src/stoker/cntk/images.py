@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.cntk.custom import Types, custom_transform
 from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, inputs_of, renamed
-from stoker.cntk.options import Options
+from stoker.cntk.options import OptionBlock
 from stoker.source.transform import Transform
 from stoker.transforms import images as native
 
@@ -27,7 +27,7 @@ TransformStep = tuple[str, Any]
 """A transform's type with its options, or "" with one of stoker's own transforms or a function."""
 
 
-def image_files(options: Options, types: Types, *, base64: bool) -> BundleMember:
+def image_files(options: OptionBlock, types: Types, *, base64: bool) -> BundleMember:
     inputs = inputs_of(options)
     labels = [stream for stream in inputs.values() if stream.owns("labelDim")]
     images = [stream for stream in inputs.values() if not stream.owns("labelDim")]
@@ -39,9 +39,9 @@ def image_files(options: Options, types: Types, *, base64: bool) -> BundleMember
 
 
 def image_part(
-    options: Options,
-    image: Options,
-    labels: Sequence[Options],
+    options: OptionBlock,
+    image: OptionBlock,
+    labels: Sequence[OptionBlock],
     steps: Sequence[TransformStep],
     *,
     base64: bool,
@@ -69,7 +69,7 @@ def image_part(
     )
 
 
-def steps_of(stream: Options, types: Types) -> list[TransformStep]:
+def steps_of(stream: OptionBlock, types: Types) -> list[TransformStep]:
     """Return the `transforms` of a stream."""
     steps: list[TransformStep] = []
     for item in stream.array("transforms") if stream.owns("transforms") else ():
@@ -80,7 +80,7 @@ def steps_of(stream: Options, types: Types) -> list[TransformStep]:
                 )
             steps.append(("", item))
             continue
-        block = Options(item, "transforms", stream)
+        block = OptionBlock(item, "transforms", stream)
         kind = block.kind([*TRANSFORMS, *types])
         if kind in types:
             steps += [("", transform) for transform in custom_transform(types[kind], block)]
@@ -100,7 +100,7 @@ def native_transforms(steps: Sequence[TransformStep]) -> list[Any]:
     return transforms
 
 
-def _is_grey(options: Options, steps: Sequence[TransformStep]) -> bool:
+def _is_grey(options: OptionBlock, steps: Sequence[TransformStep]) -> bool:
     scales = [(block.integer("channels"), block) for kind, block in steps if kind == "Scale"]
     grey = options.flag("grayscale", any(channels == 1 for channels, _ in scales))
     for channels, block in scales:
@@ -110,17 +110,17 @@ def _is_grey(options: Options, steps: Sequence[TransformStep]) -> bool:
     return grey
 
 
-def _position(crop: Options) -> Any:
+def _position(crop: OptionBlock) -> Any:
     return _POSITIONS[crop.choice("cropType", _POSITIONS, "center")]
 
 
-def _pair(block: Options, name: str, values: Sequence[Any]) -> tuple[Any, Any]:
+def _pair(block: OptionBlock, name: str, values: Sequence[Any]) -> tuple[Any, Any]:
     if len(values) not in (1, 2):
         raise block.error(f"{name} must be one number or two", name)
     return values[0], values[-1]
 
 
-def _crop(block: Options) -> list[Transform]:
+def _crop(block: OptionBlock) -> list[Transform]:
     jitter = block.choice("jitterType", ("none", "uniRatio"), "none") != "none"
 
     def ratio(name: str, default: float) -> Any:
@@ -139,7 +139,7 @@ def _crop(block: Options) -> list[Transform]:
     return [crop, native.Flip()] if mirrors else [crop]
 
 
-def _scale(block: Options) -> list[Transform]:
+def _scale(block: OptionBlock) -> list[Transform]:
     size, pad = (
         (block.integer("width", least=1), block.integer("height", least=1)),
         block.integer("padValue", -1, least=-1),
@@ -153,21 +153,21 @@ def _scale(block: Options) -> list[Transform]:
     ]
 
 
-def _color(block: Options) -> list[Transform]:
+def _color(block: OptionBlock) -> list[Transform]:
     radii = {name.removesuffix("Radius"): block.number(name, 0) for name in TRANSFORMS["Color"]}
     return [native.Color(**radii)] if any(radii.values()) else []
 
 
-def _intensity(block: Options) -> list[Transform]:
+def _intensity(block: OptionBlock) -> list[Transform]:
     file, deviation = block.text("intensityFile", ""), block.number("intensityStdDev", 0)
     return [native.Intensity(file, deviation, bgr=True)] if file and deviation else []
 
 
-def _mean(block: Options) -> list[Transform]:
+def _mean(block: OptionBlock) -> list[Transform]:
     return [native.Normalize(file, bgr=True)] if (file := block.text("meanFile", "")) else []
 
 
-_BUILDERS: dict[str, Callable[[Options], list[Transform]]] = {
+_BUILDERS: dict[str, Callable[[OptionBlock], list[Transform]]] = {
     "Crop": _crop,
     "Scale": _scale,
     "Color": _color,

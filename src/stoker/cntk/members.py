@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.cntk.options import Options
+from stoker.cntk.options import OptionBlock
 from stoker.core.arrays import Array, offsets_of
 from stoker.core.seeds import EpochSeed
 from stoker.source.base import Derived, Indexed, Source, table_of, traits_of
@@ -32,7 +32,7 @@ class BundleMember:
     """A native source whose streams have their final names, and what else the bundler must know of it."""
 
     source: Source
-    inputs: Mapping[str, Options]  # The options of the streams that have any.
+    inputs: Mapping[str, OptionBlock]  # The options of the streams that have any.
     chunks: int | None = None  # How many CNTK would cut it into. `None`: each record is read on its own.
     splits: bool = False  # Whether frame mode makes a sequence of each frame.
     text_keys: bool = False
@@ -45,7 +45,7 @@ class BundleMember:
     ten_views: bool = False
 
 
-def inputs_of(options: Options, *, needed: bool = True) -> dict[str, Options]:
+def inputs_of(options: OptionBlock, *, needed: bool = True) -> dict[str, OptionBlock]:
     """Return the blocks of a deserializer's streams, by name."""
     if not needed and "input" not in options:
         return {}
@@ -57,7 +57,7 @@ def inputs_of(options: Options, *, needed: bool = True) -> dict[str, Options]:
     return inputs
 
 
-def precision(options: Options) -> Literal["float32", "float64"]:
+def precision(options: OptionBlock) -> Literal["float32", "float64"]:
     return "float64" if options.choice("precision", ("float", "double"), "float") == "double" else "float32"
 
 
@@ -70,7 +70,7 @@ def _select(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
     return replace(table, columns={new: table.column(old) for new, old in names.items()})
 
 
-def _shape(stream: Options, *, sparse: bool) -> tuple[int, ...]:
+def _shape(stream: OptionBlock, *, sparse: bool) -> tuple[int, ...]:
     from stoker.formats.cntk_streams import MOST_DIM
 
     most = MOST_DIM - 1 if sparse else _MOST_DENSE_DIM
@@ -80,7 +80,7 @@ def _shape(stream: Options, *, sparse: bool) -> tuple[int, ...]:
     return shape
 
 
-def text_format(options: Options) -> BundleMember:
+def text_format(options: OptionBlock) -> BundleMember:
     from stoker.formats.ctf.source import is_field_name, read_ctf
 
     inputs = inputs_of(options)
@@ -125,7 +125,7 @@ def _count_chunks(sizes: Array, chunk_bytes: int) -> int:
     return count
 
 
-def binary_format(options: Options) -> BundleMember:
+def binary_format(options: OptionBlock) -> BundleMember:
     from stoker.formats.cbf.columns import CbfColumn
     from stoker.formats.cbf.source import read_cbf
 
@@ -140,7 +140,7 @@ def binary_format(options: Options) -> BundleMember:
         dtype=precision(options),
         keep_others=True,
     )
-    inputs = {name: inputs.get(name, Options({}, name, options)) for name in source.streams}
+    inputs = {name: inputs.get(name, OptionBlock({}, name, options)) for name in source.streams}
     table, name = table_of(source), f"size of {', '.join(source.streams)}"
     column = next(iter(table.columns.values()))
     assert isinstance(column, CbfColumn)

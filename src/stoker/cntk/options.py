@@ -45,25 +45,25 @@ class Deferred(Protocol):
     @property
     def line(self) -> int | None: ...
 
-    def is_block(self, scope: "Options") -> bool: ...
+    def is_block(self, scope: "OptionBlock") -> bool: ...
 
-    def resolve(self, scope: "Options") -> Any: ...
+    def resolve(self, scope: "OptionBlock") -> Any: ...
 
 
 class OptionEntry(NamedTuple):
     name: str
     value: Any
-    owner: "Options"
+    owner: "OptionBlock"
 
 
-class Options(Mapping[str, Any]):
+class OptionBlock(Mapping[str, Any]):
     """One block. As a mapping it gives numbers, booleans, text, lists and further blocks."""
 
     def __init__(
         self,
         values: Mapping[str, Any],
         name: str,
-        parent: "Options | None" = None,
+        parent: "OptionBlock | None" = None,
         *,
         file: str | None = None,
     ) -> None:
@@ -88,11 +88,11 @@ class Options(Mapping[str, Any]):
         return self._typed(self.value(name), name)
 
     def __repr__(self) -> str:
-        return f"<Options of {self.name!r}: {', '.join(self)}>"
+        return f"<OptionBlock of {self.name!r}: {', '.join(self)}>"
 
     def _typed(self, value: Any, name: str) -> Any:
         if isinstance(value, Mapping):
-            return Options(value, name, self)
+            return OptionBlock(value, name, self)
         if isinstance(value, list):
             return [self._typed(item, name) for item in value]
         if isinstance(value, str):
@@ -219,26 +219,26 @@ class Options(Mapping[str, Any]):
                 items += [(text if repeats else item).strip()] * count
         return items
 
-    def block(self, name: str) -> "Options":
+    def block(self, name: str) -> "OptionBlock":
         value = self.value(name)
         if not isinstance(value, Mapping):
             raise self.error(f"{name} must be a block", name)
-        return Options(value, name, self)
+        return OptionBlock(value, name, self)
 
-    def blocks(self, name: str) -> list["Options"]:
+    def blocks(self, name: str) -> list["OptionBlock"]:
         items = self.array(name)
         if not all(isinstance(item, Mapping) for item in items):
             raise self.error(f"{name} must be an array of blocks", name)
-        return [Options(item, name, self) for item in items]
+        return [OptionBlock(item, name, self) for item in items]
 
-    def children(self) -> list["Options"]:
+    def children(self) -> list["OptionBlock"]:
         """Return the blocks in this block."""
         blocks = []
         for name, value in self.values_given.items():  # Streams from Python may differ only in case.
             if isinstance(value, Deferred) and value.is_block(self):
                 value = value.resolve(self)
             if isinstance(value, Mapping):
-                blocks.append(Options(value, name, self))
+                blocks.append(OptionBlock(value, name, self))
         return blocks
 
     def check_syntax(self) -> None:

@@ -14,7 +14,7 @@ from stoker.cntk.cutting import MinibatchRequest
 from stoker.cntk.deserializers import Record
 from stoker.cntk.members import BundleMember
 from stoker.cntk.minibatch import Minibatch, StreamInformation
-from stoker.cntk.options import Default, OptionError, Options, suggestion
+from stoker.cntk.options import Default, OptionBlock, OptionError, suggestion
 from stoker.cntk.sweeps import POSITION, FileSweeps, SourceSettings, Sweeps
 from stoker.cntk.tasks import MinibatchStep, MinibatchTasks
 from stoker.cntk.timeline import ENDLESS, Partition, ReadLimit, TimelinePosition
@@ -113,13 +113,13 @@ class MinibatchSource(HasStreams):
         if frame_mode and truncation_length:
             raise OptionError("frame_mode and truncation_length exclude each other")
         settings = SourceSettings(
-            _limit(_whole(max_samples=max_samples), _whole(max_sweeps=max_sweeps)),
-            bool(randomize and (chunks or samples)),
-            _whole(randomization_seed=randomization_seed),
-            samples or chunks,
-            bool(samples and randomize),
-            bool(frame_mode),
-            _whole(truncation_length=truncation_length),
+            limit=_limit(_whole(max_samples=max_samples), _whole(max_sweeps=max_sweeps)),
+            randomize=bool(randomize and (chunks or samples)),
+            seed=_whole(randomization_seed=randomization_seed),
+            window=samples or chunks,
+            window_in_samples=bool(samples and randomize),
+            frame_mode=bool(frame_mode),
+            truncation_length=_whole(truncation_length=truncation_length),
             max_errors=_whole(max_errors=max_errors),
         )
         given = _snapshot(deserializers if isinstance(deserializers, list | tuple) else [deserializers])
@@ -191,9 +191,8 @@ class MinibatchSource(HasStreams):
             self._stop()
             self._position = self._position or self._sweeps.restored({POSITION: 0}).settled
             # A size that has just changed may change again, and then all that was read ahead would be lost.
-            threads = max(default_threads(), REMOTE_THREADS * self._sweeps.remote) * (
-                self._asked in (None, asked)
-            )
+            steady = self._asked in (None, asked)
+            threads = max(default_threads(), REMOTE_THREADS if self._sweeps.remote else 0) if steady else 0
             self._ahead = prefetch(self._tasks.tasks(self._position(), request), threads)
             self._steps = itertools.chain.from_iterable(self._ahead)
             self._asked, self._threaded = asked, threads > 0
@@ -312,11 +311,11 @@ def _sweeps(deserializers: Sequence[Any], settings: SourceSettings) -> Sweeps:
         return UserSweeps(deserializers[0], settings)
     if not deserializers:
         raise OptionError("expected at least one deserializer")
-    reader, members = Options({"maxErrors": settings.max_errors}, "MinibatchSource"), list[BundleMember]()
+    reader, members = OptionBlock({"maxErrors": settings.max_errors}, "MinibatchSource"), list[BundleMember]()
     for deserializer in deserializers:
         if not isinstance(deserializer, Mapping):
             raise TypeError(
                 f"expected a deserializer, such as CTFDeserializer returns; got {deserializer!r:.60}"
             )
-        members += open_deserializer(Options(deserializer, str(deserializer.get("type")), reader), {})
+        members += open_deserializer(OptionBlock(deserializer, str(deserializer.get("type")), reader), {})
     return FileSweeps(bundle(members, reader, {}, frame_mode=settings.frame_mode), settings)

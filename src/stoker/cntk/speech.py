@@ -1,5 +1,6 @@
 """Translating the streams of CNTK's speech readers: HTK features, MLF labels, and Kaldi's tables."""
 
+import logging
 import math
 import os
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.cntk.members import INPUT, BundleMember, renamed
-from stoker.cntk.options import Options
+from stoker.cntk.options import OptionBlock
 from stoker.core.arrays import Array, Ints, first_true, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
@@ -19,6 +20,8 @@ from stoker.io.lines import split_lines
 from stoker.source.base import Indexed, Source, table_of, traits_of
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
 
+log = logging.getLogger("stoker")
+
 HTK = ("scpFile", "dim", "contextWindow", "prefixPathInSCP", "expandToUtterance")
 MLF = ("mlfFile", "mlfFileList", "labelMappingFile", "labelDim", "dim", "phoneBoundaries", "labelType")
 KALDI = ("scpFile", "dim", "contextWindow", "rx", "featureTransform")
@@ -27,15 +30,25 @@ _CHUNK_FRAMES = 90_000
 _MOST_CONTEXT = 4096
 
 
-def htk_features(stream: Options) -> BundleMember:
+def htk_features(stream: OptionBlock) -> BundleMember:
     from stoker.formats.htk import read_htk
 
     stream.expect(INPUT, HTK)
     source = read_htk(stream.path("scpFile"), prefix=stream.text("prefixPathInSCP", "") or None)
+    table = table_of(source)
+    if len(repeats := table.ids.take(table.ids.repeats()).unique()[0]):  # CNTK drops them all.
+        if not len(kept := np.flatnonzero(repeats.find(table.ids) < 0)):
+            problem = (
+                f"every key occurs more than once, such as {repeats[:3]}. Give each record its own name."
+            )
+            raise FormatError(problem, file=stream.path("scpFile"))
+        message = "%s: %d records are left out because they share a key with another, such as %s."
+        log.warning(message, stream.path("scpFile"), len(table) - len(kept), repeats[:3])
+        source = Indexed(table.take(kept, "duplicate key"), reads=traits_of(source))
     return _member(_in_context(source, stream), stream, [stream.name] * stream.flag("expandToUtterance"))
 
 
-def htk_labels(stream: Options) -> BundleMember:
+def htk_labels(stream: OptionBlock) -> BundleMember:
     classes, listing = _classes(stream), None
     if stream.owns("mlfFile") or "mlfFileList" not in stream:
         files = stream.value("mlfFile")
@@ -53,7 +66,7 @@ def htk_labels(stream: Options) -> BundleMember:
     return replace(member, source=renamed(source, names, reads=listing))
 
 
-def kaldi_features(stream: Options, allow_commands: bool) -> BundleMember:
+def kaldi_features(stream: OptionBlock, allow_commands: bool) -> BundleMember:
     """`scpFile` lists keys with their frames, as `feat-to-len` does. They are looked up in the table of `rx`."""
     stream.expect(INPUT, KALDI)
     if stream.text("featureTransform", "") not in ("", "NO_FEATURE_TRANSFORM"):
@@ -72,7 +85,7 @@ def kaldi_features(stream: Options, allow_commands: bool) -> BundleMember:
     return _member(_in_context(source, stream), stream)
 
 
-def kaldi_labels(stream: Options, allow_commands: bool) -> BundleMember:
+def kaldi_labels(stream: OptionBlock, allow_commands: bool) -> BundleMember:
     """The table of `mlfFile` has alignments or one-hot posteriors. `labelMappingFile` lists their numbers."""
     classes, source = _classes(stream), _kaldi_table(stream, "mlfFile", allow_commands)
     table, reads = table_of(source), [stream.path("mlfFile")]
@@ -111,7 +124,7 @@ class _KaldiClasses(Computed, DenseColumn):
         out[spread(at, pieces.counts)] = self.classes[found]
 
 
-def _kaldi_table(stream: Options, option: str, allow_commands: bool) -> Source:
+def _kaldi_table(stream: OptionBlock, option: str, allow_commands: bool) -> Source:
     """Return the table whose rspecifier is the content of an option's file."""
     from stoker.formats.kaldi.tables import read_kaldi
 
@@ -130,7 +143,7 @@ def _lines(path: str) -> Strings:
     return split_lines(open_lists([os.path.expanduser(path)]).read_range(0), path)
 
 
-def _classes(stream: Options) -> int:
+def _classes(stream: OptionBlock) -> int:
     stream.expect(INPUT, MLF)
     stream.choice("labelType", ("category",), "category")
     by_dim = (
@@ -139,7 +152,7 @@ def _classes(stream: Options) -> int:
     return stream.integer("dim" if by_dim else "labelDim", least=1)
 
 
-def _in_context(source: Source, stream: Options) -> Source:
+def _in_context(source: Source, stream: OptionBlock) -> Source:
     from stoker.transforms.features import Context
 
     match stream.integers("contextWindow", 1, most=_MOST_CONTEXT):
@@ -161,7 +174,7 @@ def _in_context(source: Source, stream: Options) -> Source:
     return source.transform(data=Context(left, right)) if left or right else source
 
 
-def _member(source: Source, stream: Options, broadcast: Collection[str] = ()) -> BundleMember:
+def _member(source: Source, stream: OptionBlock, broadcast: Collection[str] = ()) -> BundleMember:
     chunks = int(table_of(source).counted("data")[1].sum()) // _CHUNK_FRAMES + 1
     source, inputs = renamed(source, {stream.name: "data"}), {stream.name: stream}
     return BundleMember(source, inputs, chunks, splits=True, text_keys=True, broadcast=broadcast)

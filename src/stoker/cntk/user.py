@@ -64,7 +64,7 @@ class _LoadedWindow(NamedTuple):
     next_chunk: int  # 0 if it ends a sweep.
 
 
-class _Chunks:
+class _ChunkLoader:
     """Loads windows. It is apart from `UserSweeps` so that the thread which runs it keeps no source alive."""
 
     def __init__(
@@ -83,11 +83,8 @@ class _Chunks:
         most = (settings.window or math.inf) if settings.randomize else 1
 
         def order_of(count: int, *purpose: str | int) -> Ints:
-            return (
-                permutation(count, settings.order(sweep).key(*purpose))
-                if settings.randomize
-                else np.arange(count)
-            )
+            key = settings.order(sweep).key(*purpose)
+            return permutation(count, key) if settings.randomize else np.arange(count)
 
         while True:
             chunks: list[dict[str, tuple[Any, Ints]]] = []
@@ -96,15 +93,12 @@ class _Chunks:
                 if stop.is_set():
                     return
                 chunks.append(self._chunk(number))
-                amount += (
-                    max(int(n.sum()) for _, n in chunks[-1].values()) if settings.window_in_samples else 1
-                )
+                samples = max(int(lengths.sum()) for _, lengths in chunks[-1].values())
+                amount += samples if settings.window_in_samples else 1
                 if amount >= most or used == self._count:
                     (table, sizes), chunks, amount = self._table(chunks), [], 0
-                    yield _LoadedWindow(
-                        table, sizes, order_of(len(table), "window", first), used % self._count
-                    )
-                    first = used
+                    order, first = order_of(len(table), "window", first), used
+                    yield _LoadedWindow(table, sizes, order, used % self._count)
             sweep, first = sweep + 1, 0
             if sweep >= settings.limit.sweeps:
                 return
@@ -153,7 +147,7 @@ class UserSweeps(Sweeps):
             raise OptionError("only one stream can define the minibatch size")
         user.streams = Record({info.name: info for info in infos})
         self.forms, self.faults = {info.name: StreamForm(info, not settings.frame_mode) for info in infos}, {}
-        self._chunks, self._max_sweeps = _Chunks(user, infos, settings), settings.limit.sweeps
+        self._chunks, self._max_sweeps = _ChunkLoader(user, infos, settings), settings.limit.sweeps
         self._ahead: tuple[WindowStart, Generator[_LoadedWindow, None, None]] | None = None
 
     def find(self, sample: int, start: WindowStart) -> ShuffleWindow:

@@ -138,7 +138,7 @@ def open_images(images: Sequence[EncodedImage]) -> Iterator["Bytes | OpenJpeg"]:
     """Yield the pixels of each image, or for a JPEG an object that has their shape and can decode part of them."""
     from stoker.core._jpeg_kernels import PROBLEMS, read_headers
 
-    is_jpeg = [image.data.data[:3] == b"\xff\xd8\xff" for image in images]
+    is_jpeg = [image.data[:3].tobytes() == b"\xff\xd8\xff" for image in images]
     jpegs = [image.data for image in itertools.compress(images, is_jpeg)]
     bounds, facts = (
         offsets_of(np.array([len(jpeg) for jpeg in jpegs], np.int64)),
@@ -182,7 +182,7 @@ def _high_bytes(image: Any) -> Bytes:
     bits = tags.get(_BITS, (16,))[0]
     if image.mode == "F" or bits > 16 or tags.get(_SAMPLE_FORMAT, (1,))[0] != 1:
         raise ValueError("its samples are floats, signed or above 16 bits, so they have no range of 0 to 255")
-    pixels = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
+    pixels: Bytes = (np.asarray(image) >> (bits - 8)).astype(np.uint8)
     return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # There, 0 is white.
 
 
@@ -266,7 +266,7 @@ class OpenJpeg:
 
 def _orientation(exif: memoryview) -> int:
     """Return the orientation in the first directory of an EXIF block. 1 is upright."""
-    order = "<" if exif[:2] == b"II" else ">"
+    order = "<" if bytes(exif[:2]) == b"II" else ">"
     with suppress(struct.error):  # Broken metadata is common, and viewers show such an image as it is stored.
         (first,) = struct.unpack_from(order + "I", exif, 4)
         (count,) = struct.unpack_from(order + "H", exif, first)

@@ -1,6 +1,5 @@
 """`read_htk`: feature files, on their own or through SCP lists."""
 
-import logging
 import os
 import re
 import sys
@@ -25,8 +24,6 @@ from stoker.source.column import DenseColumn, Pieces
 from stoker.source.file_columns import InFiles
 from stoker.source.table import Table
 
-log = logging.getLogger("stoker")
-
 _SCRIPT_LINE = re.compile(r"[^\s|]+|[^|]+\[\s*\d+\s*,\s*\d+\s*\]")
 
 
@@ -37,18 +34,13 @@ def read_htk(
 
     `paths` is a path, a glob or a list, of SCP files or else of feature files. `prefix` is a folder that goes
     before each path in an SCP. A record's id is its logical name without the extension, and with
-    `keys="name"` also without folders. All records of an id that occurs twice are left out, with a warning.
+    `keys="name"` also without folders.
     """
     check_choice("keys", keys, get_args(Keys))
     folder = None if prefix is None else os.path.expanduser(prefix)
     inputs = open_lists(expand(paths))
     index = cached_index(("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys))
-    left_out = {}
-    if repeated := index.facts["repeated"]:
-        left_out["duplicate key"] = repeated
-        message = "%s: %d records are left out because they share a key with another, such as %s."
-        log.warning(message, inputs.paths[0], repeated, index.facts["examples"])
-    table = Table(index.ids, {"data": FeatureColumn(index)}, faults=index.faults, left_out=left_out)
+    table = Table(index.ids, {"data": HtkColumn(index)}, faults=index.faults)
     return Indexed(table, reads=[inputs, index.files])
 
 
@@ -91,22 +83,10 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
     ids = keys_of(script.names, keys).compact()
     if not len(ids):
         raise FormatError("the list is empty. Check the step that wrote it.", file=inputs.paths[0])
-    repeats = ids.take(ids.repeats()).unique()[0]
-    facts = {"repeated": 0, "examples": list(repeats[:3])}
-    kept = np.flatnonzero(repeats.find(ids) < 0) if len(repeats) else np.arange(len(ids))
-    if not len(kept):
-        problem = f"every key occurs more than once, such as {repeats[:3]}. Give each record its own name."
-        raise FormatError(problem, file=inputs.paths[0])
-    if len(repeats):
-        facts["repeated"], ids, script = len(ids) - len(kept), ids.take(kept), script.take(kept)
     if direct:
-        files, file = inputs, kept
-    else:
-        paths, file = script.paths.unique()
-        files = Files.open(paths)
-    index = _locate(ids, script, files, file)
-    index.facts.update(facts)
-    return index
+        return _locate(ids, script, inputs, np.arange(len(ids)))
+    paths, file = script.paths.unique()
+    return _locate(ids, script, Files.open(paths), file)
 
 
 def _locate(ids: Strings, script: ScpLines, files: Files, file: Ints) -> Index:
@@ -166,7 +146,7 @@ def _most_usual(headers: HtkHeaders, file: Ints) -> int:
     return int(used[firsts[counts == counts.max()].min()])
 
 
-class FeatureColumn(InFiles, DenseColumn):
+class HtkColumn(InFiles, DenseColumn):
     """Frames of feature files. Float frames are read straight to their place, and turned round there."""
 
     sliceable = True

@@ -98,7 +98,7 @@ class BoundaryColumn(LabelColumn):
         fill_boundaries(self.firsts, self.ends, pieces.records, pieces.starts, pieces.counts, out, at)
 
 
-class _Utterances(NamedTuple):
+class _MlfBlock(NamedTuple):
     """Those of one block."""
 
     file: int
@@ -165,7 +165,7 @@ def read_states(inputs: Files, file: int) -> Strings:
 
 def _parse(
     inputs: Files, states: Strings | None, classes: int | None, keys: Keys, block: TextBlock
-) -> _Utterances:
+) -> _MlfBlock:
     from stoker.formats.htk._kernels import TOO_HIGH, UNKNOWN_STATE, parse_labels
 
     start, stop = block.aligned(inputs, _END_OF_UTTERANCE)
@@ -183,7 +183,7 @@ def _parse(
             owners, firsts = np.unique(np.searchsorted(np.cumsum(sizes), places, "right"), return_index=True)
             problems[owners], blamed[owners] = code, segment_lines[places[firsts]]
     feeds, bad = np.flatnonzero(text == 10), np.flatnonzero(problems).tolist()
-    return _Utterances(
+    return _MlfBlock(
         block.file,
         len(feeds),
         keys_of(Strings(text, name_starts, name_ends), keys).compact(),

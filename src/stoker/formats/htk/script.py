@@ -46,11 +46,6 @@ class ScpLines:
             np.concatenate([part.lasts for part in parts]),
         )
 
-    def take(self, records: Ints) -> "ScpLines":
-        return ScpLines(
-            self.names.take(records), self.paths.take(records), self.firsts[records], self.lasts[records]
-        )
-
 
 def keys_of(names: Strings, keys: Keys) -> Strings:
     """Return the names without their extensions and a leading `*/` or `.../`, or any folders for "name".

@@ -15,6 +15,9 @@ from stoker.io.index import Index
 
 log = logging.getLogger("stoker")
 
+# The last cannot be decoded. They are listed, so that they give an error and are not lost unseen.
+_ENDINGS = IMAGE_EXTENSIONS | {"avif", "heic", "heif", "jp2", "jxl", "tga"}
+
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     """Return what a folder holds, in order of name, without what editors and archivers hide there."""
@@ -34,7 +37,7 @@ def images_under(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     for entry in _entries(folder):
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from images_under(entry.path, (*above, real))
-        elif os.path.splitext(entry.name)[1][1:].lower() in IMAGE_EXTENSIONS:
+        elif os.path.splitext(entry.name)[1][1:].lower() in _ENDINGS:
             yield entry.path
 
 
