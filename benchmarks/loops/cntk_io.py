@@ -1,40 +1,39 @@
 """Sweeps through `cntk.io` or `stoker.cntk`, whichever `module` names. This file also runs on Python 3.6."""
 
 import importlib
-import itertools
 
 import numpy as np
 
 STATES = 132  # CNTK makes truncated labels dense, so thousands of states would be all that is timed.
 
 
-def sweep(source, sizes):
-    counted, samples, sizes = source["features"], 0, itertools.cycle(sizes)
+def sweep(source, size):
+    counted, samples = source["features"], 0
     while True:
-        minibatch = source.next_minibatch(next(sizes))
+        minibatch = source.next_minibatch(size)
         if not minibatch:
             return {"work": samples}
         samples += minibatch[counted].num_samples
 
 
-def speech(module, folder, sizes, threads=None, **options):
+def speech(module, folder, size, threads=None, **options):
     io = importlib.import_module(module)
     features = io.StreamDefs(features=io.StreamDef(shape=40, context=(5, 5), scp=folder + "/feats.scp"))
     labels = io.StreamDefs(labels=io.StreamDef(shape=STATES, mlf=folder + "/labels.mlf"))
     parts = [io.HTKFeatureDeserializer(features), io.HTKMLFDeserializer(folder + "/states", labels)]
     return sweep(
-        io.MinibatchSource(parts, max_sweeps=1, multithreaded_deserializer=threads, **options), sizes
+        io.MinibatchSource(parts, max_sweeps=1, multithreaded_deserializer=threads, **options), size
     )
 
 
-def native(folder, packer, arguments):
+def native(folder, packer, size):
     import stoker
 
     features = stoker.read_htk(folder + "/feats.scp").transform(data=stoker.transforms.Context(5, 5))
     corpus = stoker.join(
         features=features, labels=stoker.read_mlf(folder + "/labels.mlf", folder + "/states")
     )
-    reader = stoker.Reader(corpus, getattr(stoker, packer)(**arguments))
+    reader = stoker.Reader(corpus, getattr(stoker, packer)(size))
     return {"work": sum(int(batch["features"].lengths.sum()) for batch in reader)}
 
 
@@ -45,7 +44,7 @@ def rows(count):
     return {"features": np.ones((count, 64), "f4"), "labels": classes}
 
 
-def user_deserializer(module, chunks, sizes):
+def user_deserializer(module, chunks, size):
     io, chunk = importlib.import_module(module), rows(5000)
 
     class Chunks(io.UserDeserializer):
@@ -61,8 +60,4 @@ def user_deserializer(module, chunks, sizes):
         def get_chunk(self, chunk_id):
             return chunk
 
-    return sweep(io.MinibatchSource(Chunks(), max_sweeps=1, randomization_window_in_chunks=8), sizes)
-
-
-def from_data(module, count, sizes):
-    return sweep(importlib.import_module(module).MinibatchSourceFromData(rows(count), count), sizes)
+    return sweep(io.MinibatchSource(Chunks(), max_sweeps=1, randomization_window_in_chunks=8), size)

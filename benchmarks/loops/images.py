@@ -14,12 +14,12 @@ MEAN, STD = (124, 116, 104), (58, 57, 57)
 AREA, ASPECT = (0.08, 1), (3 / 4, 4 / 3)
 
 
-def stoker_reader(source, side):
+def stoker_reader(source, side, draft=False):
     import stoker as st
     from stoker.transforms import Crop, Flip, Normalize, Scale, Transpose
 
     crop = Crop("random", area_ratio=AREA, aspect_ratio=ASPECT)
-    steps = [crop, Scale(side, side), Flip(), Normalize(mean=MEAN, std=STD), Transpose()]
+    steps = [crop, Scale(side, side, draft=draft), Flip(), Normalize(mean=MEAN, std=STD), Transpose()]
     return st.Reader(source.transform(image=steps), st.Sequences(BATCH))
 
 
@@ -27,10 +27,10 @@ def count(batches):
     return {"work": sum(math.prod(images.shape) for images in batches)}
 
 
-def with_stoker(path, side):
+def with_stoker(path, side, draft=False):
     from stoker import read_images
 
-    return count(batch["image"].data for batch in stoker_reader(read_images(path), side))
+    return count(batch["image"].data for batch in stoker_reader(read_images(path), side, draft))
 
 
 def with_cache(path, side):
@@ -43,7 +43,7 @@ def with_cache(path, side):
 
 
 class Images:
-    """The recipe with OpenCV, for all peers."""
+    """The recipe with OpenCV, for Grain."""
 
     def __init__(self, path, side):
         cv2.setNumThreads(0)
@@ -81,26 +81,3 @@ def with_grain(path, side):
     dataset = grain.MapDataset.source(Images(path, side)).shuffle(0).batch(BATCH)
     options = grain.ReadOptions(num_threads=CORES, prefetch_buffer_size=2 * CORES)
     return count(images for images, _ in dataset.to_iter_dataset(options))
-
-
-def with_spdl(path, side):
-    from spdl.pipeline import PipelineBuilder
-
-    dataset = Images(path, side)
-    order = random.sample(range(len(dataset)), len(dataset))
-
-    def load(numbers):
-        return [np.stack(field) for field in zip(*map(dataset.__getitem__, numbers), strict=True)]
-
-    builder = PipelineBuilder().add_source(order).aggregate(BATCH).pipe(load, concurrency=CORES)
-    pipeline = builder.add_sink(2 * CORES).build(num_threads=CORES)
-    with pipeline.auto_stop():
-        return count(images for images, _ in pipeline)
-
-
-def with_dataloader(path, side):
-    from torch.utils.data import DataLoader
-
-    return count(
-        images for images, _ in DataLoader(Images(path, side), BATCH, shuffle=True, num_workers=CORES)
-    )

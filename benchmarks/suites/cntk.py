@@ -34,56 +34,25 @@ def jobs(work):
     def call(function, full, small, python=Call.python, **options):
         return Call("cntk_io.py", function, {**full, **options}, {**small, **options}, python)
 
-    def speech(name, title, utterances, sizes, packer=None, target=None, **options):
+    def speech(name, title, utterances, size, target=None, threads=True, packer=None, **options):
         folders = [{"folder": work / str(count)} for count in (utterances, 10)]
 
         def prepare():
             for count in (utterances, 10):
                 once(work / str(count), partial(make_speech, count))
 
-        front = partial(call, "speech", *folders, sizes=sizes, **options)
-        peers = {
-            f"CNTK, {'threads' if threads else 'one thread'}": front(
-                CNTK_PYTHON, module="cntk.io", threads=threads
-            )
-            for threads in (False, True)
-        }
-        shared = peers, target, prepare, [work / str(utterances)]
-        yield Job(f"{name}-front", f"{title}, stoker.cntk", front(module="stoker.cntk"), *shared)
-        if packer:
-            reader = call("native", *folders, packer=packer[0], arguments=packer[1])
-            yield Job(f"{name}-native", f"{title}, Reader", reader, *shared)
+        front = partial(call, "speech", *folders, size=size, **options)
+        ours = call("native", *folders, packer=packer, size=size) if packer else front(module="stoker.cntk")
+        peers = {"CNTK": front(CNTK_PYTHON, module="cntk.io", threads=threads)}  # With its faster setting.
+        title = f"HTK and MLF, context 5 + 5: {title}, {'Reader' if packer else 'stoker.cntk'}"
+        return Job(name, title, ours, peers, target, prepare, [work / str(utterances)])
 
-    title = "HTK and MLF, context 5 + 5: "
-    frames, sequences = ("Frames", {"size": 256}), ("Sequences", {"size": 13})
-    slots = "Truncated", {"slots": 32, "length": 20}
-    yield from speech("frames", title + "1 M single frames", 3334, [256], frames, 3, frame_mode=True)
-    yield from speech("sequences", title + "2.4 M frames as sequences", 8000, [4096], sequences, 3)
-    yield from speech(
-        "truncated", title + "2.4 M frames, truncated to 20", 8000, [640], slots, 3, truncation_length=20
+    yield speech("frames-front", "1 M single frames", 3334, 256, 5, frame_mode=True)
+    yield speech("frames-native", "1 M single frames", 3334, 256, 5, packer="Frames", frame_mode=True)
+    yield speech("sequences-front", "2.4 M frames as sequences", 8000, 4096, 5)
+    yield speech(
+        "truncated-front", "2.4 M frames, truncated to 20", 8000, 640, 3, False, truncation_length=20
     )
-    yield from speech("small", title + "120,000 frames, 8 at a time", 400, [8], frame_mode=True)
-    yield from speech(
-        "changing", title + "120,000 frames, a new size at each call", 400, [64, 128], frame_mode=True
-    )
-
-    for name, title, function, full, small, size in (
-        (
-            "user",
-            "500,000 rows from a UserDeserializer",
-            "user_deserializer",
-            {"chunks": 100},
-            {"chunks": 1},
-            128,
-        ),
-        (
-            "data",
-            "200,000 rows from MinibatchSourceFromData",
-            "from_data",
-            {"count": 200_000},
-            {"count": 99},
-            128,
-        ),
-    ):
-        sweep = partial(call, function, full, small, sizes=[size])
-        yield Job(name, title, sweep(module="stoker.cntk"), {"CNTK": sweep(CNTK_PYTHON, module="cntk.io")})
+    sweep = partial(call, "user_deserializer", {"chunks": 100}, {"chunks": 1}, size=128)
+    peers = {"CNTK": sweep(CNTK_PYTHON, module="cntk.io")}
+    yield Job("user", "500,000 rows from a UserDeserializer", sweep(module="stoker.cntk"), peers)

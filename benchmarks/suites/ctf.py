@@ -36,11 +36,6 @@ def bag(rng):
     return ["|x " + " ".join(f"{index}:{rng.random():.4f}" for index in indices) + f" |y {rng.integers(2)}"]
 
 
-def utterance(rng):
-    rows = rng.standard_normal((rng.integers(100, 900), 40)) * 20
-    return [f"{dense('x', row, '%g')} |y {rng.integers(1000)}:1" for row in rows]
-
-
 def write_text(make, path, count, distinct=DISTINCT):
     rng = np.random.default_rng(0)
     pool = [make(rng) for _ in range(min(count, distinct))]
@@ -100,8 +95,8 @@ WORDS = {"word": (50_000, True), "tag": (130, True)}
 BAGS = {"x": (1_000_000, True), "y": (1, False)}
 WORKLOADS = [
     Workload("mnist.ctf", "100,000 MNIST-like rows", text(digit), 100_000, DIGITS, target=4),
-    Workload("floats.ctf", "110,000 rows of 300 floats", text(floats), 110_000, x_and_class(300), target=4),
-    Workload("words.ctf", "3.4 M sparse words in sentences", text(sentence), 200_000, WORDS, 2048, 120, 4),
+    Workload("floats.ctf", "110,000 rows of 300 floats", text(floats), 110_000, x_and_class(300), target=5),
+    Workload("words.ctf", "3.4 M sparse words in sentences", text(sentence), 200_000, WORDS, 2048, 120, 5),
     Workload(
         "binary.cbf",
         "1.2 M records of 40 values and a label",
@@ -110,30 +105,7 @@ WORKLOADS = [
         x_and_class(40),
         target=4,
     ),
-    Workload("tiny.ctf", "100 MNIST-like rows", text(digit), 100, DIGITS),
-    Workload("narrow.ctf", "500,000 rows of 2 floats", text(partial(floats, dim=2)), 500_000, x_and_class(2)),
-    Workload(
-        "exponents.ctf",
-        "1,000 rows of 4,096 floats with 19 digits and an exponent",
-        text(partial(floats, dim=4096, style="%.18e"), distinct=50),
-        1000,
-        x_and_class(4096),
-        32,
-        32,
-    ),
     Workload("bags.ctf", "60,000 bags of 80 weighted words", text(bag), 60_000, BAGS),
-    Workload(
-        "speech.ctf", "500 utterances as text", text(utterance, distinct=20), 500, x_and_class(40), 8000, 16
-    ),
-    Workload(
-        "utterances.cbf",
-        "1,500 utterances of 500 frames",
-        partial(write_binary, frames=500),
-        1500,
-        x_and_class(40),
-        8000,
-        16,
-    ),
 ]
 
 
@@ -160,4 +132,7 @@ def jobs(work):
         shared = peers, load.target, partial(once, path.parent, make), [path]
         front = call("minibatches", module="stoker.cntk", size=load.size)
         yield Job(f"{name}-front", f"{load.title}, stoker.cntk", front, *shared)
-        yield Job(f"{name}-native", f"{load.title}, Reader", call("native", records=load.records), *shared)
+        if name == "words":
+            yield Job(
+                f"{name}-native", f"{load.title}, Reader", call("native", records=load.records), *shared
+            )

@@ -1,4 +1,4 @@
-"""Images: the usual training recipe beside Grain, SPDL and DataLoader, and CNTK's pipeline beside CNTK."""
+"""Images: the usual training recipe beside Grain, and CNTK's pipeline beside CNTK."""
 
 import base64
 from functools import partial
@@ -13,7 +13,6 @@ CLASSES = 100
 CORPORA = {
     "photos": (2000, 375, 500, "jpg"),
     "large": (64, 1500, 2000, "jpg"),
-    "png": (512, 256, 256, "png"),
     "small": (10_000, 32, 32, "png"),
 }
 
@@ -67,22 +66,19 @@ def jobs(work):
     def make(name):
         once(work / name, partial(make_corpus, *CORPORA[name]))
 
-    def recipe(name, title, corpus, target=None, listing="map.txt", side=224, cache=False):
-        arguments = [{"path": work / corpus / file, "side": side} for file in (listing, "tiny.txt")]
-        # The peers keep no decoded images, so their later epochs are like the first. One of them is enough.
-        names = ["Grain"] if cache else ["Grain", "SPDL", "DataLoader"]
-        peers = {peer: Call("images.py", f"with_{peer.lower()}", *arguments, PEER_PYTHON) for peer in names}
-        ours = Call("images.py", "with_cache" if cache else "with_stoker", *arguments)
+    def recipe(name, title, corpus, target=None, side=224, function="with_stoker", **options):
+        arguments = [{"path": work / corpus / file, "side": side} for file in ("map.txt", "tiny.txt")]
+        peers = {"Grain": Call("images.py", "with_grain", *arguments, PEER_PYTHON)}
+        ours = Call("images.py", function, *({**given, **options} for given in arguments))
         return Job(name, title, ours, peers, target, partial(make, corpus))
 
-    photos = "2,000 JPEGs of 500 x 375: random crop, scale to 224, flip, normalize"
-    yield recipe("recipe", photos, "photos", 1.7)
-    yield recipe("cached", "the same, in the second epoch with `cache`", "photos", 6, cache=True)
-    yield recipe("tiny", "the same for 8 JPEGs", "photos", listing="tiny.txt")
+    yield recipe(
+        "recipe", "2,000 JPEGs of 500 x 375: random crop, scale to 224, flip, normalize", "photos", 1.7
+    )
+    yield recipe("cached", "the same, in the second epoch with `cache`", "photos", 6, function="with_cache")
     yield recipe("large", "the same for 64 JPEGs of 2,000 x 1,500", "large")
-    yield recipe("png", "the same for 512 PNGs of 256 x 256", "png")
+    yield recipe("draft", "the same with `Scale(draft=True)`", "large", draft=True)
     yield recipe("small", "10,000 PNGs of 32 x 32, cropped and scaled back to 32", "small", side=32)
-    yield recipe("small-cached", "the same, in the second epoch with `cache`", "small", side=32, cache=True)
 
     def make_for_cntk():
         make("photos")

@@ -209,7 +209,7 @@ def test_a_mean_file_is_in_bgr_and_must_fit(tmp_path):
     [
         ("<Row>13", "<Row>12", "expected 720 numbers"),
         ("<Row>13", "<Row>-1", "a size"),
-        ("<data>", "<data>1,5 ", "found '1,5"),
+        ("<data>", "<data>1,5 ", "expected numbers.*'1,5"),
         ("<Row>13", "<Row>nan", "not finite"),
         ("</data>", "", "XML"),
     ],
