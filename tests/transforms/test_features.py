@@ -401,3 +401,15 @@ def test_time_warp_moves_one_frame_and_stretches_both_sides_evenly():
         assert_close(ramp, np.interp(np.arange(30), [0, knee, 29], [0, round(ramp[knee]), 29]))
         moves.add(knee - round(ramp[knee]))
     assert moves == set(range(-4, 5))
+
+
+@pytest.mark.parametrize("dim", [13, 39, 40])
+def test_context_of_a_batch_too_large_for_the_caches(dim):
+    records = [np.random.default_rng(n).random((n, dim), np.float32) for n in (1, 2, 7, 3000)]
+    source = st.from_arrays(x=records).transform(x=Context(5, 5))
+    [batch] = st.Reader(source, st.Sequences(4), shuffle=False)
+    assert batch["x"].data.nbytes > 1 << 22
+    for row, frames in zip(batch["x"].data, records, strict=True):
+        near = (np.arange(len(frames))[:, None] + np.arange(-5, 6)).clip(0, len(frames) - 1)
+        assert np.array_equal(row[: len(frames)], frames[near].reshape(len(frames), -1))
+        assert not row[len(frames) :].any()
