@@ -13,10 +13,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn.utils.rnn import pad_sequence
 
 import stoker as st
-from stoker.transforms import Cmvn, Context, Deltas, SpecAugment, Subsample
+from stoker.transforms import Cmvn, Context, Deltas, SpecAugment
 
-BUDGET = 20_000  # Frames of a batch, before any subsampling.
-FACTORS = {"subsample": 3, "low-rate": 6}
+BUDGET = 20_000  # Frames of a batch.
 
 
 def counted(batches):
@@ -31,14 +30,11 @@ def stoker_kaldi(folder, transform):
     steps = {
         "context": lambda: Context(5, 5),
         "cmvn": lambda: Cmvn(variance=True),
-        "cmvn-speaker": lambda: Cmvn(st.read_kaldi(f"{folder}/cmvn.ark"), f"{folder}/utt2spk", variance=True),
         "deltas": Deltas,
-        "subsample": lambda: Subsample(3),
-        "low-rate": lambda: [Context(3, 3), Subsample(6)],
         "spec-augment": SpecAugment,
     }
     source = st.read_kaldi(f"{folder}/fm.scp").transform(data=steps[transform]())
-    reader = st.Reader(source, st.Buckets(max_frames=BUDGET // FACTORS.get(transform, 1)), to="torch")
+    reader = st.Reader(source, st.Buckets(max_frames=BUDGET), to="torch")
     return counted(batch["data"].lengths for batch in reader)
 
 
@@ -51,7 +47,7 @@ def stoker_htk(folder, frames=None):
     return counted(batch["x"].lengths for batch in reader)
 
 
-def kaldi(folder, transform, command, tools):
+def kaldi(folder, command, tools):
     """The output goes through a pipe, as it must to reach a trainer, but is not parsed or batched."""
     halves = [f"{command.replace('FEATS', f'scp:{half}.scp')} | cat > /dev/null" for half in (0, 1)]
     options = {"cwd": folder, "env": {"PATH": f"{tools}:{os.defpath}"}, "stderr": subprocess.DEVNULL}
@@ -59,7 +55,7 @@ def kaldi(folder, transform, command, tools):
     if {process.wait() for process in processes} != {0}:
         raise RuntimeError(f"{command} failed")
     lengths = np.array([int(length) for _, length in columns(f"{folder}/utt2num_frames")])
-    return counted([-(-lengths // FACTORS.get(transform, 1))])
+    return counted([lengths])
 
 
 def extended(x, margin):
@@ -73,20 +69,6 @@ def context(x, margin):
     ]
 
 
-def deltas(x):
-    parts = [extended(x, 4)]
-    for _ in range(2):
-        last = parts[-1]
-        parts.append(0.1 * (last[3:-1] - last[1:-3]) + 0.2 * (last[4:] - last[:-4]))
-    return np.hstack([x, parts[1][2:-2], parts[2]])
-
-
-def cmvn(x):
-    x -= x.mean(0)
-    x *= (np.einsum("ij,ij->j", x, x) / len(x)) ** -0.5
-    return x
-
-
 def spec_augment(x, rng):
     for view, longest in 2 * [(x.T, 13), (x, min(100, len(x) // 10))]:
         width = rng.integers(longest + 1)
@@ -94,25 +76,16 @@ def spec_augment(x, rng):
     return x
 
 
-class KaldiFeatures:
-    def __init__(self, folder, transform):
+class MaskedFeatures:
+    def __init__(self, folder):
         self.places = [place.rsplit(":", 1) for _, place in columns(f"{folder}/fm.scp")]
         self.lengths = [int(length) for _, length in columns(f"{folder}/utt2num_frames")]
-        mean, scale, rng = np.full(40, 0.01, "f4"), np.full(40, 0.95, "f4"), np.random.default_rng(0)
-        self.function = {
-            "context": lambda x: context(x, 5),
-            "cmvn": cmvn,
-            "cmvn-speaker": lambda x: np.multiply(np.subtract(x, mean, x), scale, x),
-            "deltas": deltas,
-            "subsample": lambda x: x[::3],
-            "low-rate": lambda x: context(x, 3)[::6],
-            "spec-augment": lambda x: spec_augment(x, rng),
-        }[transform]
+        self.rng = np.random.default_rng(0)
 
     def __getitem__(self, i):
         path, offset = self.places[i]
         x = np.fromfile(path, "f4", self.lengths[i] * 40, offset=int(offset) + 15).reshape(-1, 40)
-        return (torch.from_numpy(self.function(x)),)
+        return (torch.from_numpy(spec_augment(x, self.rng)),)
 
 
 class HtkFeatures:
@@ -153,8 +126,8 @@ def epoch(data, workers):
     return counted(batch[-1] for batch in loader)
 
 
-def dataloader_kaldi(folder, transform, workers):
-    return epoch(KaldiFeatures(folder, transform), workers)
+def dataloader_masks(folder, workers):
+    return epoch(MaskedFeatures(folder), workers)
 
 
 def dataloader_htk(folder, workers, frames=None):

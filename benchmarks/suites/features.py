@@ -13,12 +13,7 @@ STATES = 4000
 PIPES = {
     "context": "splice-feats --left-context=5 --right-context=5 FEATS ark:-",
     "cmvn": "compute-cmvn-stats FEATS ark:- | apply-cmvn --norm-vars ark,s,cs:- FEATS ark:-",
-    "cmvn-speaker": "apply-cmvn --norm-vars --utt2spk=ark:utt2spk ark:cmvn.ark FEATS ark:-",
     "deltas": "add-deltas FEATS ark:-",
-    "subsample": "subsample-feats --n=3 FEATS ark:-",
-    "low-rate": "splice-feats --left-context=3 --right-context=3 FEATS ark:- | "
-    "subsample-feats --n=6 ark:- ark:-",
-    "spec-augment": None,
 }
 
 
@@ -27,13 +22,6 @@ def make_kaldi(lengths, folder):
     lines = (folder / "fm.scp").read_text().splitlines(keepends=True)
     for half in (0, 1):
         (folder / f"{half}.scp").write_text("".join(lines[half::2]))
-    speakers = {line.split()[0]: line.split("-")[0] for line in lines}
-    (folder / "utt2spk").write_text("".join(f"{key} {speaker}\n" for key, speaker in speakers.items()))
-    stats = np.array([[*[10.0] * 40, 1000], [*[1100.0] * 40, 0]])
-    matrix = b" \0BDM " + struct.pack("<BiBi", 4, 2, 4, 41) + stats.tobytes()
-    (folder / "cmvn.ark").write_bytes(
-        b"".join(name.encode() + matrix for name in sorted({*speakers.values()}))
-    )
 
 
 def make_htk(lengths, dim, folder):
@@ -64,33 +52,35 @@ def jobs(work):
         "htk-long": partial(make_htk, read_speech(rng, 2000), 40),
     }
 
-    def job(name, title, corpus, functions, pipe=None, **options):
+    def call(function, corpus, **options):
         tiny = corpus.partition("-")[0] + "-tiny"
+        return Call("features.py", function, *({**options, "folder": work / each} for each in (corpus, tiny)))
 
-        def call(function, **own):
-            calls = ({**options, **own, "folder": work / each} for each in (corpus, tiny))
-            return Call("features.py", function, *calls)
-
+    def job(name, title, corpus, ours, peers):
         def prepare():
-            for each in (tiny, corpus):
+            for each in (corpus.partition("-")[0] + "-tiny", corpus):
                 once(work / each, corpora[each])
 
-        ours, theirs = functions
-        workers = (0,) if options.get("frames") or corpus == tiny else (0, 2)
-        others = {f"DataLoader, NumPy, {n} workers": call(theirs, workers=n) for n in workers}
-        if pipe:
-            others["Kaldi, 2 pipes, no batches"] = call("kaldi", command=pipe, tools=KALDI)
         inputs = [work / corpus / name for name in ("fm.ark", "files", "labels.mlf")]
-        return Job(name, title, call(ours), others, 2, prepare, inputs)
+        return Job(name, title, ours, peers, 2, prepare, inputs)
 
-    functions = "stoker_kaldi", "dataloader_kaldi"
-    for name, pipe in PIPES.items():
+    peers = {
+        name: {"Kaldi, 2 pipes, no batches": call("kaldi", "kaldi", command=pipe, tools=KALDI)}
+        for name, pipe in PIPES.items()
+    }
+    peers["spec-augment"] = {"DataLoader, NumPy, 0 workers": call("dataloader_masks", "kaldi", workers=0)}
+    for name, theirs in peers.items():
         title = f"1,500 utterances of 1,230 x 40 through {name}"
-        yield job(name, title, "kaldi", functions, pipe, transform=name)
+        yield job(name, title, "kaldi", call("stoker_kaldi", "kaldi", transform=name), theirs)
 
-    functions = "stoker_htk", "dataloader_htk"
-    yield job("htk-tiny", "50 HTK files, and their labels", "htk-tiny", functions)
-    yield job("htk-short", "30,000 HTK files of 22 x 13, and their labels", "htk-short", functions)
-    yield job("htk-long", "2,000 HTK files of 1,230 x 40, and their labels", "htk-long", functions)
-    title = "the same as 2.5 M single frames, with context 5 + 5"
-    yield job("htk-frames", title, "htk-long", functions, frames=256)
+    for name, title, corpus, frames, workers in [
+        ("htk-short", "30,000 HTK files of 22 x 13, and their labels", "htk-short", None, 2),
+        ("htk-long", "2,000 HTK files of 1,230 x 40, and their labels", "htk-long", None, 0),
+        ("htk-frames", "the same as 2.5 M single frames, with context 5 + 5", "htk-long", 256, 0),
+    ]:
+        theirs = {
+            f"DataLoader, NumPy, {workers} workers": call(
+                "dataloader_htk", corpus, frames=frames, workers=workers
+            )
+        }
+        yield job(name, title, corpus, call("stoker_htk", corpus, frames=frames), theirs)
