@@ -350,9 +350,6 @@ def tables_of(source: Source, draw: EpochSeed) -> Iterator[Table]:
     return source._tables(draw)
 
 
-blocks_of = tables_of
-
-
 def traits_of(source: Source) -> Traits:
     return source._traits
 
@@ -406,7 +403,7 @@ class Derived(Source):
         self,
         function: Callable[[Table, EpochSeed], Table],
         base: Source,
-        traits: Traits = Traits(Varies.VALUES | Varies.LENGTHS),  # noqa: B008 - frozen
+        traits: Traits,
         *,
         check: Callable[[Iterable[Table]], Iterator[Table]] | None = None,
     ) -> None:

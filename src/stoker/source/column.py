@@ -29,16 +29,18 @@ from stoker.source.places import Need, Places
 T = TypeVar("T")
 
 
-class Memo(dict[Hashable, Any]):
+class Memo:
     """Lives for one fill of all streams, so that columns which share a decoding step can do it once."""
 
-    drew = False  # Whether a user's function has drawn from its `rng`.
+    def __init__(self) -> None:
+        self.drew = False  # Whether a user's function has drawn from its `rng`.
+        self._values: dict[Hashable, Any] = {}
 
     def shared(self, owner: Hashable, make: Callable[[], T]) -> T:
         """Return what `make` returned when `owner` first asked."""
-        if owner not in self:
-            self[owner] = make()
-        value: T = self[owner]
+        if owner not in self._values:
+            self._values[owner] = make()
+        value: T = self._values[owner]
         return value
 
     def first(self, owner: Hashable) -> bool:
@@ -117,16 +119,6 @@ class Column(ABC):
         They may also be the values themselves, borrowed and not to be changed.
         """
         return None
-
-    def held(self, everything: bool) -> "Column":
-        from stoker.source.holding import held
-
-        return held(self, everything=everything)
-
-    def held_bytes(self) -> int:
-        from stoker.source.holding import held_bytes
-
-        return held_bytes(self)
 
     def whole(self, records: Ints, memo: Memo) -> Pieces:
         """Return the pieces that are these records."""

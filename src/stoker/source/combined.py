@@ -10,6 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, ones
+from stoker.source.index_arrays import chained, taken
 from stoker.source.places import Need, Places
 
 
@@ -20,13 +21,13 @@ class Taken(Rearranged):
 
     def __init__(self, base: Column, records: Ints) -> None:
         if isinstance(base, Taken):
-            records = base.records[records]
+            records = taken(base.records, records)
             base = base.base
         self.base, self.records = base, records
         self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
         self.light = base.light
         if base.lengths is None or base.stream.timed:
-            self.lengths = None if base.lengths is None else base.lengths[records]
+            self.lengths = None if base.lengths is None else taken(base.lengths, records)
         else:
             self.lengths = ones(len(records))
 
@@ -51,7 +52,7 @@ class Taken(Rearranged):
 
     def rates(self) -> Array | None:
         rates = self.base.rates()
-        return None if rates is None else rates[self.records]
+        return None if rates is None else taken(rates, self.records)
 
     def undecoded(self) -> Column | None:
         undecoded = self.base.undecoded()
@@ -76,7 +77,7 @@ class Chained(Column):
             rate=streams[0].rate if len({stream.rate for stream in streams}) == 1 else None,
         )
         lengths = [part.lengths for part in parts if part.lengths is not None]
-        self.lengths = np.concatenate(lengths) if len(lengths) == len(parts) else None
+        self.lengths = chained(lengths) if len(lengths) == len(parts) else None
         self.exact = all(part.exact for part in parts)
         self.sliceable = all(part.sliceable for part in parts)
         self.light = all(part.light for part in parts)
@@ -123,7 +124,7 @@ class Chained(Column):
 
     def rates(self) -> Array | None:
         rates = [rates for part in self.parts if (rates := part.rates()) is not None]
-        return np.concatenate(rates) if len(rates) == len(self.parts) else None
+        return chained(rates) if len(rates) == len(self.parts) else None
 
     def undecoded(self) -> Column | None:
         parts = [undecoded for part in self.parts if (undecoded := part.undecoded())]

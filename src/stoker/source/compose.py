@@ -1,18 +1,18 @@
 """`join` and `concat`."""
 
 import copy
-import functools
 import itertools
 import logging
 import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial, reduce
 from typing import Literal
 
 import numpy as np
 
-from stoker.core.arrays import Ints, first_true
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
@@ -20,6 +20,7 @@ from stoker.source.base import Source, bounding_table, check_source, table_of, t
 from stoker.source.column import Column
 from stoker.source.combined import Broadcast
 from stoker.source.filtering import MOST_LOST
+from stoker.source.index_arrays import arrays_of, derived, repeats_in, taken
 from stoker.source.table import Table, chain, check_class_names
 from stoker.source.traits import Varies
 
@@ -65,7 +66,7 @@ class Composed(Source):
         for part in parts:
             check_source(part)
         self._parts = list(parts)
-        self._traits = functools.reduce(operator.or_, (part._traits for part in parts))
+        self._traits = reduce(operator.or_, (part._traits for part in parts))
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 
     def _inputs(self) -> list[Source]:
@@ -157,21 +158,21 @@ class Joined(Composed):
         ids = [table.ids for table in tables]
         if self._matched is None or any(a is not b for a, b in zip(ids, self._matched[0], strict=True)):
             self._matched = ids, self._match(tables, check=self._matched is None)
-        taken = [
+        parts = [
             table if records is None else table.take(records, None if i else "no partner")
             for i, (table, records) in enumerate(zip(tables, self._matched[1], strict=True))
         ]
         joined = replace(
-            taken[0],
-            columns={name: column for table in taken for name, column in table.columns.items()},
-            groups=next((table.groups for table in taken if table.groups is not None), None),
-            corpus=next((table.corpus for table in taken if table.corpus is not None), None),
-            weights=next((table.weights for table in taken if table.weights is not None), None),
-            salts=next((table.salts for table in taken if table.salts is not None), None),
-            copies=next((table.copies for table in taken if table.copies is not None), None),
-            faults={record: error for table in reversed(taken) for record, error in table.faults.items()},
-            cut=any(table.cut for table in taken),
-            steps=max(table.steps for table in taken),
+            parts[0],
+            columns={name: column for table in parts for name, column in table.columns.items()},
+            groups=next((table.groups for table in parts if table.groups is not None), None),
+            corpus=next((table.corpus for table in parts if table.corpus is not None), None),
+            weights=next((table.weights for table in parts if table.weights is not None), None),
+            salts=next((table.salts for table in parts if table.salts is not None), None),
+            copies=next((table.copies for table in parts if table.copies is not None), None),
+            faults={record: error for table in reversed(parts) for record, error in table.faults.items()},
+            cut=any(table.cut for table in parts),
+            steps=max(table.steps for table in parts),
         )
         spread = {name: self._over_frames(joined, name) for name in self._broadcast}
         return replace(joined, columns={**joined.columns, **spread})
@@ -179,7 +180,11 @@ class Joined(Composed):
     def _match(self, tables: Sequence[Table], *, check: bool) -> list[Ints | None]:
         """Return the records to take from each table, or `None` for all as they are."""
         first, labels = tables[0], [", ".join(map(repr, table.columns)) for table in tables]
-        found = [table.ids.find(first.ids) for table in tables[1:]]
+        if all(_same_ids(first.ids, table.ids) for table in tables[1:]):
+            return [None] * len(tables)
+        found = [
+            derived("found", arrays_of(t.ids, first.ids), partial(t.ids.find, first.ids)) for t in tables[1:]
+        ]
         keep = np.ones(len(first), bool)
         reports = []
         for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
@@ -188,7 +193,7 @@ class Joined(Composed):
             keep &= positions >= 0
             if len(lost := np.flatnonzero(positions < 0)):
                 unused = np.ones(len(table), bool)
-                unused[positions[positions >= 0]] = False
+                unused[positions] = False
                 others = table.ids.take(np.flatnonzero(unused)[:3]) or table.ids[:3]
                 reports.append(
                     f"{label} lacks {len(lost):,}, such as {first.ids.take(lost[:3])}, and has {others}"
@@ -200,12 +205,8 @@ class Joined(Composed):
                 advice = " or pass missing='drop'" if keep.any() else ""
                 raise StokerError(f"{message} Check that the ids are spelt alike{advice}.")
             log.warning("%s They are left out.", message)
-        everything = np.arange(len(first))
-        picks = [positions[keep] for positions in (everything, *found)]
-        return [
-            None if len(table) == len(first) and np.array_equal(records, everything) else records
-            for table, records in zip(tables, picks, strict=True)
-        ]
+        kept = None if keep.all() else derived("with partners", found, partial(np.flatnonzero, keep))
+        return [kept, *(positions if kept is None else taken(positions, kept) for positions in found)]
 
     def _over_frames(self, table: Table, name: str) -> Column:
         column = table.column(name)
@@ -228,17 +229,26 @@ class Joined(Composed):
         return Broadcast(column, lengths, others[by].stream.rate)
 
 
+def _same_ids(ids: Strings, others: Strings) -> bool:
+    """Tell whether the records of two tables are partners as they stand."""
+
+    def compare() -> Array:
+        return np.array([all(map(np.array_equal, ids.pack(), others.pack())) and not len(repeats_in(others))])
+
+    return len(ids) == len(others) and bool(derived("same ids", arrays_of(ids, others), compare)[0])
+
+
 def _check_unambiguous(first: Table, partner: Table, positions: Ints, label: str, partner_label: str) -> None:
-    repeats = partner.ids.take(partner.ids.repeats())
-    if (i := first_true(first.ids.find(repeats) >= 0)) is not None:
+    repeats = partner.ids.take(repeats_in(partner.ids))
+    if len(repeats) and (i := first_true(first.ids.find(repeats) >= 0)) is not None:
         raise StokerError(
             f"{partner_label} has the id {repeats[i]!r} more than once, so it is unclear which record is the "
             "partner. Remove one of them."
         )
-    matched = positions[positions >= 0]
-    if (i := first_true(np.bincount(matched) > 1)) is not None:
+    again = repeats_in(first.ids)
+    if (i := first_true(positions[again] >= 0)) is not None:
         raise StokerError(
-            f"{label} has the id {partner.ids[i]!r} more than once, and all of them would get the same record of "
+            f"{label} has the id {first.ids[again[i]]!r} more than once, and all of them would get the same record of "
             f"{partner_label}. Join each source to its own partner before concat or mix, or make the ids differ."
         )
 

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.io.lines import decode_text
 from stoker.source.fields import labels_of, python_values, readable
+from stoker.source.index_arrays import derived
 from stoker.source.portions import portions_of
 from stoker.source.table import Table
 from stoker.source.traits import Varies
@@ -66,9 +68,12 @@ class _Choice(ABC):
     def _kept(self, table: Table) -> Array:
         """Tell for each record whether it stays."""
 
+    def _records(self, table: Table) -> Ints:
+        return np.flatnonzero(self._kept(table))
+
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if (last := self._last) is None or last[0] is not table.ids or self.varies:
-            last = self._last = table.ids, np.flatnonzero(self._kept(table))
+            last = self._last = table.ids, self._records(table)
         return table if len(last[1]) == len(table) else table.take(last[1], self.reason)
 
 
@@ -102,6 +107,17 @@ class Filter(_Choice):
         return super().__call__(
             self._clipped(table) if draw.bounding and self.random_lengths else table, draw
         )
+
+    def _records(self, table: Table) -> Ints:
+        if self.ids is not None or self.where or not self.limits:
+            return super()._records(table)
+        name, lengths = table.frames(self.by)
+        column, label = (
+            table.columns[name],
+            f"filter {self.limits} {sorted(table.faults)} {table.streams[name].rate}",
+        )
+        rates = [] if column.stream.rate or (own := column.rates()) is None else [own]
+        return derived(label, [lengths, *rates], partial(super()._records, table))
 
     def _kept(self, table: Table) -> Array:
         keep = np.ones(len(table), bool)

@@ -7,6 +7,7 @@ import numpy as np
 
 from stoker.core.arrays import Hashes, Ints, runs
 from stoker.core.seeds import EpochSeed, hashed
+from stoker.source.index_arrays import repeats_in
 from stoker.source.table import Table
 
 _MOST_REMEMBERED = 1 << 23  # Ids of a sequential pass, at 8 bytes each.
@@ -22,7 +23,7 @@ def keys_of(table: Table, key: np.uint64, records: Ints | None = None) -> Hashes
 
 def with_own_keys(table: Table, draw: EpochSeed) -> Table:
     """Return the table with a key of its own for each record. The first with each id keeps the one it has."""
-    if draw.shared_keys or not len(table.ids.repeats()):
+    if draw.shared_keys or not len(repeats_in(table.ids)):
         return table
     keys = keys_of(table, np.uint64(0))
     order = np.argsort(keys, kind="stable")

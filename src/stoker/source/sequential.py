@@ -15,7 +15,6 @@ from stoker.source.traits import Reads, Traits
 from stoker.source.values import as_array, as_record, owned
 
 TABLE_BYTES = 1 << 23
-BLOCK_BYTES = TABLE_BYTES
 _TABLE_RECORDS = 256
 
 

@@ -14,6 +14,7 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.column import Column, Memo, RecordError
 from stoker.source.combined import Chained, Taken
+from stoker.source.index_arrays import chained_strings, taken_strings
 
 T = TypeVar("T")
 
@@ -94,7 +95,7 @@ class Table:
         lost = Counter({reason: len(self) - len(records)} if reason else {})
         return replace(
             self,
-            ids=self.ids.take(records),
+            ids=taken_strings(self.ids, records),
             columns={name: Taken(column, records) for name, column in self.columns.items()},
             groups=None if self.groups is None else self.groups[records],
             corpus=None if self.corpus is None else self.corpus.take(records),
@@ -170,7 +171,7 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     if any(table.corpus is not None for table in tables):
         corpus = Strings.concat([t.corpus or blank.take(np.zeros(len(t), np.int64)) for t in tables])
     return Table(
-        Strings.concat([table.ids for table in tables]),
+        chained_strings([table.ids for table in tables]),
         {name: Chained([table.columns[name] for table in tables], sizes) for name in tables[0].columns},
         groups=joined([table.groups for table in tables], np.int64(0)),
         corpus=corpus,

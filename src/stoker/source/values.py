@@ -83,7 +83,7 @@ class FieldColumn(RecordColumn):
         return owned(self.lend(records, memo))
 
     def lend(self, records: Ints, memo: Memo) -> list[Any]:
-        made, values = memo.setdefault(id(self.read), {}), []
+        made, values = memo.shared(id(self.read), dict[int, Mapping[str, Any]]), []
         for record in records.tolist():
             if record not in made:
                 made[record] = self.read(record, memo)
@@ -93,7 +93,7 @@ class FieldColumn(RecordColumn):
         return values
 
     def warm(self, records: Ints, memo: Memo) -> None:
-        if memo.setdefault((id(self.read), "warm"), self) is self:
+        if memo.first((id(self.read), "warm")):
             for column in self.inputs.values():
                 column.warm(records, memo)
 
