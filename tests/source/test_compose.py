@@ -330,7 +330,7 @@ def test_a_second_process_maps_what_composition_made_of_large_indexes(tmp_path, 
     check(2)
     check(3)
     for method in ("find", "repeats", "concat"):
-        monkeypatch.setattr(Strings, method, None)
+        monkeypatch.setattr(Strings, method, lambda *_: pytest.fail("it was worked out again"))
     check(2)
 
 

@@ -192,8 +192,8 @@ class Joined(Composed):
                 _check_unambiguous(first, table, positions, labels[0], label)
             keep &= positions >= 0
             if len(lost := np.flatnonzero(positions < 0)):
-                unused = np.ones(len(table), bool)
-                unused[positions] = False
+                unused = np.ones(len(table) + 1, bool)
+                unused[positions] = unused[-1] = False  # That is where -1 leads.
                 others = table.ids.take(np.flatnonzero(unused)[:3]) or table.ids[:3]
                 reports.append(
                     f"{label} lacks {len(lost):,}, such as {first.ids.take(lost[:3])}, and has {others}"
