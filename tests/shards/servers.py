@@ -24,12 +24,13 @@ class Server(ThreadingHTTPServer):
     length = True  # Whether the size of a whole file is announced.
     validator = "ETag"
     upstream = None  # The port of another server on loopback, whose answers are passed on.
+    route = staticmethod(lambda path: path)  # Gives the path of the file to send, or JSON as bytes.
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = Path(folder), f"http://127.0.0.1:{self.server_port}"
         self.requests = []  # The path and the headers of each.
-        self.mishaps = []  # For the next requests: "drop", "cut", "hang", a status, or a URL to redirect to.
+        self.mishaps = []  # For the next requests: "drop", "cut", "hang", a status (with headers), or a URL.
         self.waiting = self.most_waiting = 0
         self.lock = threading.Lock()
 
@@ -56,14 +57,15 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.waiting -= 1
         self.close_connection |= mishap in ("drop", "cut", "hang")
-        if isinstance(mishap, int):
-            self.start(mishap, {"Content-Length": 0})
+        if isinstance(mishap, int | tuple):
+            status, headers = mishap if isinstance(mishap, tuple) else (mishap, {})
+            self.start(status, {**headers, "Content-Length": 0})
         elif mishap and "://" in mishap:
             self.start(302, {"Location": mishap, "Content-Length": 0})
         elif mishap in (None, "cut"):
             (self.pass_on if server.upstream else self.send_file)(2 if mishap else 1)
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def start(self, status, headers):
         self.send_response_only(status)
@@ -73,7 +75,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def pass_on(self, share):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
-        connection.request(self.command, self.path, headers=dict(self.headers))
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        connection.request(self.command, self.path, sent, dict(self.headers))
         response = connection.getresponse()
         body = response.read()
         connection.close()
@@ -82,9 +85,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, share):
         server = self.server
-        path = server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        if isinstance(routed := server.route(self.path), bytes):
+            self.start(200, {"Content-Type": "application/json", "Content-Length": len(routed)})
+            self.wfile.write(routed)
+            return
+        path = server.folder / unquote(urlsplit(routed).path).lstrip("/")
         if path.is_dir():
-            page = "".join(f'<a href="{quote(entry.name)}{"/" * entry.is_dir()}">.</a>' for entry in path.iterdir()).encode()
+            page = "".join(
+                f'<a href="{quote(entry.name)}{"/" * entry.is_dir()}">.</a>' for entry in path.iterdir()
+            ).encode()
             self.start(200, {"Content-Type": "text/html", "Content-Length": len(page)})
             self.wfile.write(page if self.command == "GET" else b"")
             return

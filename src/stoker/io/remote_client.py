@@ -6,11 +6,13 @@ import logging
 import math
 import os
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -18,19 +20,16 @@ from stoker.core import urls
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.threads import is_abandoned
-from stoker.io.remote_clouds import S3, Google, Hub
 from stoker.io.remote_stores import (
     FORBIDDEN,
     MISSING,
     MOST_REQUESTS,
     BusyError,
     ChangedError,
-    Generic,
     RefusedError,
     Sink,
     Stamp,
     Store,
-    Web,
 )
 
 with needs_extra("remote"):
@@ -43,14 +42,12 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0
 _QUICK_RETRIES = 6  # For a server that has not yet answered, whose name may be misspelt.
 _LOG_SECONDS = 60  # Between two lines about one server.
-_STORES: dict[str, type[Store]] = {
-    "http": Web,
-    "https": Web,
-    "s3": S3,
-    "s3a": S3,
-    "gs": Google,
-    "gcs": Google,
-    "hf": Hub,
+_GENERIC = "stoker.io.remote_stores:Generic"
+_STORES = {
+    "https?://": "stoker.io.remote_stores:Web",
+    "s3a?://": "stoker.io.remote_s3:S3",
+    "gc?s://": "stoker.io.remote_clouds:Google",
+    "hf://(?!buckets/)": "stoker.io.remote_clouds:Hub",
 }
 _ALIASES = (("http", "https"), ("s3", "s3a"), ("gs", "gcs"))
 _CREDENTIALS = ("auth", "cookies", "get_client", "headers", "middlewares", "params")
@@ -152,11 +149,13 @@ class Client:
 
     def _store(self, url: str) -> Store:
         stores, protocol = _process().stores, urls.protocol(url)
-        kind = Generic if url.startswith("hf://buckets/") else _STORES.get(protocol, Generic)
-        # The others take their host, user and password from the URL.
-        key = (self._key, kind, url.split("/")[:3][-1] if kind is Generic else "", protocol)
+        kind = next(
+            (kind for start, kind in _STORES.items() if re.match(start, url, re.IGNORECASE)), _GENERIC
+        )
+        # A generic store takes its host, user and password from the URL.
+        key = (self._key, kind, protocol, url.split("/")[2] if kind == _GENERIC else None)
         if key not in stores:
-            stores[key] = kind(url, self._options_for(protocol), self._timeout)
+            stores[key] = resolve_name(kind)(url, self._options_for(protocol), self._timeout)
         return stores[key]
 
     def stamps(self, names: Sequence[str], *, named_by: Iterable[str] | None = None) -> list[Stamp]:
@@ -200,14 +199,11 @@ class Client:
 
     def put(self, url: str, data: bytes) -> None:
         """Store an object, which appears whole."""
-        advice = "Save the index in a local copy of the folder, and upload it."
-        if urls.protocol(url) in urls.WEB:
-            raise StokerError(f"cannot write {urls.redact(url)} to a web server. {advice}")
-        try:
-            system, path = fsspec.core.url_to_fs(url, **self._options_for(urls.protocol(url)))
-            system.pipe_file(path, data)
-        except (OSError, NotImplementedError) as error:
-            raise StokerError(urls.redact(f"cannot write {url}: {error}. {advice}")) from None
+        if urls.protocol(url) not in urls.WEB:
+            with suppress(FileNotFoundError, PermissionError):
+                run_all([partial(self._attempt, url, lambda store: store.call("pipe_file", url, value=data))])
+                return
+        raise StokerError(f"cannot write {urls.redact(url)}. Save the index in a local copy, and upload it.")
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
         """Give `sink` all the bytes from `start` to `stop`, in order. A dropped connection loses none."""
@@ -240,7 +236,7 @@ class Client:
         self, url: str, request: Callable[[Store], Awaitable[T]], *, answered: bool = False
     ) -> T:
         """Return the result of the request. A failing network is no `FormatError`: it skips no records."""
-        process, origin, began, failures = _process(), urls.origin(url), time.monotonic(), 0
+        process, origin, began, failures = _process(), urls.origin(url), math.inf, 0
         while True:
             asked = 0.0
             try:
@@ -260,6 +256,7 @@ class Client:
                 if isinstance(error, BusyError):
                     answered, asked = True, error.seconds
             failures, now = failures + 1, time.monotonic()
+            began = min(began, now)
             most = self._retries if self._retries is not None else math.inf if answered else _QUICK_RETRIES
             if failures > most or now + asked - began > self._patience:
                 problem = f"{failures} attempts failed, the last with: {problem}. Check the network."

@@ -1,4 +1,4 @@
-"""S3, Google Cloud Storage and the Hugging Face Hub: one request for each range, bound to one version of the file.
+"""Google Cloud Storage and the Hugging Face Hub: one request for each range, bound to one version of the file.
 
 Their libraries find the credentials and list folders. Their own reads would not do: they hide which version
 they have read, read ahead by megabytes or list the bucket first, and retry by rules of their own.
@@ -9,114 +9,41 @@ import json
 import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from stoker.core import urls
 from stoker.core.extras import needs_extra
 from stoker.io.remote_stores import (
-    MOST_REQUESTS,
     UNKNOWN_TIME,
-    BusyError,
     ChangedError,
     Generic,
     RefusedError,
     Sink,
     Stamp,
-    Store,
     Web,
-    failure_of,
     version_of,
 )
 
 
-class S3(Store):
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        with needs_extra("remote"):
-            import s3fs
-
-        config = {
-            "max_pool_connections": MOST_REQUESTS,
-            "connect_timeout": timeout,
-            "read_timeout": timeout,
-            "retries": {"total_max_attempts": 1},  # Those of three layers would multiply.
-            **(options.get("config_kwargs") or {}),
-        }
-        options = {**options, "config_kwargs": config, "use_listings_cache": False}
-        self._system = s3fs.S3FileSystem(asynchronous=True, skip_instance_cache=True, **options)
-        self._system.retries = 1
-
-    async def call(self, method: str, url: str, **more: Any) -> Any:
-        try:
-            return await getattr(self._system, f"_{method}")(url, **more)  # fsspec's names for coroutines.
-        except Exception as error:
-            raise _s3_failure(error.__cause__ or error) or error from None
-
-    async def close(self) -> None:
-        await (await self._system.set_session()).close()
-
-    async def _request(self, method: str, url: str, **more: str) -> Any:
-        bucket, key, version = self._system.split_path(url)
-        if not key:
-            raise FileNotFoundError
-        try:
-            await self._system.set_session()
-            client = await self._system.get_s3(bucket)
-            known = client.meta.service_model.operation_model("HeadObject").input_shape.members
-            given = {**self._system.s3_additional_kwargs, **self._system.req_kw, "VersionId": version}
-            more |= {name: value for name, value in given.items() if value and name in known}
-            return await getattr(client, method)(Bucket=bucket, Key=key, **more)
-        except Exception as error:
-            raise _s3_failure(error) or error from None
-
-    async def stamp(self, url: str) -> Stamp:
-        head = await self._request("head_object", url)
-        return Stamp(
-            head["ContentLength"], version_of(head.get("ETag")), 0 if "ETag" in head else UNKNOWN_TIME
-        )
-
-    async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
-        response = await self._request("get_object", url, Range=f"bytes={start}-{stop - 1}")
-        try:
-            if version_of(response.get("ETag")) != stamp.version:
-                raise ChangedError
-            if response["ContentLength"] != stop - start:
-                raise RefusedError("the server sends other bytes than those asked for")
-            while block := await response["Body"].read(1 << 20):
-                sink(block)
-        finally:
-            response["Body"].close()
-
-
-def _s3_failure(error: BaseException) -> Exception | None:
-    from botocore import exceptions
-
-    if isinstance(
-        error, exceptions.NoCredentialsError | exceptions.ParamValidationError | exceptions.ProfileNotFound
-    ):
-        return RefusedError(str(error))
-    if not isinstance(error, exceptions.ClientError):
-        return None
-    code, about = error.response.get("Error", {}).get("Code", ""), error.response["ResponseMetadata"]
-    status = {"RequestTimeout": 408, "ExpiredToken": 403, "InvalidToken": 403}.get(
-        code, about["HTTPStatusCode"]
-    )
-    return failure_of(status, about["HTTPHeaders"], code)
-
-
-class _WebService(Generic):
+class WebService(Generic):
     """A store whose files have web addresses."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         super().__init__(url, options, timeout)
-        self._web = Web(
-            url, {"client_kwargs": {"trust_env": True, **options.get("session_kwargs", {})}}, timeout
-        )
+        self._web, self._proxies = Web(url, {}, timeout), getproxies()
+
+    def _request(self, address: str, span: str | None, headers: Mapping[str, str], **options: Any) -> Any:
+        proxy = self._proxies.get(urls.protocol(address))
+        if proxy and not proxy_bypass(urlsplit(address).netloc):
+            options["proxy"] = proxy if urls.is_url(proxy) else f"http://{proxy}"
+        return self._web.request(address, span, headers, **options)
 
     async def close(self) -> None:
         await self._web.close()
 
 
-class Google(_WebService):
+class Google(WebService):
     """An object's version is its generation, which a change of its metadata leaves alone."""
 
     def _connect(self) -> Any:
@@ -124,6 +51,9 @@ class Google(_WebService):
             from gcsfs.core import GCSFileSystem
 
         return GCSFileSystem(**{"use_listings_cache": False, **self._options})
+
+    def _translated(self, error: Exception) -> Exception:
+        return PermissionError() if str(error).startswith("Forbidden") else super()._translated(error)
 
     async def _address(self, url: str, **query: Any) -> tuple[str, dict[str, str]]:
         def address(system: Any) -> tuple[str, dict[str, str]]:
@@ -147,7 +77,7 @@ class Google(_WebService):
 
     async def stamp(self, url: str) -> Stamp:
         address, headers = await self._address(url)
-        async with self._web.request(address, None, headers) as response:
+        async with self._request(address, None, headers) as response:
             about = json.loads(await response.read())
         return Stamp(
             int(about["size"]), int(about.get("generation", 0)), 0 if "generation" in about else UNKNOWN_TIME
@@ -155,7 +85,7 @@ class Google(_WebService):
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
         address, headers = await self._address(url, alt="media", generation=stamp.version)
-        async with self._web.request(address, f"{start}-{stop - 1}", headers) as response:
+        async with self._request(address, f"{start}-{stop - 1}", headers) as response:
             if int(response.headers.get("x-goog-generation", stamp.version)) != stamp.version:
                 raise ChangedError
             await self._web.receive(response, stamp.size, start, stop, sink)
@@ -169,7 +99,7 @@ class _Pinned(NamedTuple):
     headers: dict[str, str]
 
 
-class Hub(_WebService):
+class Hub(WebService):
     """Files are read at the commit at which they were stamped, so a push does not disturb a training."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
@@ -218,7 +148,7 @@ class Hub(_WebService):
         _, address, headers = self._pinned[url, stamp]
         direct = self._direct.get(address)
         try:
-            async with self._web.request(
+            async with self._request(
                 direct or address, f"{start}-{stop - 1}", {} if direct else headers
             ) as response:
                 if urls.origin(str(response.url)) != urls.origin(address):
@@ -228,4 +158,4 @@ class Hub(_WebService):
             if not direct:
                 raise
             self._direct.pop(address, None)
-            raise BusyError(403, "") from None
+            raise OSError("a signed link has expired") from None

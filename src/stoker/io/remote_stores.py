@@ -10,6 +10,7 @@ import hashlib
 import ipaddress
 import re
 import socket
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -188,13 +189,13 @@ class Web(Store):
 
     @asynccontextmanager
     async def request(
-        self, url: str, span: str | None, headers: Mapping[str, str] | None = None
+        self, url: str, span: str | None, headers: Mapping[str, str] | None = None, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Give the response to a GET, if its status is 200, 206 or 416."""
         headers = {**self._system.kwargs.get("headers", {}), **(headers or {}), "Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        options = {**self._system.kwargs, "headers": headers, "auto_decompress": False}
+        options = {**self._system.kwargs, "headers": headers, "auto_decompress": False, **more}
         session = await self._system.set_session()
         try:
             response = await session.get(_as_given(url), **options)
@@ -272,6 +273,7 @@ class Generic(Store):
         self._url, self._exclusive = url, urls.protocol(url) in _SESSION_PROTOCOLS
         self._turns = asyncio.Semaphore(_MOST_SESSIONS if self._exclusive else MOST_REQUESTS // 2)
         self._threads = ThreadPoolExecutor(MOST_REQUESTS, "stoker-remote")
+        self._lock = threading.Lock()
         self._systems: list[Any] = []  # Those that are free for the next call.
         self._home = ""  # What fsspec's paths lack to be URLs.
 
@@ -285,28 +287,37 @@ class Generic(Store):
         return system
 
     def _run(self, work: Callable[[Any], T]) -> T:
-        try:
+        with self._lock:
+            self._systems = self._systems or [self._connect()]
             system = self._systems.pop() if self._exclusive else self._systems[0]
-        except IndexError:
-            system = self._connect()
-            self._systems += [] if self._exclusive else [system]
         result = work(system)
-        self._systems += (
-            [system] if self._exclusive else []
-        )  # After an error, a connection is not used again.
+        if self._exclusive:  # After an error, a connection is not used again.
+            self._systems.append(system)
         return result
 
-    async def with_system(self, work: Callable[[Any], T]) -> T:
-        """Return `work(file system)`, which runs on a thread."""
+    def _translated(self, error: Exception) -> Exception:
+        """Return the error of the library as one of a store's, if it tells of a status."""
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", None) or getattr(error, "code", None)
+        if isinstance(status, int) and status >= 400:
+            return failure_of(status, getattr(response, "headers", {}))
+        if isinstance(error, ftplib.error_perm):
+            return PermissionError() if str(error).startswith("53") else FileNotFoundError()
+        return error
+
+    async def with_system(self, work: Callable[[Any], T], *, long: bool = False) -> T:
+        """Return `work(file system)`, which runs on a thread. Unless it may be `long`, it is given up in time."""
         async with self._turns:
             running = asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
             try:
-                return await asyncio.wait_for(running, 4 * self._timeout)  # Its progress cannot be seen.
+                return await asyncio.wait_for(running, None if long else 4 * self._timeout)
             except Exception as error:
-                raise _translated(error) from None
+                raise self._translated(error) from None
 
     async def call(self, method: str, url: str, **more: Any) -> Any:
-        return await self.with_system(lambda system: getattr(system, method)(url, **more))
+        return await self.with_system(
+            lambda system: getattr(system, method)(url, **more), long=method != "info"
+        )
 
     def _urls(self, url: str, paths: list[str]) -> list[str]:
         with_home = urls.is_url(self._home) and self._home != self._url.rstrip("/")
@@ -335,14 +346,3 @@ class Generic(Store):
 def _cat(url: str, start: int, stop: int, system: Any) -> bytes:
     opens = type(system).cat_file is fsspec.AbstractFileSystem.cat_file and not system.async_impl
     return system.cat_file(url, start, stop, **({"cache_type": "none"} if opens else {}))  # type: ignore[no-any-return]
-
-
-def _translated(error: Exception) -> Exception:
-    """Return the error of a library as one of a store's, if it tells of a status."""
-    response = getattr(error, "response", None)
-    status = getattr(response, "status_code", None) or getattr(error, "code", None)
-    if isinstance(status, int) and status >= 400:
-        return failure_of(status, getattr(response, "headers", {}))
-    if isinstance(error, ftplib.error_perm):
-        return PermissionError() if str(error).startswith("53") else FileNotFoundError()
-    return PermissionError() if str(error).startswith("Forbidden") else error  # As gcsfs words a 403.
