@@ -35,7 +35,7 @@ class _Framing:
             _, _, first, last = editing.times_of(eg[0])
             frame = self.rand.integer(first, last)
         outline, cuts = self._plan(eg[0], frame)
-        return outline and (outline, self.trimmer.cut(eg[1], cuts) if cuts else eg[1])
+        return None if outline is None else (outline, self.trimmer.cut(eg[1], cuts) if cuts else eg[1])
 
     def _make_plan(
         self, outline: Outline, frame: int | str | None

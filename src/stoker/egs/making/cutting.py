@@ -110,7 +110,7 @@ class Cutter:
         return splitter.cut(choices, np.array(picks), np.array(falling), gaps), np.array(frames, np.int64)
 
     def _draw_for_chunks(self, count: int, length: int) -> list[int]:
-        is_chain, frames = not (self.inputs.num_pdfs or self.inputs.end_to_end), []
+        is_chain, frames = not self.inputs.num_pdfs, []
         for _ in range(count if is_chain or self.inputs.ivectors else 0):
             if is_chain:
                 self.rand()  # Kaldi draws one for a check of its own.

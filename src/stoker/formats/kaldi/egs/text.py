@@ -79,8 +79,8 @@ def _print_payload(slot: Slot, payload: Payload) -> Payload:
         return b"rows=%d %s\n" % (rows, printed)
     if not (rows and columns):
         return b" [ ]\n"
-    printed = print_rows(matrices.dense(form, rows, columns, payload), ending=" \n ", exact=False)
-    return b"".join((b" [\n ", printed.data.data[:-2], b"]\n"))
+    lines = print_rows(matrices.dense(form, rows, columns, payload), ending=" \n ", exact=False)
+    return b"".join((b" [\n ", lines.data.data[:-2], b"]\n"))
 
 
 def _spell(item: Item) -> bytes:

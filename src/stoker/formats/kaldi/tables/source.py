@@ -95,7 +95,9 @@ def read_places(places: Strings, ids: Strings, inputs: Files) -> Table:
         block = ScriptBlock(0, ids, numbers, split.offsets, split.ranges)
         return index_listed(paths, [block], c.MATRIX, permissive=False)
 
-    content = [hashlib.sha256(array).hexdigest() for strings in (places, ids) for array in strings.pack()]
+    content = [
+        hashlib.sha256(array.data).hexdigest() for strings in (places, ids) for array in strings.pack()
+    ]
     return Reading("matrix").table(cached_index(("kaldi places", *content), inputs, index))
 
 
