@@ -10,7 +10,7 @@ from hypothesis import strategies as some
 import stoker as st
 from stoker.source.base import files_of, table_of
 from stoker.source.column import Memo, Pieces
-from stoker.source.holding import held
+from stoker.source.holding import held, held_bytes
 from stoker.transforms import Cmvn, Context, Deltas, SlidingCmvn, SpecAugment, Subsample
 from tests.htk.writers import write_htk
 
@@ -309,7 +309,7 @@ def test_context_holds_and_reads_only_plain_frames():
     column.base.fill = lambda pieces, *rest: (asked.append(pieces), fill(pieces, *rest))
     column.gather(Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), Memo()))
     assert [(p.starts.tolist(), p.counts.tolist()) for p in asked] == [([95, 493], [30, 7])]
-    assert column.held_bytes() == 4 * DIM
+    assert held_bytes(column) == 4 * DIM
 
 
 KALDI = {
