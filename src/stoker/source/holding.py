@@ -171,7 +171,7 @@ class _HeldValues(_Held):
         values, used = [], set()
         for record in records.tolist():
             if record not in fresh:
-                values.append(pickle.loads(self.shelf.view(record)))
+                values.append(pickle.loads(self.shelf.read(record)))
             else:
                 values.append(copy.deepcopy(fresh[record]) if record in used else fresh[record])
                 used.add(record)

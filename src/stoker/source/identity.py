@@ -45,7 +45,7 @@ class Identity:
             return [self.of((value.dtype, value.shape)), as_bytes(_sample(value)).data]
         if isinstance(value, bytes):
             return [value]
-        if type(value) in (list, tuple):
+        if isinstance(value, tuple) or type(value) is list:  # A cached index has lists for its tuples.
             return map(self.of, value)
         if type(value) is dict:
             return map(self.of, list(value.items()))

@@ -55,10 +55,9 @@ class Shelf(ABC):
         """Copy `sizes` bytes from `offsets` of records that are present to the byte positions `at` of `out`."""
         memory.copy_from(self._starts[records] + (offsets + self._origin), sizes, out, at)
 
-    def view(self, record: int) -> Any:
-        """Return the bytes of a record that is present. They last as long as the shelf."""
-        address = self._origin + int(self._starts[record])
-        return (ctypes.c_char * int(self._sizes[record])).from_address(address)
+    @abstractmethod
+    def read(self, record: int) -> bytes | memoryview:
+        """Return the bytes of a record that is present."""
 
 
 class PrivateShelf(Shelf):
@@ -77,6 +76,9 @@ class PrivateShelf(Shelf):
         self._arrays.append(data)
         self._sizes[records] = np.diff(bounds)
         self._starts[records] = data.ctypes.data + bounds[:-1]
+
+    def read(self, record: int) -> bytes:
+        return ctypes.string_at(int(self._starts[record]), int(self._sizes[record]))
 
 
 class SharedMemory:
@@ -150,6 +152,10 @@ class SharedShelf(Shelf):
         memory.copy_from(data.ctypes.data + bounds[new], sizes[new], self._shared.bytes, places)
         with self._shared.locked():  # It also keeps the processor from showing the start before the bytes.
             self._starts[records[new]] = places
+
+    def read(self, record: int) -> memoryview:
+        start = self._starts.item(record)
+        return self._shared.bytes.data[start : start + self._sizes.item(record)]
 
 
 def _open_shared(owner: object, name: str, size: int) -> int:
