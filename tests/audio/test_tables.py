@@ -1,0 +1,284 @@
+"""Lists with a row for each record, tarred sets, folders, and Shar that we write."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal, assert_equal
+
+import stoker as st
+from stoker.source.base import files_of
+from tests.audio.making import jsonl, rows, write
+from tests.audio.test_containers import signal, write_with_av
+from tests.shards.servers import serving
+from tests.shards.tars import tar
+
+
+@pytest.fixture(autouse=True)
+def inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def clips(tmp_path):
+    return {name: write(tmp_path / f"data/clips/{name}.flac", 8000, seed=i) for i, name in enumerate("abc")}
+
+
+def read(content, name="data/list.csv", **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return st.read_audio(name, **options)
+
+
+def column(source, name):
+    return [np.asarray(record[name]).item() for record in source]
+
+
+def test_common_voice(clips):
+    sentences = ['"It never closes', 'she said, "no".', '"Quoted"']
+    lines = ["client_id\tpath\tsentence\tup_votes\tage\tlocale"]
+    lines += [
+        f"007\t{name}.flac\t{text}\t{i}\t\ten"
+        for i, (name, text) in enumerate(zip(clips, sentences, strict=True))
+    ]
+    source = read("\n".join(lines), "data/validated.TSV")
+    assert_equal(rows(st.Reader(source, st.Sequences(2))), clips)
+    assert column(source, "text") == sentences
+    assert (column(source, "speaker"), column(source, "language")) == (["007"] * 3, ["en"] * 3)
+    assert source.filter(where=lambda record: record["up_votes"] > 0).ids == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'path,text,snr\na.flac,"één, twee",1.5\nb.flac,"""x""",2\n',
+        '\ufeffpath;text;snr\r\n;;\r\na.flac;één, twee;1,5\r\n\r\nb.flac;"""x""";2',
+        'sep=;\nMy corpus;;\n\nPath;Text;snr;\na.flac;één, twee;1,5;\nb.flac;"""x""";2;\n;;;\n',
+        'Title, with a comma\npath\ttext\tsnr\ra.flac\t"één, twee"\t1.5\rb.flac\t"""x"""\t2\r',
+        '"path", "text", "snr"\n"a.flac", "één, twee", 1.5\n b.flac , """x""", 2 \n',
+    ],
+    ids=range(5),
+)
+def test_a_list_as_spreadsheets_save_it(clips, content):
+    expected = [
+        {"audio": clips["a"], "text": "één, twee", "snr": 1.5},
+        {"audio": clips["b"], "text": '"x"', "snr": 2},
+    ]
+    assert_equal(list(read(content)), expected)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"path,text\na.flac,caf\xe9\n", "line 2.*UTF-8"),
+        ("path,text\na.flac,x\n".encode("utf-16"), "UTF-16"),
+        ('path,text\na.flac,"open\nb.flac,"x" y\n', "line 2.*quote"),
+        ("path,text\n\na.flac,one, two\n", "line 3.*2 cells.*found 3"),
+        ("a.flac,one\n", "header.*columns="),
+        ("path,text,text\n", "two columns"),
+        ("path,text\n", "empty"),
+        ("path,text\n,one\n", "line 2.*'path'"),
+        ("wav,start,stop\na.flac,9,1\n", "line 2.*from 9 to 1"),
+        ("wav,start,stop\na.flac,0,end\n", "line 2.*number for 'stop'"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_list_names_the_cause(clips, content, message):
+    with pytest.raises(st.FormatError, match=message):
+        read(content)
+
+
+def test_named_columns(clips):
+    content = "clip,said,from,to,who\nb.flac,123,0.25,0.5,x\n"
+    names = {"audio": "clip", "text": "said", "start": "from", "end": "to", "speaker": "who"}
+    source = read(content, columns=names, fields=["text", "speaker"])
+    assert_equal(list(source), [{"audio": clips["b"][2000:4000], "text": "123", "speaker": "x"}])
+    with pytest.raises(st.FormatError, match="no column 'sad'"):
+        read(content, columns=names | {"text": "sad"})
+
+
+SPEECHBRAIN_CSV = "ID,duration,wav,start,stop,spk_id,wrd\nx,1.0,$data_root/a.flac,100,900,19,A B\ny,0.9,$data_root/b.flac,0,0,20,C\n"
+SPEECHBRAIN_JSON = {
+    "x": {"wav": {"file": "{data_root}/a.flac", "start": 100, "stop": 900}, "spk_id": "19", "words": "A B"},
+    "y": {"wav": "{data_root}/b.flac", "spk_id": "20", "words": "C"},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", SPEECHBRAIN_CSV), *(("a.json", json.dumps(SPEECHBRAIN_JSON, indent=n)) for n in (None, 2))],
+    ids=range(3),
+)
+def test_speechbrain(clips, name, content):
+    source = read(content, name, root="data/clips")
+    assert_equal(rows(st.Reader(source, st.Sequences(2))), {"x": clips["a"][100:900], "y": clips["b"]})
+    assert (column(source, "text"), column(source, "speaker")) == (["A B", "C"], ["19", "20"])
+
+
+@pytest.mark.processes
+def test_speechbrain_reads_the_same(clips, peer_python):
+    program = """
+import numpy
+from speechbrain.dataio.dataio import load_data_csv, load_data_json, read_audio
+root = {"data_root": "data/clips"}
+numpy.savez("a.json", **{key: read_audio(row["wav"]) for key, row in load_data_json("a.json", root).items()})
+places = {key: {"file": row["wav"], "start": int(row["start"]), "stop": int(row["stop"])} for key, row in load_data_csv("a.csv", root).items()}
+numpy.savez("a.csv", **{key: read_audio(place) for key, place in places.items()})
+"""
+    lists = {"a.csv": SPEECHBRAIN_CSV, "a.json": json.dumps(SPEECHBRAIN_JSON)}
+    sources = {name: read(content, name, root="data/clips") for name, content in lists.items()}
+    subprocess.run([peer_python, "-c", program], check=True)
+    for name, source in sources.items():
+        assert_equal(rows(st.Reader(source, st.Sequences(2))), dict(np.load(f"{name}.npz")))
+
+
+def test_nemos_texts_numbers_and_skipped_lines(clips, caplog):
+    Path("data/t.txt").write_bytes(b"\xef\xbb\xbftwo\r\n")
+    said = [
+        {"text": ""},
+        {"normalized_text": "one"},
+        {"text_filepath": "t.txt"},
+        {"text": "x", "_skipme": "bad"},
+        {},
+    ]
+    lines = [
+        {"audio_filepath": "clips/a.flac", "label": i, "wer": float("nan"), **line}
+        for i, line in enumerate(said)
+    ]
+    path = jsonl(Path("data/m.JSONL"), lines)
+    with pytest.raises(st.FormatError, match=r"1 of the 4 .*missing='drop'"):
+        st.read_audio(path)
+    source = st.read_audio(path, missing="drop")
+    assert (column(source, "text"), column(source, "label")) == (["", "one", "two"], [0, 1, 2])
+    assert source.ids == ["a-0", "a-0-2", "a-0-3"]
+    assert {str(Path(name).resolve()) for name in (path, "data/t.txt", "data/clips/a.flac")} <= {
+        *files_of(source)
+    }
+    Path("data/t.txt").write_text("changed")
+    assert st.read_audio(path, missing="drop")[2]["text"] == "changed"
+    assert len(st.read_audio(path, fields=["label"])) == 4
+    assert_equal(list(read(json.dumps(lines[:2], indent=1), "data/m.json")), list(source)[:2])
+
+
+def test_audio_that_appears_beside_a_manifest_is_found(tmp_path):
+    write(tmp_path / "a.wav", 10)
+    (tmp_path / "data").mkdir()
+    path = jsonl(tmp_path / "data/m.json", [{"audio_filepath": f"{name}.wav"} for name in "ab"])
+    assert len(st.read_audio(path)["a"]["audio"]) == 10
+    truth = {name: write(tmp_path / f"data/{name}.wav", 20) for name in "ab"}
+    assert_equal(rows(st.Reader(st.read_audio(path), st.Sequences(2))), truth)
+
+
+def test_nemos_tarred_sets(clips, tmp_path):
+    content = {name: Path(f"data/clips/{name}.flac").read_bytes() for name in clips}
+    Path("audio_0.tar").write_bytes(tar([("_x_a.v1.flac", content["a"]), ("same.flac", content["b"])]))
+    Path("audio_1.tar").write_bytes(tar([("same.flac", content["c"])]))
+    jsonl(
+        Path("m_0.json"), [{"audio_filepath": "/x/a.v1.flac"}, {"audio_filepath": "same.flac", "shard_id": 0}]
+    )
+    later = {"audio_filepath": "same-sub1.flac", "shard_id": 1, "offset": 0.5, "duration": 0.25}
+    jsonl(Path("m_1.json"), [later, {"audio_filepath": "same.flac"}, {"audio_filepath": "lost.flac"}])
+    with serving(tmp_path) as web:
+        for folder in (".", web.url):
+            source = st.read_audio(f"{folder}/m__OP_0..1_CL_.json", tars=f"{folder}/audio__OP_0..1_CL_.tar")
+            assert_equal(
+                [source[i]["audio"] for i in range(3)], [clips["a"], clips["b"], clips["c"][4000:6000]]
+            )
+            for i in (3, 4):
+                with pytest.raises(st.FormatError, match="no member"):
+                    source[i]
+
+
+def test_librispeech(tmp_path):
+    for speaker, chapter in [(19, 198), (26, 495)]:
+        folder = tmp_path / f"LibriSpeech/dev-clean/{speaker}/{chapter}"
+        truth = [write(folder / f"{speaker}-{chapter}-000{i}.flac", 100 + i) for i in range(2)]
+        lines = [f"{speaker}-{chapter}-000{i} WORD {i}\n" for i in (1, 0)]
+        (folder / f"{speaker}-{chapter}.trans.txt").write_text("".join(lines))
+    (tmp_path / "LibriSpeech/SPEAKERS.TXT").write_text("; a list")
+    assert_equal(
+        st.read_audio("LibriSpeech")["26-495-0001"], {"audio": truth[1], "text": "WORD 1", "speaker": "26"}
+    )
+    assert list(st.read_audio("LibriSpeech", fields=[]).streams) == ["audio"]
+
+
+def test_no_audio_in_a_folder_is_dropped_for_its_ending(tmp_path):
+    for name in ("a.wav", "b.dat", "c"):
+        write(tmp_path / "f" / name, 100, 16000, format="WAV")
+    write_with_av(tmp_path / "f/d.MP4", signal(3000), "aac")
+    for name in ("README", "a.lab", "a.raw", "e.raw"):
+        (tmp_path / "f" / name).write_bytes(b"\1\2" * 50)
+    source = st.read_audio("f")
+    assert source.ids == ["a", "b", "c", "d", "e"]
+    with pytest.raises(st.FormatError, match="without a header"):
+        source["e"]
+
+
+def test_ids_hold_no_secrets(clips, tmp_path):
+    with serving(tmp_path) as web:
+        urls = [f"{web.url}/data/clips/{name}.flac?sig=SECRET.{i}/x" for i, name in enumerate("aab")]
+        assert st.read_audio(urls).ids == ["a.flac", "a.flac-2", "b.flac"]
+        assert st.read_audio(jsonl(Path("m.json"), [{"audio_filepath": url} for url in urls[1:]])).ids == [
+            "a",
+            "b",
+        ]
+
+
+def test_archives_of_kaldi_and_espnet(clips, tmp_path):
+    wav, flac = write(tmp_path / "w.wav", 50), Path("data/clips/a.flac").read_bytes()
+    members = [Path("w.wav").read_bytes(), b"AUDIO\2" + len(flac).to_bytes(2, "little") + flac] * 2
+    with open("a.ark", "wb") as archive, open("wav.scp", "w") as scp:
+        for i, member in enumerate(members):
+            archive.write(b"u%d " % i)
+            scp.write(f"u{i} a.ark:{archive.tell()}\n")
+            archive.write(member)
+        archive.truncate(2**32 + 3000)
+    assert_equal([record["audio"] for record in st.read_audio("wav.scp")], [wav, clips["a"]] * 2)
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    write(tmp_path / "a.mp3", 9000), write(tmp_path / "b.flac", 9000), write(tmp_path / "c.wav", 5000)
+    places = [
+        {"audio_filepath": "a.mp3"},
+        {"audio_filepath": "b.flac", "offset": 0.5},
+        {"audio_filepath": "c.wav"},
+    ]
+    lines = [
+        {**place, "id": f"é.{i}/x", "text": f"t{i}", "speaker": "s", "label": i}
+        for i, place in enumerate(places)
+    ]
+    return st.read_audio(jsonl(tmp_path / "m.json", lines))
+
+
+def test_shar_round_trip(corpus):
+    st.convert(corpus, "out", format="shar", parts=2)
+    assert_equal(list(st.read_lhotse("out")), list(corpus))
+    assert Path("a.mp3").read_bytes() in Path("out/recording.000000.tar").read_bytes()
+    features = corpus.transform(audio=st.transforms.Fbank())
+    with pytest.raises(st.StokerError, match=r"recording\.000000\.tar"):
+        st.convert(features, "out", format="shar", parts=2)
+    st.convert(features, "feats", format="shar")
+    assert_equal(
+        [record["feats"] for record in st.read_lhotse("feats")], [record["audio"] for record in features]
+    )
+
+
+@pytest.mark.processes
+def test_lhotse_loads_our_shar(corpus, peer_python):
+    feats = st.read_audio("m.json", fields=[]).transform(audio=st.transforms.Fbank(snip_edges=False))
+    both = st.join(corpus, feats=feats)
+    st.convert(both, "out", format="shar", parts=2)
+    program = """
+import lhotse, numpy
+cuts = lhotse.CutSet.from_shar(in_dir="out").to_eager()
+lhotse.validate(cuts, read_data=True)
+assert [(cut.id, cut.supervisions[0].text, cut.label) for cut in cuts] == [(f"é.{i}/x", f"t{i}", i) for i in range(3)]
+numpy.savez("loaded", *(array for cut in cuts for array in (cut.load_audio()[0], cut.load_features())))
+"""
+    subprocess.run([peer_python, "-c", program], check=True)
+    loaded = iter(np.load("loaded.npz").values())
+    for record in both:
+        np.testing.assert_allclose(next(loaded), record["audio"], atol=1e-6)
+        assert_array_equal(next(loaded), record["feats"])
