@@ -98,7 +98,8 @@ def test_named_columns(clips):
         read(content, columns=names | {"text": "sad"})
 
 
-SPEECHBRAIN_CSV = "ID,duration,wav,start,stop,spk_id,wrd\nx,1.0,$data_root/a.flac,100,900,19,A B\ny,0.9,$data_root/b.flac,0,0,20,C\n"
+SPEECHBRAIN_CSV = "ID,duration,wav,start,stop,spk_id,wrd\n"
+SPEECHBRAIN_CSV += "x,1.0,$data_root/a.flac,100,900,19,A B\ny,0.9,$data_root/b.flac,0,0,20,C\n"
 SPEECHBRAIN_JSON = {
     "x": {"wav": {"file": "{data_root}/a.flac", "start": 100, "stop": 900}, "spk_id": "19", "words": "A B"},
     "y": {"wav": "{data_root}/b.flac", "spk_id": "20", "words": "C"},
@@ -123,7 +124,8 @@ import numpy
 from speechbrain.dataio.dataio import load_data_csv, load_data_json, read_audio
 root = {"data_root": "data/clips"}
 numpy.savez("a.json", **{key: read_audio(row["wav"]) for key, row in load_data_json("a.json", root).items()})
-places = {key: {"file": row["wav"], "start": int(row["start"]), "stop": int(row["stop"])} for key, row in load_data_csv("a.csv", root).items()}
+rows = load_data_csv("a.csv", root).items()
+places = {key: {"file": row["wav"], "start": int(row["start"]), "stop": int(row["stop"])} for key, row in rows}
 numpy.savez("a.csv", **{key: read_audio(place) for key, place in places.items()})
 """
     lists = {"a.csv": SPEECHBRAIN_CSV, "a.json": json.dumps(SPEECHBRAIN_JSON)}

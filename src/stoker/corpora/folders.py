@@ -10,10 +10,10 @@ from stoker.core.strings import Strings
 from stoker.core.urls import public_name
 from stoker.corpora.fields import Fields
 from stoker.corpora.listing import Listing, index_of
-from stoker.corpora.names import ids_of, is_folder, list_folder, stems_of
+from stoker.corpora.names import ids_of, stems_of
 from stoker.formats.audio import AUDIO_EXTENSIONS
 from stoker.formats.audio.containers import ending_of
-from stoker.io.files import Files
+from stoker.io.files import Files, is_folder, list_folder
 from stoker.io.index import Index
 from stoker.io.lines import split_lines
 

@@ -57,7 +57,7 @@ class Listing:
     channels: Array | None = None  # ALL_CHANNELS if not stated.
     changes: Array | None = None  # See `ListedAudio`.
     faults: Errors = field(default_factory=dict)
-    watched: Sequence[str] = ()  # Other files that have shaped the list, if only by being absent.
+    companions: Sequence[str] = ()  # Other files that the list has taken text from.
 
 
 def samples_in(seconds: Array, rate: Array) -> Array:
@@ -184,7 +184,9 @@ class _Prober:
         self.needed, self.headers, self.faults = uses > 0, blank_headers(len(uses)), Faults(len(uses))
         file = listing.file[self.users]
         files = Files.open(
-            Strings.concat([listing.paths, Strings.of(listing.watched)]) if listing.watched else listing.paths
+            Strings.concat([listing.paths, Strings.of(listing.companions)])
+            if listing.companions
+            else listing.paths
         )
         self.piped = np.zeros(len(files), bool)
         self.piped[: len(listing.paths)] = False if listing.piped is None else listing.piped

@@ -16,18 +16,17 @@ _SAMPLED_PATHS = 16
 class Locator:
     """Makes the relative paths of one list start in the folder where most of a sample lie.
 
-    `folders` are the choices, the preferred one first. `watched` are the files that decided.
+    `folders` are the choices, the preferred one first.
     """
 
     def __init__(self, folders: Sequence[str]) -> None:
         self.folders = list(dict.fromkeys(os.path.join(folder, "") for folder in folders))
-        self.watched = list[str]()
 
     def __call__(self, paths: list[str]) -> list[str]:
         if len(self.folders) > 1 and (relative := [path for path in paths if _is_relative(path)]):
             sample = relative[:: -(-len(relative) // _SAMPLED_PATHS)]
-            self.watched = [folder + path for folder in self.folders for path in sample]
-            found = (Files.open(self.watched).sizes >= 0).reshape(len(self.folders), -1).sum(axis=1)
+            tried = [folder + path for folder in self.folders for path in sample]
+            found = (Files.open(tried).sizes >= 0).reshape(len(self.folders), -1).sum(axis=1)
             self.folders = [self.folders[found.argmax()]]
         if len(self.folders) > 1 or not (folder := self.folders[0]):
             return paths
@@ -90,19 +89,3 @@ def segment_ids(names: Strings, recording: Ints, marks: Array) -> Strings:
     if len(shared) == len(names):
         return distinct(names.numbered("-", marks))
     return distinct(replaced(names, shared, names.take(shared).numbered("-", marks[shared])))
-
-
-def is_folder(path: str) -> bool:
-    return os.path.isdir(path)
-
-
-def list_folder(folder: str, recursive: bool = True) -> list[str]:
-    import glob
-
-    from stoker.io.files import expand
-
-    return [
-        p
-        for p in expand(os.path.join(glob.escape(folder), "**" if recursive else "*"))
-        if not os.path.isdir(p)
-    ]

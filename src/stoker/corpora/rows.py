@@ -122,7 +122,7 @@ class RowReader:
 
     def __init__(self, name: str, options: RowOptions, tars: Tars | None, *, untyped: bool) -> None:
         self.name, self.options, self.tars, self.untyped = name, options, tars, untyped
-        folder, self.watched = folder_of(name), list[str]()
+        folder, self.companions = folder_of(name), list[str]()
         folders = [folder, "", os.path.join(folder, "clips")]
         self.locate = Locator(
             folders if options.root is None else [options.root, os.path.join(options.root, "clips")]
@@ -174,7 +174,7 @@ class RowReader:
         listing = Listing(
             ids, names, recording, starts=starts, durations=durations, in_samples=in_samples, rounded=rounded
         )
-        listing.watched = [*self.locate.watched, *self.locate_texts.watched, *self.watched]
+        listing.companions = self.companions
         if self.tars:
             self.tars.place(listing, paths, shards)
         elif (whole := rounded & np.isfinite(durations) & (np.bincount(recording) == 1)[recording]).any():
@@ -243,7 +243,7 @@ class RowReader:
             data, bounds = Ranges.whole(files).read()
             for i, path, content in zip(which, files.paths, np.split(data, bounds[1:-1]), strict=True):
                 texts[i] = decode_text(content.tobytes(), path).strip().replace("\n", " ")
-                self.watched.append(path)
+                self.companions.append(path)
         return fields
 
 

@@ -98,7 +98,7 @@ class FeatureParts(Parts):
                 f"the features must have one size and frame shift, but there are {found}.", file=manifest
             )
 
-    def index(self, watched: Sequence[str]) -> Index:
+    def index(self, companions: Sequence[str]) -> Index:
         ids, paths, numbers = (
             self.part_ids(),
             self.paths.strings(),
@@ -108,7 +108,7 @@ class FeatureParts(Parts):
         kaldi = np.flatnonzero(kinds == KALDI)
         places, lists = _kaldi_places(paths.take(kaldi), self.keys.strings().take(kaldi), ids.take(kaldi))
         names, file = replaced(paths, kaldi, split_places(places).paths).unique()
-        files = Files.open([*names, *watched, *lists])
+        files = Files.open([*names, *companions, *lists])
         sizes = files.sizes[file]
         if len(shar := np.flatnonzero(kinds == SHAR)):
             members, lost = shar_members(*paths.take(shar).unique(), ids.take(shar))

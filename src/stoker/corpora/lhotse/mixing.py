@@ -156,7 +156,7 @@ class Parts(ABC):
         return replace(index, ids=self.ids.strings())
 
     @abstractmethod
-    def index(self, watched: Sequence[str]) -> Index:
+    def index(self, companions: Sequence[str]) -> Index:
         """Return the index of all that has been added."""
 
 

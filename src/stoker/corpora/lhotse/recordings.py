@@ -136,11 +136,11 @@ class AudioParts(Parts):
             self.command_paths.add(path)
         return path
 
-    def index(self, watched: Sequence[str]) -> Index:
+    def index(self, companions: Sequence[str]) -> Index:
         paths, file = self.paths.strings().unique()
         self.paths = GrowingStrings()
         listing = Listing(
-            self.part_ids(), paths, file, watched=watched, stated=self.stated.array().reshape(-1, 3)
+            self.part_ids(), paths, file, companions=companions, stated=self.stated.array().reshape(-1, 3)
         )
         listing.piped = Strings.of(self.command_paths).find(paths) >= 0 if self.command_paths else None
         listing.starts, listing.durations, listing.rounded = (

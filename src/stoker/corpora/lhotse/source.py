@@ -24,10 +24,10 @@ from stoker.corpora.lhotse.shar import CUTS, sibling
 from stoker.corpora.lhotse.supervisions import fields_of
 from stoker.corpora.listing import audio_index, column_of
 from stoker.corpora.manifests import Items, json_items
-from stoker.corpora.names import Locator, folder_of, is_folder, list_folder
+from stoker.corpora.names import Locator, folder_of
 from stoker.corpora.tarred import expand_ranges
 from stoker.formats.audio.column import Channel, pick_of
-from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.files import Files, PathLike, expand, is_folder, list_folder, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.io.seekable import SeekableFile
 from stoker.source.base import Indexed, Source
@@ -164,7 +164,7 @@ class _CutReader:
     def __init__(self, inputs: Files, count: int, options: LhotseOptions) -> None:
         self.inputs, self.count, self.options = inputs, count, options
         self.names = FIELDS if options.fields is None else options.fields
-        self.watched, self.lost = list[str](), list[str]()
+        self.companions, self.lost = list[str](), list[str]()
 
     def index(self) -> Index:
         options, fields = self.options, Fields()
@@ -183,9 +183,7 @@ class _CutReader:
         name, count = self.inputs.paths[-1], len(parts.ids.strings())
         if self.lost:
             report_lost("recording", Strings.of(self.lost), count + len(self.lost), name, options.missing)
-        index = parts.index(
-            [*self.watched, *(path for locator in locators.values() for path in locator.watched)]
-        )
+        index = parts.index(self.companions)
         index.facts["left_out"] = {"no recording": len(self.lost)} if self.lost else {}
         return fields.store(index, name, options.fields)
 
@@ -226,7 +224,7 @@ class _CutReader:
             *(sibling(cuts, name, ".jsonl.gz") for name in self.names),
         ]
         files, customs = Files.open(paths), dict[str, dict[str, Any]]()
-        self.watched += paths
+        self.companions += files.paths.take(np.flatnonzero(files.sizes >= 0))
         for file in np.flatnonzero(files.sizes[1:] >= 0).tolist():
             for items in json_items(files, file + 1):
                 for item in items.items:

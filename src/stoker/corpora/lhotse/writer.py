@@ -143,9 +143,17 @@ def _features(portion: Portion, name: str, cuts: list[Cut]) -> Iterator[bytes]:
             )
         frames = frames.reshape(len(frames), -1)
         cut["features"] = {
-            **{"type": "kaldi-fbank", "num_frames": len(frames), "num_features": frames.shape[1]},
-            **{"frame_shift": shift, "sampling_rate": rate, "start": 0, "duration": duration},
-            **{"storage_type": "shar", "storage_path": "", "storage_key": "", "channels": 0},
+            "type": "kaldi-fbank",
+            "num_frames": len(frames),
+            "num_features": frames.shape[1],
+            "frame_shift": shift,
+            "sampling_rate": rate,
+            "start": 0,
+            "duration": duration,
+            "storage_type": "shar",
+            "storage_path": "",
+            "storage_key": "",
+            "channels": 0,
         }
         np.save(content := io.BytesIO(), frames)
         yield from _members(cut["id"], "npy", content.getvalue(), cut["features"])

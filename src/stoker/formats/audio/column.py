@@ -132,7 +132,7 @@ class AudioColumn(InFiles, DenseColumn):
         return file, offsets + first, np.maximum(np.minimum(last, sizes) - first, 0)
 
     def places(self) -> Places | None:
-        if self.cuts.starts.any():
+        if self.cuts.starts.any() and not self.files.read_whole:
             return Places(*self.ranges(np.arange(len(self.file))), slow=self.files.is_remote)
         return super().places()
 
