@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -17,14 +18,23 @@ from stoker.io.files import Files
 from stoker.io.seekable import SeekableFile
 
 _BATCH_BYTES = 1 << 21
-_MOST_READ_BYTES = 1 << 28  # A larger row group is decoded while it is read.
+_MOST_READ_BYTES = 1 << 25  # A larger row group is decoded while it is read, so much at a time:
+_BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 1 << 20, 1 << 23
 
 
 class Stored(NamedTuple):
-    """Bytes of a file, from `offset`, among which the values of a column may lie as they are."""
+    """The last reads from a file, by their offsets. The values just decoded may lie among them as they are."""
 
-    offset: int
-    data: Bytes
+    reads: dict[int, Bytes]
+
+    def get(self, offset: int, size: int) -> Bytes:
+        """Return as much of a range as is here."""
+        parts = [np.zeros(0, np.uint8)]
+        for start, data in sorted(self.reads.items()):
+            if size and start <= offset < start + len(data):
+                parts.append(data[offset - start :][:size])
+                offset, size = offset + len(parts[-1]), size - len(parts[-1])
+        return parts[-1] if len(parts) <= 2 else np.concatenate(parts)
 
 
 Batches = Iterator[tuple[Any, Stored | None]]  # Consecutive Arrow arrays.
@@ -63,18 +73,22 @@ def naming(file: str) -> Iterator[None]:
 class _Input(SeekableFile):
     """Gives pyarrow its bytes without a copy, in a way that lets us see where its values lie."""
 
-    last: Stored | None = None
-    largest: Stored | None = None
+    def __init__(self, files: Files, file: int) -> None:
+        super().__init__(files, file)
+        self.reads: dict[int, Bytes] = {}
 
     def read(self, size: int | None = -1, /) -> Any:
         left = max(self._size - self.tell(), 0)
-        self.last = Stored(
-            self.tell(), memory.empty((left if size is None or size < 0 else min(size, left),))
+        data = self.reads[self.tell()] = memory.empty(
+            (left if size is None or size < 0 else min(size, left),)
         )
-        self.readinto(self.last.data)
-        if self.largest is None or len(self.last.data) > len(self.largest.data):
-            self.largest = self.last
-        return self.last.data.data
+        self.readinto(data)
+        return data.data
+
+    def forget(self, kept_bytes: int) -> None:
+        """Drop all but the last reads that make up so many bytes."""
+        for offset in reversed([*self.reads]):
+            kept_bytes -= len(self.reads[offset] if kept_bytes > 0 else self.reads.pop(offset))
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,29 +125,32 @@ class FileGroups:
         footer, schema = _footer(self, file)
         # The sizes of single columns are not asked for: pyarrow aborts the process if their entry is damaged.
         group, source, given = footer.row_group(number), _Input(self.files, file), schema.field(name).type
+        buffer_bytes = _REMOTE_BUFFER_BYTES if self.files.is_remote else _BUFFER_BYTES
         whole = group.total_byte_size <= _MOST_READ_BYTES
         is_light = pa.types.is_primitive(given) or given in (pa.string(), pa.large_string())
         rows = group.num_rows * _BATCH_BYTES * (32 if is_light else 1) // max(group.total_byte_size, 1)
         reader = pq.ParquetFile(
-            source, metadata=footer, buffer_size=0 if whole else 1 << 23, pre_buffer=False
+            source, metadata=footer, buffer_size=0 if whole else buffer_bytes, pre_buffer=False
         )
         for batch in reader.iter_batches(min(max(rows, 1), 1 << 16), [number], [name], use_threads=False):
-            yield batch.column(name), source.largest if whole else None
+            yield batch.column(name), Stored(source.reads)
+            source.forget(_MOST_READ_BYTES if whole else _BATCH_BYTES + 2 * buffer_bytes)
 
     def _arrow_groups(self, file: int, source: _Input, reader: Any) -> Iterator[RowGroup]:
         with naming(self.name(file)):
             for number, batch in enumerate(reader):
                 batch.validate(full=True)  # Or pyarrow trusts its offsets.
-                read = functools.partial(_one_batch, batch, source.last)
+                read = functools.partial(_one_batch, batch, Stored({**source.reads}))
+                source.forget(0)
                 yield RowGroup(file, number, batch.num_rows, batch.schema, read, repeatable=False)
-            if source.last is None or source.last.data[-4:].tobytes() != bytes(4):
+            if SeekableFile(self.files, file, source.tell() - 4).read(4) != bytes(4) or not source.reads:
                 raise ValueError("it lacks its end marker")
 
 
 @functools.lru_cache(maxsize=64)
 def _footer(groups: FileGroups, file: int) -> tuple[Any, Any]:
     with naming(groups.name(file)):
-        reader = pq.ParquetFile(_Input(groups.files, file))
+        reader = pq.ParquetFile(SeekableFile(groups.files, file))
         return reader.metadata, reader.schema_arrow
 
 

@@ -48,6 +48,7 @@ _KEPT_BYTES = 1024  # A row, on average.
 _MOST_THREADS = 8  # Each holds a row group.
 _MOST_ROWS_PER_BYTE = 1 << 12
 _LARGEST_IN_MEMORY = 1 << 28
+_FILE_KINDS = ("audio", "image", "bytes")
 _IMAGE_STARTS = (b"\xff\xd8\xff", b"\x89PNG")
 
 
@@ -178,7 +179,8 @@ def _batches(group: RowGroup, name: str, given: Any, kind: Kind) -> Iterator[tup
 
 
 def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
-    scan, row, size, after = _Scan(), 0, 0, 0
+    scan, row, size = _Scan(), 0, 0
+    after: int | None = None
     always_kept = column.kind == "number" or column.name == "id"
     try:
         for values, stored in _batches(group, column.name, column.type, column.kind):
@@ -188,7 +190,9 @@ def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
             scan.paths += [values.paths] if values.paths else []
             scan.forms += [values.form] if values.form else []
             long = size > _KEPT_BYTES * group.rows or column.kind == "audio" or in_memory
-            searched = stored and scan.offsets is not None and (long or not group.repeatable)
+            searched = (
+                stored and scan.offsets is not None and (column.kind in _FILE_KINDS or not group.repeatable)
+            )
             if searched and scan.offsets is not None and (found := locate(values, stored, after)) is not None:
                 scan.offsets.append(found)
                 after = int(found[-1] + sizes[-1])

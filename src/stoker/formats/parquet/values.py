@@ -140,21 +140,22 @@ def object_of(data: bytes) -> Any:
     return json.loads(data, object_hook=lambda x: base64.b64decode(x[_BYTES_KEY]) if _BYTES_KEY in x else x)
 
 
-def locate(values: Values, stored: Stored, after: int) -> Ints | None:
-    """Return where in their file the values lie as they are, if all do. They start at byte `after` or later."""
-    start = values.data.ctypes.data - stored.data.ctypes.data
-    if 0 <= start <= len(stored.data) - len(values.data):  # Arrow's own format.
-        return stored.offset + start + values.bounds[:-1]
-    at, offsets = max(after - stored.offset, 0), []
+def locate(values: Values, stored: Stored, after: int | None) -> Ints | None:
+    """Return where in their file the values lie as they are, if all do. The ones before them end at `after`."""
+    for offset, data in stored.reads.items():  # In Arrow's own format, they are a view of what was read.
+        if 0 <= (start := values.data.ctypes.data - data.ctypes.data) <= len(data) - len(values.data):
+            return offset + start + values.bounds[:-1]
+    at, offsets = next(iter(stored.reads), 0) if after is None else after, []
     for first, end in zip(values.bounds[:-1].tolist(), values.bounds[1:].tolist(), strict=True):
-        value = values.data[first:end]
-        if len(value):  # Parquet puts its size before each value, and a header before each page.
+        if len(
+            value := values.data[first:end]
+        ):  # Parquet puts its size before each, and a header before a page.
             start_bytes = len(value).to_bytes(4, "little") + value[:60].tobytes()
-            if stored.data[at : at + len(start_bytes)].tobytes() != start_bytes:
-                at += stored.data[at : at + _PAGE_HEADER_BYTES].tobytes().find(start_bytes)
+            if stored.get(at, len(start_bytes)).tobytes() != start_bytes:
+                at += stored.get(at, _PAGE_HEADER_BYTES).tobytes().find(start_bytes)
             at += 4
-            if at < 4 or not np.array_equal(stored.data[at : at + len(value)], value):
+            if not np.array_equal(stored.get(at, len(value)), value):
                 return None
         offsets.append(at)
         at += len(value)
-    return stored.offset + np.array(offsets, np.int64)
+    return np.array(offsets, np.int64)
