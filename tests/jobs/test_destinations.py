@@ -123,7 +123,9 @@ def test_at_every_moment_the_destination_is_old_new_or_unreadable(monkeypatch, f
 
     def look(draft, final):
         replace(draft, final)
-        if os.path.dirname(final) == os.path.realpath("out") and os.path.basename(final)[0] != ".":
+        if os.path.dirname(final) == os.path.realpath("out") and not os.path.basename(final).startswith(
+            (".", "stoker-")
+        ):
             moments.append([*map(seen, VIEWS[form])])
 
     monkeypatch.setattr(os, "replace", look)

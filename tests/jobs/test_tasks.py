@@ -70,7 +70,7 @@ def test_a_list_of_other_files_is_not_replaced_unasked(tmp_path):
     before = contents(tmp_path)
     for name in ("feats.ark", "feats.htk"):
         with pytest.raises(st.StokerError, match=r"feats\.scp lists other files"):
-            st.convert(st.read_kaldi(tmp_path / "feats.scp"), tmp_path / name)
+            st.convert(st.read_kaldi(tmp_path / "raw.ark"), tmp_path / name)
     assert contents(tmp_path) == before
 
 
@@ -121,6 +121,8 @@ def test_tasks_build_the_index_that_a_plain_open_builds_and_finds(tmp_path, monk
     monkeypatch.setattr(script, "_TASK_BYTES", 500)
     if form:
         st.convert(speech(), tmp_path / "data", format=form, parts=4)
+        for saved in (tmp_path / "data").glob("*.index"):
+            saved.unlink()
     else:
         write_split(tmp_path)
         get(tmp_path, tmp_path / "data")

@@ -14,7 +14,7 @@ from tests.parquet.making import assert_holds, batched, sound, write_speech
 
 LAYOUTS = {
     "snappy": {},
-    "zstd": {"compression": "zstd", "data_page_version": "2.0"},
+    "version 2": {"compression": "snappy", "data_page_version": "2.0"},
     "plain": {"compression": "none", "use_dictionary": False},
     "dictionary": {"compression": "none"},
     "pages": {"compression": "none", "use_dictionary": False, "write_batch_size": 2, "data_page_size": 1},

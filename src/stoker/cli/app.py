@@ -115,20 +115,18 @@ def check(sources: Sources, opening: Opening) -> None:
 def index(
     sources: Sources,
     opening: Opening,
+    save: Annotated[
+        bool, Option("--save", help="Write the index into the corpus's folder, for every copy of that.")
+    ] = False,
     jobs: Jobs = 1,
     scheduler: Scheduler = None,
 ) -> None:
-    """Build and cache the index of each source, so that training starts at once."""
-    from stoker.cli.sources import Opened
-    from stoker.core.urls import redact
-    from stoker.source.base import table_of
+    """Build the index of each source, and cache or save it, so that training starts at once."""
+    from stoker.cli.index import index_source
 
     with stoker.indexing(jobs=jobs, scheduler=scheduler):
         for source in sources:
-            opened = Opened(source, opening)
-            table = table_of(opened.source)
-            unreadable = f", {len(table.faults):,} of them unreadable" * bool(table.faults)
-            print(f"{redact(source)}: {len(table):,} records{unreadable}")
+            print(index_source(source, opening, save=save), flush=True)
 
 
 @app.command()

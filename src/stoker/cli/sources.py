@@ -4,7 +4,7 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
@@ -17,7 +17,7 @@ from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.codes import KINDS
 from stoker.formats.kaldi.tables.objects import HoldsEgsError
 from stoker.formats.registry import BUILT_IN, format_named, format_names, formats
-from stoker.io.files import expand, open_lists
+from stoker.io.files import expand, is_folder, list_folder, open_lists
 from stoker.io.lines import mark_size
 from stoker.source.base import Source
 
@@ -45,7 +45,7 @@ class Opened:
         form, _, rest = path.partition(":")
         stated = rest and not is_specifier(path) and (form in KINDS or format_named(form))
         self.format, self.path = (form, rest) if stated else (_detect(path), path)
-        self.opening = opening
+        self.format, self.opening = "lhotse" if self.format == "shar" else self.format, opening
         if self.format == "kaldi":
             try:
                 self.source.streams  # noqa: B018 - looks at the first records
@@ -72,7 +72,9 @@ def joined(parts: Sequence[Opened], *, drop: bool = False) -> Source:
         return parts[0].source
     from stoker.source.compose import Joined
 
-    return Joined(list(zip(stream_names(parts), (part.source for part in parts), strict=True)), drop, [])
+    return Joined(
+        list(zip(stream_names(parts), (part.source for part in parts), strict=True)), drop=drop, broadcast=[]
+    )
 
 
 def stream_names(parts: Sequence[Opened]) -> list[str | None]:
@@ -91,11 +93,13 @@ def _detect(path: str) -> str:
     if is_specifier(path):
         return "kaldi"
     if os.path.isdir(path):
-        return "egs" if is_egs_folder(path) else _detect_folder(path)
+        return "egs" if is_egs_folder(path) else _detect_folder(path, os.walk(path))
     bare = path.partition("?")[0] if protocol(path) in WEB else path
     for form, row in formats():
         if row.name and re.search(f"(?i)({row.name})$", bare):
             return form
+    if is_folder(path):
+        return _detect_folder(path, [(path, [], [*map(os.path.basename, list_folder(path))])])
     first = expand(path)[0]
     head = open_lists([first]).read_range(0, 0, 1 << 14).tobytes()
     head = head[mark_size(head, first) :].lstrip()
@@ -114,9 +118,9 @@ def _detect(path: str) -> str:
     raise FormatError(f"cannot tell the format. Put it first, as in ctf:PATH; one of {known}.", file=first)
 
 
-def _detect_folder(folder: str) -> str:
+def _detect_folder(folder: str, walk: Iterable[tuple[str, list[str], list[str]]]) -> str:
     """Go by the files in the folder itself or, for a format that gathers files, by those below it too."""
-    for place, _, names in os.walk(folder):
+    for place, _, names in walk:
         for form, row in formats():
             applies = row.entry and (place == folder or row.nested)
             if applies and any(re.fullmatch(f"(?is){row.entry}", name) for name in names):

@@ -1,6 +1,5 @@
 """`read_parquet` and `from_dataset`: corpora as Hugging Face datasets keeps them."""
 
-import glob
 import json
 import os
 import re
@@ -14,8 +13,9 @@ from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
 from stoker.core.pixels import ColorMode
+from stoker.core.urls import is_url, public_name
 from stoker.formats.audio.column import Channel, pick_of
-from stoker.io.files import Files, PathLike, expand, open_lists
+from stoker.io.files import Files, PathLike, expand, is_folder, list_folder, open_lists
 from stoker.io.index import Index
 from stoker.source.base import Indexed, Source
 
@@ -43,7 +43,9 @@ def read_parquet(
         from stoker.formats.parquet.groups import FileGroups
         from stoker.formats.parquet.saving import index_of_files
 
-    found = [file for path in expand(paths) for file in (_in_folder(path) if os.path.isdir(path) else [path])]
+    found = [file for path in expand(paths) for file in _files(path)]
+    if not found:
+        raise ValueError("expected at least one Parquet or Arrow file")
     index = index_of_files(open_lists(found), names)
     return _source(index, FileGroups(index.files), names, channel, color)
 
@@ -113,10 +115,17 @@ def _source(
     return source
 
 
+def _files(path: str) -> list[str]:
+    if path.endswith(".index"):  # A glob has caught the saved index.
+        return []
+    is_file = is_url(path) and public_name(path).endswith((".parquet", ".arrow"))  # Spares a request.
+    return [path] if is_file or not is_folder(path) else _in_folder(path)
+
+
 def _in_folder(folder: str) -> list[str]:
     """Return the files of a folder, if they are of one split."""
     start = len(folder.rstrip("/")) + 1
-    found = {path[start:]: path for path in expand(glob.escape(folder) + "/**/*.*")}
+    found = {path[start:]: path for path in list_folder(folder)}
     found = {name: path for name, path in found.items() if not re.search(r"(^|/)[._]", name)}
     if "state.json" in found:  # Of `save_to_disk`, beside which `map` leaves its caches.
         try:

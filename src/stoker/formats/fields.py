@@ -14,8 +14,10 @@ from stoker.core.errors import FormatError
 from stoker.core.pixels import ColorMode, EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.audio import probe
+from stoker.formats.audio import codes, probe
+from stoker.formats.audio.headers import frame_bytes
 from stoker.io.files import Files
+from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
@@ -24,6 +26,8 @@ from stoker.source.places import Need
 Decoder = Callable[[bytes], Any]
 
 MOST_INFLATED_BYTES = 1 << 30
+_MOST_FRAMES_PER_BYTE = 1 << 14
+_HEADER_LIMITS = np.array([len(codes.SAMPLE_BYTES) - 1, 1 << 42, 1 << 32, 1 << 16, 1 << 62])
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,7 @@ class Field:
     def stored(self, records: Ints, most: int | None = None) -> Strings:
         """Return the bytes as they are stored, or the first `most` of them."""
         if self.kept is not None:
+            self.files.confirm(self.file[records], self.offsets[records])
             return self.kept.take(records)
         sizes = self.sizes[records] if most is None else np.minimum(self.sizes[records], most)
         return Strings.packed(*self.files.read(self.file[records], self.offsets[records], sizes))
@@ -93,6 +98,18 @@ def audio_headers(
     headers = np.zeros((len(field.file), found.shape[1]), np.int64)
     headers[records] = found
     return headers, {int(records[i]): error for i, error in faults.items()}
+
+
+def check_audio_headers(index: Index, name: str, sizes: Ints) -> None:
+    """Raise `ValueError` unless a saved index has headers that `probe` could have given for these sizes."""
+    headers = index.require(name, np.int64, (len(sizes), codes.DETAIL + 1), 0, _HEADER_LIMITS)
+    good = headers[:, codes.RATE] > 0
+    headers, sizes = headers[good], sizes[good]
+    sound = (headers[:, codes.CHANNELS] > 0) & (headers[:, codes.CODING] != codes.UNREAD)
+    sound &= headers[:, codes.FRAMES] <= sizes * _MOST_FRAMES_PER_BYTE
+    pcm_bytes = headers[:, codes.FRAMES] * frame_bytes(headers)
+    if not (sound & ((pcm_bytes == 0) | (headers[:, codes.DETAIL] + pcm_bytes <= sizes))).all():
+        raise ValueError("its audio headers are damaged")
 
 
 class RangeColumn(InFiles):

@@ -25,6 +25,7 @@ class Format(NamedTuple):
     test: str | None = None  # A function of a file's path, asked if no pattern has matched.
     writer: str | None = None  # A subclass of `stoker.formats.writing.Writer`.
     ending: str | None = None  # Of the file that it writes. `None`: it writes only folders.
+    saves_index: bool = False  # Whether `convert` opens what it has written, to save its index.
 
     def load(self, role: str) -> Any:
         """Import and return the `reader`, `test` or `writer`."""
@@ -42,7 +43,13 @@ BUILT_IN = {
         "stoker.corpora.kaldi_dir:read_kaldi_dir", (*_COMMANDS, "channel"), entry=r"(feats|wav)\.scp"
     ),
     "egs": Format("stoker.formats.kaldi.egs.source:read_egs", (*_COMMANDS, "subset")),
-    "lhotse": Format("stoker.corpora.lhotse:read_lhotse"),
+    "lhotse": Format(
+        "stoker.corpora.lhotse:read_lhotse",
+        (*_COMMANDS, "channel", "root", "supervisions"),
+        name=r"(cuts|recordings)[^/]*\.jsonl?(\.gz)?",
+        entry=r"cuts\.(\d+\.)?jsonl(\.gz)?",
+    ),
+    "shar": Format(writer="stoker.corpora.lhotse.writer:SharWriter"),
     "parquet": Format(
         "stoker.corpora.parquet:read_parquet",
         ("columns", "channel"),
@@ -52,6 +59,7 @@ BUILT_IN = {
         nested=True,
         writer="stoker.formats.parquet.writer:ParquetWriter",
         ending=".parquet",
+        saves_index=True,
     ),
     "cbf": Format(
         "stoker.formats.cbf:read_cbf",
@@ -65,13 +73,15 @@ BUILT_IN = {
         ("channel",),
         name=r"\.(tar|tgz|tar\.\w+)|^pipe:.*",
         content=rb"(?s:.{257})ustar",
+        entry=r".*\.(tar|tgz|tar\.(gz|xz|bz2))",
         writer="stoker.formats.webdataset.writer:TarWriter",
         ending=".tar",
+        saves_index=True,
     ),
     "audio": Format(
         "stoker.corpora.audio:read_audio",
-        _COMMANDS,
-        name=_AUDIO + r"|\.jsonl?(\.gz)?|(^|/)wav\.scp",
+        (*_COMMANDS, "channel", "root", "tars"),
+        name=_AUDIO + r"|\.(jsonl?|csv|tsv)(\.gz)?|(^|/)wav\.scp",
         entry=".*" + _AUDIO,
         nested=True,
     ),

@@ -31,6 +31,7 @@ __all__ = [
     "cache_folder",
     "cached_index",
     "code_version",
+    "is_saving",
     "remembered",
     "saved_index",
     "saving_indexes",
@@ -56,6 +57,11 @@ def saving_indexes() -> Iterator[list[str]]:
         _written.reset(token)
     if not written:
         raise StokerError("no index can be saved for this format, or its files have no folder in common")
+
+
+def is_saving() -> bool:
+    """Tell whether this thread is inside `saving_indexes`."""
+    return _written.get() is not None
 
 
 def cached_index(

@@ -15,6 +15,7 @@ from stoker.core.arrays import Array, Bytes, Ints, as_bytes, first_true
 from stoker.core.errors import ChangedFileError
 from stoker.core.strings import Strings, encode
 from stoker.core.threads import map_threads
+from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files
 
 _RECENT_UNITS, _RECENT_BYTES = 3, 1 << 25  # Of what nobody keeps, the larger of these stays in memory.
@@ -43,6 +44,7 @@ class _Units:
         self._lock, self._units, self._wasted = threading.Lock(), dict[int, _Unit](), Counter[int]()
         self._spill: IO[bytes] | None = None
         self._spilled_at: dict[int, int] = {}
+        self.unpacked_once: set[int] = set()
         self._process = os.getpid()
 
     def _unit(self, number: int, keepers: int = 0) -> _Unit:
@@ -71,6 +73,7 @@ class _Units:
                     problem = "the file changed after it was indexed. Open the source again."
                     raise ChangedFileError(problem, file=self.names[number])
                 unit.data = data
+                self.unpacked_once.add(number)
                 if not unit.keepers and self._wasted[number] >= _MOST_WASTED:
                     self._move_to_disk(number, data)
             return unit.data
@@ -106,7 +109,7 @@ class _Units:
                 self._unit(number, -1)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class UnpackedFiles(Files):
     """File `i` is what `unpack(i)` returns. It is unpacked once while it is kept, or read in order."""
 
@@ -143,6 +146,11 @@ class UnpackedFiles(Files):
             ranges.setdefault(file, []).append(numbers)
         for file, wanted in ranges.items():
             self.units.copy(file, wanted, as_bytes(out))
+
+    def confirm(self, files: Array, offsets: Array) -> None:
+        if isinstance(self.origin, CheckedFiles):  # Unpacking reads, and so checks, all of a unit.
+            with self.units.keep([*{*files.tolist()} - self.units.unpacked_once]):
+                pass
 
     def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> Any:
         return self.units.keep(np.unique(files).tolist())

@@ -1,6 +1,7 @@
 """`convert`: writing any source in any format."""
 
 import itertools
+import logging
 import operator
 import os
 import shutil
@@ -20,8 +21,10 @@ from stoker.core.progress import progress
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads, map_on_threads
+from stoker.formats.registry import format_named
 from stoker.formats.writing import Writer, is_labels
 from stoker.io.files import PathLike
+from stoker.io.index import saving_indexes
 from stoker.io.output import Outputs, remove_drafts
 from stoker.io.publishing import latest
 from stoker.jobs.destinations import Destination, paths_of
@@ -41,6 +44,8 @@ from stoker.source.base import (
 from stoker.source.portions import Portion, portions_of, sizes_of
 from stoker.source.table import Table
 
+log = logging.getLogger("stoker")
+
 
 def convert(
     source: Source,
@@ -58,8 +63,11 @@ def convert(
 ) -> list[str]:
     """Write `source`, or some of its `streams`, and return the paths of the files.
 
-    `destination` is a file ending in .ark, .htk, .ctf, .cbf or .tar, a Kaldi wspecifier, or a folder together
-    with a `format`: kaldi, htk, ctf, cbf or webdataset. Each of the `parts` is a task. Tasks run here, on `jobs`
+    `destination` is a file ending in .ark, .htk, .ctf, .cbf, .tar or .parquet, a Kaldi wspecifier, or a folder
+    together with a `format`: kaldi, htk, ctf, cbf, webdataset, parquet or shar. The files appear together, when
+    all are whole.
+
+    Each of the `parts` is a task. Tasks run here, on `jobs`
     processes, on the Dask cluster at `scheduler`, or on any `executor`, with the same bytes. Running the same
     job again writes only the parts that are missing. `compress` stores Kaldi matrices as `CM`, which rounds.
     """
@@ -72,7 +80,7 @@ def convert(
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
                 tables = (_chosen(table, streams) for table in tables_of(source, draw))
-                return _convert_in_order(tables, target, files_of(source))
+                return _with_index(_convert_in_order(tables, target, files_of(source)), target)
         table = _checked(_chosen(table_of(source, draw), streams), target)
         if len(table) < parts:
             raise StokerError(f"{len(table)} records cannot make {parts} parts")
@@ -81,7 +89,19 @@ def convert(
         target = replace(target, first=replace(target.first, facts=target.kind.survey(table)))
         job = _Job(table, order, _cuts(table, order, parts), target, _streams(table, target))
         job.run(runner, repeatable=target.writes_files and not runs_commands(source))
-        return written
+        return _with_index(written, target)
+
+
+def _with_index(written: list[str], target: Destination) -> list[str]:
+    """Save the index of the files beside them. They are whole without it."""
+    row = format_named(target.format)
+    if row and row.saves_index and all(map(os.path.isfile, written)):
+        try:
+            with saving_indexes():
+                row.load("reader")(written)
+        except (StokerError, ImportError) as error:
+            log.warning("the files are written, but their index is not saved: %s", error)
+    return written
 
 
 def _chosen(table: Table, names: Sequence[str] | None) -> Table:

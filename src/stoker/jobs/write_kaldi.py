@@ -1,5 +1,6 @@
 """`write_kaldi`: from the batches of a loop to a Kaldi table."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,9 @@ import numpy as np
 from stoker.core.arrays import Array, first_true
 from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT
+from stoker.formats.kaldi.reading import read_script
 from stoker.formats.kaldi.specifiers import parse_wspecifier
 from stoker.formats.kaldi.tables.writer import KaldiWriter
-from stoker.io.lines import read_text
 from stoker.jobs.destinations import Destination
 from stoker.source.arrays import from_arrays
 from stoker.source.base import table_of
@@ -75,8 +76,7 @@ class _ListedWriter(BatchWriter):
     """For `scp:LIST`, where the list names a file for each id."""
 
     def __init__(self, script: str, text: bool, permissive: bool, compress: bool) -> None:
-        lines = (line.split(None, 1) for line in read_text(script).splitlines())
-        self._places = {words[0]: words[1].strip() for words in lines if len(words) == 2}
+        self._places = {os.fsdecode(key): os.fsdecode(place) for _, key, place in read_script(script)}
         self._script, self._permissive, self._compress = script, permissive, compress
         self._flags = "ark,t" if text else "ark"
 

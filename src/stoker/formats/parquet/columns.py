@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, spread
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.pixels import ColorMode
@@ -21,12 +21,14 @@ from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn
 from stoker.formats.parquet.groups import FileGroups, Groups
 from stoker.formats.parquet.indexing import unpack
 from stoker.formats.parquet.values import object_of
+from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
 from stoker.io.unpacked import UnpackedFiles
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn
 from stoker.source.combined import Chained, Taken
 from stoker.source.memory_columns import ArrayColumn, TextColumn
+from stoker.source.places import Need
 from stoker.source.table import Table
 
 
@@ -58,6 +60,53 @@ class _OrNone(Computed, RecordColumn):
         return [None if null else value for value, null in zip(values, self.missing[records], strict=True)]
 
 
+class _Spans:
+    """The ranges of each row group from which the index has its short values."""
+
+    def __init__(self, index: Index) -> None:
+        self.files, self.group, self.owners = index.files, index.arrays["group"], index.arrays["group_file"]
+        self.spans, self.seen = index.arrays["spans"], np.zeros(len(self.owners), bool)
+
+    def unseen(self, records: Ints) -> tuple[Ints, Ints, Ints]:
+        groups = np.unique(self.group[records])
+        first, stop = (
+            np.searchsorted(self.spans[:, 0], groups[~self.seen[groups]], side) for side in ("left", "right")
+        )
+        group, offsets, sizes = self.spans[spread(first, stop - first)].T.copy()
+        return self.owners[group], offsets, sizes
+
+    def confirm(self, records: Ints) -> None:
+        if not self.seen[self.group[records]].all():
+            ranges = self.unseen(records)
+            for some in np.array_split(np.arange(len(ranges[0])), int(ranges[2].sum() >> 25) + 1):
+                self.files.read(*(array[some] for array in ranges))  # Reading is what checks them.
+            self.seen[self.group[records]] = True
+
+
+class _Confirmed(Computed):
+    """Values from a saved index, which are given out once their row group is seen to be unchanged."""
+
+    def __init__(self, base: Column, spans: _Spans) -> None:
+        self.base, self.spans = base, spans
+        self.stream, self.lengths, self.light, self.sliceable = (
+            base.stream,
+            base.lengths,
+            base.light,
+            base.sliceable,
+        )
+
+    def load(self, records: Ints, memo: Memo) -> list[Any]:
+        self.spans.confirm(records)
+        return self.base.load(records, memo)
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        self.spans.confirm(pieces.records)
+        self.base.fill(pieces, out, at)
+
+    def needs(self, records: Ints) -> list[Need]:
+        return [Need(self.spans.files, *self.spans.unseen(records))]
+
+
 @dataclass(eq=False)
 class TableMaker:
     """Makes the columns of an index, and gathers their faults and the other files that they read."""
@@ -69,6 +118,7 @@ class TableMaker:
 
     def __post_init__(self) -> None:
         self.faults, self.reads = Faults(self.index.ids), [self.index.files]
+        self._spans = _Spans(self.index)
 
     def table(self, names: Sequence[str]) -> Table:
         if unknown := [name for name in names if name not in self.index.facts["columns"]]:
@@ -84,6 +134,8 @@ class TableMaker:
         problems = dict(facts["problems"])
         self.faults.add(problems, lambda record: self._error(record, f"in {name!r}, {problems[record]}"))
         column = self._stored(name, facts, self._field(name, facts))
+        if facts["place"] == "index" and isinstance(self.index.files, CheckedFiles):
+            column = _Confirmed(column, self._spans)
         if missing is None:
             return column
         if kind in ("number", "text", "bytes") and f"{name}/paths" not in arrays:
@@ -137,9 +189,9 @@ class TableMaker:
             return PictureColumn(field, self.color)
         if kind == "number":
             assert data is not None
-            return ArrayColumn(data.view(facts["dtype"]), stream=_stream_of(facts, timed=False))
+            return ArrayColumn(data.view(facts["dtype"]), stream=stream_of(facts))
         if kind == "array":
-            return _Lists(field, _stream_of(facts, timed=facts["size"] is None))
+            return _Lists(field, stream_of(facts))
         if kind == "text" and data is not None:
             return TextColumn(Strings(data, field.offsets, field.offsets + field.sizes))
         if kind == "text":
@@ -192,8 +244,9 @@ class TableMaker:
         return Taken(Chained([Taken(stored, others), own], [len(others), len(rows)]), order)
 
 
-def _stream_of(facts: dict[str, Any], *, timed: bool) -> Stream:
-    feature = facts["feature"]
+def stream_of(facts: dict[str, Any]) -> Stream:
+    """Return the stream of a column of numbers or arrays."""
+    feature, timed = facts["feature"], facts["kind"] == "array" and facts["size"] is None
     shape = (*([] if facts["size"] is None else [facts["size"]]), *facts["shape"])
     stream = replace(Stream.of_arrays(shape, facts["dtype"], timed=timed), rate=facts["rate"])
     inner = feature.get("feature")

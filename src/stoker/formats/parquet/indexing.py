@@ -72,6 +72,7 @@ class _Scan:
     headers: list[Ints] = field(default_factory=list)
     kept: list[Bytes] | None = field(default_factory=list)
     offsets: list[Ints] | None = field(default_factory=list)
+    spans: dict[int, int] = field(default_factory=dict)  # The size of each range of the file that it is from.
     forms: list[Any] = field(default_factory=list)
     problems: dict[int, str] = field(default_factory=dict)  # By row.
 
@@ -154,15 +155,18 @@ def _index(groups: Groups, files: Files, wanted: Sequence[Wanted], numbers: Ints
         "group_number": number,
     }
     facts: dict[str, Any] = {"columns": {}, "streams": [column.name for column in wanted]}
-    ids = None
+    ids, spans = None, list[tuple[int, int, int]]()
     for i, column in enumerate(wanted):
         own, facts["columns"][column.name] = _joined(column, [scans[i] for _, scans in found], rows)
         if facts["columns"][column.name]["place"] == "group" and not repeatable.all():
             problem = f"the column {column.name!r} is compressed in only some files. Read them apart."
             raise FormatError(problem, file=groups.name(0))
+        if facts["columns"][column.name]["place"] == "index":
+            spans += [(g, *span) for g, (_, scans) in enumerate(found) for span in scans[i].spans.items()]
         if column.name == "id" and "missing" not in own and (ids := _given_ids(column, own)) is not None:
             facts["streams"].remove("id")
         arrays |= {f"{column.name}/{key}": array for key, array in own.items()}
+    arrays["spans"] = np.array(sorted({*spans}), np.int64).reshape(-1, 3)
     if ids is None:
         ids = _row_ids(groups, arrays["file"]) if numbers is None else Strings.numbers(numbers)
     return Index(ids, files, arrays, facts)
@@ -198,6 +202,13 @@ def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
                 after = int(found[-1] + sizes[-1])
             else:
                 scan.offsets = None
+            if stored:
+                located = (
+                    {int(scan.offsets[-1][0]): len(values.data)}
+                    if scan.offsets and not group.repeatable
+                    else {}
+                )
+                scan.spans |= located or {offset: len(data) for offset, data in stored.reads.items()}
             can_be_read = group.repeatable or scan.offsets is not None
             if scan.kept is not None and (always_kept or not (long and can_be_read)):
                 scan.kept.append(values.data.copy())

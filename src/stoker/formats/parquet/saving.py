@@ -1,13 +1,107 @@
 """The index of Parquet files: saved beside them, cached, or new."""
 
 from collections.abc import Sequence
+from typing import Any, get_args
 
+import numpy as np
+
+from stoker.core.arrays import Array
+from stoker.formats.fields import check_audio_headers
+from stoker.formats.parquet.columns import stream_of
 from stoker.formats.parquet.groups import FileGroups
 from stoker.formats.parquet.indexing import build_index
+from stoker.formats.parquet.values import Kind
 from stoker.io.files import Files
-from stoker.io.index import Index, cached_index
+from stoker.io.index import Index, Portable, cached_index, saved_index
+
+_SCHEMA_BYTES = (
+    1 << 13
+)  # At the end of a Parquet file and at the start of an Arrow file, with the class names.
+_MOST_GROUP_BYTES = 1 << 42
 
 
 def index_of_files(files: Files, columns: Sequence[str] | None) -> Index:
+    """Return an index that has these columns. A saved one of all columns serves for any of them."""
     key = "parquet", None if columns is None else tuple(columns)
-    return cached_index(key, files, lambda: build_index(FileGroups(files), files, columns))
+    everything = columns and saved_index(("parquet", None), files, _PORTABLE)
+    return everything or cached_index(
+        key, files, lambda: build_index(FileGroups(files), files, columns), portable=_PORTABLE
+    )
+
+
+def _check(index: Index) -> None:
+    count, files = len(index.ids), index.files
+    owners = index.require("group_file", np.int64, (None,), 0, len(files) - 1)
+    index.require("group_number", np.int64, owners.shape, 0, 2**31 - 1)
+    group = index.require("group", np.int64, (count,), 0, len(owners) - 1)
+    index.require("file", np.int64, (count,), owners[group], owners[group])
+    spans = index.require("spans", np.int64, (None, 3), 0)
+    if (spans[:, 0] >= len(owners)).any() or not files.holds(owners[spans[:, 0]], *spans.T[1:]).all():
+        raise ValueError("its row groups lie outside their files")
+    if not (
+        isinstance(index.facts["columns"], dict) and {*index.facts["streams"]} <= {*index.facts["columns"]}
+    ):
+        raise ValueError("its columns are damaged")
+    for name, facts in index.facts["columns"].items():
+        _check_column(index, name, facts)
+    files.confirm(np.zeros(2, np.int64), np.array([0, files.sizes[0] - 1]))
+
+
+def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
+    count, kind, place = len(index.ids), facts["kind"], facts["place"]
+    if (
+        kind not in get_args(Kind)
+        or not isinstance(facts["feature"], dict)
+        or (kind == "number" and place != "index")
+    ):
+        raise ValueError(f"its column {name!r} is damaged")
+    if place == "index":
+        room: Any = len(index.require(f"{name}/data", np.uint8, (None,)))
+    elif place == "group":
+        shape = index.arrays["group_file"].shape
+        room = index.require(f"{name}/group_sizes", np.int64, shape, 0, _MOST_GROUP_BYTES)[
+            index.arrays["group"]
+        ]
+    else:
+        room = index.files.sizes[index.arrays["file"]]
+    offsets = index.require(f"{name}/offsets", np.int64, (count,), 0, room)
+    sizes = index.require(f"{name}/sizes", np.int64, (count,), 0, room - offsets)
+    if f"{name}/missing" in index.arrays:
+        missing = index.require(f"{name}/missing", bool, (count,))
+        if f"{name}/paths" in index.arrays:
+            paths = index.require(f"{name}/paths", np.uint8, (None,))
+            bounds = index.require(f"{name}/path_bounds", np.int64, (int(missing.sum()) + 1,), 0, len(paths))
+            if (np.diff(bounds) < 0).any():
+                raise ValueError("its paths overlap")
+    if not all(type(record) is int and 0 <= record < count for record, _ in facts["problems"]):
+        raise ValueError("it lists an error of a record that it does not have")
+    if kind == "audio":
+        check_audio_headers(index, f"{name}/headers", sizes)
+    elif kind in ("number", "array"):
+        stream = stream_of(facts)
+        sound = stream.dtype.kind in "biuf" and all(
+            type(size) is int and size > 0 for size in stream.frame_shape
+        )
+        sound = (
+            sound and isinstance(stream.rate, int | float | None) and stream.frame_bytes < _MOST_GROUP_BYTES
+        )
+        if not sound or (kind == "number" and (stream.shape or room != count * stream.frame_bytes)):
+            raise ValueError(f"the type of its column {name!r} is damaged")
+
+
+def _extents(index: Index) -> tuple[Array, Array]:
+    """Part the values that lie in the files, and what the index has taken from them."""
+    group, offsets, sizes = index.arrays["spans"].T
+    file = index.arrays["group_file"][group]
+    places = [
+        (file, offsets),
+        (file, offsets + sizes),
+        ([0, 0], [_SCHEMA_BYTES, index.files.sizes[0] - _SCHEMA_BYTES]),
+    ]
+    for name, facts in index.facts["columns"].items():
+        places += [(index.arrays["file"], index.arrays[f"{name}/offsets"])] * (facts["place"] == "file")
+    files, starts = map(np.concatenate, zip(*places, strict=True))
+    return files, starts
+
+
+_PORTABLE = Portable("parquet", 1, _check, _extents)

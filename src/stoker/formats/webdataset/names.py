@@ -5,10 +5,14 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
-from stoker.io.files import PathLike, expand
+from stoker.core.errors import FormatError
+from stoker.core.urls import public_name
+from stoker.io.files import PathLike, expand, is_folder, list_folder
 
 MOST_SHARDS = 10_000_000
 
+_SHARD = re.compile(r"(?i)\.(tar|tgz|tar\.(gz|xz|bz2))$")
+_SAVED_INDEX = re.compile(r"(^|/)stoker-[0-9a-f]+\.index$")
 _RANGE = re.compile(r"(-?\d{1,18})\.\.(-?\d{1,18})(?:\.\.-?(\d{1,18}))?|([a-zA-Z])\.\.([a-zA-Z])")
 _SEPARATOR = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # Not within an IPv6 address.
 
@@ -25,10 +29,20 @@ def shard_names(shards: PathLike | Iterable[PathLike]) -> list[str]:
         shards = [text] if os.path.lexists(text) else [name for part in parts for name in expand_braces(part)]
     names = []
     for name in shards:
-        names += [name] if isinstance(name, str) and is_command(name) else expand(name)
+        names += [name] if isinstance(name, str) and is_command(name) else _files(name)
     if not names:
         raise ValueError("expected at least one shard")
     return names
+
+
+def _files(pattern: PathLike) -> list[str]:
+    """Return the tars of a folder, or the files of a glob without a saved index that it has caught."""
+    names = expand(pattern)
+    if len(names) > 1 or _SHARD.search(public_name(names[0])) or not is_folder(names[0]):
+        return [name for name in names if not _SAVED_INDEX.search(name)]
+    if not (shards := [name for name in list_folder(names[0], recursive=False) if _SHARD.search(name)]):
+        raise FormatError("this folder has no tar in it. Check the path.", file=names[0])
+    return shards
 
 
 def _variable(match: re.Match[str]) -> str:

@@ -3,12 +3,12 @@
 import functools
 import math
 import re
-import zlib
 from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from isal import isal_zlib
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
@@ -80,7 +80,7 @@ def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
     for start, end in zip(distinct.starts.tolist(), distinct.ends.tolist(), strict=True):
         head = data[start:end]
         if gzipped:
-            with suppress(zlib.error):
+            with suppress(isal_zlib.error):
                 head = GZIP().decompress(head, _LONG_HEAD_BYTES)
         if found := _parse(head):
             rows.append((*found[:2], forms.setdefault(found[2], len(forms)), min(found[3], 1 << 62)))
@@ -155,6 +155,25 @@ def _fits(form: Form, stream: Stream) -> bool:
 def npy_stream(facts: dict[str, Any]) -> Stream:
     shape, dtype, timed = facts["stream"]
     return Stream.of_arrays(None if shape is None else tuple(shape), dtype, timed=timed)
+
+
+def check_headers(headers: Ints, facts: dict[str, Any], sizes: Ints, gzipped: bool) -> None:
+    """Raise `ValueError` unless what a saved index says of some members fits them."""
+    stream, forms = npy_stream(facts), facts["forms"]
+    types = [stream.dtype, *(np.dtype(dtype) for dtype, _, _ in forms)]
+    sound = all(dtype.kind in "biufc" for dtype in types) and isinstance(stream.timed, bool)
+    sound = sound and all(type(size) is int and size > 0 for size in stream.shape or ())
+    if (
+        not sound
+        or stream.frame_bytes > _MOST_VALUES
+        or headers[:, FORM].max(initial=0) >= max(len(forms), 1)
+    ):
+        raise ValueError("its types of arrays are damaged")
+    most = sizes * (_MOST_DEFLATION if gzipped else 1)
+    if (headers[:, VALUES] > most).any() or (
+        headers[:, LENGTH] > most // math.prod(stream.shape or ())
+    ).any():
+        raise ValueError("its lengths of arrays are damaged")
 
 
 def npy_column(

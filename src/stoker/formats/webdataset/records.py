@@ -248,9 +248,14 @@ def _field(files: Files, arrays: Mapping[str, Array], i: int, wanted: Wanted) ->
     return Field(wanted.name, files, *places, wanted.gzipped, kept)
 
 
-def table_of_index(index: Index, options: Options) -> Table:
-    streams = [Wanted(*stream) for stream in index.facts["streams"]]
-    columns = {wanted.name: _column(index, i, wanted, options) for i, wanted in enumerate(streams)}
+def table_of_index(
+    index: Index, options: Options, streams: Sequence[tuple[int, Wanted]] | None = None
+) -> Table:
+    """Return the index's own streams, or others, each with the number of the one whose members it reads."""
+    if streams is None:
+        stored = [Wanted(*stream) for stream in index.facts["streams"]]
+        streams = list(enumerate(options.wanted([each.name for each in stored]))) if stored else []
+    columns = {wanted.name: _column(index, i, wanted, options) for i, wanted in streams}
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
     return table.take(index.arrays["sound"]) if "sound" in index.arrays else table
 

@@ -1,7 +1,6 @@
 """`read_webdataset`."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Literal, get_args
 
@@ -11,18 +10,17 @@ from stoker.core.checks import check_choice
 from stoker.core.pixels import ColorMode
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.formats.fields import Decoder
-from stoker.formats.webdataset.compressed import any_compressed, index_compressed, unpacked_shards
+from stoker.formats.webdataset.compressed import any_compressed
 from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.names import is_command, shard_names
-from stoker.formats.webdataset.records import Options, in_records, index_of, table_of_index
-from stoker.formats.webdataset.scanning import scan
+from stoker.formats.webdataset.records import Options
+from stoker.formats.webdataset.saving import indexed_table, saved_table
 from stoker.formats.webdataset.sequential import SequentialShards
 from stoker.io.files import Files, PathLike
-from stoker.io.index import Index, cached_index
+from stoker.io.index import is_saving
 from stoker.io.sequential import is_single_use
 from stoker.source.base import Indexed, Source
 from stoker.source.sequential import SequentialSource
-from stoker.source.table import Table
 
 
 def read_webdataset(
@@ -38,8 +36,8 @@ def read_webdataset(
 ) -> Source:
     """Return the records of tar shards, with a stream for each field, decoded by its extension.
 
-    `shards` are paths, URLs, globs, brace patterns, `pipe:COMMAND` or `-`. Plain tars are indexed; with any
-    compressed one or pipe among them, all are streamed. `fields` lists the fields to read, or maps stream
+    `shards` are paths, folders, URLs, globs, brace patterns, `pipe:COMMAND` or `-`. Pipes, and compressed
+    tars without a saved index, are read sequentially. `fields` lists the fields to read, or maps stream
     names to them; `"jpg;png"` means either. `decode` gives a stream another decoding, by name or as a
     function of bytes. `split` is the dot of a member's name that ends the id. Pickles stay bytes without
     `allow_pickle`. `on_error="skip"` leaves out and counts bad records, and what follows damage in a tar.
@@ -71,25 +69,15 @@ def read_webdataset(
         return SequentialSource(
             "the shards", pipes, pipes.spool, once=once, shuffles=not once, reads=files, commands=True
         )
-    if any_compressed(files):
-        whole = partial(_table, files, options, compressed=True)
+    if (table := saved_table(files, options)) is not None:
+        return Indexed(table, reads=files)
+    # An index in this machine's cache does not make compressed shards indexed: other ranks may lack it.
+    if (compressed := any_compressed(files)) and not is_saving():
+        whole = partial(indexed_table, files, options, compressed=True)
         return SequentialSource(
             "the shards", SequentialShards(files, options), whole, shuffles=True, reads=files
         )
-    return Indexed(_table(files, options, compressed=False), reads=files)
-
-
-def _table(files: Files, options: Options, *, compressed: bool) -> Table:
-    def build() -> Index:
-        if compressed:
-            return index_compressed(files, options)
-        members, damage = scan(files, options.last_dot)
-        return index_of(files, in_records(members), damage, options)
-
-    index = cached_index(options.key(), files, build)
-    if compressed:
-        index = replace(index, files=unpacked_shards(index.files, index.arrays["unpacked sizes"], options))
-    return table_of_index(index, options)
+    return Indexed(indexed_table(files, options, compressed=compressed), reads=files)
 
 
 def _choices(fields: Iterable[str] | Mapping[str, str] | None) -> dict[str, list[str]] | None:
