@@ -80,6 +80,12 @@ def jobs(work):
     yield recipe("draft", "the same with `Scale(draft=True)`", "large", draft=True)
     yield recipe("small", "10,000 PNGs of 32 x 32, cropped and scaled back to 32", "small", side=32)
 
+    measured = Call(
+        "gil.py", "share", *[{"folder": work / name, "kind": "jpeg"} for name in ("photos", "large")]
+    )
+    title = "GIL held by one decoding thread (aim: 2.5%): the recipe on JPEGs"
+    yield Job("gil", title, measured, prepare=lambda: (make("photos"), make("large")))
+
     def make_for_cntk():
         make("photos")
         once(work / "cntk", partial(make_cntk_files, work / "photos"))

@@ -7,7 +7,7 @@ import pytest
 import stoker as st
 from stoker.formats.cbf import indexing
 from stoker.source.base import table_of
-from stoker.source.column import Pieces
+from stoker.source.column import Memo, Pieces
 from tests.ctf.plain import cbf_bytes, contents, through_reader
 
 
@@ -99,7 +99,7 @@ def test_joining_as_a_secondary(write, ctf):
 def test_parts_of_records(write):
     streams = corpus(4, shortest=4)
     columns = table_of(st.read_cbf(write(cbf_bytes(streams)))).columns
-    pieces = Pieces(np.array([3, 0, 3]), np.array([2, 1, 0]), np.array([2, 1, 1]), {})
+    pieces = Pieces(np.array([3, 0, 3]), np.array([2, 1, 0]), np.array([2, 1, 1]), Memo())
     x, bag, words = (np.concatenate([v[3][2:4], v[0][1:2], v[3][:1]]) for _, _, v in streams[:3])
     assert np.array_equal(columns["x"].gather(pieces)[0], x)
     assert np.array_equal(columns["bag"].rows(pieces).matrix(7).toarray(), bag)

@@ -10,7 +10,7 @@ import stoker as st
 from stoker.formats import text_blocks
 from stoker.formats.ctf import scanning
 from stoker.source.base import table_of
-from stoker.source.column import Pieces
+from stoker.source.column import Memo, Pieces
 from tests.ctf.plain import contents, dim_of, parse_ctf, through_reader, to_array
 
 CLEAN = "0 |x 1 2 |y 2:1\n0 |x 3 4\n1 |x 5 6 |y 0:1\n"
@@ -253,7 +253,7 @@ def test_frames_keep_their_streams_together(sentences):
 
 def test_parts_of_records(sentences):
     columns = table_of(st.read_ctf(sentences)).columns
-    pieces = Pieces(np.array([4, 2, 4]), np.array([3, 0, 1]), np.array([2, 1, 1]), {})
+    pieces = Pieces(np.array([4, 2, 4]), np.array([3, 0, 1]), np.array([2, 1, 1]), Memo())
     assert columns["x"].gather(pieces)[0].tolist() == [[4, 3], [4, 4], [2, 0], [4, 1]]
     assert (
         columns["w"].gather(pieces)[0].tolist() == columns["b"].rows(pieces).indices.tolist() == [3, 4, 0, 1]

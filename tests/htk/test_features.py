@@ -13,7 +13,7 @@ from stoker.formats.htk import is_htk
 from stoker.formats.htk.script import ScpLines, keys_of, read_scp
 from stoker.io.files import Files
 from stoker.source.base import table_of
-from stoker.source.column import Pieces
+from stoker.source.column import Memo, Pieces
 from tests.htk.writers import CHECKSUM, USER, contents, frames_of, write, write_compressed, write_htk
 
 
@@ -168,7 +168,7 @@ def test_any_pieces_of_any_encoding(mixed, picks):
     scp, expected = mixed
     records, a, b = np.array(picks, np.int64).reshape(-1, 3).T.copy()
     column = pickle.loads(pickle.dumps(table_of(st.read_htk(scp)).columns["data"]))
-    out, _ = column.gather(Pieces(records, np.minimum(a, b), abs(a - b), {}))
+    out, _ = column.gather(Pieces(records, np.minimum(a, b), abs(a - b), Memo()))
     assert out.tolist() == [row for r, *ends in picks for row in expected[r][min(ends) : max(ends)].tolist()]
 
 

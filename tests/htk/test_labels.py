@@ -8,7 +8,7 @@ from hypothesis import strategies as some
 import stoker as st
 from stoker.formats.htk import labels
 from stoker.source.base import table_of
-from stoker.source.column import Pieces
+from stoker.source.column import Memo, Pieces
 from tests.htk.writers import contents, frames_of, write, write_htk
 
 CLEAN = """#!MLF!#
@@ -168,7 +168,7 @@ def test_any_pieces_from_any_blocks(tmp_path_factory, utterances, block_bytes, d
         start = data.draw(some.integers(0, len(expected["data"][record])))
         picks.append((record, start, data.draw(some.integers(0, len(expected["data"][record]) - start))))
     for name, values in expected.items():
-        out, _ = table.columns[name].gather(Pieces(*np.array(picks).T.copy(), {}))
+        out, _ = table.columns[name].gather(Pieces(*np.array(picks).T.copy(), Memo()))
         assert out.tolist() == [value for r, start, n in picks for value in values[r][start : start + n]]
 
 

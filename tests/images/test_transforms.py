@@ -352,3 +352,13 @@ def test_bad_arguments(make):
 def test_a_transform_is_random_if_it_says_so(step):
     source = st.from_arrays(image=[picture(0, 12, 16)] * 12).transform(image=step)
     assert step.random == (len({record["image"].tobytes() for record in source}) > 1)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_colour_files_follow_the_order_that_the_source_was_read_with(tmp_path, cached):
+    listing = write_map(tmp_path, [encoded(picture(0, 4, 6))])
+    pca = write_matrices(tmp_path / "pca.xml", EigVal=[[9, 0, 0]], EigVec=np.eye(3))
+    steps = [Intensity(pca, 1), Normalize(write_mean(tmp_path / "mean.xml", picture(1, 4, 6)))]
+    sources = (st.read_images(listing, color=color).transform(image=Scale(6, 4)) for color in ("rgb", "bgr"))
+    rgb, bgr = ((s.cache() if cached else s).transform(image=steps)[0]["image"] for s in sources)
+    assert np.array_equal(rgb, bgr[:, :, ::-1])

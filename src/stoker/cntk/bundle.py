@@ -141,7 +141,7 @@ def _joined(opened: Sequence[BundleMember], reader: OptionBlock) -> Source:
         Derived(_numeric_keys, member.source, Traits()) if numeric else member.source for member in opened
     ]
     broadcast = [name for member in opened for name in member.broadcast]
-    return Joined([(None, source) for source in sources], True, broadcast, first_wins=True)
+    return Joined([(None, source) for source in sources], drop=True, broadcast=broadcast, first_wins=True)
 
 
 def _numeric_keys(table: Table, draw: EpochSeed) -> Table:

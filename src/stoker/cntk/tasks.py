@@ -83,9 +83,8 @@ class MinibatchTasks:
                 rows = plan.slot_rows and plan.slot_rows.take(slice(plan.bounds[k], plan.bounds[k + 1]))
                 minibatch = Minibatch.of(step.batch, self._forms, plan.ends_sweep[k], rows)
                 for name in unsized:
-                    if (shape := step.batch[name].data.shape[1:]) != (
-                        first := self._forms[name].info.sample_shape
-                    ):
+                    shape, first = step.batch[name].data.shape[1:], self._forms[name].info.sample_shape
+                    if shape != first:
                         problem = f"{name!r} has the shape {shape} here, but {first} at first. Add a scale."
                         step.error = FormatError(problem, key=step.batch.ids[0])
             done.append(MinibatchStep(minibatch, step, plan, k))

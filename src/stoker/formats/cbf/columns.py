@@ -10,6 +10,7 @@ from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.cbf.header import StoredStream
 from stoker.formats.cntk_streams import canonical
+from stoker.io.checksums import CheckedFiles
 from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
@@ -38,7 +39,13 @@ class CbfColumn(InFiles):
         return self.lengths * (self.stored.dim * self.stored.value_bytes)
 
     def needs(self, records: Ints) -> list[Need]:
-        return super().needs(records) if self.classes is None else []  # The index holds single classes.
+        listed = self.classes is not None and not isinstance(self.files, CheckedFiles)  # Those confirm them.
+        return [] if listed else super().needs(records)
+
+    def _listed_classes(self, records: Ints) -> Array:
+        assert self.classes is not None
+        self.files.confirm(self._files(records), self.offsets[records])
+        return self.classes[records]
 
     def _files(self, records: Ints) -> Ints:
         return self.file[records].astype(np.int64) if len(self.files) > 1 else np.zeros_like(records)
@@ -83,7 +90,7 @@ class ClassStream(CbfColumn, DenseColumn):
             )
             indices = self.files.read(self._files(records), starts, counts * 4)[0].view("<u4")
         else:
-            indices = self.classes[records[counts > 0]]
+            indices = self._listed_classes(records[counts > 0])
         self._check_indices(indices, records, counts)
         out[spread(at, counts)] = indices
 
@@ -109,7 +116,11 @@ class SparseStream(CbfColumn, SparseColumn):
             indices = words[spread(firsts + value_words, entries)]
             counts = words[spread(firsts + value_words + entries, lengths)]
         else:
-            values, indices, counts = np.ones(len(records), np.float32), self.classes[records], lengths
+            values, indices, counts = (
+                np.ones(len(records), np.float32),
+                self._listed_classes(records),
+                lengths,
+            )
         indptr = offsets_of(counts)
         if (i := first_true(np.diff(indptr[offsets_of(lengths)]) != entries)) is not None:
             raise self._fault(

@@ -9,9 +9,10 @@ from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
-from stoker.formats.cbf.header import CbfHeader, read_header
+from stoker.formats.cbf.header import CbfHeader, StoredStream, read_header
+from stoker.formats.cntk_streams import MOST_DIM, require_ranges
 from stoker.io.files import Files
-from stoker.io.index import Index
+from stoker.io.index import Index, Portable
 
 TASK_BYTES = 1 << 24
 WINDOW_BYTES = 1 << 20
@@ -79,6 +80,33 @@ def build_index(files: Files) -> Index:
         if stream.sparse and not one_hot[number]:
             arrays[f"entries {number}"] = entries[number]
     return Index(ids, files, arrays, {"streams": streams, "chunks": len(np.unique(firsts)) - 1})
+
+
+def _check(index: Index) -> None:
+    shape, streams = (len(index.ids),), [StoredStream(*stream) for stream in index.facts["streams"]]
+    for number, (_, sparse, value_bytes, dim) in enumerate(streams):
+        typed = list(map(type, streams[number])) == [str, bool, int, int]
+        single = f"classes {number}" not in index.arrays or f"lengths {number}" not in index.arrays
+        if not (typed and single and value_bytes in (4, 8) and 0 < dim < MOST_DIM):
+            raise ValueError("its streams are damaged")
+        room = require_ranges(index, f"offsets {number}") // (4 if sparse else dim * value_bytes)
+        kinds = {"lengths": (np.int64, room), "entries": (np.uint32, room), "classes": (np.uint32, None)}
+        for name, (dtype, most) in kinds.items():
+            if f"{name} {number}" in index.arrays:
+                index.require(f"{name} {number}", dtype, shape, 0, most)
+    if "sizes" in index.arrays:
+        index.require("sizes", np.int64, shape, 0, 2**32 - 1)
+    if not streams or not 0 < index.facts["chunks"] <= len(index.ids):
+        raise ValueError("its streams or chunks are damaged")
+
+
+def _extents(index: Index) -> tuple[Array, Array]:
+    sparse = [stream[1] for stream in index.facts["streams"]]
+    heads = [index.arrays[f"offsets {i}"] - (8 if sparse[i] else 4) for i in range(len(sparse))]
+    return np.tile(index.arrays["file"], len(heads)), np.concatenate(heads)
+
+
+PORTABLE = Portable("cbf", 1, _check, _extents)
 
 
 def _headers(files: Files) -> list[CbfHeader]:

@@ -9,7 +9,7 @@ from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
 from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
 from stoker.formats.cbf.header import StoredStream
-from stoker.formats.cbf.indexing import build_index
+from stoker.formats.cbf.indexing import PORTABLE, build_index
 from stoker.io.files import PathLike, expand, open_lists
 from stoker.io.index import cached_index
 from stoker.io.mapped import MappedFiles
@@ -46,7 +46,7 @@ def read_cbf(
     chosen, sizes = cntk_streams.chosen_fields(streams), cntk_streams.checked_dims(dims)
     as_csr, dtype = cntk_streams.csr_names(csr), cntk_streams.checked_dtype(dtype)
     files = open_lists(expand(paths))
-    index = cached_index("cbf", files, lambda: build_index(files))
+    index = cached_index("cbf", files, lambda: build_index(files), portable=PORTABLE)
     index = replace(index, files=MappedFiles.of(index.files))
     stored = [StoredStream(*stream) for stream in index.facts["streams"]]
     numbers = _numbers(chosen or {}, [stream.name for stream in stored], keep_others, files.paths[0])

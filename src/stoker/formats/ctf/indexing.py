@@ -1,35 +1,84 @@
 """From a scan of CTF files to their index: what each field is, and which sequences are records."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.faults import Faults
-from stoker.formats.cntk_streams import unknown_field
+from stoker.formats.cntk_streams import require_ranges, unknown_field
 from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
 from stoker.formats.ctf.scanning import CtfScanner, KnownField, ScannedSequences
 from stoker.formats.ctf.text import CtfText
 from stoker.io.files import Files
-from stoker.io.index import Index
+from stoker.io.index import Index, Portable, cached_index, saved_index
 from stoker.io.mapped import MappedFiles
 from stoker.source.column import ones
 
 
-@dataclass(frozen=True)
-class CtfOptions:
+class CtfOptions(NamedTuple):
     """All that an index depends on. Names are those in the file."""
 
-    fields: Mapping[str, KnownField]
-    discover: bool
-    one_hot: bool
-    skip_ids: bool
-    max_errors: int
-    defines_size: str | None
+    fields: Mapping[str, KnownField] = {}
+    discover: bool = True
+    one_hot: bool = True
+    skip_ids: bool = False
+    max_errors: int = 0
+    defines_size: str | None = None
+
+    def key(self) -> tuple[object, ...]:
+        return "ctf", [(name, *field) for name, field in self.fields.items()], *self[1:]
 
 
-def build_index(files: Files, options: CtfOptions) -> Index:
+def open_index(files: Files, options: CtfOptions) -> Index:
+    """Return the index. One that was saved with the default options serves most others too."""
+    saved = saved_index(CtfOptions().key(), files, _PORTABLE) if options != CtfOptions() else None
+    if saved and (index := _narrowed(saved, options)):
+        return index
+    return cached_index(options.key(), files, lambda: _build(files, options), portable=_PORTABLE)
+
+
+def _narrowed(index: Index, options: CtfOptions) -> Index | None:
+    """Return what a scan with these options would find, if the index of all fields tells it."""
+    found = {fact["name"]: (number, fact) for number, fact in enumerate(index.facts["fields"])}
+    if index.faults or options.max_errors or options.skip_ids or not options.fields.keys() <= found.keys():
+        return None
+    arrays, fields = {name: index.arrays[name] for name in _PER_RECORD}, []
+    for place, name in enumerate(found if options.discover else options.fields):
+        (number, fact), given = found[name], options.fields.get(name, KnownField())
+        if given.kind not in (UNKNOWN, fact["kind"]) or given.dim < fact["dim"]:
+            return None
+        one_hot = fact["one_hot"] and options.one_hot
+        fields.append(fact | {"dim": fact["dim"] if given.dim == MOST_DIM else given.dim, "one_hot": one_hot})
+        if f"lengths {number}" in index.arrays:
+            arrays[f"lengths {place}"] = index.arrays[f"lengths {number}"]
+    return replace(index, arrays=arrays, facts=index.facts | {"fields": fields})
+
+
+def _check(index: Index) -> None:
+    facts, shape = index.facts, (len(index.ids),)
+    index.require("sizes", np.int64, shape, 0, require_ranges(index, "offsets"))
+    index.require("first_lines", np.int64, shape)
+    index.require("damaged", np.uint8, shape)
+    for name in index.arrays.keys() - _PER_RECORD:
+        index.require(name, np.int64, shape, 0, index.arrays["sizes"])
+    types = {"name": str, "kind": int, "dim": int, "one_hot": bool, "narrowest": int}
+    for fact in facts["fields"]:
+        typed = {key: type(value) for key, value in fact.items()} == types
+        if not (typed and fact["kind"] in (DENSE, SPARSE) and 0 < fact["dim"] <= MOST_DIM):
+            raise ValueError("its fields are damaged")
+    numbers = [facts["tolerated"], *dict(facts["left_out"]).values(), *facts["modes"]]
+    if not facts["fields"] or set(map(type, numbers)) != {int} or len(facts["modes"]) != len(index.files):
+        raise ValueError("its facts are damaged")
+
+
+_PER_RECORD = ("file", "offsets", "sizes", "first_lines", "damaged")
+_PORTABLE = Portable("ctf", 1, _check, lambda index: (index.arrays["file"], index.arrays["offsets"]))
+
+
+def _build(files: Files, options: CtfOptions) -> Index:
     tolerant = options.max_errors > 0
     scanner = CtfScanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
     found = scanner.run()
@@ -91,7 +140,7 @@ def text_of(index: Index) -> CtfText:
     fields, arrays = index.facts["fields"], index.arrays
     lengths: list[Ints] = [arrays.get(f"lengths {i}", ones(len(index.ids))) for i in range(len(fields))]
     names, packed = pack_fields(*([field[fact] for field in fields] for fact in ("name", "kind", "dim")))
-    per_record = {name: arrays[name] for name in ("file", "offsets", "sizes", "first_lines", "damaged")}
+    per_record = {name: arrays[name] for name in _PER_RECORD}
     files, modes = MappedFiles.of(index.files), np.array(index.facts["modes"])
     return CtfText(files, index.ids, modes=modes, names=names, fields=packed, lengths=lengths, **per_record)
 

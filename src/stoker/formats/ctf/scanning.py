@@ -148,19 +148,25 @@ class CtfScanner:
     def _joined(self, parts: list[_Runs], modes: Ints) -> ScannedSequences:
         """Join the runs of all parts into sequences."""
         firsts = offsets_of(np.array([len(part.starts) for part in parts]))
-        continuing, first_lines, ids, surveys = [], [], [], dict[str, list[Array]]()
+        continuing, first_lines, ids, surveys = (
+            [],
+            np.empty(firsts[-1], np.int64),
+            [],
+            dict[str, list[Array]](),
+        )
         file, line, last_id, numbered = -1, 1, None, 0
+        numbers = Strings.numbers(np.arange(sum(len(part.starts) for part in parts if part.ids is None)))
         for part, first in zip(parts, firsts.tolist(), strict=False):
             if part.file != file:
                 file, line, last_id = part.file, 1, None
-            first_lines.append(part.first_lines.astype(np.int64) + line)
+            first_lines[first : first + len(part.starts)] = part.first_lines.astype(np.int64) + line
             line += part.all_lines
             for name, survey in part.surveys.items():
                 surveys.setdefault(name, []).append(survey)
             self._check_number(len(surveys), file)
             if part.ids is None:
-                ids.append(Strings.numbers(np.arange(numbered, numbered + len(part.starts))))
-                numbered += len(part.starts)
+                own = slice(numbered, numbered := numbered + len(part.starts))
+                ids.append(Strings(numbers.data, numbers.starts[own], numbers.ends[own]))
                 continue
             ids.append(part.ids)
             for run in range(min(len(part.ids), 2)):
@@ -184,12 +190,14 @@ class CtfScanner:
         offsets = first_of(np.concatenate([part.starts for part in parts]))
         ends = np.append(offsets[1:], 0)
         ends[np.searchsorted(files, np.arange(len(self.files)), "right") - 1] = self.files.sizes
+        ends -= offsets
+        all_ids = numbers if numbered == firsts[-1] else Strings.concat(ids)
         return ScannedSequences(
-            Strings.concat(ids) if heads is None else Strings.concat(ids).take(heads),
+            all_ids if heads is None else all_ids.take(heads),
             files,
             offsets,
-            ends - offsets,
-            first_of(np.concatenate(first_lines)),
+            ends,
+            first_of(first_lines),
             sum_of([part.lines for part in parts]),
             sum_of([part.errors for part in parts]),
             {name: counts_of(name) for name in surveys},

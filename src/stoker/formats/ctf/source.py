@@ -10,10 +10,9 @@ from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
 from stoker.formats.ctf.columns import ArrayField, SparseField
 from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN
-from stoker.formats.ctf.indexing import CtfOptions, build_index, text_of
+from stoker.formats.ctf.indexing import CtfOptions, open_index, text_of
 from stoker.formats.ctf.scanning import KnownField
 from stoker.io.files import PathLike, expand, open_lists
-from stoker.io.index import cached_index
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
 from stoker.source.table import Table
@@ -68,9 +67,16 @@ def read_ctf(
         for name, field in field_of.items()
     }
     sized_by = None if defines_size is None else field_of[defines_size]
-    options = CtfOptions(fields, chosen is None, csr is not True, bool(skip_ids), int(max_errors), sized_by)
+    options = CtfOptions(
+        fields,
+        discover=chosen is None,
+        one_hot=csr is not True,
+        skip_ids=bool(skip_ids),
+        max_errors=int(max_errors),
+        defines_size=sized_by,
+    )
     files = open_lists(expand(paths))
-    index = cached_index(("ctf", options), files, lambda: build_index(files, options))
+    index = open_index(files, options)
 
     text, facts = text_of(index), index.facts["fields"]
     names = list(chosen or (fact["name"] for fact in facts))

@@ -13,11 +13,11 @@ from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
-from stoker.core.strings import Strings
+from stoker.formats.cntk_streams import require_ranges
 from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, HtkHeaders, read_headers
 from stoker.formats.htk.script import WHOLE, Keys, ScpLines, keys_of, read_scp
 from stoker.io.files import Files, PathLike, expand, open_lists
-from stoker.io.index import Index, cached_index
+from stoker.io.index import Index, Portable, cached_index
 from stoker.io.lines import split_lines
 from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
@@ -39,7 +39,12 @@ def read_htk(
     check_choice("keys", keys, get_args(Keys))
     folder = None if prefix is None else os.path.expanduser(prefix)
     inputs = open_lists(expand(paths))
-    index = cached_index(("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys))
+    portable = Portable(
+        "htk", 1, _check, _extents, None if _are_features(inputs) else lambda: _listed(inputs, folder)[1]
+    )
+    index = cached_index(
+        ("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys), portable=portable
+    )
     table = Table(index.ids, {"data": HtkColumn(index)}, faults=index.faults)
     return Indexed(table, reads=[inputs, index.files])
 
@@ -69,28 +74,42 @@ def _is_binary(head: Bytes) -> bool:
     return 0 in start and not is_wide
 
 
-def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
-    first = int(np.argmax(inputs.sizes >= HEADER.itemsize))
-    direct = _is_binary(inputs.read_range(first, 0, HEADER.itemsize))
-    if direct and prefix:
-        raise ValueError(
-            f"prefix applies to the paths in an SCP, but {inputs.paths[first]} is a feature file"
-        )
-    if direct:
-        script = ScpLines.of_files(list(inputs.paths))
-    else:
-        script = ScpLines.concat([read_scp(inputs, file, prefix) for file in range(len(inputs))])
-    ids = keys_of(script.names, keys).compact()
-    if not len(ids):
+def _are_features(inputs: Files) -> bool:
+    return _is_binary(inputs.read_range(int(np.argmax(inputs.sizes >= HEADER.itemsize)), 0, HEADER.itemsize))
+
+
+def _listed(inputs: Files, prefix: str | None) -> tuple[ScpLines, Files, Ints]:
+    """Return the records, the feature files, and the number of each record's file."""
+    if _are_features(inputs):
+        if prefix:
+            raise ValueError(
+                f"prefix applies to the paths in an SCP, but {inputs.paths[0]} is a feature file"
+            )
+        return ScpLines.of_files(list(inputs.paths)), inputs, np.arange(len(inputs))
+    script = ScpLines.concat([read_scp(inputs, file, prefix) for file in range(len(inputs))])
+    if not len(script.names):
         raise FormatError("the list is empty. Check the step that wrote it.", file=inputs.paths[0])
-    if direct:
-        return _locate(ids, script, inputs, np.arange(len(ids)))
     paths, file = script.paths.unique()
-    return _locate(ids, script, Files.open(paths), file)
+    return script, Files.open(paths), file
 
 
-def _locate(ids: Strings, script: ScpLines, files: Files, file: Ints) -> Index:
-    """Return the index of records that lie in the files with the numbers `file`."""
+def _check(index: Index) -> None:
+    dim, period, files = index.facts["dim"], index.facts["period"], (len(index.files),)
+    if type(dim) is not int or type(period) is not int or not 0 < dim < 1 << 15:
+        raise ValueError("its dimension or period is damaged")
+    index.require("swapped", np.bool_, files)
+    index.require("compressed", np.bool_, files)
+    index.require("lengths", np.int64, (len(index.ids),), 0, require_ranges(index, "offsets") // (2 * dim))
+
+
+def _extents(index: Index) -> tuple[Array, Array]:
+    offsets = index.arrays["offsets"]
+    return index.arrays["file"], offsets * (offsets > HEADER.itemsize)  # The first frames go with the header.
+
+
+def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
+    script, files, file = _listed(inputs, prefix)
+    ids = keys_of(script.names, keys).compact()
     headers, unopened = read_headers(files)
     usual = _most_usual(headers, file)
     whole = script.firsts == WHOLE

@@ -21,7 +21,7 @@ from stoker.core.strings import Strings
 from stoker.formats.htk.script import Keys, keys_of
 from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files, PathLike, expand, open_lists
-from stoker.io.index import Index, cached_index
+from stoker.io.index import Index, Portable, cached_index
 from stoker.io.lines import line_number, split_lines
 from stoker.source.base import Indexed, Source, table_of, traits_of
 from stoker.source.column import DenseColumn, Pieces
@@ -63,10 +63,16 @@ def read_mlf_with_boundaries(
         raise ValueError(f"{classes=} must be at least 1")
     names = expand(paths)
     inputs = open_lists(names if states is None else [*names, os.path.expanduser(states)])
-    options = "mlf", len(names), classes, keys
-    index = cached_index(options, inputs, lambda: _build(inputs, len(names), classes, keys))
+    # Batches read no file, so the inputs count as lists, which are compared whole.
+    portable = Portable(
+        "mlf", 1, _check, lambda index: (np.zeros(len(index.ids), np.int64),) * 2, lambda: inputs
+    )
+    build = partial(_build, inputs, len(names), keys)
+    index = cached_index(("mlf", len(names), keys), inputs, lambda: build(None), portable=portable)
+    if classes and index.arrays["classes"].max(initial=0) >= classes:
+        build(classes)  # It raises, and names the line.
     rate = index.facts["rate"]
-    labels = Stream("integer", (), np.dtype(np.int64), classes=index.facts["classes"], rate=rate)
+    labels = Stream("integer", (), np.dtype(np.int64), classes=classes or index.facts["classes"], rate=rate)
     columns = {
         "data": LabelColumn(index, labels),
         "boundaries": BoundaryColumn(index, Stream("integer", (), np.dtype(np.uint8), classes=2, rate=rate)),
@@ -112,7 +118,7 @@ class _MlfBlock(NamedTuple):
     problems: dict[int, tuple[int, int, str]]  # With each, its line's number in the block, from 0, and text.
 
 
-def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
+def _build(inputs: Files, count: int, keys: Keys, classes: int | None) -> Index:
     """Index the first `count` files. One more is the state list."""
     from stoker.formats.htk._kernels import PROBLEMS, TOO_HIGH
 
@@ -145,10 +151,19 @@ def _build(inputs: Files, count: int, classes: int | None, keys: Keys) -> Index:
         "classes": np.concatenate([block.classes for block in blocks]),
     }
     facts = {
-        "classes": int(classes or len(states or ()) or int(arrays["classes"].max()) + 1),
+        "classes": len(states or ()) or int(arrays["classes"].max()) + 1,
         "rate": _FRAMES_A_SECOND if any(block.in_ticks for block in blocks) else None,
     }
-    return Index(ids, Files.open([]), arrays, facts, errors)
+    return Index(ids, inputs, arrays, facts, errors)
+
+
+def _check(index: Index) -> None:
+    ends, count = index.require("ends", np.int32, (None,), 1), len(index.ids)
+    index.require("classes", np.int32, ends.shape, -1, int(index.facts["classes"]) - 1)
+    firsts = index.require("firsts", np.int64, (count + 1,), 0, len(ends))
+    index.require("lengths", np.int64, (count,), 0, np.append(0, ends)[firsts[1:]] * (np.diff(firsts) > 0))
+    if index.facts["rate"] not in (None, _FRAMES_A_SECOND):
+        raise ValueError("its rate is damaged")
 
 
 def read_states(inputs: Files, file: int) -> Strings:

@@ -12,10 +12,11 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.pixels import MOST_BYTES
 from stoker.core.strings import Strings
+from stoker.formats.cntk_streams import require_ranges
 from stoker.formats.images import zips
 from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files
-from stoker.io.index import Index
+from stoker.io.index import Index, Portable
 from stoker.io.lines import split_lines
 
 BLOCK_BYTES = 1 << 22
@@ -112,10 +113,20 @@ def index_base64(file: Files, labels: bool, classes: int | None) -> Index:
         "offsets": lines.last_starts,
         "sizes": lines.ends - lines.last_starts,
         "lines": lines.numbers,
+        "starts": lines.starts,
     }
     if labels:
         arrays["labels"] = lines.labels(keyed, classes)
     return lines.index((counts == 3) & keyed, file, arrays)
+
+
+def portable_base64(labels: bool) -> Portable:
+    def check(index: Index) -> None:
+        index.require("sizes", np.int64, (len(index.ids),), 0, require_ranges(index, "offsets"))
+        for name in ["lines", "starts", *["labels"] * labels]:
+            index.require(name, np.int64, (len(index.ids),), 0)
+
+    return Portable("base64", 1, check, lambda index: (index.arrays["file"], index.arrays["starts"]))
 
 
 def index_paths(file: Files, labels: bool, classes: int | None) -> Index:

@@ -48,15 +48,14 @@ def read_images(
     check_choice("color", color, get_args(ColorMode))
     if classes is not None and (classes := operator.index(classes)) < 1:
         raise ValueError(f"{classes=} must be at least 1")
-    name, options = os.path.expanduser(path), (bool(labels), classes)
+    name = os.path.expanduser(path)
     if os.path.isdir(name):
-        index = folders.index_folder(name, *options)
+        index = folders.index_folder(name, labels, classes)
     else:
         file = open_lists([name])
-        build = (
-            maps.index_base64 if (maps.holds_base64(file) if base64 is None else base64) else maps.index_paths
+        index = _map_index(
+            file, bool(maps.holds_base64(file) if base64 is None else base64), bool(labels), classes
         )
-        index = cached_index(("images", build.__name__, options), file, lambda: build(file, *options))
     columns: dict[str, Column] = {"image": _Images(index, color)}
     if labels:
         numbers = index.arrays["labels"]
@@ -65,6 +64,19 @@ def read_images(
     left_out = {"in no class folder": loose} if (loose := index.facts.get("loose")) else {}
     table = Table(index.ids, columns, faults=index.faults, left_out=left_out)
     return Indexed(_ten_times(table, EpochSeed()) if ten_views else table, reads=[name, index.files])
+
+
+def _map_index(file: Files, base64: bool, labels: bool, classes: int | None) -> Index:
+    if not base64:  # There is nothing to save: each image must be looked for all the same.
+        return cached_index(
+            ("images", labels, classes), file, lambda: maps.index_paths(file, labels, classes)
+        )
+    portable = maps.portable_base64(labels)
+    index = cached_index(
+        ("base64", labels), file, lambda: maps.index_base64(file, labels, None), portable=portable
+    )
+    too_high = labels and classes and index.arrays["labels"].max() >= classes
+    return maps.index_base64(file, labels, classes) if too_high else index
 
 
 def ten_views(source: Source) -> Source:
@@ -94,6 +106,7 @@ class _Images(ImageColumn, InFiles):
 
     def __init__(self, index: Index, color: ColorMode) -> None:
         arrays = index.arrays
+        self.stream = replace(self.stream, bgr=color == "bgr")
         self.files, self.color, self.lengths = index.files, color, ones(len(index.ids))
         self.file, self.offsets, self.sizes = arrays["file"], arrays["offsets"], arrays["sizes"]
         self.lines, self.packing = arrays.get("lines"), arrays.get("packing")

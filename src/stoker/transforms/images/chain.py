@@ -3,6 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,7 +92,8 @@ class _ImageChain(Computed, RecordColumn):
         shape = None
         if form.size:
             shape = (form.channels, *form.size) if form.transposed else (*form.size, form.channels)
-        self.stream = Stream.of_arrays(shape, np.float32 if form.floats else np.uint8, timed=False)
+        stream = Stream.of_arrays(shape, np.float32 if form.floats else np.uint8, timed=False)
+        self.stream = replace(stream, bgr=base.stream.bgr)
         self.lengths = ones(len(steps[0][1].table))
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:

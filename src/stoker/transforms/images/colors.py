@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from stoker.core.arrays import Array
+from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
 from stoker.io.files import PathLike
 from stoker.source.column import RecordError
@@ -17,6 +18,10 @@ from stoker.transforms.images.opencv_xml import OpenCvXml
 from stoker.transforms.images.picture import Affine, Picture
 
 _FLOAT = np.dtype(np.float32)
+
+
+def _is_bgr(stated: bool | None, scope: Scope) -> bool:
+    return scope.table.columns[scope.name].stream.bgr if stated is None else stated
 
 
 class Color(ImageTransform):
@@ -54,13 +59,13 @@ class Color(ImageTransform):
 class Intensity(ImageTransform):
     """Add one random colour to each image, along the principal components in `file`, and clip to 0 to 255.
 
-    The colour is `EigVec @ (EigVal * normal(0, stddev, 3))`, in the order R, G, B. `bgr` says that the images
-    have the opposite order. A grey image gets the colour's grey level.
+    The colour is `EigVec @ (EigVal * normal(0, stddev, 3))`, in the order R, G, B. `bgr` says whether the
+    images have the opposite order; by default their source does. A grey image gets the colour's grey level.
     """
 
     _draws = 6
 
-    def __init__(self, file: PathLike, stddev: float, *, bgr: bool = False) -> None:
+    def __init__(self, file: PathLike, stddev: float, *, bgr: bool | None = None) -> None:
         if not 0 <= stddev < math.inf:
             raise ValueError(f"{stddev=} must be 0 or more")
         self.file, self.stddev, self.bgr = file, stddev, bgr
@@ -73,16 +78,19 @@ class Intensity(ImageTransform):
             raise ValueError(f"Intensity needs 1 or 3 channels, but {scope.name!r} has {form.channels}")
         return form._replace(floats=True)
 
-    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
+    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
+        """Return the colour for each record, and its grey level."""
+        u, v = np.hsplit(np.array(super()._choices(scope, records)).reshape(-1, 6), 2)
+        normal = np.sqrt(-2 * np.log1p(-u)) * np.cos(math.tau * v)  # Box and Muller.
+        shifts = (self._axes * normal[:, None]).sum(axis=2) * self.stddev
+        greys = (shifts * (0.299, 0.587, 0.114)).sum(axis=1, keepdims=True)
+        return list(zip(shifts[:, ::-1] if _is_bgr(self.bgr, scope) else shifts, greys, strict=True))
+
+    def _apply(self, picture: Picture, choice: tuple[Array, Array]) -> Picture:
         from stoker.transforms.images._kernels import shift_rows
 
-        pairs = zip(choice[:3], choice[3:], strict=True)
-        normal = [math.sqrt(-2 * math.log1p(-u)) * math.cos(math.tau * v) for u, v in pairs]  # Box-Muller.
-        shift = (self._axes * normal).sum(axis=1) * self.stddev
-        if picture.channels == 1:
-            shift = (shift * (0.299, 0.587, 0.114)).sum(keepdims=True)
         pixels = picture.copy(_FLOAT)
-        row = np.tile((shift[::-1] if self.bgr else shift).astype(_FLOAT), picture.width)
+        row = np.tile(choice[picture.channels == 1].astype(_FLOAT), picture.width)
         shift_rows(pixels.reshape(picture.height, -1), row)
         return Picture(pixels)
 
@@ -91,24 +99,27 @@ class Normalize(ImageTransform):
     """Turn pixels into float32 `(x - mean) / std`. With no arguments it only converts them.
 
     Each is a number, or a number for each channel. `mean` may also be an image: an array (height, width,
-    channels), or the path of an OpenCV mean file. Such a file is in the order B, G, R, and is reversed for
-    RGB images unless `bgr` is true.
+    channels), or the path of an OpenCV mean file. Such a file is in the order B, G, R, and is reversed
+    unless the images are too. `bgr` says whether they are; by default their source does.
     """
 
-    def __init__(self, mean: ArrayLike | PathLike = 0.0, std: ArrayLike = 1.0, *, bgr: bool = False) -> None:
+    def __init__(
+        self, mean: ArrayLike | PathLike = 0.0, std: ArrayLike = 1.0, *, bgr: bool | None = None
+    ) -> None:
         self.mean, self.std, self.bgr = mean, std, bgr
         self._origin = "the mean"
         if isinstance(mean, str | os.PathLike):
             storage = OpenCvXml(mean)
             self._files = storage.files
             image = storage.numbers("MeanImg/data", tuple(map(storage.size, ("Row", "Col", "Channel"))))
-            mean, self._origin = image if bgr else image[:, :, ::-1], f"the mean in {storage.file}"
+            mean, self._origin = image[:, :, ::-1], f"the mean in {storage.file}"
         means, stds = np.array(mean, _FLOAT, ndmin=1), np.array(std, _FLOAT, ndmin=1)
         if means.ndim not in (1, 3) or not means.size or not np.isfinite(means).all():
             raise ValueError("mean must be finite: a number, one for each channel, an image or a path")
         if stds.ndim != 1 or not stds.size or not (np.isfinite(stds) & (stds >= np.finfo(_FLOAT).tiny)).all():
             raise ValueError(f"{std=} must be above 0: a number, or one for each channel")
         self._affine = Affine(means, 1 / stds)
+        self._for_bgr = Affine(means[..., ::-1], 1 / stds) if self._files else self._affine
         self._only_converts = not means.any() and (stds == 1).all()
 
     def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
@@ -125,11 +136,14 @@ class Normalize(ImageTransform):
             raise StokerError(self._misfit(mean, (*size, form.channels)))
         return form._replace(size=size, floats=True)
 
-    def _apply(self, picture: Picture, choice: Any) -> Picture:
-        mean = self._affine.mean
+    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
+        return [self._for_bgr if _is_bgr(self.bgr, scope) else self._affine] * len(records)
+
+    def _apply(self, picture: Picture, choice: Affine) -> Picture:
+        mean = choice.mean
         if mean.ndim == 3 and (shape := (picture.height, picture.width, picture.channels)) != mean.shape:
             raise RecordError(self._misfit(mean, shape))
-        return picture.as_floats() if self._only_converts else picture.through(self._affine)
+        return picture.as_floats() if self._only_converts else picture.through(choice)
 
     def _misfit(self, mean: Array, shape: tuple[int, ...]) -> str:
         ours, theirs = (" x ".join(map(str, sizes)) for sizes in (mean.shape, shape))
