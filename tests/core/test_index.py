@@ -1,5 +1,6 @@
 """The index cache is never stale, and never in the way."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 
 import stoker as st
+from stoker.core.strings import Strings
 from stoker.formats.kaldi.tables import source as kaldi
 from stoker.io import index_cache, spool
 from stoker.io.files import CHANGED, Files
+from stoker.io.index import Index, cached_index, remembered
 from tests.kaldi.writing import floats, matrices, write_table
 
 
@@ -138,3 +141,79 @@ def test_a_large_spool_leaves_memory(monkeypatch):
     monkeypatch.setattr(spool, "_MOST_IN_MEMORY", 5)
     spooled = spool.spool([b"abcd", b"efg", b"", b"hi"])
     assert spooled.tobytes() == b"abcdefghi" and type(spooled.base.obj).__name__ == "mmap"
+
+
+def counted(path, work=lambda files: None):
+    """Return a small index of `path`, and whether it had to be built. `work` is done while it is."""
+    files, built = Files.open([str(path)]), []
+
+    def build():
+        built.append(work(files))
+        return Index(Strings.of(["a"]), files, {"numbers": np.arange(999)})
+
+    return cached_index("test", files, build), bool(built)
+
+
+def test_entries_are_private(tmp_path, cache):
+    cache.mkdir(0o777)
+    counted(write(tmp_path, [3]))
+    assert {path.stat().st_mode & 0o77 for path in cache.iterdir() if path.name != "swept"} == {0}
+
+
+def test_a_file_that_was_looked_for_in_vain_is_looked_for_again(tmp_path, cache):
+    scp, later = write(tmp_path, [3]), tmp_path / "later.wav"
+    built = []
+    for turn in range(4):
+        if turn == 2:
+            later.touch()
+        built.append(counted(scp, lambda _: Files.open([str(later)]))[1])
+    assert built == [True, False, True, False]
+
+
+def test_a_denied_read_is_not_remembered(tmp_path, cache, monkeypatch):
+    def deny(*_):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+
+    def fail(files):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pread", deny)
+            assert "Permission denied" in str(files.fault(0, 0, 1))
+
+    scp = write(tmp_path, [3])
+    assert [counted(scp, fail)[1], counted(scp)[1], counted(scp)[1]] == [True, True, False]
+
+
+@pytest.fixture
+def large(monkeypatch):
+    monkeypatch.setattr(index_cache, "SMALLEST_MAPPED", 1000)
+    monkeypatch.setattr(index_cache, "_SMALLEST_SEALED", 1000)
+
+
+def test_a_large_entry_is_not_read_unless_it_was_written_to(tmp_path, cache, large, monkeypatch):
+    counted(scp := write(tmp_path, [3]))
+    with monkeypatch.context() as patch:
+        patch.setattr(index_cache, "crc32", None)
+        assert not counted(scp)[1] and not counted(scp)[1]
+    with open(next(cache.glob("*.index")), "r+b") as entry:
+        entry.seek(4000)
+        entry.write(b"damage")
+    index, built = counted(scp)
+    assert built and index.arrays["numbers"].tolist() == list(range(999))
+
+
+def test_results_are_remembered_only_for_the_same_part_of_the_same_entry(tmp_path, cache, large):
+    calls = []
+
+    def total(part):
+        return int(remembered("sum", [part], lambda: calls.append(1) or part.sum(keepdims=True))[0])
+
+    scp = write(tmp_path, [3])
+    for _ in range(2):
+        numbers = counted(scp)[0].arrays["numbers"]
+        assert [total(x) for x in (numbers[:4], numbers[1:5], numbers[:8:2], numbers[:4] + 1)] == [
+            6,
+            10,
+            12,
+            10,
+        ]
+    assert len(calls) == 5

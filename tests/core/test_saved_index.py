@@ -93,9 +93,16 @@ def place(request, copy, monkeypatch):
 
 def test_any_copy_opens_from_it(place, copy):
     for index in (opened(place), opened(place), pickle.loads(pickle.dumps(opened(place)))):
-        assert records(index, [31, 0, 31]) == content(1)[SIZE + 1 : 2 * SIZE] + content(0)[1:SIZE] + content(1)[SIZE + 1 : 2 * SIZE]
+        assert (
+            records(index, [31, 0, 31])
+            == content(1)[SIZE + 1 : 2 * SIZE] + content(0)[1:SIZE] + content(1)[SIZE + 1 : 2 * SIZE]
+        )
         assert index.files.read_range(1).tobytes() == content(1)
-        assert (index.ids[31], index.arrays["labels"][31], index.facts) == ("31", content(1)[SIZE], {"classes": 251})
+        assert (index.ids[31], index.arrays["labels"][31], index.facts) == (
+            "31",
+            content(1)[SIZE],
+            {"classes": 251},
+        )
         assert str(index.faults[3]) == f"{place}/a 0.bin, byte 60000: a 0.bin is odd."
     assert not built
     [path] = copy.glob("*.index")
@@ -109,12 +116,18 @@ def test_one_changed_byte_never_gives_a_wrong_record(place, copy, at):
     index, record = opened(place), COUNT + at // SIZE
     if not built:
         records(index, [5])
-        for action in (lambda: records(index, [record]), lambda: index.files.confirm(*(x[[record]] for x in extents(index)))):
+        for action in (
+            lambda: records(index, [record]),
+            lambda: index.files.confirm(*(x[[record]] for x in extents(index))),
+        ):
             with pytest.raises(ChangedFileError, match=r"a 1\.bin, byte \d+: .*stoker index --save"):
                 action()
         index = opened(place)
     data = (copy / "a 1.bin").read_bytes()[at // SIZE * SIZE :][:SIZE]
-    assert len(built) == 1 and (index.arrays["labels"][record], records(index, [record])) == (data[0], data[1:])
+    assert len(built) == 1 and (index.arrays["labels"][record], records(index, [record])) == (
+        data[0],
+        data[1:],
+    )
 
 
 def test_a_mended_record_or_another_size_is_seen_at_once(place, copy, caplog):
@@ -137,7 +150,9 @@ def test_a_list_is_compared_whole(tmp_path, copy, monkeypatch):
     def listed():
         names = open_lists(["list"])
         files = lambda: Files.open(Path("list").read_text().split(",")[:2])  # noqa: E731
-        return cached_index("toy", names, lambda: build(files()), portable=Portable("toy", 1, check, extents, files))
+        return cached_index(
+            "toy", names, lambda: build(files()), portable=Portable("toy", 1, check, extents, files)
+        )
 
     monkeypatch.chdir(copy)
     (copy / "list").write_text("a 0.bin,a 1.bin,remark")
@@ -186,7 +201,9 @@ def test_a_damaged_index_is_refused_or_harmless(copy):
             cases.append(gzip.compress(b"".join(laid_out(header, arrays | {name: other}))))
     for key in header:
         for other in (None, 7, [[7]], [[99, "", 0, 0, 0, ""]], [[0, "", 9, 0, 0, ""]]):
-            cases.append(gzip.compress(b"".join(laid_out(json.loads(json.dumps(header | {key: other})), arrays))))
+            cases.append(
+                gzip.compress(b"".join(laid_out(json.loads(json.dumps(header | {key: other})), arrays)))
+            )
     refused = 0
     for case in cases:
         path.write_bytes(case)

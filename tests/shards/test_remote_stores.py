@@ -16,6 +16,7 @@ import fsspec
 import pytest
 
 import stoker as st
+from stoker.core import urls
 from stoker.core.errors import ChangedFileError
 from stoker.core.threads import map_on_threads
 from stoker.io import remote_client
@@ -88,7 +89,7 @@ def test_a_killed_process_leaves_no_copy(web, url):
     assert not list(scratch.iterdir())
 
 
-NAMES = ["top/a2", "top/a10", "top/sub/b"]
+NAMES = ["top/a2", "top/a10", "top/sub/b", "top/sub/é f"]
 HIDDEN = ["top/.hidden", "top/stoker-0123456789abcdef.index", "top-not/c"]
 
 
@@ -173,6 +174,11 @@ def test_the_hub_is_read_at_one_commit(web, url, monkeypatch):
         if "/resolve/" in path:
             return "/a.bin" if "a" * 40 in path else "/b.bin"
         items = [{"type": "file", "oid": head[0], "size": len(DATA), "path": f"data/{n}.bin"} for n in "xy"]
+        items = (
+            items
+            if path.partition("?")[0].endswith("/data")
+            else [{"type": "directory", "oid": "", "path": "data"}]
+        )
         return json.dumps(items if "/tree/" in path else {"id": "o/d", "sha": head[0]}).encode()
 
     web.route = route
@@ -193,6 +199,7 @@ def test_the_hub_is_read_at_one_commit(web, url, monkeypatch):
         "Bearer dummy",
     )
     assert not old.unchanged()
+    assert is_folder("hf://datasets/o/d") and expand("hf://datasets/o/d/data/*.bin") == names
 
 
 def test_ftp_serves_several_threads(tmp_path):
@@ -222,3 +229,13 @@ def test_ftp_serves_several_threads(tmp_path):
         assert "hunter" not in str(caught.value)
     finally:
         stop.set()
+
+
+@pytest.mark.parametrize("tail", ["a.tar?name=UTF-8''a&sig=SECRET", "a b.tar?sig=SECRET", "a.tar?SECRET"])
+def test_no_secret_is_left_in_a_message_or_an_id(tail):
+    address = f"https://me:SE@SECRET@example.org/{tail}"
+    assert (
+        urls.redact(f"cannot read {address}: why")
+        == f"cannot read https://example.org/{tail.split('?')[0]}?...: why"
+    )
+    assert urls.public_name(address) == f"https://example.org/{tail.split('?')[0]}"

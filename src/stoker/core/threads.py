@@ -1,5 +1,6 @@
 """How many threads to use, and running independent work on them."""
 
+import functools
 import glob
 import itertools
 import math
@@ -57,26 +58,24 @@ def _limits(controller: str, *names: str) -> Iterator[list[str]]:
                 ]
 
 
-def _job_cores(allowed: int) -> int:
-    """Return how many cores the ranks have between them. This one may be pinned to `allowed` of them."""
+@functools.cache  # The files take a millisecond to read.
+def _confinement() -> tuple[list[int], list[int]]:
+    """Return the sizes of the sets of cores that hold this process, and its quotas of time, in cores."""
     sets = []
     for words in (*_limits("cpuset", "cpuset.cpus.effective"), *_limits("cpuset", "cpuset.effective_cpus")):
         spans = re.findall(r"(\d+)-?(\d*)", " ".join(words))
         sets.append(sum(int(last or first) - int(first) + 1 for first, last in spans))
-    cores = _number("SLURM_CPUS_ON_NODE") or min(
-        (n for n in sets if n >= allowed), default=os.cpu_count() or 1
-    )
     quotas = (*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    shares = [
-        math.ceil(int(words[0]) / int(words[1])) for words in quotas if len(words) == 2 and words[0].isdigit()
-    ]
-    return min([max(cores, allowed), *shares])
+    return sets, [math.ceil(int(q[0]) / int(q[1])) for q in quotas if len(q) == 2 and q[0].isdigit()]
 
 
 def default_threads() -> int:
-    """Return this process's share of the machine's cores."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(max(_job_cores(allowed) // _ranks_here(), 1), allowed, MOST_THREADS)
+    """Return this process's share of the cores that the ranks of its machine have between them."""
+    machine, (sets, quotas) = os.cpu_count() or 1, _confinement()
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    # A rank may be pinned to a few of the job's cores.
+    job = _number("SLURM_CPUS_ON_NODE") or min((size for size in sets if size >= allowed), default=machine)
+    return min(max(min([max(job, allowed), *quotas]) // _ranks_here(), 1), allowed, MOST_THREADS)
 
 
 def map_ordered(

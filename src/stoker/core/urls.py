@@ -2,18 +2,14 @@
 
 import os
 import re
-import weakref
 from collections.abc import Collection
 
 _ORIGIN = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(?:[^/?#]*@)?([^/?#]*)")
 _USER = re.compile(r"(?<=://)[^/?#\s]*@")
-_QUERY = re.compile(r"(://[^?\s]*\?)[^\s'\"]+")
+_QUERY = re.compile(r"""(://(?:[^?\s]*|[^?\n]*(?=\?[\w%.-]+=))\?)\S*[^\s'":,]""")  # A path may have spaces.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs")  # Their server is the user's choice, whatever the URL says.
-_WAITING_THREADS = 8
 
 WEB = ("http", "https")
-
-in_use: "weakref.WeakSet[object]" = weakref.WeakSet()  # An object for each set of remote files that is open.
 
 
 def is_url(path: str) -> bool:
@@ -70,10 +66,6 @@ def with_secrets_of(url: str, other: str) -> str:
     user = _USER.search(url) if is_url(url) else None
     query = re.search(r"\?[^#]*", url) if protocol(url) in WEB else None
     return other.replace("://", f"://{user[0] if user else ''}", 1) + (query[0] if query else "")
-
-
-def waiting_threads() -> int:
-    return _WAITING_THREADS if in_use else 0
 
 
 def refusal(url: str, lists: Collection[str], *, web_credentials: bool) -> str | None:

@@ -14,7 +14,6 @@ import numpy as np
 from stoker.core import urls
 from stoker.core.arrays import Array
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.faults import MOST_FAULTS
 from stoker.core.strings import Strings
 from stoker.io import index_cache
 from stoker.io import saved_index as saved
@@ -25,7 +24,6 @@ from stoker.io.index_file import Index, index_arrays, index_of
 from stoker.io.saved_index import Portable
 
 __all__ = [
-    "MOST_FAULTS",
     "Index",
     "Portable",
     "cache_folder",
@@ -182,7 +180,9 @@ class _Entry:
             return None
         header, arrays = stored
         files, others = _files(header, arrays), Strings.packed(arrays["others"], arrays["other_offsets"])
-        same = np.array_equal(files.stamps, self._inputs.stamps) and files.paths == self._inputs.paths
+        same = np.array_equal(files.stamps, self._inputs.stamps) and all(
+            map(np.array_equal, files.paths.pack(), self._inputs.paths.pack())
+        )
         with reading_lists(self._inputs):
             if not (same or files.unchanged()):
                 return None

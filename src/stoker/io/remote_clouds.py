@@ -117,7 +117,10 @@ class Hub(WebService):
         from huggingface_hub import HfApi, hf_hub_url
         from huggingface_hub.utils import build_hf_headers
 
-        place, api = system.resolve_path(folder), HfApi(endpoint=system.endpoint, token=system.token)
+        try:
+            place, api = system.resolve_path(folder), HfApi(endpoint=system.endpoint, token=system.token)
+        except ValueError:  # What is asked for is a repository, not a file in one.
+            return {}
         commit = api.repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
         at, headers = {"repo_type": place.repo_type, "revision": commit}, build_hf_headers(token=system.token)
         return {

@@ -19,7 +19,7 @@ from contextlib import asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from stoker.core import urls
 from stoker.core.extras import needs_extra
@@ -179,8 +179,13 @@ class Web(Store):
         """Follow the links of the folder's page. Those with a query only sort it."""
         links = {link for link in await self.call("ls", url, detail=False) if link.startswith(url)} - {url}
         links = {link for link in links if not re.search(r"[?#]|(^|/)\.", link.removeprefix(url))}
-        found = [link for link in links if link[-1] != "/"]
-        for folder in links - set(found) if depth is None else ():
+        # As a local copy names them, unless that would make another URL.
+        found = [
+            link if re.search("%(2[35F]|3F)", link, re.I) else unquote(link)
+            for link in links
+            if link[-1] != "/"
+        ]
+        for folder in [link for link in links if link[-1] == "/" and depth is None]:
             found += await self.list_folder(folder, None)
         return found
 

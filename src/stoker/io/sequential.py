@@ -1,4 +1,7 @@
-"""Reading from front to back: files, pipes, and compressed data in either."""
+"""Reading from front to back: files, pipes, and compressed data in either.
+
+ISA-L inflates 1.4 (float features) to 1.9 (text) times as fast as zlib.
+"""
 
 import bz2
 import logging
