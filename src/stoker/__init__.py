@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from stoker.formats.htk import read_mlf as read_mlf
     from stoker.formats.images import read_images as read_images
     from stoker.formats.kaldi.egs.source import read_egs as read_egs
-    from stoker.formats.kaldi.tables import read_kaldi as read_kaldi
+    from stoker.formats.kaldi.tables.source import read_kaldi as read_kaldi
     from stoker.formats.webdataset import read_webdataset as read_webdataset
     from stoker.jobs.convert import convert as convert
     from stoker.jobs.executors import indexing as indexing

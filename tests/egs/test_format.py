@@ -131,7 +131,7 @@ def test_text_matrices_may_use_semicolons_but_must_be_even():
     text += "[ 1 2; 3 {} ] </NnetIo> </Nnet3Eg>"
     Path("in").write_text(text.format("4e0"))
     assert next(egs.read("ark:in"))["input"].matrix.tolist() == [[1, 2], [3, 4]]
-    for last, message in (("", "row 2 .* 2 numbers"), ("4,5", "row 2 .* '4,5'")):
+    for last, message in (("", "row 2 .* as many numbers"), ("4,5", "row 2 .* '4,5'")):
         Path("in").write_text(text.format(last))
         with pytest.raises(stoker.FormatError, match=message):
             list(egs.read("ark:in"))

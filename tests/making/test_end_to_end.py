@@ -31,10 +31,15 @@ def write_graphs(keys, arcs=ARCS):
     )
 
 
+def get(**options):
+    options = {"transition_model": "final.mdl", "num_frames": None, **options}
+    return egs.get("ark:fm.ark", "ark:graphs", "ark:out", end_to_end=True, **options)
+
+
 def test_each_utterance_gets_the_paths_of_its_graph(corpus):
     write_graphs(["u000003", "lost", "u000000"])
     options = {"frame_subsampling_factor": 3, "left_context": 2, "compress": False}
-    summary = egs.get_end_to_end("ark:fm.ark", "ark:graphs", "final.mdl", "ark:out", **options)
+    summary = get(**options)
     assert (summary.read, summary.written, summary.skipped.total()) == (3, 2, 1)
     arcs = [(source, target, label, cost) for source, own in enumerate(ARCS) for label, cost, target in own]
     wanted = paths(egs.Graph(0, *map(np.array, zip(*arcs, strict=True)), np.zeros(len(ARCS))))
@@ -45,9 +50,7 @@ def test_each_utterance_gets_the_paths_of_its_graph(corpus):
         rows = np.arange(-2, 3 * frames).clip(0, len(feats) - 1)
         np.testing.assert_array_equal(eg["input"].matrix, feats[rows])
         assert_alike(output.graphs[0], {k: [min(v)] for k, v in wanted.items()})
-    egs.get_end_to_end(
-        "ark:fm.ark", "ark:graphs", "final.mdl", "ark:out", normalization_fst="normalization.fst"
-    )
+    get(normalization_fst="normalization.fst")
     normalized = {k: [min(v) + more for more in normalization_costs(k)] for k, v in wanted.items()}
     assert_alike(next(egs.read("out"))["output"].graphs[0], normalized)
 
@@ -69,9 +72,6 @@ def test_kaldi_makes_the_same_egs(corpus, kaldi_bin, features, form):
 
 
 def test_graphs_that_do_not_suit(corpus):
-    def get(**options):
-        return egs.get_end_to_end("ark:fm.ark", "ark:graphs", "final.mdl", "ark:out", **options)
-
     write_graphs(["u000000"])
     with pytest.raises(st.FormatError, match=r"graphs, byte 8, key 'u000000'.*7 frames.*is 12"):
         get(num_frames=[12, 30])

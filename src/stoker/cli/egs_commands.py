@@ -6,13 +6,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker import egs
-from stoker.cli import egs_making
 from stoker.cli.egs_options import Option, Options, boolean, integer, real
 
 if TYPE_CHECKING:
     from stoker.egs.runs import Summary
 
 log = logging.getLogger("stoker")
+_MOST_PROCESSES = 4  # By default. Recipes run many of these commands side by side.
 
 
 class Command(NamedTuple):
@@ -48,7 +48,7 @@ def _make(name: str, /, *arguments: str, kind: str | None, **options: Any) -> "S
     if options.keys().isdisjoint(("jobs", "scheduler")):
         from stoker.core.threads import default_threads
 
-        options.setdefault("processes", min(default_threads(), egs_making.MOST_PROCESSES))
+        options.setdefault("processes", min(default_threads(), _MOST_PROCESSES))
     if "ivectors" in options:
         options["online_ivectors"] = options.pop("ivectors")
     return _call(name, *arguments, **options)
@@ -66,7 +66,9 @@ def _get(*arguments: str, kind: str | None, **options: Any) -> "Summary":
 
 def _get_end_to_end(*arguments: str, **options: Any) -> "Summary":
     graph = arguments[0] if len(arguments) > 4 else None
-    return _make("get_end_to_end", *arguments[-4:], normalization_fst=graph, **options)
+    features, graphs, model, destination = arguments[-4:]
+    options = {"num_frames": None, "normalization_fst": graph, "transition_model": model, **options}
+    return _make("get", features, graphs, destination, end_to_end=True, **options)
 
 
 def _shuffle_all(*arguments: str, **options: Any) -> "Summary":
@@ -75,6 +77,18 @@ def _shuffle_all(*arguments: str, **options: Any) -> "Summary":
 
 def _pair(name: str) -> dict[str, str]:
     return {f"nnet3-{name}-egs": "plain", f"nnet3-chain-{name}-egs": "chain"}
+
+
+def _widths(text: str) -> list[int] | None:
+    return None if text == "-1" else [integer(width) for width in text.split(",")]
+
+
+def _edge_context(text: str) -> int | None:
+    return None if integer(text) < 0 else integer(text)
+
+
+def _chain(option: Option) -> Option:
+    return option._replace(only="chain")
 
 
 def _frame(text: str) -> int | str | None:
@@ -102,6 +116,48 @@ _TASKS = {
     "scheduler": Option(str, "run the parts on the Dask cluster at this address", only=_OWN),
 }
 _SRAND = {"srand": Option(integer, "seed of the random numbers (0)")}
+_NORMALIZE_OPTIONS = {
+    "normalization-fst-scale": Option(real, "multiplies the costs of the normalization graph (1)"),
+    "processes": Option(integer, f"how many work on graphs (the cores, up to {_MOST_PROCESSES})"),
+}
+_GET_OPTIONS = {
+    "num-pdfs": Option(integer, "columns of the targets; needed for plain egs", only="plain"),
+    "num-frames": Option(_widths, "chunk widths, the main one first, as in 150,110,90; -1: whole (1)"),
+    "num-frames-overlap": Option(integer, "the overlap of chunks to aim for (0)"),
+    "frame-subsampling-factor": Option(integer, "input frames for each output frame (1)"),
+    "left-context": Option(integer, "input frames before a chunk (0)"),
+    "right-context": Option(integer, "input frames after a chunk (0)"),
+    "left-context-initial": Option(_edge_context, "the same for an utterance's first chunk (-1: alike)"),
+    "right-context-final": Option(_edge_context, "the same for an utterance's last chunk (-1: alike)"),
+    "compress": Option(boolean, "compress the inputs (true)"),
+    "online-ivectors": Option(str, "table of a matrix of ivectors for each utterance"),
+    "ivectors": Option(str, "the same as --online-ivectors"),
+    "online-ivector-period": Option(integer, "frames for each row of ivectors (1)"),
+    "length-tolerance": Option(integer, "frames by which features and ivectors may differ (100)"),
+    "targets-length-tolerance": Option(integer, "the same for posteriors (2)", only="plain"),
+    "supervision-length-tolerance": _chain(Option(integer, "the same for supervisions and weights (1)")),
+    "deriv-weights-rspecifier": _chain(Option(str, "table of a weight for each output frame")),
+    "transition-model": _chain(Option(str, "make unconstrained egs, from supervisions of transition ids")),
+    "long-key": _chain(Option(boolean, "write keys as utt-start-left-width-right-v1 (false)")),
+    "srand": _chain(Option(integer, "seed of the random numbers (0)")),
+    **{name: _chain(option) for name, option in _NORMALIZE_OPTIONS.items()},
+}
+
+_NOT_END_TO_END = (
+    "num-pdfs",
+    "targets-length-tolerance",
+    "supervision-length-tolerance",
+    "long-key",
+    "deriv-weights-rspecifier",
+    "transition-model",
+    "normalization-fst-scale",
+)
+_END_TO_END_OPTIONS = {
+    name: option for name, option in _GET_OPTIONS.items() if name not in _NOT_END_TO_END
+} | {
+    "num-frames": Option(_widths, "the allowed lengths of utterances, as in 150,300; -1: any (-1)"),
+    "num-frames-overlap": Option(integer, "has no effect", passed=False),
+}
 
 COMMANDS = {
     "copy": Command(
@@ -171,7 +227,7 @@ COMMANDS = {
         "[NORMALIZATION_FST] FEATS TARGETS OUT",
         range(3, 5),
         _get,
-        egs_making.GET_OPTIONS | _TASKS,
+        _GET_OPTIONS | _TASKS,
         _pair("get"),
     ),
     "get-e2e": Command(
@@ -179,7 +235,7 @@ COMMANDS = {
         "[NORMALIZATION_FST] FEATS GRAPHS TRANSITION_MODEL OUT",
         range(4, 6),
         _get_end_to_end,
-        egs_making.END_TO_END_OPTIONS | _TASKS,
+        _END_TO_END_OPTIONS | _TASKS,
         {"nnet3-chain-e2e-get-egs": "chain"},
         succeeded=lambda _: True,  # As in Kaldi, whose script gives some jobs only held-out utterances.
     ),
@@ -188,7 +244,7 @@ COMMANDS = {
         "NORMALIZATION_FST IN OUT",
         range(3, 4),
         partial(_make, "normalize"),
-        egs_making.NORMALIZE_OPTIONS | _TASKS,
+        _NORMALIZE_OPTIONS | _TASKS,
         {"nnet3-chain-normalize-egs": "chain"},
     ),
     "combine": Command(

@@ -126,7 +126,7 @@ class _KaldiClasses(Computed, DenseColumn):
 
 def _kaldi_table(stream: OptionBlock, option: str, allow_commands: bool) -> Source:
     """Return the table whose rspecifier is the content of an option's file."""
-    from stoker.formats.kaldi.tables import read_kaldi
+    from stoker.formats.kaldi.tables.source import read_kaldi
 
     lines = _lines(stream.path(option))
     if len(lines) != 1:

@@ -10,7 +10,7 @@ from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.corpora.audio import read_audio
 from stoker.formats.audio.column import Channel
-from stoker.formats.kaldi.tables import read_kaldi
+from stoker.formats.kaldi.tables.source import read_kaldi
 from stoker.io.files import Files, PathLike
 from stoker.source.base import Source, table_of
 from stoker.source.column import Memo

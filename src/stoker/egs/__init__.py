@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from stoker.egs.examples import write as write
     from stoker.egs.external_shuffle import shuffle_all as shuffle_all
     from stoker.egs.making.getting import get as get
-    from stoker.egs.making.getting import get_end_to_end as get_end_to_end
     from stoker.egs.making.normalizing import normalize as normalize
     from stoker.egs.merging import merge as merge
     from stoker.egs.runs import Summary as Summary
@@ -29,7 +28,6 @@ _HOMES = {
     "combine": "combining",
     "copy": "copying",
     "get": "making.getting",
-    "get_end_to_end": "making.getting",
     "in_parts": "array_jobs",
     "merge": "merging",
     "normalize": "making.normalizing",

@@ -131,9 +131,10 @@ class Trimmer:
             columns, waiting = self._waiting.popitem()
             sizes, kinds, firsts, stops = np.array(self._items.pop(columns)).reshape(-1, 4).T
             data = np.frombuffer(b"".join([payloads[i] for payloads, i in waiting]), np.uint8)
-            rows = offsets_of(stops - firsts)
-            out = np.empty((rows[-1], columns), np.float32)
-            compression.decode(data, offsets_of(sizes)[:-1], kinds, firsts, stops, 0 * sizes, out, rows[:-1])
-            decoded, bounds = as_bytes(out).data, pairwise((4 * columns * rows).tolist())
+            out = compression.decode_all(data, offsets_of(sizes)[:-1], kinds, firsts, stops, columns)
+            decoded, bounds = (
+                as_bytes(out).data,
+                pairwise(offsets_of(4 * columns * (stops - firsts)).tolist()),
+            )
             for (payloads, i), (start, end) in zip(waiting, bounds, strict=True):
                 payloads[i] = decoded[start:end]

@@ -86,7 +86,7 @@ BUILT_IN = {
         nested=True,
     ),
     "kaldi": Format(
-        "stoker.formats.kaldi.tables:read_kaldi",
+        "stoker.formats.kaldi.tables.source:read_kaldi",
         _COMMANDS,
         name=r"\.(ark|gz|c?egs)|\|",
         content=rb"\S* ?\0B",

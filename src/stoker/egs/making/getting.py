@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
-from stoker.egs.making.blocks import EgBlock, write_blocks
+from stoker.egs.making.blocks import write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
-from stoker.egs.making.end_to_end import WholeUtterances
-from stoker.egs.making.finishing import Finisher
+from stoker.egs.making.normalizing import Finisher
 from stoker.egs.making.recipes import GRAPHS_PER_TASK
-from stoker.egs.making.utterances import Inputs, Utterances
+from stoker.egs.making.utterances import Inputs, Utterances, WholeUtterances
 from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.model import read_transition_model
 from stoker.plan.splitting import MOST_FRAMES, Splitter
@@ -38,6 +37,7 @@ def get(
     normalization_fst: str | None = None,
     normalization_fst_scale: float = 1.0,
     transition_model: str | None = None,
+    end_to_end: bool = False,
     long_key: bool = False,
     srand: int = 0,
     processes: int = 1,
@@ -49,6 +49,9 @@ def get(
     `num_frames=None` makes one eg of each utterance. `processes` share the work on graphs, with the same
     result for any number. `allow_commands` lets lines of an scp run commands. The summary's `read` counts
     utterances, and its `written` egs.
+
+    With `end_to_end`, `targets` are training graphs of `transition_model`, and each makes one eg. An utterance
+    is brought to the nearest of the lengths `num_frames`, which may be four frames away.
     """
     if num_pdfs is not None and not 0 < num_pdfs < 2**31:
         raise ValueError(f"the number of pdfs must be positive, not {num_pdfs}")
@@ -56,12 +59,14 @@ def get(
         raise ValueError(
             "a normalization graph, a transition model and derivative weights are for chain egs only"
         )
+    if end_to_end and (not transition_model or deriv_weights_rspecifier):
+        raise ValueError("end-to-end egs need a transition model, and take no derivative weights")
     if normalization_fst and not 0 < normalization_fst_scale < math.inf:
         raise ValueError(f"the normalization graph's scale must be above 0, not {normalization_fst_scale}")
     contexts = Contexts.of(left_context, right_context, left_context_initial, right_context_final)
     widths = _widths(num_frames, frame_subsampling_factor, online_ivector_period)
     splitter = None
-    if widths is not None:
+    if widths is not None and not end_to_end:
         splitter = Splitter(widths, overlap=num_frames_overlap, subsampling=frame_subsampling_factor)
     inputs = Inputs(
         features,
@@ -74,58 +79,23 @@ def get(
         num_pdfs=num_pdfs,
         shortest=min(widths or [frame_subsampling_factor]),
         target_tolerance=targets_length_tolerance if num_pdfs else supervision_length_tolerance,
+        end_to_end=end_to_end,
     )
     cutter = Cutter(inputs, splitter, contexts, compress=compress, long_key=long_key, seed=srand)
     with Run(destination, allow_commands=allow_commands) as run:
         graph, model = (name and run.file(name) for name in (normalization_fst, transition_model))
-        finisher = Finisher(graph, normalization_fst_scale, model, srand) if graph or model else None
-        _write(run, Utterances(run, inputs), cutter, finisher, processes)
+        utterances: Utterances
+        if model and end_to_end:
+            utterances, model = WholeUtterances(run, inputs, read_transition_model(model), widths), None
+        else:
+            utterances = Utterances(run, inputs)
+        most = GRAPHS_PER_TASK if graph or model else 1 << 16
+        blocks = (block for batch in utterances.batches() for block in cutter.blocks(batch, most))
+        if graph or model:
+            finisher = Finisher(graph, normalization_fst_scale, model, srand)
+            blocks = run.enter_context(closing(finisher.finished(blocks, processes, run.summary)))
+        run.summary.written = write_blocks(blocks, run.writers[0])
     cutter.log_totals()
-    return run.summary.finish()
-
-
-def get_end_to_end(
-    features: str,
-    graphs: str,
-    transition_model: str,
-    destination: str,
-    *,
-    num_frames: int | Sequence[int] | None = None,
-    frame_subsampling_factor: int = 1,
-    left_context: int = 0,
-    right_context: int = 0,
-    left_context_initial: int | None = None,
-    right_context_final: int | None = None,
-    compress: bool = True,
-    online_ivectors: str | None = None,
-    online_ivector_period: int = 1,
-    length_tolerance: int = 100,
-    normalization_fst: str | None = None,
-    srand: int = 0,
-    processes: int = 1,
-    allow_commands: bool = False,
-) -> Summary:
-    """Make an end-to-end eg of each utterance, from its training graph in the rspecifier `graphs`.
-
-    An utterance is brought to the nearest of the lengths `num_frames`, which may be four frames away. With
-    `None`, any length is allowed. All else is as in `get`.
-    """
-    contexts = Contexts.of(left_context, right_context, left_context_initial, right_context_final)
-    widths = _widths(num_frames, frame_subsampling_factor, online_ivector_period)
-    inputs = Inputs(
-        features,
-        graphs,
-        online_ivectors,
-        subsampling=frame_subsampling_factor,
-        ivector_period=online_ivector_period,
-        ivector_tolerance=length_tolerance,
-        end_to_end=True,
-    )
-    cutter = Cutter(inputs, None, contexts, compress=compress, seed=srand)
-    with Run(destination, allow_commands=allow_commands) as run:
-        utterances = WholeUtterances(run, inputs, read_transition_model(run.file(transition_model)), widths)
-        finisher = Finisher(run.file(normalization_fst), 1, None, srand) if normalization_fst else None
-        _write(run, utterances, cutter, finisher, processes)
     return run.summary.finish()
 
 
@@ -140,15 +110,3 @@ def _widths(num_frames: int | Sequence[int] | None, factor: int, ivector_period:
     if (widths := [-(-width // factor) * factor for width in given]) != given:
         log.info("rounding the widths up to multiples of %d: %s", factor, widths)
     return widths
-
-
-def _write(
-    run: Run, utterances: Utterances, cutter: Cutter, finisher: Finisher | None, processes: int
-) -> None:
-    most_egs = GRAPHS_PER_TASK if finisher else 1 << 16
-    blocks: Iterable[EgBlock] = (
-        block for batch in utterances.batches() for block in cutter.blocks(batch, most_egs)
-    )
-    if finisher:
-        blocks = run.enter_context(closing(finisher.finished(blocks, processes, run.summary)))
-    run.summary.written = write_blocks(blocks, run.writers[0])

@@ -86,13 +86,13 @@ class Matrices:
 
     def _restored(self, pieces: Strings, which: Ints, counts: Ints, compress: bool) -> Strings:
         """Return the pieces decoded, and compressed anew if asked."""
-        shape = int(counts.sum()), self.columns
         if self.form == DENSE:
-            frames = pieces.data.view(np.float32).reshape(shape)
+            frames = pieces.data.view(np.float32).reshape(int(counts.sum()), self.columns)
         else:
-            frames, zeros = memory.empty(shape, np.float32), np.zeros_like(counts)
-            kinds, places = zeros + compression.KINDS[self.form], offsets_of(counts)[:-1]
-            compression.decode(pieces.data, pieces.starts, kinds, zeros, counts, zeros, frames, places)
+            kinds = np.full_like(counts, compression.KINDS[self.form])
+            frames = compression.decode_all(
+                pieces.data, pieces.starts, kinds, 0 * counts, counts, self.columns
+            )
         if not (compress and self.columns):
             return floats(frames, counts * self.columns)
         try:

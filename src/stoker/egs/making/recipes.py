@@ -46,7 +46,7 @@ def read_normalization(name: str, scale: float) -> Acceptor:
     return graph
 
 
-class Recipe:
+class GraphRecipe:
     """Makes graphs unconstrained if it has a `model`, then normalizes them if it has `normalization`.
 
     The first step takes freshly cut graphs only: state 0 has an epsilon to each of the states from 1 that

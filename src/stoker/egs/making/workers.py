@@ -8,16 +8,16 @@ from typing import TypeVar
 
 from stoker.core.errors import StokerError
 from stoker.core.threads import end_with_parent, map_ordered
-from stoker.egs.making.recipes import Given, Made, Recipe
+from stoker.egs.making.recipes import Given, GraphRecipe, Made
 
 C = TypeVar("C")
 
 _FEW_TASKS = 8  # Up to this many are done sooner than processes start.
 
-_recipe: Recipe  # Set in worker processes only.
+_recipe: GraphRecipe  # Set in worker processes only.
 
 
-def _begin(recipe: Recipe) -> None:
+def _begin(recipe: GraphRecipe) -> None:
     global _recipe
     _recipe = recipe
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -30,7 +30,7 @@ def _make(task: Sequence[Given]) -> list[Made]:
 
 
 def made_in_order(
-    recipe: Recipe, tasks: Iterable[tuple[C, Sequence[Given]]], processes: int
+    recipe: GraphRecipe, tasks: Iterable[tuple[C, Sequence[Given]]], processes: int
 ) -> Generator[tuple[C, list[Made]], None, None]:
     """Yield each task's context with what is made of its graphs.
 

@@ -64,6 +64,16 @@ def decode(
     _decode(data, items, out)
 
 
+def decode_all(data: Bytes, headers: Ints, kinds: Ints, firsts: Ints, stops: Ints, columns: int) -> Array:
+    """Return the rows `firsts:stops` of many matrices, end to end."""
+    from stoker.core import arrays, memory
+
+    places = arrays.offsets_of(stops - firsts)
+    out = memory.empty((int(places[-1]), columns), "f4")
+    decode(data, headers, kinds, firsts, stops, 0 * firsts, out, places[:-1])
+    return out
+
+
 def _decode(data: Bytes, items: Ints, out: Array) -> None:
     item = _kernels().decode_matrices(data, items, out.reshape(-1), *out.shape)
     if item < 0:

@@ -2,7 +2,7 @@
 
 import os
 import re
-import struct
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
-from stoker.formats.kaldi.inputs import blocks_from
+from stoker.formats.kaldi.cursor import Cursor, open_cursor
+from stoker.formats.kaldi.inputs import place_of
 from stoker.io.files import PathLike
 from stoker.io.lines import mark_size
 
-MOST_MODEL_BYTES = 1 << 28  # Of the transition model alone; the network after it is not read.
 MOST_TRANSITIONS = 1 << 26
 
 _END = re.compile(rb"</(Tuples|Triples)>")
@@ -33,19 +33,20 @@ class TransitionModel:
 
 def read_transition_model(name: PathLike) -> TransitionModel:
     """Return the model in a file or pipe, text or binary."""
-    name, data = os.fspath(name), bytearray()
-    for block in blocks_from(name):
-        data += block
-        end = _END.search(data, max(len(data) - len(block) - 16, 0))
-        if end or b"<TransitionModel>" not in data[:4096] or len(data) > MOST_MODEL_BYTES:
-            break
-    start = mark_size(data, name)
-    try:
-        text = bytes(data[start : end.start()] if data and end else b"")
-        return _number_transitions(*(_parse_binary(text) if text.startswith(b"\0B") else _parse_text(text)))
-    except (ValueError, IndexError, KeyError, OverflowError, struct.error):
-        problem = "this does not start with a whole Kaldi transition model. Give a file such as final.mdl."
-        raise FormatError(problem, file=name) from None
+    with open_cursor(place_of(os.fspath(name))) as cursor:
+        start = mark_size(cursor.peek(3), cursor.name)
+        cursor.at += start
+        try:
+            cursor.begin_object()
+            cursor.expect("<TransitionModel>")
+            if cursor.text:
+                return _number_transitions(*_parse_text(cursor.until(_END, "the model")))
+            return _number_transitions(*_parse_binary(cursor))
+        except (FormatError, ValueError, IndexError, KeyError, OverflowError):
+            problem = (
+                "this does not start with a whole Kaldi transition model. Give a file such as final.mdl."
+            )
+            raise FormatError(problem, file=cursor.name) from None
 
 
 def _parse_text(data: bytes) -> tuple[_Topology, Ints]:
@@ -61,39 +62,26 @@ def _parse_text(data: bytes) -> tuple[_Topology, Ints]:
     return topology, np.array(numbers, np.int64).reshape(int(count), {"<Triples>": 3, "<Tuples>": 4}[token])
 
 
-def _parse_binary(data: bytes) -> tuple[_Topology, Ints]:
-    at = data.index(b"<Topology> ") + len(b"<Topology> ")
-
+def _parse_binary(cursor: Cursor) -> tuple[_Topology, Ints]:
     def number() -> int:
-        """Read an integer, or pass over a float."""
-        nonlocal at
-        size, value = struct.unpack_from("<Bi", data, at)
-        if size not in (4, 8):
-            raise ValueError
-        at += 1 + size
-        return int(value)
+        return cursor.integer("a number", -1)
 
     def numbers() -> list[int]:
-        nonlocal at
-        count = max(number(), 0)
-        values = np.frombuffer(data, "<i4", count, at)
-        at += values.nbytes
-        return [int(value) for value in values]
+        return array("i", cursor.take(4 * number(), "numbers")).tolist()
 
     def state(classes: int) -> list[int]:
-        for _ in range(classes):
-            number()
-        return [(number(), number())[0] for _ in range(number())]
+        cursor.take(5 * classes, "classes")
+        return [(number(), cursor.real("a probability"))[0] for _ in range(number())]
 
+    cursor.expect("<Topology>")
     phones, entry_of_phone, count = numbers(), numbers(), number()
     classes, count = (2, number()) if count == -1 else (1, count)
     entries = [[state(classes) for _ in range(number())] for _ in range(count)]
-    _, token, _ = data[at : at + 32].split(b" ", 2)
-    at += len(b"</Topology> ") + len(token) + 1
-    width = {b"<Triples>": 3, b"<Tuples>": 4}[token]
-    shape = number(), width
-    tuples = np.frombuffer(data, [("size", "u1"), ("value", "<i4")], offset=at)["value"].reshape(shape)
-    return {phone: entries[entry_of_phone[phone]] for phone in phones}, tuples.astype(np.int64)
+    cursor.expect("</Topology>")
+    width = {b"<Triples>": 3, b"<Tuples>": 4}[cursor.word()]
+    cells = np.frombuffer(cursor.take(5 * width * number(), "tuples"), [("size", "u1"), ("value", "<i4")])
+    tuples = cells["value"].reshape(-1, width).astype(np.int64)
+    return {phone: entries[entry_of_phone[phone]] for phone in phones}, tuples
 
 
 def _number_transitions(topology: _Topology, tuples: Ints) -> TransitionModel:

@@ -20,7 +20,7 @@ _TEXT_BYTES = 1 << 22
 _TASK_BYTES = 1 << 18  # Smaller blocks give more workers something to do.
 
 
-class Places(NamedTuple):
+class ScpPlaces(NamedTuple):
     """What stands after the keys of an scp. The path of a command is all of it, with its `|`."""
 
     paths: Strings
@@ -30,7 +30,7 @@ class Places(NamedTuple):
     bad: int | None  # The first that is malformed.
 
 
-def split_places(values: Strings) -> Places:
+def split_places(values: Strings) -> ScpPlaces:
     from stoker.formats.kaldi import _script
 
     fields = np.empty((6, len(values)), np.int64)
@@ -38,7 +38,7 @@ def split_places(values: Strings) -> Places:
     paths = Strings(values.data, values.starts, np.maximum(fields[0], values.starts))
     ranges = fields[2:].copy() if fields[2:].max(initial=-1) >= 0 else None
     commands = values.data[paths.ends - 1] == ord("|")
-    return Places(paths, np.maximum(fields[1], 0), ranges, commands, first_true(fields[0] < 0))
+    return ScpPlaces(paths, np.maximum(fields[1], 0), ranges, commands, first_true(fields[0] < 0))
 
 
 @dataclass(eq=False)

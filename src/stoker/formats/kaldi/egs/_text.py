@@ -1,4 +1,4 @@
-"""Kernels for the two bulky parts of a text eg: matrices and graphs."""
+"""Kernels that print and parse graphs."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from stoker.core._printing import print_float, print_int
 from stoker.core.arrays import Array, Bytes
 from stoker.core.jit import inline, kernel
 
-_TAB, _NEWLINE, _SPACE, _SEMICOLON = 9, 10, 32, 59
+_TAB, _NEWLINE, _SPACE = 9, 10, 32
 
 
 @kernel
@@ -36,33 +36,6 @@ def print_graph(start: int, offsets: Array, entries: Array, out: Bytes) -> int:
 @inline
 def _is_space(byte: int) -> bool:
     return byte == _SPACE or _TAB <= byte <= 13
-
-
-@kernel
-def parse_rows(text: Bytes, values: Array) -> tuple[int, int, int]:
-    """Parse the inside of a matrix. Return the rows and columns, and the place of a fault or -1."""
-    at = used = rows = columns = 0
-    end = len(text)
-    while at <= end:
-        byte = text[np.uint64(at)] if at < end else _NEWLINE
-        if byte == _SPACE:
-            at += 1
-        elif byte == _NEWLINE or byte == _SEMICOLON:  # noqa: SIM109
-            if used > rows * columns:
-                columns, rows = columns if rows else used, rows + 1
-                if used != rows * columns:
-                    return rows, columns, at
-            at += 1
-        elif _is_space(byte):
-            at += 1
-        else:
-            value, after = parse_float(text, at, end)
-            follower = text[np.uint64(after)] if after < end else _SPACE
-            if after == at or not (_is_space(follower) or follower == _SEMICOLON):
-                return rows, -1, at
-            values[np.uint64(used)] = value
-            at, used = after + (follower == _SPACE), used + 1
-    return rows, columns, -1
 
 
 @kernel

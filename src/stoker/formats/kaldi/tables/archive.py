@@ -1,21 +1,20 @@
-"""Finding the records of archives: in files, or in a stream of bytes."""
+"""Indexing the records of archives: in files, or in a pipe."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 
 import numpy as np
 
-from stoker.core.arrays import Bytes, Ints
+from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings, decode
 from stoker.core.urls import is_url
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.entries import Entries, entries_of, index_of
 from stoker.formats.kaldi.tables.kinds import detect_kind
 from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyless, walk
 from stoker.io.files import Files
@@ -30,6 +29,45 @@ _SCAN_BYTES = 1 << 20
 _LARGE_RECORD = 1 << 13  # From here on it is quicker to read each header than to read through.
 _HEAD_BYTES = 256
 _HOPS = 2048
+Entries = dict[str, Array]
+
+
+def entries_of(found: Ints, file: Ints | int, base: Ints | int) -> Entries:
+    """Return the index of scanned records, whose positions count from byte `base` of their file."""
+    return {
+        "file": np.broadcast_to(file, len(found)).astype(np.int32),
+        "offsets": found[:, c.BODY] + base,
+        "sizes": found[:, c.END] - found[:, c.BODY],
+        "forms": found[:, c.FORM].astype(np.uint8),
+        "rows": found[:, c.ROWS].copy(),
+        "columns": found[:, c.COLUMNS].astype(np.uint32),
+    }
+
+
+def index_of(
+    ids: Strings, files: Files, blocks: Sequence[Entries], kind: int, faults: Mapping[int, FormatError] = {}
+) -> Index:
+    """Return the index, whose facts spare each later opening a pass over the arrays.
+
+    The blocks are emptied on the way, which halves the peak memory.
+    """
+    blocks = blocks or [entries_of(np.zeros((0, c.FIELDS), np.int64), 0, 0)]
+    arrays = {name: np.concatenate([block.pop(name) for block in blocks]) for name in list(blocks[0])}
+    rows, columns, forms = arrays["rows"], arrays["columns"], arrays["forms"]
+    sizes = columns[rows > 0] if kind == c.MATRIX else rows[forms > 0]  # Faults have form 0.
+    usual, share = int(sizes.max(initial=0)), 1.0
+    if kind <= c.VECTOR and sizes.min(initial=usual) < usual:
+        values, firsts, counts = np.unique(sizes, return_index=True, return_counts=True)
+        usual, share = int(values[np.lexsort((firsts, -counts))[0]]), int(counts.max()) / len(sizes)
+    facts = {
+        "kind": kind,
+        "forms": (np.flatnonzero(np.bincount(forms)[1:]) + 1).tolist(),
+        "most_columns": int(columns.max(initial=1)),
+        "usual_size": usual,  # Of a matrix's rows, or of a vector.
+        "usual_share": share,
+        "damage": [],
+    }
+    return Index(ids, files, arrays, facts, dict(faults))
 
 
 def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:

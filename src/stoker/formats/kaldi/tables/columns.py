@@ -169,7 +169,7 @@ class _Labels(TableColumn):
                 raise self.error(records[bad], problem)
 
 
-class IntegerColumn(_Labels, DenseColumn):
+class AlignmentColumn(_Labels, DenseColumn):
     """Alignments and single integers."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:

@@ -16,9 +16,7 @@ from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.inputs import blocks_from
 from stoker.formats.kaldi.script import ScriptBlock
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.archive import kind_in_file
-from stoker.formats.kaldi.tables.edges import misplaced
-from stoker.formats.kaldi.tables.entries import Entries, entries_of, index_of
+from stoker.formats.kaldi.tables.archive import Entries, entries_of, index_of, kind_in_file
 from stoker.formats.kaldi.tables.objects import describe, read_objects
 from stoker.io.files import Files
 from stoker.io.index import Index
@@ -30,6 +28,7 @@ _HEADER_BYTES = 32
 _READ_BYTES = 1 << 23
 _BYTES_PER_READ = 1 << 10  # What a system call costs, in bytes.
 _GROUPS_AT_ONCE = 8
+_KEY_BYTES = 64  # Enough to see past a number that stands where the key should.
 
 
 def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, permissive: bool) -> Index:
@@ -116,6 +115,27 @@ def _read_objects(
         # Text and posteriors must be read to their end, which is most likely where the next entry starts.
         likely = np.append(np.diff(lines.offsets) * (np.diff(lines.file) == 0), 0) + _HEADER_BYTES
         sizes = np.where((sizes < likely) & (likely <= _READ_BYTES), likely, np.maximum(sizes * 4, 1 << 14))
+
+
+def misplaced(files: Files, file: Ints, offsets: Ints, found: Ints, kind: int) -> dict[int, FormatError]:
+    """Return an error for each text record that follows no key, and each binary one that goes on too far."""
+    from stoker.formats.kaldi.tables._kernels import follow_keys
+
+    if kind <= c.VECTOR:
+        return {}
+    problems = {}
+    if len(text := np.flatnonzero(found[:, c.FORM] == c.PRINTED)):
+        sizes, keyed = np.minimum(offsets[text], _KEY_BYTES), np.empty(len(text), np.bool_)
+        follow_keys(*files.read(file[text], offsets[text] - sizes, sizes), keyed)
+        problem = "the list points into the middle of a line. Write the list and its archive again."
+        problems.update(dict.fromkeys(text[~keyed].tolist(), problem))
+    ends = offsets + found[:, c.END]
+    binary = (found[:, c.FORM] > 0) & (found[:, c.FORM] != c.PRINTED)
+    if len(inner := np.flatnonzero(binary & (ends < files.sizes[file]))):
+        following, _ = files.read(file[inner], ends[inner], np.ones(len(inner), np.int64))
+        problem = "more numbers follow where this record should end. Check kind=, or write it again."
+        problems.update(dict.fromkeys(inner[following == 4].tolist(), problem))
+    return {i: FormatError(text, file=files.paths[file[i]], byte=offsets[i]) for i, text in problems.items()}
 
 
 def _apply_ranges(entries: Entries, lines: ScriptBlock, files: Files, kind: int) -> dict[int, FormatError]:

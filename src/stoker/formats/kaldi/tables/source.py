@@ -65,7 +65,7 @@ def read_kaldi(
         patterns = [specifier.name for specifier in group]
         names = [name for pattern in patterns for name in inputs_named(pattern)]
         reading = Reading(kind, model, classes, permissive=permissive, allow_commands=allow_commands)
-        opened = _Tables(form, names, stamped(names), reading)
+        opened = _KaldiTables(form, names, stamped(names), reading)
         reads, commands = (
             [opened.inputs, pdfs_from],
             any(map(is_command, [*names, os.fspath(pdfs_from or "")])),
@@ -102,7 +102,7 @@ def read_places(places: Strings, ids: Strings, inputs: Files) -> Table:
 
 
 @dataclass(frozen=True, eq=False)
-class _Tables:
+class _KaldiTables:
     """Archives, or lists, that are read as one table."""
 
     form: str

@@ -12,8 +12,8 @@ from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import warn_of_damage
 from stoker.formats.kaldi.tables.columns import (
+    AlignmentColumn,
     FloatColumn,
-    IntegerColumn,
     LineColumn,
     PosteriorColumn,
     TableColumn,
@@ -53,7 +53,7 @@ class Reading:
         stream = stream or self._stream(index)
         column: TableColumn
         if stream.kind in ("integer", "sparse"):
-            column = (IntegerColumn if stream.kind == "integer" else PosteriorColumn)(
+            column = (AlignmentColumn if stream.kind == "integer" else PosteriorColumn)(
                 index, stream, self.model, self.classes
             )
         else:
