@@ -1,14 +1,15 @@
 """What a list says about its records besides their audio, gathered a block at a time in little memory."""
 
+import itertools
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core.arrays import Array, offsets_of
+from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.core.urls import redact
@@ -61,18 +62,27 @@ class GrowingStrings:
         return Strings.packed(np.frombuffer(self._data, np.uint8), offsets_of(self._sizes.array()))
 
 
+class GrowingPaths:
+    """Paths that often repeat, as those of segments do."""
+
+    def __init__(self) -> None:
+        self._paths, self._numbers, self._count = GrowingStrings(), Growing(np.int32), 0
+
+    def add(self, paths: Sequence[str], locate: Callable[[list[str]], list[str]] = list) -> None:
+        numbers = dict(zip(dict.fromkeys(paths), itertools.count(self._count)))
+        self._paths.add(locate(list(numbers)))
+        self._numbers.add(np.fromiter(map(numbers.__getitem__, paths), np.int32, len(paths)))
+        self._count += len(numbers)
+
+    def unique(self) -> tuple[Strings, Ints]:
+        """Return the distinct paths, and the number of each path among them. This empties the object."""
+        (paths, which), numbers = self._paths.strings().unique(), self._numbers.array()
+        self._paths, self._numbers = GrowingStrings(), Growing(np.int32)
+        return paths, which[numbers]
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
-
-
-def check_encodable(values: Sequence[Any]) -> None:
-    """JSON can spell half a character, which UTF-8 cannot."""
-    try:
-        joined = "".join(values)
-    except TypeError:
-        joined = "".join(value for value in values if isinstance(value, str))
-    if not joined.isascii():
-        joined.encode("utf-8", "surrogateescape")
 
 
 class _Field:
@@ -99,7 +109,7 @@ class Fields:
 
     def add(self, count: int, columns: Mapping[str, Sequence[Any]]) -> None:
         for name, values in columns.items():
-            if name not in self._fields and any(value is not None for value in values):
+            if name not in self._fields and values.count(None) < count:
                 self._fields[name] = _Field(self._count)
         for name, field in self._fields.items():
             field.add(columns.get(name) or [None] * count)

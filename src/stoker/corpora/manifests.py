@@ -74,10 +74,17 @@ def json_items(files: Files, file: int, kind: Any = dict, *, first_only: bool = 
         raise FormatError("the manifest is empty.", file=name)
 
 
+def _loads(text: str) -> Any:
+    value = json.loads(text)
+    if re.search(r"\\u[dD]", text):  # JSON can spell half a character, which UTF-8 cannot.
+        json.dumps(value, ensure_ascii=False).encode("utf-8", "surrogateescape")
+    return value
+
+
 def _in_document(content: bytes, name: str, kind: Any) -> Iterator[Items] | None:
     """Return the items of one JSON value, or None if this is JSON Lines."""
     try:
-        document = json.loads(decode_text(content, name, "strict"))
+        document = _loads(decode_text(content, name, "strict"))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             return None
@@ -123,7 +130,7 @@ def _place(first: int, lines: bytes, i: int) -> dict[str, Any]:
 
 def _parsed(line: bytes, name: str, number: int, kind: Any) -> Any:
     try:
-        return msgspec.convert(json.loads(line.decode()), kind, strict=False)
+        return msgspec.convert(_loads(line.decode()), kind, strict=False)
     except (ValueError, RecursionError) as error:
         raise _unreadable(error, name, number) from None
 

@@ -23,6 +23,8 @@ class Locator:
         self.folders = list(dict.fromkeys(os.path.join(folder, "") for folder in folders))
 
     def __call__(self, paths: list[str]) -> list[str]:
+        if "~" in "".join(paths):
+            paths = [*map(os.path.expanduser, paths)]
         if len(self.folders) > 1 and (relative := [path for path in paths if _is_relative(path)]):
             sample = relative[:: -(-len(relative) // _SAMPLED_PATHS)]
             tried = [folder + path for folder in self.folders for path in sample]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, first_true
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
-from stoker.corpora.fields import FIELDS, Fields, Growing, GrowingStrings, as_text, check_encodable
+from stoker.corpora.fields import FIELDS, Fields, Growing, GrowingPaths, GrowingStrings, as_text
 from stoker.corpora.listing import MOST_SECONDS, Listing, index_of
 from stoker.corpora.manifests import Items
 from stoker.corpora.names import Locator, folder_of, ids_of, replaced, segment_ids
@@ -130,14 +130,14 @@ class RowReader:
         self.locate_texts = Locator([folder, ""])
 
     def index(self, blocks: Iterable[Items], read_headers: bool) -> Index:
-        ids, paths, shards = GrowingStrings(), GrowingStrings(), GrowingStrings()
+        ids, paths, shards = GrowingStrings(), GrowingPaths(), GrowingStrings()
         starts, durations, fields = Growing(float), Growing(float), Fields(untyped=self.untyped)
         skipped, units = 0, set[bool]()
         for items in blocks:
             block = items.converted(self._block)
             skipped += len(items.items) - len(block.paths)
             ids.add(block.ids or [""] * len(block.paths))
-            paths.add(block.paths if self.tars else self.locate(block.paths))
+            paths.add(block.paths, list if self.tars else self._located)
             shards.add([*map(as_text, block.shards or [None] * len(block.paths))] if self.tars else [])
             starts.add(block.starts)
             durations.add(block.durations)
@@ -147,9 +147,9 @@ class RowReader:
             problem = "some rows count samples, and others seconds." if units else "every line has _skipme."
             raise FormatError(problem, file=self.name)
         listing = self._listing(
-            ids.strings(), paths.strings(), shards.strings(), starts.array(), durations.array(), True in units
+            ids.strings(), *paths.unique(), shards.strings(), starts.array(), durations.array(), True in units
         )
-        del ids, paths
+        del ids
         index = index_of(listing, read_headers)
         index.facts["left_out"] = {"_skipme": skipped} if skipped else {}
         return fields.store(index, self.name, self.options.fields)
@@ -157,13 +157,13 @@ class RowReader:
     def _listing(
         self,
         given: Strings,
-        paths: Strings,
+        names: Strings,
+        recording: Ints,
         shards: Strings,
         starts: Array,
         durations: Array,
         in_samples: bool,
     ) -> Listing:
-        names, recording = paths.unique()
         rounded = np.isnan(starts)
         starts[rounded], durations[~(durations > 0)] = 0, np.inf
         ids = given
@@ -176,10 +176,19 @@ class RowReader:
         )
         listing.companions = self.companions
         if self.tars:
-            self.tars.place(listing, paths, shards)
+            self.tars.place(listing, names.take(recording), shards)
         elif (whole := rounded & np.isfinite(durations) & (np.bincount(recording) == 1)[recording]).any():
             listing.seconds = np.where(whole, durations, np.nan)
         return listing
+
+    def _located(self, paths: list[str]) -> list[str]:
+        if "data_" in "".join(
+            paths
+        ):  # With `root`, this makes them relative to it, and otherwise to the list.
+            paths = [
+                _ROOT.sub("", path, count=1).lstrip("/") if _ROOT.match(path) else path for path in paths
+            ]
+        return self.locate(paths)
 
     def _block(self, rows: Sequence[Row]) -> _Block:
         columns = _Columns(rows, self.options)
@@ -205,25 +214,13 @@ class RowReader:
             key = (columns.keys_of("audio") or self.options.names("audio"))[0]
             raise ValueError(f"expected a string for {key!r}, but found {json.dumps(paths[0])[:60]}")
         ids = columns.values("id")
-        block = _Block(
+        return _Block(
             ids and [*map(as_text, ids)],
-            self._expanded(paths),
+            paths,
             *_times(columns),
             self._fields(columns),
             columns.values("shard_id") if self.tars else None,
         )
-        if not self.untyped:
-            for texts in (block.ids or (), paths, *block.fields.values()):
-                check_encodable(texts)
-        return block
-
-    def _expanded(self, paths: list[str]) -> list[str]:
-        joined = "".join(paths)
-        if "data_" in joined:  # With `root`, this makes them relative to it, and otherwise to the list.
-            paths = [
-                _ROOT.sub("", path, count=1).lstrip("/") if _ROOT.match(path) else path for path in paths
-            ]
-        return [*map(os.path.expanduser, paths)] if "~" in joined else paths
 
     def _fields(self, columns: _Columns) -> dict[str, list[Any]]:
         names = self.options.fields
@@ -239,7 +236,7 @@ class RowReader:
         texts = fields.get("text", [])
         if _TextFile in set(map(type, texts)):
             which = [i for i, text in enumerate(texts) if isinstance(text, _TextFile)]
-            files = Files.open(self.locate_texts([os.path.expanduser(texts[i]) for i in which])).require()
+            files = Files.open(self.locate_texts([texts[i] for i in which])).require()
             data, bounds = Ranges.whole(files).read()
             for i, path, content in zip(which, files.paths, np.split(data, bounds[1:-1]), strict=True):
                 texts[i] = decode_text(content.tobytes(), path).strip().replace("\n", " ")

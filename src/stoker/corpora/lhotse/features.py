@@ -12,7 +12,7 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.corpora.fields import Growing, GrowingStrings, check_encodable
+from stoker.corpora.fields import Growing, GrowingStrings
 from stoker.corpora.lhotse.mixing import PartBlock, Parts, Row
 from stoker.corpora.lhotse.schema import Cut, Features, count_frames
 from stoker.corpora.lhotse.shar import shar_members, sibling
@@ -165,7 +165,6 @@ def _part(cut: Cut, features: Features) -> Row:
         offset, sizes, first = offset + sum(sizes[:skipped]), sizes[skipped:last], first % _CHUNK_FRAMES
     elif kind in (LILCOM, NUMPY):
         path = f"{path.rstrip('/')}/{key.lstrip('/')}"
-    check_encodable([path, key])
     numbers = kind, first, stored, length if stored == length - 1 else stored, offset, len(sizes)
     return "" if kind == SHAR else path, key * (kind == KALDI), sizes, (features.num_features, shift), numbers
 

@@ -16,7 +16,7 @@ from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.corpora.fields import Growing, GrowingStrings, check_encodable
+from stoker.corpora.fields import Growing, GrowingStrings
 from stoker.corpora.lhotse.schema import Cut
 from stoker.corpora.names import Locator
 from stoker.formats.audio import codes as c
@@ -91,7 +91,7 @@ class Parts(ABC):
             raise ValueError(f"a MixedCut with the transform {cut.transforms[0].name} cannot be read")
 
     def block(self, cuts: Sequence[Cut]) -> PartBlock:
-        check_encodable(ids := [cut.id for cut in cuts])
+        ids = [cut.id for cut in cuts]
         wholes = [*map(self.whole, cuts)]
         if None not in wholes:
             return PartBlock(ids, wholes, [])  # type: ignore[arg-type]

@@ -1,14 +1,14 @@
 """The audio of cuts: which file and channel, and what the recording's transforms do to it."""
 
 import math
-import os
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 
 from stoker.core.strings import Strings
 from stoker.corpora import commands
-from stoker.corpora.fields import Growing, GrowingStrings, check_encodable
+from stoker.corpora.fields import Growing, GrowingPaths
 from stoker.corpora.lhotse.mixing import PartBlock, Parts, Row
 from stoker.corpora.lhotse.schema import AudioSource, Cut, Recording, count_samples
 from stoker.corpora.lhotse.shar import shar_members, sibling
@@ -27,7 +27,7 @@ class AudioParts(Parts):
     def __init__(self, allow_commands: bool, read_headers: bool) -> None:
         super().__init__()
         self.allow_commands, self.read_headers = allow_commands, read_headers
-        self.paths, self.kinds = GrowingStrings(), set[str]()
+        self.paths, self.kinds = GrowingPaths(), set[str]()
         self.starts, self.durations, self.whole_ones = Growing(float), Growing(float), Growing(bool)
         self.stated, self.picks, self.changes = Growing(np.int64), Growing(np.int32), Growing(float)
         self.command_paths = set[str]()
@@ -83,7 +83,6 @@ class AudioParts(Parts):
         for cut, recording, source, _ in block.rows:
             if source.type != "file" or recording.transforms or cut.duration is None:
                 self._check(cut, recording, source)
-        check_encodable([row[2].source for row in block.rows])
         return block
 
     def _check(self, cut: Cut, recording: Recording, source: AudioSource) -> None:
@@ -111,9 +110,9 @@ class AudioParts(Parts):
         if "shar" in kinds:
             self.paths.add([sibling(manifest, "recording", ".tar")] * len(paths))
         else:
-            self.paths.add(locate([*map(os.path.expanduser, paths)] if "~" in "".join(paths) else paths))
+            self.paths.add(paths, locate)
         starts, durations = np.array([cut.start for cut in cuts]), np.array([cut.duration for cut in cuts])
-        changed = any(recording.transforms for recording in recordings)
+        changed = any(map(attrgetter("transforms"), recordings))
         if changed or len(self.changes):
             self.changes.add(
                 [(start, 1, 1) for start in self.starts.array()[len(self.changes) // 3 :].tolist()]
@@ -137,8 +136,7 @@ class AudioParts(Parts):
         return path
 
     def index(self, companions: Sequence[str]) -> Index:
-        paths, file = self.paths.strings().unique()
-        self.paths = GrowingStrings()
+        paths, file = self.paths.unique()
         listing = Listing(
             self.part_ids(), paths, file, companions=companions, stated=self.stated.array().reshape(-1, 3)
         )

@@ -25,10 +25,15 @@ class AudioTransform(Struct, gc=False):
 class Recording(Struct, gc=False):
     sources: tuple[AudioSource, ...]
     duration: Seconds
-    id: str = ""
     sampling_rate: Rate = 0
     num_samples: Count = 0
     transforms: tuple[AudioTransform, ...] | None = None
+
+
+class ListedRecording(Recording, gc=False):
+    """One in a manifest of its own. Inside cuts, ids would only cost time."""
+
+    id: str = ""
 
 
 class Features(Struct, gc=False):
@@ -45,8 +50,6 @@ class Features(Struct, gc=False):
 
 
 class SupervisionSegment(Struct, gc=False):
-    id: Any = None
-    recording_id: str | None = None
     start: Annotated[float, Meta(gt=-MOST_SECONDS, lt=MOST_SECONDS)] = 0.0
     duration: Seconds | None = None
     channel: int | tuple[int, ...] = 0
@@ -55,6 +58,11 @@ class SupervisionSegment(Struct, gc=False):
     language: Any = None
     gender: Any = None
     custom: dict[str, Any] | None = None
+
+
+class ListedSupervision(SupervisionSegment, gc=False, kw_only=True):
+    id: str
+    recording_id: str
 
 
 class Cut(Struct, gc=False):

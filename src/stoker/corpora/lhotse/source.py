@@ -19,7 +19,7 @@ from stoker.corpora.fields import FIELDS, Fields, Missing, names_in, report_lost
 from stoker.corpora.lhotse.features import FeatureParts, feature_column
 from stoker.corpora.lhotse.mixing import assembled, part_ids
 from stoker.corpora.lhotse.recordings import AudioParts
-from stoker.corpora.lhotse.schema import Cut, Features, Recording, SupervisionSegment
+from stoker.corpora.lhotse.schema import Cut, Features, ListedRecording, ListedSupervision
 from stoker.corpora.lhotse.shar import CUTS, sibling
 from stoker.corpora.lhotse.supervisions import fields_of
 from stoker.corpora.listing import audio_index, column_of
@@ -191,7 +191,7 @@ class _CutReader:
         for file, name in enumerate(self.inputs.paths):
             item, place = _first_item(self.inputs, file)
             if "sources" in item:
-                for items in json_items(self.inputs, file, Recording):
+                for items in json_items(self.inputs, file, ListedRecording):
                     yield (
                         name,
                         items._replace(
@@ -241,7 +241,7 @@ class _CutReader:
             raise FormatError(f"expected Shar's features, but: {error}.", file=paths[0]) from None
 
     def _supervised(self) -> Iterator[tuple[str, Items]]:
-        recordings = dict[str | None, Recording]()
+        recordings = dict[str, ListedRecording]()
         for file in range(self.count):
             item, place = _first_item(self.inputs, file)
             if "sources" not in item:
@@ -249,15 +249,17 @@ class _CutReader:
                     "supervisions= goes with a manifest of recordings, and this is none.", **place
                 )
             recordings.update(
-                (one.id, one) for items in json_items(self.inputs, file, Recording) for one in items.items
+                (one.id, one)
+                for items in json_items(self.inputs, file, ListedRecording)
+                for one in items.items
             )
 
-        def cuts(segments: Sequence[SupervisionSegment]) -> list[Cut]:
-            if any(one.start < 0 or one.recording_id is None for one in segments):
-                raise ValueError("expected a supervision with a recording_id and a start from 0")
+        def cuts(segments: Sequence[ListedSupervision]) -> list[Cut]:
+            if any(one.start < 0 for one in segments):
+                raise ValueError("expected a supervision with a start from 0")
             return [
                 Cut(
-                    str(one.id),
+                    one.id,
                     None,
                     one.start,
                     one.duration,
@@ -270,8 +272,8 @@ class _CutReader:
             ]
 
         for file in range(self.count, len(self.inputs)):
-            for items in json_items(self.inputs, file, SupervisionSegment):
-                self.lost += [str(one.id) for one in items.items if one.recording_id not in recordings]
+            for items in json_items(self.inputs, file, ListedSupervision):
+                self.lost += [one.id for one in items.items if one.recording_id not in recordings]
                 found = items.converted(cuts)
                 yield self.inputs.paths[0], Items(found, items.file, partial(_place_of, found))
 

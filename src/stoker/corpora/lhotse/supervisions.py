@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
-from stoker.corpora.fields import as_text, check_encodable
+from stoker.corpora.fields import as_text
 from stoker.corpora.lhotse.schema import Cut, SupervisionSegment
 
 _SLACK_SECONDS = 0.0101  # Supervisions often have times with two decimals.
@@ -17,11 +17,10 @@ def _inside(cut: Cut) -> Sequence[SupervisionSegment]:
         timed = [(track.offset + one.start, one) for track in cut.audible() for one in _inside(track.cut)]
         return [one for _, one in sorted(timed, key=itemgetter(0))]
     end = (cut.duration or 0) + _SLACK_SECONDS
-    inside = [
-        one
-        for one in cut.supervisions
-        if one.start >= -_SLACK_SECONDS and one.start + (one.duration or 0) <= end
-    ]
+    inside = []
+    for one in cut.supervisions:  # This runs for each line, where a comprehension's own cost shows.
+        if one.start >= -_SLACK_SECONDS and one.start + (one.duration or 0) <= end:
+            inside.append(one)
     return inside if len(inside) < 2 else sorted(inside, key=attrgetter("start"))
 
 
@@ -33,7 +32,7 @@ def fields_of(cuts: Sequence[Cut], names: Iterable[str]) -> tuple[dict[str, list
     """Return these fields of each cut, and whether any cut has words, even if it cuts through them."""
     inside = [*map(_inside, cuts)]
     singles = [said[0] for said in inside if len(said) == 1]
-    plain = len(singles) == len(cuts) and not any(cut.tracks for cut in cuts)
+    plain = len(singles) == len(cuts) and not any(map(attrgetter("tracks"), cuts))
     customs = {key for holder in (*singles, *cuts) if holder.custom for key in holder.custom}
     fields = dict[str, list[Any]]()
     for name in names:
@@ -43,7 +42,7 @@ def fields_of(cuts: Sequence[Cut], names: Iterable[str]) -> tuple[dict[str, list
             fields[name] = [_value(name, cut, said) for cut, said in zip(cuts, inside, strict=True)]
         elif name in SupervisionSegment.__struct_fields__:
             fields[name] = [*map(attrgetter(name), singles)]
-        check_encodable(fields.get(name, ()))
+
     everything = (one for cut in cuts for inner in _within(cut) for one in inner.supervisions)
     return fields, not plain and any(one.text is not None for one in everything)
 
