@@ -106,7 +106,7 @@ def _expand_url(url: str) -> list[str]:
 @contextmanager
 def reading_lists(lists: "Files") -> Iterator[list["Files"]]:
     """Say that these lists, and not the program, name what this thread opens in the block. It gives all that."""
-    token = _lists.set((lists.paths, opened := []))
+    token = _lists.set((lists.paths, opened := list[Files]()))
     try:
         yield opened
     finally:

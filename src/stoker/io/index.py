@@ -48,7 +48,7 @@ def saving_indexes() -> Iterator[list[str]]:
 
     It gives the list of the files written, and raises `StokerError` at the end if there is none.
     """
-    token = _written.set(written := [])
+    token = _written.set(written := list[str]())
     try:
         yield written
     finally:
@@ -180,9 +180,12 @@ class _Entry:
             return None
         header, arrays = stored
         files, others = _files(header, arrays), Strings.packed(arrays["others"], arrays["other_offsets"])
-        same = np.array_equal(files.stamps, self._inputs.stamps) and all(
-            map(np.array_equal, files.paths.pack(), self._inputs.paths.pack())
+        pairs = zip(
+            (files.stamps, *files.paths.pack()),
+            (self._inputs.stamps, *self._inputs.paths.pack()),
+            strict=True,
         )
+        same = all(np.array_equal(*pair) for pair in pairs)  # The inputs have just been stamped.
         with reading_lists(self._inputs):
             if not (same or files.unchanged()):
                 return None
@@ -193,9 +196,8 @@ class _Entry:
 
 
 def _files(header: dict[str, Any], arrays: dict[str, Array]) -> Files:
-    files = Files(
-        Strings.packed(arrays["paths"], arrays["path_offsets"]), *(arrays[name] for name in _FILE_ARRAYS)
-    )
+    own: list[Any] = [arrays[name] for name in _FILE_ARRAYS]
+    files = Files(Strings.packed(arrays["paths"], arrays["path_offsets"]), *own)
     if "cuts" in arrays:
         return CheckedFiles.of(files, arrays["cuts"], arrays["checksums"], header["stale_flag"])
     return files

@@ -70,7 +70,7 @@ def checked_array(
 def index_arrays(index: Index) -> dict[str, Array]:
     """Return the ids and the format's own arrays, under the names by which they are stored."""
     text, offsets = index.ids.pack()
-    return {"ids": text, "id_offsets": offsets} | {f"format/{name}": x for name, x in index.arrays.items()}
+    return {"ids": text, "id_offsets": offsets, **{f"format/{name}": x for name, x in index.arrays.items()}}
 
 
 def index_of(

@@ -68,7 +68,7 @@ class Google(WebService):
                 for name, value in {"generation": generation, "userProject": payer, **query}.items()
                 if value
             }
-            system.credentials.apply(headers := {})
+            system.credentials.apply(headers := dict[str, str]())
             return f"{system.base}b/{bucket}/o/{quote(key, safe='')}?{urlencode(given)}".removesuffix(
                 "?"
             ), headers

@@ -69,7 +69,7 @@ def unpacked(
                 yield (data := unpacker.decompress(block, size))
                 full = len(data) == size and not unpacker.eof
                 block = unpacker.unused_data if unpacker.eof else getattr(unpacker, "unconsumed_tail", b"")
-    except (OSError, isal_zlib.error, lzma.LZMAError) as error:
+    except (OSError, isal_zlib.error, lzma.LZMAError) as error:  # type: ignore[misc]
         problem = f"damaged ({error})"
     if problem or not unpacker.eof:
         fault = FormatError(f"the compressed data is {problem or 'cut short'}. Copy it again.", file=name)
