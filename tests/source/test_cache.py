@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import stoker as st
+from stoker.core.seeds import EpochSeed
 from stoker.source import cache
+from stoker.source.base import table_of
 from tests.reader.corpora import Counting, bits, corpus, stream
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares a cache between ranks")
@@ -52,6 +54,15 @@ def test_a_cache_changes_nothing_but_the_reads(pipeline, packer, max_bytes):
         counted.reads.clear()
         assert bits(a) == bits(b)
     assert bool(counted.reads) == (max_bytes is not None)
+
+
+def test_the_epoch_of_a_version_1_checkpoint_has_the_chunks_of_epoch_0():
+    source = corpus([9] * 30).chunks([5, 3]).cache()
+    assert (
+        table_of(source, EpochSeed(0, 3, shared_keys=True)).ids
+        == source.ids
+        != table_of(source, EpochSeed(0, 3)).ids
+    )
 
 
 def test_a_sequential_source_is_refused_unless_it_can_be_spooled():

@@ -121,7 +121,8 @@ def test_records_take_turns_at_any_nesting():
 
 def test_by_blocks_runs_of_neighbours_take_turns():
     for records in epochs_of(st.mix({"a": corpus(5000)}, epoch_records=1000), 7, in_runs=True):
-        assert 4 <= np.count_nonzero(np.diff([i for _, i in records]) > 1) <= 12
+        numbers = np.array([i for _, i in records])
+        assert np.count_nonzero(np.diff(numbers) > 1) <= 20 and len(set(numbers // 1000)) == 5
 
 
 def test_the_bounding_table_has_every_record_at_its_longest():

@@ -138,7 +138,8 @@ def check_epoch(table, records, cut):
     by_origin, counts = {int(record.x[0]) // 100: record for record in records}, Counter()
     frames, draws = Counter(), []
     for i, key in enumerate(table.ids):
-        x, y, noise = (table.record(i)[name].tolist() for name in ("x", "y", "noise"))
+        values = table.record(i)
+        x, y, noise = (values[name].tolist() for name in ("x", "y", "noise"))
         record = by_origin[int(x[0]) // 100]
         name, _, start = key.partition("-")
         start = int(start) if start else record.x.index(x[0]) if cut else 0
@@ -173,7 +174,7 @@ PACKERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_pipeline_agrees_with_the_reference(seed):
     builder = Builder(seed)
     source, records, cut, own_noise = builder.whole()

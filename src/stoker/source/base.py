@@ -28,6 +28,7 @@ from stoker.source.transform import transformed
 
 log = logging.getLogger("stoker")
 
+_OTHER_IDS = Varies.RECORDS | Varies.IDS
 _FROZEN = (
     "this source changes from epoch to epoch, but a DataLoader would get the same random numbers and records in "
     "each. Use stoker.Reader(source, stoker.Sequences(batch_size)), or its dataloader(workers=N)."
@@ -47,7 +48,7 @@ class Source:
     {'x': array([0, 1])}
     """
 
-    _sequential = False  # Whether a reader takes `_tables`, one after another, rather than `_table`.
+    _sequential = False  # Whether a reader takes `_in_sequence`, one after another, rather than `_table`.
     _once = False  # Whether its tables can be read only one time.
     _leaves = 1  # How many sources this one is composed of.
     _last_table: tuple[EpochSeed, Table] | None = None
@@ -78,12 +79,12 @@ class Source:
         loading = sys.modules.get("torch.utils.data")
         if loading and (worker := loading.get_worker_info()) and hasattr(worker.dataset, "__len__"):
             return self.__getitems__([key])[0]
-        return table_of(self).record(_position(table_of(self), key))
+        return table_of(self).record(table_of(self).position(key))
 
     def __getitems__(self, keys: Sequence[str | int]) -> list[dict[str, Any]]:
         """Return a batch for PyTorch's `DataLoader`, which knows no epochs: so only if nothing is random."""
         table, memo = table_of(self), Memo()
-        records = [table.record(_position(table, key), memo) for key in keys]
+        records = [table.record(table.position(key), memo) for key in keys]
         if memo.drew or self._traits.varies & ~Varies.FUNCTIONS:
             raise TypeError(_FROZEN)
         return records
@@ -277,11 +278,11 @@ class Source:
             raise ValueError(f"{max_bytes=} cannot be negative")
         return _cached(self, max_bytes)
 
-    def _inputs(self) -> list["Source"]:
+    def _made_of(self) -> list["Source"]:
         """Return the sources that this one is made of."""
         return []
 
-    def _with_inputs(self, inputs: list["Source"]) -> "Source":
+    def _remade_of(self, inputs: list["Source"]) -> "Source":
         """Return this source made of others, which are indexed and give the same records."""
         return self
 
@@ -289,12 +290,12 @@ class Source:
         """Return the source as it stands in one epoch."""
         return self._own_table
 
-    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
+    def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         """Yield the records in order, as tables of bounded size. Every rank must get the same tables."""
         yield table_of(self, draw)
 
     def _first_table(self) -> Table:
-        """Return the first of `_tables`, without using up an input that can be read only once."""
+        """Return the first of `_in_sequence`, without using up an input that can be read only once."""
         return table_of(self)
 
     @cached_property
@@ -304,18 +305,6 @@ class Source:
     @cached_property
     def _own_table(self) -> Table:
         return table_from(*self.index(), self.read)
-
-
-def _position(table: Table, key: str | int) -> int:
-    if isinstance(key, slice):
-        raise TypeError("a source cannot be sliced; use source.filter(ids=source.ids[a:b])")
-    if not isinstance(key, str):
-        if not -len(table) <= key < len(table):
-            raise IndexError(f"there is no record {key}; the source has {len(table):,}")
-        return range(len(table))[key]
-    if (record := table.ids.position(key)) < 0:
-        raise KeyError(f"no record has the id {key!r}; the ids are {table.ids}")
-    return record
 
 
 def check_source(source: object) -> None:
@@ -330,11 +319,7 @@ def table_of(source: Source, draw: EpochSeed = EpochSeed()) -> Table:  # noqa: B
         draw = EpochSeed()
     if (last := source._last_table) is None or last[0] != draw:
         table = source._table(draw)
-        if (
-            last
-            and table.ids is not last[1].ids
-            and not source._traits.varies & (Varies.RECORDS | Varies.IDS)
-        ):
+        if last and table.ids is not last[1].ids and not source._traits.varies & _OTHER_IDS:
             table = replace(table, ids=last[1].ids)  # What has been worked out from them then stays valid.
         last = source._last_table = draw, table
     return last[1]
@@ -347,7 +332,7 @@ def bounding_table(source: Source) -> Table:
 
 def tables_of(source: Source, draw: EpochSeed) -> Iterator[Table]:
     """Yield all records of any source in order, as one table or, if it is sequential, as many."""
-    return source._tables(draw)
+    return source._in_sequence(draw)
 
 
 def traits_of(source: Source) -> Traits:
@@ -415,16 +400,16 @@ class Derived(Source):
                 list(check([bounding_table(base)]))
             table_of(self)  # Mistakes show where they were made.
 
-    def _inputs(self) -> list[Source]:
+    def _made_of(self) -> list[Source]:
         return [self._base]
 
-    def _with_inputs(self, inputs: list[Source]) -> Source:
+    def _remade_of(self, inputs: list[Source]) -> Source:
         return Derived(self._function, inputs[0], self._added)
 
     def _table(self, draw: EpochSeed) -> Table:
         return self._function(table_of(self._base, draw), draw)
 
-    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
+    def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
             yield table_of(self, draw)
             return
@@ -449,15 +434,26 @@ def _cached(source: Source, max_bytes: float | None) -> Source:
         if varies in Varies.FUNCTIONS and (known := steady(table_of(part), has_functions=bool(varies))):
             found[id(part)] = known
         else:
-            waiting += part._inputs()
+            waiting += part._made_of()
     if not found:
         log.warning("nothing is cached, since reading a record of this source draws random numbers")
-    return _rebuilt(source, dict(zip(found, caches(list(found.values()), max_bytes), strict=True)))
+    cached = _rebuilt(source, dict(zip(found, caches(list(found.values()), max_bytes), strict=True)))
+    return _Resumable(cached) if plan_varies(source) else cached
+
+
+class _Resumable(Source):
+    """A cached source. A version 1 checkpoint counts steps in its epoch 0, at which a cache then stood still."""
+
+    def __init__(self, base: Source) -> None:
+        self._base, self._traits, self._leaves = base, base._traits, base._leaves
+
+    def _table(self, draw: EpochSeed) -> Table:
+        return table_of(self._base, draw._replace(epoch=0) if draw.shared_keys else draw)
 
 
 def _rebuilt(source: Source, cache_after: Mapping[int, Cache]) -> Source:
     if id(source) not in cache_after:
-        return source._with_inputs([_rebuilt(part, cache_after) for part in source._inputs()])
+        return source._remade_of([_rebuilt(part, cache_after) for part in source._made_of()])
     cached = Derived(cache_after[id(source)], source, Traits())
     cached._sequential = cached._once = False  # It has been spooled.
     return cached

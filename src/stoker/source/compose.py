@@ -69,10 +69,10 @@ class Composed(Source):
         self._traits = reduce(operator.or_, (part._traits for part in parts))
         *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
 
-    def _inputs(self) -> list[Source]:
+    def _made_of(self) -> list[Source]:
         return self._parts
 
-    def _with_inputs(self, inputs: list[Source]) -> Source:
+    def _remade_of(self, inputs: list[Source]) -> Source:
         twin = copy.copy(self)
         twin._parts, twin._last_table = inputs, None
         twin._sequential = twin._once = False
@@ -97,7 +97,7 @@ class _Concatenated(Composed):
     def _table(self, draw: EpochSeed) -> Table:
         return chain([table_of(*part) for part in self._draws(draw)])
 
-    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
+    def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
             yield table_of(self, draw)
             return
@@ -233,7 +233,8 @@ def _same_ids(ids: Strings, others: Strings) -> bool:
     """Tell whether the records of two tables are partners as they stand."""
 
     def compare() -> Array:
-        return np.array([all(map(np.array_equal, ids.pack(), others.pack())) and not len(repeats_in(others))])
+        same = all(np.array_equal(a, b) for a, b in zip(ids.pack(), others.pack(), strict=True))
+        return np.array([same and not len(repeats_in(others))])
 
     return len(ids) == len(others) and bool(derived("same ids", arrays_of(ids, others), compare)[0])
 

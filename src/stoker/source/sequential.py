@@ -65,7 +65,7 @@ class SequentialSource(Source):
             self._spooled = self._spool()
         return self._spooled
 
-    def _tables(self, draw: EpochSeed) -> Iterator[Table]:
+    def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         if self._once and self._spooled is not None:
             yield self._spooled
         elif self._rest is not None and self._first is not None:
@@ -79,7 +79,7 @@ class SequentialSource(Source):
 
     def _first_table(self) -> Table:
         if self._first is None:
-            tables = self._tables(EpochSeed())
+            tables = self._in_sequence(EpochSeed())
             self._first = next(tables, None)
             self._rest = tables if self._once else None
         if self._first is None:

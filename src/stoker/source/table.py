@@ -47,6 +47,18 @@ class Table:
             raise ValueError(f"there is no stream {name!r}; the streams are {list(self.columns)}")
         return self.columns[name]
 
+    def position(self, key: str | int) -> int:
+        """Return the number of the first record with this id, or of the one at this position from either end."""
+        if isinstance(key, slice):
+            raise TypeError("a source cannot be sliced; use source.filter(ids=source.ids[a:b])")
+        if not isinstance(key, str):
+            if not -len(self) <= key < len(self):
+                raise IndexError(f"there is no record {key}; the source has {len(self):,}")
+            return range(len(self))[key]
+        if (record := self.ids.position(key)) < 0:
+            raise KeyError(f"no record has the id {key!r}; the ids are {self.ids}")
+        return record
+
     def counted(self, by: str | None = None) -> tuple[str, Ints]:
         """Return the name and lengths of the stream whose frames count: by default the first with a time axis."""
         if not self.columns:

@@ -9,15 +9,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.core.arrays import Ints, runs
+from stoker.core.arrays import Ints, runs, spread
 from stoker.core.seeds import EpochSeed
 from stoker.plan.order import permutation, shuffle_within, stable_order
 from stoker.source.fields import readable
 from stoker.source.table import Table
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
-_RUN_RECORDS = 256
-_RUNS_PER_EPOCH = 8
+_RUN_RECORDS = 64  # At most,
+_RUNS_PER_EPOCH = 16  # and at least.
 
 
 def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
@@ -30,24 +30,30 @@ def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
         records = records[stable_order(table.counted()[1][records])]
     if table.corpus is not None:
         records = records[stable_order(table.corpus.unique()[1][records])]
-    strata = max(min(count, len(records)), 1)
-    bounds = np.arange(strata + 1) * len(records) // strata
-    sizes = np.diff(bounds)
-    # The members of a stratum come at even distances. Its phase is the same in every round, so that the end of
-    # one round and the start of the next make a balanced epoch too.
-    phases = (np.arange(strata) * _GOLDEN + int(EpochSeed(draw.seed).key("phase")) / 2**64) % 1
-    times = (np.arange(len(records)) + np.repeat(phases - bounds[:-1], sizes)) / np.repeat(sizes, sizes)
-    return shuffle_within(records, bounds, draw.key("turns"))[stable_order((times * 2**31).astype(np.int64))]
+    return _stratified(records, count, draw)
 
 
 def _in_runs(table: Table, records: Ints, count: int, draw: EpochSeed) -> Ints:
-    """Return the records in shuffled runs of neighbours, which are cheap to fetch together."""
+    """Return runs of neighbours, which are cheap to fetch together. Each epoch's are from all over the corpus."""
     known = [places for column in table.columns.values() if (places := column.places())]
     if known:
         records = records[max(known, key=lambda places: places.slow).take(records).on_disk()]
     size = min(max(count // _RUNS_PER_EPOCH, 1), _RUN_RECORDS)
-    sizes = np.diff(runs((np.arange(len(records)) + int(draw.key("phase")) % size) // size))
-    return records[stable_order(np.repeat(permutation(len(sizes), draw.key("turns")), sizes))]
+    bounds = runs((np.arange(len(records)) + int(draw.key("phase")) % size) // size)
+    order = _stratified(np.arange(len(bounds) - 1), count // size, draw)
+    return records[spread(bounds[order], np.diff(bounds)[order])]
+
+
+def _stratified(items: Ints, strata: int, draw: EpochSeed) -> Ints:
+    """Return the items in a random order in which any `strata` in a row are spread evenly over the old one."""
+    strata = max(min(strata, len(items)), 1)
+    bounds = np.arange(strata + 1) * len(items) // strata
+    sizes = np.diff(bounds)
+    # The members of a stratum come at even distances. Its phase is the same in every round, so that the end of
+    # one round and the start of the next make a balanced epoch too.
+    phases = (np.arange(strata) * _GOLDEN + int(EpochSeed(draw.seed).key("phase")) / 2**64) % 1
+    times = (np.arange(len(items)) + np.repeat(phases - bounds[:-1], sizes)) / np.repeat(sizes, sizes)
+    return shuffle_within(items, bounds, draw.key("turns"))[stable_order((times * 2**31).astype(np.int64))]
 
 
 def spans(size: int, count: int, epoch: int) -> Iterator[tuple[int, slice]]:
