@@ -86,7 +86,7 @@ def requests(folder):
 def training(speakers, seeds):
     """Train a small classifier for two epochs on a corpus that is sorted by class, and within that by speaker.
 
-    Its records are tiny, so `window_frames` stands in for bytes: blocks have 20 records and windows 1,280, as they
+    Its records are tiny, so `window_frames` stands in for bytes: blocks have 20 records and windows 2,560, as they
     do with records of 100 kB. The loss is that on other speakers.
     """
     import torch
@@ -103,7 +103,7 @@ def training(speakers, seeds):
 
     (x, y), held_out = corpus(speakers), [torch.from_numpy(array) for array in corpus(40)]
 
-    def loss(source, seed, **options):
+    def loss(source, seed, ranks=1, **options):
         torch.manual_seed(seed)
         layers = (
             torch.nn.Linear(dim, 128),
@@ -112,20 +112,27 @@ def training(speakers, seeds):
             torch.nn.Linear(128, classes),
         )
         model = torch.nn.Sequential(*layers)
-        reader = st.Reader(source, st.Sequences(64), seed=seed, to="torch", **options)
-        optimizer, steps = torch.optim.Adam(model.parameters()), 2 * len(reader)
+        options.update(seed=seed, to="torch", threads=0, world_size=ranks)
+        readers = [
+            st.Reader(source, st.Sequences(64 // ranks), rank=rank, **options) for rank in range(ranks)
+        ]
+        optimizer, steps = torch.optim.Adam(model.parameters()), 2 * len(readers[0])
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
-        for batch in reader.steps(steps):
+        for batches in zip(*(reader.steps(steps) for reader in readers), strict=True):
+            inputs, labels = (torch.cat([batch[name].data[:, 0] for batch in batches]) for name in "xy")
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(
-                model(batch["x"].data[:, 0]), batch["y"].data[:, 0].long()
-            ).backward()
+            torch.nn.functional.cross_entropy(model(inputs), labels.long()).backward()
             optimizer.step()
             schedule.step()
         return torch.nn.functional.cross_entropy(model.eval()(held_out[0]), held_out[1]).item()
 
     figures = {}
-    orders = {"full_shuffle": {}, "blocks": {"window_frames": 1280}, "unshuffled": {"shuffle": False}}
+    orders = {
+        "full_shuffle": {},
+        "blocks": {"window_frames": 2560},
+        "blocks_on_8_ranks": {"window_frames": 2560, "ranks": 8},
+        "unshuffled": {"shuffle": False},
+    }
     with tempfile.TemporaryDirectory() as folder:
         for number, part in enumerate(np.array_split(np.arange(len(y)), 64)):
             with st.write_kaldi(f"ark:{folder}/{number}.ark") as writer:

@@ -141,7 +141,7 @@ def test_other_blocks_meet_in_each_epoch_and_the_length_stays():
 
 def test_the_next_window_is_fetched_ahead_and_the_last_let_go(monkeypatch):
     monkeypatch.setattr(fill, "_TASK_BATCHES", 4)  # As with records that are really so large.
-    bucket = Bucket(64, 200)
+    bucket = Bucket(64, 400)
     reader = st.Reader(bucket.source, st.Sequences(16), threads=2)
     batches = reader.steps(len(reader) + 1)
 

@@ -24,9 +24,11 @@ from stoker.plan.layout import Layout, multiple_of
 from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
 from stoker.source.table import Table
 
-# Batches are filled several at a time while that takes less than this, and their data is no larger.
-_TASK_SECONDS = 0.02
-_TASK_BYTES = 14 << 20
+# The Python work of a task is fixed and holds the GIL, so batches are filled several at a time, up to these limits.
+_TASK_SECONDS = 0.06
+_TASK_BYTES = 48 << 20
+_CACHED_BYTES = 14 << 20  # Mere copying is quickest while its target stays in the processor's cache.
+_COPYING_BYTES_A_SECOND = 1.5e9
 _TASK_BATCHES = 256
 
 
@@ -69,8 +71,11 @@ class Filler:
         self.handed_over(steps)
         if steps and steps[0].batch is not None and not self.reseed:  # Workers take single steps in turn.
             size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
-            by_time = _TASK_SECONDS * len(steps) / max(time.thread_time() - began, 1e-6)
-            self.span = max(int(min(by_time, _TASK_BYTES / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1)
+            seconds = max(time.thread_time() - began, 1e-6) / len(steps)
+            room = _CACHED_BYTES if size / seconds > _COPYING_BYTES_A_SECOND else _TASK_BYTES
+            self.span = max(
+                int(min(_TASK_SECONDS / seconds, room / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1
+            )
         return steps
 
     def handed_over(self, steps: list[Step]) -> list[Step]:

@@ -21,7 +21,7 @@ OrderOption = Literal["auto", "records", "blocks"]
 
 MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
 BLOCK_BYTES = 2_000_000
-WINDOW_BYTES = 1 << 27
+WINDOW_BYTES = 1 << 28
 _BLOCK_RECORDS = 20  # A small corpus has smaller blocks, down to this,
 _FEWEST_BLOCKS = 4096  # so as to have this many.
 _WINDOW_BLOCKS = 6  # At least.

@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.source.index_arrays import chained, derived, taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +35,19 @@ class Places:
     def chain(cls, parts: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
         """Return places that put each part after the one before. One without any keeps its order."""
         known = [part or cls.in_order(size) for part, size in zip(parts, sizes, strict=True)]
-        files, wholes, first = [], [], 0
-        for part in known:
-            files.append(part.file.astype(np.int64) + first)
-            count = max(int(part.file.max(initial=0)) + 1, len(part.whole_sizes))
-            wholes.append(np.pad(part.whole_sizes, (0, count - len(part.whole_sizes))))
-            first += count
+        files = [part.file for part in known]
+        counts = derived("file counts", files, lambda: np.array([file.max(initial=0) + 1 for file in files]))
+        counts = np.maximum(counts, [len(part.whole_sizes) for part in known])
+        firsts = offsets_of(counts)[:-1]
+        wholes = (
+            np.pad(p.whole_sizes, (0, n - len(p.whole_sizes))) for p, n in zip(known, counts, strict=True)
+        )
         return cls(
-            np.concatenate(files),
-            np.concatenate([part.offsets for part in known]),
-            np.concatenate([part.sizes for part in known]),
+            derived(f"files {firsts.tolist()}", files, lambda: np.concatenate(files) + firsts.repeat(sizes)),
+            chained([part.offsets for part in known]),
+            chained([part.sizes for part in known]),
             slow=any(part.slow for part in known),
-            whole_sizes=np.concatenate(wholes),
+            whole_sizes=np.concatenate(list(wholes)),
         )
 
     @classmethod
@@ -55,9 +57,8 @@ class Places:
         return cls(nothing, np.arange(count), nothing)
 
     def take(self, records: Ints) -> "Places":
-        return replace(
-            self, file=self.file[records], offsets=self.offsets[records], sizes=self.sizes[records]
-        )
+        file, offsets, sizes = (taken(array, records) for array in (self.file, self.offsets, self.sizes))
+        return replace(self, file=file, offsets=offsets, sizes=sizes)
 
     def on_disk(self) -> Ints:
         """Return the records in the order in which they lie."""
