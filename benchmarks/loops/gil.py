@@ -17,10 +17,14 @@ from stoker.transforms import Crop, Fbank, Flip, Normalize, Scale, Transpose
 holder = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("_PyThreadState_UncheckedGet", ctypes.pythonapi))
 
 
+usleep = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(("usleep", ctypes.CDLL(None)))
+
+
 @numba.njit(nogil=True)
 def watch(counts):
     while not counts[2]:
         counts[int(holder() != 0)] += 1
+        usleep(20)  # Spinning would slow the thread that is watched.
 
 
 def reader_of(folder, kind):
@@ -55,5 +59,5 @@ def share(folder, kind):
     watcher.join()
     return {
         "seconds": time.perf_counter() - start,
-        "gil_percent": round(100 * counts[1] / max(counts[:2].sum(), 1), 2),
+        "gil_percent": round(100 * int(counts[1]) / max(int(counts[:2].sum()), 1), 2),
     }

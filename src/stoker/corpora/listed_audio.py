@@ -5,7 +5,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.corpora import commands
 from stoker.formats.audio import codes as c
-from stoker.formats.audio.column import FACTS, AudioColumn, Cuts, decode
+from stoker.formats.audio.column import FACTS, AudioColumn, Segments, decode
 from stoker.formats.audio.headers import probe
 from stoker.formats.audio.ranges import Ranges
 from stoker.transforms.audio.resampling import resampled
@@ -23,13 +23,13 @@ class ListedAudio(AudioColumn):
     """
 
     def __init__(
-        self, ranges: Ranges, headers: Ints, cuts: Cuts, piped: Array, changes: Array | None = None
+        self, ranges: Ranges, headers: Ints, cuts: Segments, piped: Array, changes: Array | None = None
     ) -> None:
         super().__init__(ranges, headers, cuts)
         self.piped, self.changes = piped if piped.any() else None, changes
         self.sliceable = self.sliceable and self.piped is None
 
-    def decode(self, records: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+    def decode(self, records: Ints, cuts: Segments, out: Array, at: Ints) -> None:
         if self.piped is not None:
             piped = self.piped[self.file[records]]
             for one in np.flatnonzero(piped)[:, None]:
@@ -46,7 +46,7 @@ class ListedAudio(AudioColumn):
         self._decode_found(ranges, headers, records, cuts, out, at)
 
     def _decode_found(
-        self, ranges: Ranges, found: Ints, records: Ints, cuts: Cuts, out: Array, at: Ints
+        self, ranges: Ranges, found: Ints, records: Ints, cuts: Segments, out: Array, at: Ints
     ) -> None:
         odd = (self.headers[records][:, FACTS] != found[:, FACTS]).any(axis=1)
         if self.changes is not None:
@@ -81,7 +81,7 @@ class ListedAudio(AudioColumn):
         count = min(int(length * own_rate * speed / rate + 0.5), own_frames - first)
         samples = np.empty((count, *self.stream.frame_shape), np.float32)
         if count:
-            cut = Cuts(*np.array([[first], [count], [self.cuts.picks[record]]]))
+            cut = Segments(*np.array([[first], [count], [self.cuts.picks[record]]]))
             decode(recording, found, cut, samples, np.zeros(1, np.int64))
         return resampled(samples, float(own_rate * speed), float(rate), int(length)) * np.float32(gain)
 

@@ -21,7 +21,7 @@ from stoker.core.threads import map_threads
 from stoker.corpora import commands
 from stoker.corpora.listed_audio import GAIN, SPEED, ListedAudio
 from stoker.formats.audio import codes as c
-from stoker.formats.audio.column import FACTS, Cuts
+from stoker.formats.audio.column import FACTS, Segments
 from stoker.formats.audio.headers import Errors, archived, blank_headers, frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
 from stoker.formats.webdataset.members import MemberList
@@ -85,7 +85,7 @@ def column_of(index: Index, pick: int, which: Array | slice = slice(None)) -> Li
         picks = np.where(channels[which] == c.ALL_CHANNELS, picks, channels[which])
     changes = index.arrays["changes"][which] if "changes" in index.arrays else None
     ranges = Ranges(index.files, file, offsets, sizes)
-    return ListedAudio(ranges, headers, Cuts(starts, lengths, picks), index.arrays["piped"], changes)
+    return ListedAudio(ranges, headers, Segments(starts, lengths, picks), index.arrays["piped"], changes)
 
 
 def index_of(listing: Listing, read_headers: bool) -> Index:

@@ -26,15 +26,15 @@ _SEEK_BUFFER_BYTES = 1 << 16
 FACTS = [c.FRAMES, c.RATE, c.CHANNELS]
 
 
-class Cuts(NamedTuple):
+class Segments(NamedTuple):
     """`counts[i]` frames from `starts[i]` of a recording, and the channel that is picked."""
 
     starts: Ints
     counts: Ints
     picks: Ints
 
-    def take(self, which: Array) -> "Cuts":
-        return Cuts(self.starts[which], self.counts[which], self.picks[which])
+    def take(self, which: Array) -> "Segments":
+        return Segments(self.starts[which], self.counts[which], self.picks[which])
 
 
 class CodedAudio(NamedTuple):
@@ -62,13 +62,13 @@ def audio_column(
     """Return the whole recordings in these byte ranges, given their headers from `probe`."""
     ranges = Ranges(files, *(np.asarray(array, np.int64) for array in (file, offsets, sizes)))
     starts, picks = (np.broadcast_to(np.int64(n), len(file)) for n in (0, pick_of(channel)))
-    return AudioColumn(ranges, headers, Cuts(starts, headers[:, c.FRAMES].copy(), picks))
+    return AudioColumn(ranges, headers, Segments(starts, headers[:, c.FRAMES].copy(), picks))
 
 
 class AudioColumn(InFiles, DenseColumn):
     """Record `i` is cut `i` of the recording in range `i`."""
 
-    def __init__(self, ranges: Ranges, headers: Ints, cuts: Cuts) -> None:
+    def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments) -> None:
         self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
         rates = headers[:, c.RATE]
@@ -101,10 +101,10 @@ class AudioColumn(InFiles, DenseColumn):
         if not pieces.counts.all():
             pieces, at = pieces.take(pieces.counts > 0), at[pieces.counts > 0]
         records = pieces.records
-        cuts = Cuts(self.cuts.starts[records] + pieces.starts, pieces.counts, self.cuts.picks[records])
+        cuts = Segments(self.cuts.starts[records] + pieces.starts, pieces.counts, self.cuts.picks[records])
         self.decode(records, cuts, out, at)
 
-    def decode(self, records: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+    def decode(self, records: Ints, cuts: Segments, out: Array, at: Ints) -> None:
         decode(self.recordings.take(records), self.headers[records], cuts, out, at)
 
     def rates(self) -> Array | None:
@@ -174,7 +174,7 @@ def coded_audio(column: Column, records: Ints, memo: Memo) -> list[CodedAudio]:
     return [value for value in values if value]
 
 
-def decode(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+def decode(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at: Ints) -> None:
     """Write cut `i` of recording `i` to `out[at[i]:]`."""
     codings = np.maximum(headers[:, c.CODING], c.FLOAT64)  # All PCM goes one way.
     kinds = set(codings.tolist())
@@ -187,14 +187,14 @@ def decode(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> N
             step(ranges.take(which), headers[which], cuts.take(which), out, at[which])
 
 
-def _decode_pcm(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+def _decode_pcm(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at: Ints) -> None:
     size = frame_bytes(headers)
     offsets = ranges.offsets + headers[:, c.DETAIL] + cuts.starts * size
     data, bounds = ranges.files.read(ranges.file, offsets, cuts.counts * size)
     _convert(data, bounds, headers[:, c.CODING].copy(), headers[:, c.CHANNELS].copy(), cuts.picks, out, at)
 
 
-def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Ints) -> None:
+def _decode_coded(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at: Ints) -> None:
     """Decode recordings of one coding: in place, or if a channel is picked into arrays of their own."""
     frames = out.reshape(len(out), -1)
     width, channels = frames.shape[1], headers[:, c.CHANNELS].copy()
@@ -212,7 +212,7 @@ def _decode_coded(ranges: Ranges, headers: Ints, cuts: Cuts, out: Array, at: Int
         _convert(samples, bounds, coding, channels[one], cuts.picks[one], out, at[one])
 
 
-def _decode_each(ranges: Ranges, headers: Ints, cuts: Cuts, outs: list[Array]) -> None:
+def _decode_each(ranges: Ranges, headers: Ints, cuts: Segments, outs: list[Array]) -> None:
     library = sndfile.decode if headers[0, c.CODING] == c.SNDFILE else ffmpeg.decode
     whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * cuts.counts * headers[:, c.CHANNELS]
     data, bounds = ranges.take(whole).read()
