@@ -182,19 +182,21 @@ def test_ranks_share_one_cache_that_ends_with_them(tmp_path, links):
     )
     ranks = []
 
-    def start(scale):
+    def start(scale, port=1):
         command = [sys.executable, "-c", RANK, f"ark:{tmp_path}/a.ark", str(scale)]
+        env = {**os.environ, "TMPDIR": str(tmp_path), "RANK": "0", "MASTER_PORT": str(port)}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        ranks.append(subprocess.Popen(command, env={**os.environ, "TMPDIR": str(tmp_path)}, **pipes))
+        ranks.append(subprocess.Popen(command, env=env, **pipes))
         return ranks[-1].stdout.readline().split()
 
     try:
         assert [start(1), start(1), start(2)] == [["190", "20"], ["190", "0"], ["380", "20"]]
+        assert start(1, port=2) == ["190", "20"]  # Another job.
     finally:
         for rank in ranks:
             rank.send_signal(signal.SIGKILL)
             rank.communicate()
-    assert len(links()) == 3 and not any(link.exists() for link in links())
+    assert len(links()) == 4 and not any(link.exists() for link in links())
     source = Counting([1]).cache()
     assert len(links()) == 1
     del source

@@ -6,6 +6,7 @@ import scipy.stats
 
 import stoker as st
 from stoker.core.seeds import EpochSeed
+from stoker.io.files import Files
 from stoker.source.base import table_of
 from tests.reader.corpora import Counting, corpus, record_of, stream
 
@@ -65,6 +66,13 @@ def test_a_crop_in_seconds_keeps_audio_features_and_subsampled_labels_in_step(tm
             assert record["labels"].tolist() == list(range(start, start + 30, 3))
             assert np.array_equal(record["audio"], audio[i]["audio"][160 * start : 160 * start + 4800])
             assert np.allclose(record["feats"], feats[i]["feats"][start : start + 30], atol=1e-4)
+
+
+def test_a_crop_reads_only_its_window(tmp_path, monkeypatch):
+    st.convert(st.from_arrays(data=[np.zeros((50_000, 2), np.float32)]), f"ark:{tmp_path}/a.ark")
+    source, read, sizes = st.read_kaldi(f"ark:{tmp_path}/a.ark").random_crop(100), Files.read_into, []
+    monkeypatch.setattr(Files, "read_into", lambda *args: (sizes.append(args[3].sum()), read(*args)))
+    assert source[0]["data"].shape == (100, 2) and sum(sizes) == 800
 
 
 def test_streams_that_do_not_line_up_are_bad_records():

@@ -119,6 +119,13 @@ def test_records_take_turns_at_any_nesting():
     assert all(2 <= Counter(name for name, _ in records)["middle/c"] <= 4 for records in samples)
 
 
+def test_a_corpus_whose_size_varies_still_fills_its_quota_and_reaches_every_record():
+    inner = st.mix({"a": corpus(60)}, epoch_records=10).filter(where=lambda record: int(record["id"]) % 2)
+    samples = epochs_of(st.mix({"inner": inner}, epoch_records=7), 80)
+    assert {len(records) for records in samples} == {7}
+    assert {i for records in samples for _, i in records} == set(range(1, 60, 2))
+
+
 def test_by_blocks_runs_of_neighbours_take_turns():
     for records in epochs_of(st.mix({"a": corpus(5000)}, epoch_records=1000), 7, in_runs=True):
         numbers = np.array([i for _, i in records])

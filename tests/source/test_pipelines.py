@@ -174,7 +174,7 @@ PACKERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(40), 84, 116])
 def test_a_random_pipeline_agrees_with_the_reference(seed):
     builder = Builder(seed)
     source, records, cut, own_noise = builder.whole()

@@ -24,7 +24,7 @@ from stoker.source.table import Table
 
 T = TypeVar("T")
 
-_LAUNCHED = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LAUNCHED = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")  # A launcher may give each rank a process group.
 _made = Counter[bytes]()  # Equal caches of one process stay apart: what their functions see may have changed.
 
 
@@ -92,9 +92,14 @@ def caches(parts: Sequence[Steady], max_bytes: float | None) -> list["Cache"]:
     ]
 
 
-def _job() -> int:
-    """Return a number that the ranks of this job share. Another job may find other data behind the same code."""
-    return os.getppid() if any(name in os.environ for name in _LAUNCHED) else os.getpgrp()
+def _job() -> object:
+    """Return what the ranks of this job have in common. Another job may find other data behind the same code."""
+    given = os.environ
+    if "RANK" in given and "MASTER_PORT" in given:
+        return given.get("MASTER_ADDR"), given["MASTER_PORT"]
+    if given.get("SLURM_STEP_NUM_TASKS", "1") != "1":
+        return given.get("SLURM_JOB_ID"), given.get("SLURM_STEP_ID")
+    return os.getppid() if any(name in given for name in _LAUNCHED) else os.getpgrp()
 
 
 def _memory_limit() -> int:

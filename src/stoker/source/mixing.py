@@ -23,6 +23,8 @@ from stoker.source.table import Table, chain, check_class_names
 from stoker.source.traits import Traits, Varies
 from stoker.source.turns import Turns, round_of, spans
 
+_MOST_DRAWS = 100
+
 
 def mix(
     sources: Mapping[str, Source],
@@ -144,13 +146,16 @@ class _Mixed(Composed):
 
     def _rounds(self, i: int, quota: int, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
         """Yield the next records of a corpus that changes, such as a mix. Each of its epochs is one round."""
-        size = self._sizes[i]
-        for number, part in spans(size, quota, draw.epoch):
-            own = draw._replace(epoch=number)
-            table = table_of(self._parts[i], own)
-            order = round_of(table, quota, own)
-            # After a filter its size may vary a little. Then its last records miss a turn, or its first get two.
-            yield table, np.resize(order, size if len(order) else 0)[part]
+        for number, part in spans(self._sizes[i], quota, draw.epoch):
+            own, start, lacking = draw._replace(epoch=number), part.start, part.stop - part.start
+            # After a filter its size may vary. Then its last records miss a turn, or another draw fills the gap.
+            for _ in range(_MOST_DRAWS):
+                table = table_of(self._parts[i], own)
+                records = round_of(table, quota, own)[start : start + lacking]
+                yield table, records
+                if not (lacking := lacking - len(records)):
+                    break
+                own, start = own.branch("gap", draw.epoch), 0
 
     def _labelled(self, table: Table, i: int) -> Table:
         name, zeros = self._names[i], np.zeros(len(table), np.int64)
