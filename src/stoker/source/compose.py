@@ -47,7 +47,8 @@ def join(
     if missing not in ("raise", "drop"):
         raise ValueError(f"{missing=} must be 'raise' or 'drop'")
     parts = [*((None, source) for source in sources), *named.items()]
-    return Joined(parts, missing == "drop", [broadcast] if isinstance(broadcast, str) else list(broadcast))
+    names = [broadcast] if isinstance(broadcast, str) else list(broadcast)
+    return Joined(parts, drop=missing == "drop", broadcast=names)
 
 
 def concat(*sources: Source | Sequence[Source]) -> Source:
@@ -121,9 +122,9 @@ class Joined(Composed):
     def __init__(
         self,
         parts: Sequence[tuple[str | None, Source]],
+        *,
         drop: bool,
         broadcast: Sequence[str],
-        *,
         first_wins: bool = False,
     ) -> None:
         super().__init__([source for _, source in parts])
@@ -233,7 +234,8 @@ def _same_ids(ids: Strings, others: Strings) -> bool:
     """Tell whether the records of two tables are partners as they stand."""
 
     def compare() -> Array:
-        same = all(np.array_equal(a, b) for a, b in zip(ids.pack(), others.pack(), strict=True))
+        (data, offsets), (other_data, other_offsets) = ids.pack(), others.pack()
+        same = np.array_equal(offsets, other_offsets) and np.array_equal(data, other_data)
         return np.array([same and not len(repeats_in(others))])
 
     return len(ids) == len(others) and bool(derived("same ids", arrays_of(ids, others), compare)[0])
