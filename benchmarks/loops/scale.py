@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -58,7 +59,7 @@ def reopen(table):
 
 def requests(folder):
     """Read one epoch of all ranks over HTTP, on a machine that has only the saved index."""
-    from tests.shards.servers import serving
+    serving = runpy.run_path(str(Path(__file__).parents[2] / "tests/shards/servers.py"))["serving"]
 
     def cost(server):
         """Return the requests since the last call, and the bytes that they asked for."""

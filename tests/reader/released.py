@@ -46,6 +46,19 @@ def perturbed(folder):
     return st.read_audio(folder / "wav.scp").transform(audio=st.transforms.SpeedPerturb())
 
 
+def segments(folder):
+    """They are not listed in the order of their times."""
+    for i in range(3):
+        with wave.open(str(folder / f"long{i}.wav"), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes(np.arange(8000, dtype="<i2").tobytes())
+    (folder / "wav.scp").write_text("".join(f"r{i} {folder}/long{i}.wav\n" for i in range(3)))
+    starts = [i * 37 % 90 * 80 for i in range(90)]
+    lines = (f"u{i:02} r{i % 3} {at / 8000} {(at + LENGTHS[i]) / 8000}\n" for i, at in enumerate(starts))
+    (folder / "segments").write_text("".join(lines))
+    return st.read_audio(folder / "wav.scp", segments=folder / "segments")
+
+
 def corpora():
     return {"a": arrays("a", 0, 50), "b": arrays("b", 50, 25), "c": arrays("c", 75, 15)}
 
@@ -60,6 +73,8 @@ SOURCES = {
     "separate": lambda folder: st.mix(corpora(), batches="separate"),
     "chunks": lambda folder: arrays().chunks([6, 4]),
     "perturbed": perturbed,
+    "segments": segments,
+    "renamed": lambda folder: archives(folder).map(lambda record: {"other": record["data"]}),
     "quotas": lambda folder: st.mix(corpora(), temperature=3),
 }
 PACKERS = {

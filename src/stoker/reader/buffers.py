@@ -17,7 +17,7 @@ from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.plan.layout import Turn
 from stoker.reader.checkpoint import Position, digest
-from stoker.reader.ordering import VERSION_1, Order
+from stoker.reader.ordering import Order
 from stoker.reader.packing import NO_RECORDS, Options, check_table, counted, plan_table
 from stoker.reader.prefetch import read_ahead
 from stoker.reader.tasks import RankPlan
@@ -37,7 +37,7 @@ def buffer_plans(
     order, within = position.order or Order(), replace(options, window_frames=None)
     draw = order.draw(options.seed, position.epoch, shuffle=options.shuffle)
     # Ranks stay in step until the last buffer, or one's position would not be another's.
-    midway = "split" if options.remainder == "uneven" and order != VERSION_1 else options.remainder
+    midway = "split" if options.remainder == "uneven" and not order.is_version_1 else options.remainder
     *earlier, (_, skip) = position.turns_for(world_size)
     carried: list[Table] = []
     seen, matched = "", not position.seen

@@ -105,7 +105,7 @@ def from_state(state: Mapping[str, Any]) -> tuple[Position, Order, dict[str, Any
             raise StokerError(
                 f"the checkpoint has version {state['version']}, but this stoker reads up to {VERSION}; upgrade it"
             )
-        order = VERSION_1 if state["version"] == 1 else Order(*map(str, state["order"]))
+        order = VERSION_1[0] if state["version"] == 1 else Order(*map(str, state["order"]))
         turns = tuple(Turn(int(world_size), int(steps)) for world_size, steps in state["steps"])
         position, saved = Position(int(state["epoch"]), turns, str(state["seen"])), dict(state["plan"])
         fits = (0 < turn.world_size <= _MOST_RANKS and 0 < turn.steps < _MOST_COUNT for turn in turns)

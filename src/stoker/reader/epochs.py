@@ -87,9 +87,12 @@ class Epochs:
         """Return the position in a state, or raise with the reason why it does not fit."""
         position, order, saved = checkpoint.from_state(state)
         expected = checkpoint.options_fingerprint(self.options)
-        if order == VERSION_1 and is_sampled(self.source):  # The sample is drawn anew.
+        if order.is_version_1 and is_sampled(self.source):  # The sample is drawn anew.
             checkpoint.check_fit(position, saved, expected)
             return position
+        if position.order == VERSION_1[0] and self.options.window_frames:
+            fitting = (o for o in VERSION_1 if self._fingerprint(o).get("layout") == saved.get("layout"))
+            position = replace(position, order=(order := next(fitting, order)))
         fits_table = self.sequential or not order.stream or order.stream in self.source.streams
         checkpoint.check_fit(position, saved, self._fingerprint(order if fits_table else self.order))
         return position

@@ -46,14 +46,27 @@ class Order(NamedTuple):
     def by_blocks(self) -> bool:
         return self.name in ("blocks", "runs")
 
+    @property
+    def is_version_1(self) -> bool:
+        return self in VERSION_1
+
+    def on_disk(self, places: Places | None) -> Ints | None:
+        """Return the order from which the runs of a window are taken, unless it is the records' own."""
+        if places is None or self.name == "version 1, unplaced":
+            return None
+        if self.name == "version 1, by file":
+            return np.argsort(places.file, kind="stable")
+        return places.on_disk()
+
     def draw(self, seed: int, epoch: int, *, shuffle: bool) -> EpochSeed:
-        if self == VERSION_1:
+        if self.is_version_1:
             return EpochSeed(seed, epoch, shared_keys=True)
         return EpochSeed(seed, epoch, shuffle_shards=shuffle, in_runs=self.name == "blocks")
 
 
-VERSION_1 = Order("version 1")
-ORDER_NAMES = ("records", "version 1", "blocks", "runs")
+# That version knew less of where records lie: not where a segment is in its file, nor what a `map` has renamed.
+VERSION_1 = [Order("version 1"), Order("version 1, by file"), Order("version 1, unplaced")]
+ORDER_NAMES = ("records", "blocks", "runs", *(order.name for order in VERSION_1))
 
 
 def choose_order(table: Table, by: str, option: OrderOption, *, windowed: bool) -> Order:

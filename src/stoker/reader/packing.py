@@ -13,7 +13,7 @@ from stoker.io.index_cache import remembered
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer
-from stoker.reader.ordering import VERSION_1, Order, OrderOption, plan_by_blocks
+from stoker.reader.ordering import Order, OrderOption, plan_by_blocks
 from stoker.reader.windows import held_frames_at_most
 from stoker.source.column import ones
 from stoker.source.table import Table
@@ -99,13 +99,13 @@ def plan_table(checked: Checked, options: Options, order: Order, draw: EpochSeed
     )
     if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
         records = replace(records, max_held_frames=max(held_frames_at_most(table) - packer.size, 1))
-    if options.shuffle and order != VERSION_1:
+    if options.shuffle and not order.is_version_1:
         records = replace(records, shuffle_groups=True, originals=_originals(table))
     if order.by_blocks:
         plan: Plan = plan_by_blocks(table, order, packer, records)
     else:
-        if options.window_frames and options.shuffle and (places := table.columns[checked.by].places()):
-            records = replace(records, on_disk=places.on_disk())
+        if options.window_frames and options.shuffle:
+            records = replace(records, on_disk=order.on_disk(table.columns[checked.by].places()))
         plan = packer.plan(records)
     return TablePlan(table, checked.by, checked.lengths, packer, checked.faults, order, records, plan)
 
