@@ -141,6 +141,71 @@ def audio():
     sounds.jsonl(Path("cuts.jsonl"), cuts)
 
 
+def lists():
+    audio()
+    Path("clips").mkdir(exist_ok=True)
+    shutil.copy("a.flac", "clips")
+    write(
+        "brain.csv",
+        'ID,duration,wav,start,stop,wrd,spk_id\nu0,0.01,a.wav,0,80,"é, b",7\nu1,0.01,a.flac,8,88,c,7\n',
+    )
+    write("voice.tsv", 'client_id\tpath\tsentence\tup_votes\nx\ta.flac\t"é\t2\n')
+    place = {"file": "a.wav", "start": 8, "stop": 88}
+    write("brain.json", json.dumps({"u0": {"wav": place, "length": 0.01, "words": "é"}}, indent=1))
+    write(
+        "array.json", json.dumps([{"audio_filepath": "a.wav", "duration": 0.025, "text": "é"}] * 2, indent=1)
+    )
+    recording = sounds.lhotse_recording(Path("a.wav"), 200)
+    changes = [{"name": "Speed", "kwargs": {"factor": 1.25}}, {"name": "Volume", "kwargs": {"factor": 2}}]
+    faster = {**recording, "transforms": changes, "num_samples": 160, "duration": 0.02}
+    one, two = (sounds.lhotse_cut(key, of, 0, 0.02) for key, of in (("u0", recording), ("u1", faster)))
+    padding = {
+        "id": "p",
+        "type": "PaddingCut",
+        "duration": 0.01,
+        "sampling_rate": 8000,
+        "feat_value": -23,
+        "num_samples": 80,
+    }
+    tracks = [
+        {"cut": one, "type": "MonoCut", "offset": 0},
+        {"cut": two, "type": "MonoCut", "offset": 0.01, "snr": 9},
+    ]
+    tracks.append({"cut": padding, "type": "PaddingCut", "offset": 0.03})
+    sounds.jsonl(Path("mixed.jsonl"), [two, {"id": "m", "type": "MixedCut", "tracks": tracks}])
+    flac = Path("a.flac").read_bytes()
+    write("espnet.ark", b"u0 AUDIO\2" + len(flac).to_bytes(2, "little") + flac)
+    write("espnet.scp", "u0 espnet.ark:3\n")
+
+
+def containers():
+    from tests.audio.test_containers import write_with_av
+
+    for name, codec in (("a.m4a", "aac"), ("a.webm", "libopus")):
+        write_with_av(Path(name), np.arange(900, dtype=np.int16), codec)
+    soundfile.write("long.flac", np.arange(30_000, dtype=np.int16) // 999, 8000)
+    sounds.jsonl(
+        Path("long.jsonl"), [{"audio_filepath": "long.flac", "offset": t, "duration": 0.1} for t in (1, 3)]
+    )
+
+
+def lhotse():
+    from tests.audio.test_lhotse import stored
+
+    sounds.jsonl(Path("stored.jsonl"), [stored(np.linspace(0, 9, 60, dtype=np.float32).reshape(20, 3))[0]])
+    audio()
+    st.convert(st.read_audio(["a.flac"]), "shar:shar")
+
+
+def saved_indexes():
+    """Write corpora, and beside each folder its index, unzipped."""
+    audio()
+    more = st.from_arrays(feats=[np.ones((2, 2), "f4")], text=["é"], label=[1], ids=["a"])
+    for form in ("webdataset", "parquet"):
+        st.convert(st.join(st.read_audio("a.flac"), more), f"{form}:{form}")
+        write(f"{form}.raw", gzip.decompress(next(Path(form).glob("*.index")).read_bytes()))
+
+
 def data_directory():
     frames = writing.matrices(LENGTHS, dim=2)
     writing.write_table(Path("feats.ark"), {key: writing.floats(x) for key, x in frames.items()})

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import stoker as st
 from stoker import cntk, egs
@@ -132,6 +133,13 @@ def member(file, rng):
     return st.read_webdataset("members.tar", on_error=rng.choice(["raise", "skip"]))
 
 
+def saved_index(file, rng):
+    form, refuse = Path(file).stem, mock.Mock(side_effect=st.StokerError("the saved index is not used"))
+    next(Path(form).glob("*.index")).write_bytes(gzip.compress(Path(file).read_bytes(), 1))
+    with mock.patch(f"stoker.formats.{form}.saving.{'build_index' if form == 'parquet' else 'scan'}", refuse):
+        return getattr(st, f"read_{form}")(form)
+
+
 def config(file, rng):
     cntk.from_config(file).next_minibatch(3)
 
@@ -228,6 +236,16 @@ TARGETS = {
         "nemo.jsonl recordings.jsonl cuts.jsonl",
         lambda file, rng: st.read_audio(file, channel=rng.choice([0, "mean"])),
     ),
+    "audio-lists": Target(
+        samples.lists, "brain.csv voice.tsv brain.json array.json", lambda file, rng: st.read_audio(file)
+    ),
+    "espnet": Target(samples.lists, "espnet.ark", lambda file, rng: st.read_audio("espnet.scp")),
+    "containers": Target(samples.containers, "a.m4a a.webm", lambda file, rng: st.read_audio(file)),
+    "flac-segments": Target(samples.containers, "long.flac", lambda file, rng: st.read_audio("long.jsonl")),
+    "lhotse-cuts": Target(samples.lists, "mixed.jsonl", lambda file, rng: st.read_lhotse(file)),
+    "lilcom": Target(samples.lhotse, "f.lca stored.jsonl", lambda file, rng: st.read_lhotse("stored.jsonl")),
+    "shar": Target(samples.lhotse, "shar/recording.000000.tar", lambda file, rng: st.read_lhotse("shar")),
+    "saved-indexes": Target(samples.saved_indexes, "webdataset.raw parquet.raw", saved_index),
     "tar": Target(samples.shards, "gnu.tar pax.tar", tar),
     "tar-gzip": Target(samples.shards, "plain.tgz", lambda file, rng: st.read_webdataset(file)),
     "tar-gzip-indexed": Target(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stoker as st
-from stoker.cntk.config import open_config
+from stoker.cntk.config import ConfiguredReader
 from stoker.transforms import Normalize, Scale
 from tests.bad_files import samples
 
@@ -34,7 +34,7 @@ FORMATS = {
     "times.mlf": (samples.htk, lambda file: st.read_mlf(file, "states")),
     "states": (samples.htk, lambda file: st.read_mlf("times.mlf", file)),
     "a.ctf": (samples.ctf, st.read_ctf),
-    "text.cntk": (samples.configs, lambda file: open_config(file).source),
+    "text.cntk": (samples.configs, lambda file: ConfiguredReader(file).source()),
     "plain/map.txt": (samples.images, st.read_images),
     "base64/map.txt": (samples.images, st.read_images),
     "mean.xml": (samples.images, with_mean),
@@ -42,6 +42,8 @@ FORMATS = {
     "cuts": (samples.audio, lambda file: st.read_audio("wav.scp", segments=file)),
     "text": (samples.audio, lambda file: st.read_kaldi_dir(".")),
     "nemo.jsonl": (samples.audio, st.read_audio),
+    **dict.fromkeys(("brain.csv", "voice.tsv", "brain.json", "array.json"), (samples.lists, st.read_audio)),
+    "mixed.jsonl": (samples.lists, st.read_lhotse),
 }
 HARMLESS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),

@@ -66,6 +66,7 @@ BUILT_IN = {
         content=rb"nib_ktnc",
         writer="stoker.formats.cbf.writer:CbfWriter",
         ending=".cbf",
+        saves_index=True,
     ),
     "mlf": Format("stoker.formats.htk:read_mlf", ("states",), content=rb"#!MLF!#"),
     "webdataset": Format(
@@ -99,6 +100,7 @@ BUILT_IN = {
         content=rb"([^\s|]*[ \t]*)\|",
         writer="stoker.formats.ctf.writer:CtfWriter",
         ending=".ctf",
+        saves_index=True,
     ),
     "images": Format(
         "stoker.formats.images:read_images",
@@ -111,6 +113,7 @@ BUILT_IN = {
         test="stoker.formats.htk:is_htk",
         writer="stoker.formats.htk.writer:HtkFormat",
         ending=".htk",
+        saves_index=True,
     ),
 }
 

@@ -80,7 +80,7 @@ def convert(
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
                 tables = (_chosen(table, streams) for table in tables_of(source, draw))
-                return _with_index(_convert_in_order(tables, target, files_of(source)), target)
+                return _convert_in_order(tables, target, files_of(source))
         table = _checked(_chosen(table_of(source, draw), streams), target)
         if len(table) < parts:
             raise StokerError(f"{len(table)} records cannot make {parts} parts")
@@ -89,19 +89,20 @@ def convert(
         target = replace(target, first=replace(target.first, facts=target.kind.survey(table)))
         job = _Job(table, order, _cuts(table, order, parts), target, _streams(table, target))
         job.run(runner, repeatable=target.writes_files and not runs_commands(source))
-        return _with_index(written, target)
+        _save_indexes(target, table.streams)
+        return written
 
 
-def _with_index(written: list[str], target: Destination) -> list[str]:
-    """Save the index of the files beside them. They are whole without it."""
+def _save_indexes(target: Destination, streams: dict[str, Stream]) -> None:
+    """Save an index beside the files, which are whole without it."""
     row = format_named(target.format)
-    if row and row.saves_index and all(map(os.path.isfile, written)):
+    for inputs in target.corpora(streams) if row and row.saves_index else ():
+        assert row
         try:
             with saving_indexes():
-                row.load("reader")(written)
+                row.load("reader")(inputs)
         except (StokerError, ImportError) as error:
             log.warning("the files are written, but their index is not saved: %s", error)
-    return written
 
 
 def _chosen(table: Table, names: Sequence[str] | None) -> Table:
@@ -193,6 +194,7 @@ def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iter
     with progress("Writing", None) as advance:
         _write(target, target.writers(first.streams), portions(), advance)
     remove_drafts(written)
+    _save_indexes(target, first.streams)
     return written
 
 

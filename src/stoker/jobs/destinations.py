@@ -104,6 +104,13 @@ class Destination:
             if "scp" in whole.files
         }
 
+    def corpora(self, streams: Streams) -> list[list[str]]:
+        """Return what the format's reader can be given: each scp of all parts, or else the files of data."""
+        lists = [[whole.files["scp"]] for whole in self.writers(streams, count=1) if "scp" in whole.files]
+        paths = paths_of(writer for number in range(self.parts) for writer in self.writers(streams, number))
+        data = [path for path in paths if path.endswith(self.first.ending) and os.path.isfile(path)]
+        return lists or [data] * bool(data)
+
     def prepare(self, streams: Streams, inputs: Iterable[str]) -> list[str]:
         """Return the paths of all files, and make their folders. Raise if writing them would do harm."""
         writers = [writer for number in range(self.parts) for writer in self.writers(streams, number)]
