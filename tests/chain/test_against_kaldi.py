@@ -134,3 +134,19 @@ def test_kaldi_decodes_what_the_example_learns(kaldi, capsys):
         "compute-wer --mode=strict ark:spoken ark:found >&2"
     )
     assert float(re.search(r"%WER (\S+)", log)[1]) < 40
+
+
+def test_each_language_of_a_combined_directory_meets_its_own_denominator(kaldi):
+    st.egs.combine(["en/cegs", "fr/cegs"], "both", lang2weight=[1, 0.5])
+    denominators = {
+        f"output-{i}": chain.Denominator(f"{name}/chain/den.fst") for i, name in enumerate(("en", "fr"))
+    }
+    seen = set()
+    for batch in st.Reader(st.read_egs("both", subset="valid_diagnostic"), st.Sequences(4), to="torch"):
+        egs, denominator = batch["output"].data, denominators[batch.corpus[0]]
+        outputs = torch.zeros(len(batch.ids), int(egs.frames[0]), denominator.pdfs)
+        plain, weighted = (
+            chain.loss(outputs, egs, denominator, weights=each) for each in (None, batch.weights)
+        )
+        seen.add((denominator.pdfs, round(float(weighted / plain), 5)))
+    assert seen == {(160, 1), (120, 0.5)}

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import stoker as st
 from benchmarks.chain_corpus import vector_graph
 from stoker import chain
-from stoker.formats.kaldi.egs.supervision import Supervision
+from stoker.formats.kaldi.egs.supervision import Supervision, collate
 
 PDFS, STATES = 5, 4
 RNG = np.random.default_rng(0)
@@ -136,6 +136,14 @@ def test_an_eg_without_a_path_or_with_nan_does_not_touch_the_others(denominator)
     assert_close(values[:1], chain.objective(outputs[:1], supervision([LOOPS], 3), denominator))
     assert values[1] == -10 * 3 * 1.5 and values[2].isnan()
     assert gradient[0].isfinite().all() and gradient[0].any() and not gradient[1].any()
+
+
+def test_a_batch_without_egs_gives_every_parameter_a_zero_gradient(denominator):
+    model = torch.nn.Linear(3, 2 * PDFS)
+    outputs, xent = model(torch.zeros(0, 4, 3)).chunk(2, 2)
+    assert chain.objective(outputs, collate([]), denominator).shape == (0,)
+    (loss := chain.loss(outputs, collate([]), denominator, xent_outputs=xent, l2_regularize=1)).backward()
+    assert loss == 0 and not model.weight.grad.any()
 
 
 def test_arcs_without_a_pdf_take_no_frame(denominator):

@@ -60,7 +60,8 @@ def loss(
         values = values + xent_regularize * (logs * posteriors).sum((1, 2))
     if weights is not None:
         values = values * torch.as_tensor(weights).to(values).reshape(len(values))
-    return -(values * torch.as_tensor(supervision.weights).to(values)).mean() / outputs.shape[1]
+    frames = max(outputs.shape[0] * outputs.shape[1], 1)
+    return -(values * torch.as_tensor(supervision.weights).to(values)).sum() / frames
 
 
 def _prepared(name: str, outputs: Tensor, supervision: Supervision) -> Tensor:
@@ -71,13 +72,15 @@ def _prepared(name: str, outputs: Tensor, supervision: Supervision) -> Tensor:
         raise TypeError(f"{name} must be a PyTorch tensor of floats; got {outputs!r:.60}")
     sizes = zip(supervision.frames.tolist(), supervision.label_dims.tolist(), strict=True)
     shapes = sorted({(len(supervision.frames), *size) for size in sizes})
+    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+    if not shapes and outputs.ndim == 3 and not len(outputs):  # All the egs of a batch may have been skipped.
+        return outputs
     if shapes != [tuple(outputs.shape)]:
         raise ValueError(
             f"{name} has the shape {tuple(outputs.shape)}, but the egs need (egs, frames, pdfs) = "
             f"{' and '.join(map(str, shapes))}. Output frame i belongs to input row left_contexts + "
             "i * subsampling, and each language has its own pdfs."
         )
-    outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
     weights = torch.as_tensor(supervision.deriv_weights).to(outputs)
     prepared: Tensor = _Limited.apply(outputs, weights)  # type: ignore[no-untyped-call]
     return prepared
@@ -97,6 +100,8 @@ def _compare(
     if not isinstance(denominator, Denominator):
         raise TypeError(f"expected one Denominator, that of the batch's language; got {denominator!r:.60}")
     scores = outputs.detach()
+    if not len(scores):
+        return outputs.sum((1, 2)), scores
     numerator = Numerator(supervision, scores)
     if denominator.pdfs > scores.shape[2] or (numerator.pdfs >= denominator.pdfs).any():
         raise ValueError(
