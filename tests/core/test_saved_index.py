@@ -186,7 +186,7 @@ def test_version_1_still_opens(copy):
 def test_every_byte_counts_in_a_checksum():
     data = np.zeros((102, 101), np.uint8)
     data[np.arange(101), np.arange(101)] = 128
-    assert len(set(checksums_of(data.reshape(-1), np.arange(103) * 101).tolist())) == 102
+    assert len(set(checksums_of(data.reshape(-1), np.arange(102) * 101, np.full(102, 101)).tolist())) == 102
 
 
 def test_a_damaged_index_is_refused_or_harmless(copy):

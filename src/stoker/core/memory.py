@@ -3,7 +3,10 @@
 Fresh memory costs a page fault for every page, which is as slow as reading the data that goes there.
 """
 
+import ctypes
 import math
+import mmap
+import sys
 import weakref
 from collections import deque
 
@@ -13,29 +16,31 @@ from numpy.typing import DTypeLike
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 
 _SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
-_LARGEST = 1 << 28
+_HUGE, _LARGEST = 1 << 26, 1 << 30
+_POPULATE_WRITE = 23  # Advice that Linux takes from 5.14 on.
 _ALIGNMENT = 64  # What JAX needs to take an array without a copy.
 
 # A deque's operations are atomic. A lock would deadlock when the collector runs a finalizer under it.
 _free: deque[Bytes] = deque(maxlen=12)
+_free_huge: deque[Bytes] = deque(maxlen=1)  # A window's bytes, which batches would push out.
 
 
-def _free_block(size: int) -> Bytes | None:
+def _free_block(free: deque[Bytes], size: int) -> Bytes | None:
     """Return a block that fits. Failing that, give up one that is a little short: the new one replaces it."""
     short = None
-    for _ in range(len(_free)):
+    for _ in range(len(free)):
         try:
-            block = _free.pop()  # The one freed last is the likeliest to be in the processor's cache.
+            block = free.pop()  # The one freed last is the likeliest to be in the processor's cache.
         except IndexError:
             break
         if size <= len(block) <= 3 * size:
             if short is not None:
-                _free.appendleft(short)
+                free.appendleft(short)
             return block
         if short is None and size // 3 < len(block) < size:
             short = block
         else:
-            _free.appendleft(block)
+            free.appendleft(block)
     return None
 
 
@@ -44,19 +49,28 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if not _SMALLEST <= size <= _LARGEST:
         return np.empty(shape, dtype)
-    block = _free_block(size)
+    free = _free if size < _HUGE else _free_huge
+    block = _free_block(free, size)
     if block is None:
         block = np.empty(size + size // 8, np.uint8)
         block = block[-block.ctypes.data % _ALIGNMENT :]
     # Views name the last array in their chain of bases as their own base, so the memoryview makes that `lease`.
     lease = np.frombuffer(block.data, np.uint8, size)
-    weakref.finalize(lease, _free.append, block).atexit = False
+    weakref.finalize(lease, free.append, block).atexit = False
     return lease.view(dtype).reshape(shape)
 
 
 def release() -> None:
     """Give the unused blocks back to the system."""
     _free.clear()
+    _free_huge.clear()
+
+
+def populate(array: Array) -> None:
+    """Take the page faults of a fresh array now, free of the GIL. Other threads may write to it meanwhile."""
+    if sys.platform == "linux" and array.nbytes >= _SMALLEST:
+        start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(array.nbytes), _POPULATE_WRITE)
 
 
 def copy_from(addresses: Ints, sizes: Ints, out: Array, at: Ints) -> None:

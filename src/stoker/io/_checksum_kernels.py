@@ -15,10 +15,10 @@ def _absorb(lane: np.uint64, word: np.uint64) -> np.uint64:
 
 
 @kernel
-def fill_checksums(data: Bytes, bounds: Ints, out: Hashes) -> None:
-    """Hash each `data[bounds[i]:bounds[i + 1]]`, as little-endian words in four lanes and then as single bytes."""
+def fill_checksums(data: Bytes, starts: Ints, sizes: Ints, out: Hashes) -> None:
+    """Hash each range of `data`, as little-endian words in four lanes and then as single bytes."""
     for i in range(len(out)):
-        start, end = bounds[i], bounds[i + 1]
+        start, end = starts[i], starts[i] + sizes[i]
         tail = end - (end - start) % 32
         words = data[start:tail].view(np.uint64)
         a, b, c, d = np.uint64(1), np.uint64(2), np.uint64(3), np.uint64(4)

@@ -5,6 +5,7 @@ Reading all of it first would defeat the index. So the files are cut into extent
 and each is compared with its checksum when it is first read. An extent is a run on a line through all files.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, fields
@@ -25,11 +26,12 @@ _PAGE_BYTES = 1 << 12  # Records that start in the same page share an extent.
 _GROUP_BYTES = 1 << 23
 
 
-def checksums_of(data: Bytes, bounds: Ints) -> Hashes:
+def checksums_of(data: Bytes, starts: Ints, sizes: Ints) -> Hashes:
+    """Return the checksum of each range, which must lie within `data`."""
     from stoker.io._checksum_kernels import fill_checksums
 
-    out = np.empty(len(bounds) - 1, np.uint64)
-    fill_checksums(data, bounds, out)
+    out = np.empty(len(sizes), np.uint64)
+    fill_checksums(data, starts, sizes, out)
     return out
 
 
@@ -49,13 +51,13 @@ def _ranges(files: Files, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Ints]:
 
 def _hash_group(files: Files, cuts: Ints, advance: Advance) -> Hashes:
     advance(int(cuts[-1] - cuts[0]))
-    return checksums_of(*files.read(*_ranges(files, cuts[:-1], cuts[1:])))
+    return checksums_of(*files.read(*_ranges(files, cuts[:-1], cuts[1:])), np.diff(cuts))
 
 
 def hash_extents(files: Files, cuts: Ints) -> Hashes:
     """Return the checksum of each extent. This reads the files whole."""
     firsts = runs(cuts[:-1] // _GROUP_BYTES).tolist()
-    groups = [cuts[first : stop + 1] for first, stop in zip(firsts, firsts[1:], strict=False)]  # noqa: RUF007
+    groups = [cuts[first : stop + 1] for first, stop in itertools.pairwise(firsts)]
     with progress("Computing checksums", int(cuts[-1])) as advance:
         parts: Iterator[Hashes] = map_scans(partial(_hash_group, files), groups, files, advance)
         return np.concatenate([np.zeros(0, np.uint64), *parts])
@@ -90,11 +92,14 @@ class CheckedFiles(Files):
         return which[unseen], starts[unseen], np.unique(extents[unseen.repeat(counts)])
 
     def _read_extents(self, extents: Ints) -> tuple[Bytes, Ints]:
+        """Return checked bytes, and where each extent starts in them. Neighbours follow on."""
         file, offsets, sizes = _ranges(self, self.cuts[extents], self.cuts[extents + 1])
-        bounds = offsets_of(sizes)
-        data = memory.empty((int(bounds[-1]),))
-        super().read_into(file, offsets, sizes, data, bounds)
-        if (i := first_true(checksums_of(data, bounds) != self.checksums[extents])) is not None:
+        if found := self.remote and self.remote.in_memory(file, offsets, sizes):
+            data, places = found
+        else:
+            data, places = memory.empty((int(sizes.sum()),)), offsets_of(sizes)
+            super().read_into(file, offsets, sizes, data, places)
+        if (i := first_true(checksums_of(data, places, sizes) != self.checksums[extents])) is not None:
             with suppress(OSError):
                 Path(self.stale_flag).touch()
             problem = (
@@ -103,15 +108,15 @@ class CheckedFiles(Files):
             )
             raise ChangedFileError(problem, file=self.paths[file[i]], byte=offsets[i])
         self.seen[extents] = True
-        return data, bounds
+        return data, places
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         which, starts, extents = self._unseen(files, offsets, sizes)
         if len(which):
-            data, bounds = self._read_extents(extents)
+            data, places = self._read_extents(extents)
             first = np.searchsorted(self.cuts[extents], starts, "right") - 1
             memory.copy_ranges(
-                data, bounds[first] + starts - self.cuts[extents[first]], sizes[which], out, at[which]
+                data, places[first] + starts - self.cuts[extents[first]], sizes[which], out, at[which]
             )
             files, offsets, sizes, at = (
                 np.delete(x[: len(files)], which) for x in (files, offsets, sizes, at)

@@ -151,7 +151,7 @@ class _Entry:
         everything = (self._inputs, index.files, *looked_at)
         if any(files.mishaps or not files.repeatable() for files in everything):
             return index
-        if any(map(is_passing, index.faults.values())) or not self._inputs.unchanged():
+        if any(map(is_passing, index.faults.values())) or not (is_saved or self._inputs.unchanged()):
             return index
         large = self._write(index, looked_at, is_saved) >= index_cache.SMALLEST_MAPPED
         # A mapped index shares its memory with the other ranks.

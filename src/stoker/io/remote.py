@@ -59,13 +59,18 @@ class _Runs(NamedTuple):
     at: Ints
     data: Bytes
 
+    def find(self, starts: Ints, sizes: Ints) -> Ints:
+        """Return where each range is in `data`, or -1 if no run holds it."""
+        run = np.searchsorted(self.starts, starts, "right") - 1
+        return np.where(
+            (run >= 0) & (starts + sizes <= self.ends[run]), self.at[run] + starts - self.starts[run], -1
+        )
+
     def serve(self, starts: Ints, sizes: Ints, out: Bytes, at: Ints) -> Ints:
         """Copy the ranges that lie within a run, and return the numbers of the others."""
-        run = np.searchsorted(self.starts, starts, "right") - 1
-        here = (run >= 0) & (starts + sizes <= self.ends[run])
-        memory.copy_ranges(
-            self.data, (self.at[run] + starts - self.starts[run])[here], sizes[here], out, at[here]
-        )
+        places = self.find(starts, sizes)
+        here = places >= 0
+        memory.copy_ranges(self.data, places[here], sizes[here], out, at[here])
         return np.flatnonzero(~here)
 
 
@@ -111,6 +116,13 @@ class Remote:
         finally:
             self._kept.pop(key, None)
 
+    def in_memory(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints] | None:
+        """Return kept bytes and where these ranges start in them, if one call of `keep` has them all."""
+        found = (
+            (kept.data, kept.find(self._line[files] + offsets, sizes)) for kept in self._kept.copy().values()
+        )
+        return next(((data, places) for data, places in found if places.min() >= 0), None)
+
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Bytes, at: Ints) -> None:
         starts, left = self._line[files] + offsets, np.flatnonzero(sizes)
         for kept in self._kept.copy().values():
@@ -137,12 +149,8 @@ class Remote:
         at, files = offsets_of(ends - starts), np.searchsorted(self._line, starts, "right") - 1
         data = memory.empty((int(at[-1]),))
         places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
-        self._fetch(
-            [
-                *others,
-                *(_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)),
-            ]
-        )
+        targets = [_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)]
+        self._fetch(others + targets, partial(memory.populate, data))  # Else the event loop takes the faults.
         return _Runs(starts, ends, at, data)
 
     def read_on(self, file: int, offset: int, out: Bytes) -> None:
@@ -161,7 +169,7 @@ class Remote:
             ahead.add(file, offset, data, passed)
         out[:] = data[:size]
 
-    def _fetch(self, targets: list[_Target]) -> None:
+    def _fetch(self, targets: list[_Target], meanwhile: Callable[[], None] = lambda: None) -> None:
         jobs: list[Callable[[], Awaitable[None]]] = []
         missing: dict[tuple[Cache, str, int], list[_Target]] = {}
         for target in targets:
@@ -179,7 +187,9 @@ class Remote:
                 if len(part.out) and not cache.read(key, part.start, part.out):
                     start = 0 if stamp.kind == WHOLE else part.start - part.start % BLOCK_BYTES
                     missing.setdefault((cache, key, start), []).append(part)
-        run_all(jobs + [partial(self._download, *place, parts) for place, parts in missing.items()])
+        run_all(
+            jobs + [partial(self._download, *place, parts) for place, parts in missing.items()], meanwhile
+        )
 
     def _stamp(self, file: int) -> Stamp:
         return Stamp(*self._stamps[file].tolist())

@@ -89,7 +89,9 @@ def _process() -> _Process:
     return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
 
 
-def run_all(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+def run_all(
+    jobs: Sequence[Callable[[], Awaitable[T]]], meanwhile: Callable[[], None] = lambda: None
+) -> list[T]:
     """Return the results of the jobs, which run at the same time. The first error ends them all."""
     results: list[Any] = [None] * len(jobs)
     waiting = enumerate(jobs)
@@ -109,6 +111,7 @@ def run_all(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     if jobs:
         future = asyncio.run_coroutine_threadsafe(run(), _process().loop)
         try:
+            meanwhile()
             while not wait([future], 0.2).done:
                 if is_abandoned():
                     raise CancelledError

@@ -6,11 +6,14 @@ data files by size and first bytes, and then extent by extent as they are read (
 """
 
 import hashlib
+import itertools
 import json
+import operator
 import os
 import posixpath
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,11 +25,12 @@ from stoker.core import urls
 from stoker.core.arrays import Array, Hashes, Ints
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.strings import decode
+from stoker.core.threads import map_on_threads
 from stoker.io.checksums import MOST_EXTENT_BYTES, CheckedFiles, checksums_of, cut_extents, hash_extents
 from stoker.io.files import Files
 from stoker.io.index_file import Index, checked_array, index_arrays, index_of, laid_out, parse
 from stoker.io.output import open_output
-from stoker.io.sequential import GZIP, MAGIC_BYTES, blocks_of_file, unpacked, unpacker_for
+from stoker.io.sequential import GZIP, blocks_of_file, unpacked, unpacker_for
 from stoker.io.spool import spool
 
 VERSION = 1
@@ -66,7 +70,7 @@ def _heads(files: Files) -> Hashes:
     file = np.flatnonzero(files.sizes >= _HEAD_SHARE)
     file = file[:: len(file) // _MOST_HEADS + 1]
     sizes = np.minimum(files.sizes[file] // _HEAD_SHARE, _HEAD_BYTES)
-    return checksums_of(*files.read(file, np.zeros_like(file), sizes))
+    return checksums_of(*files.read(file, np.zeros_like(file), sizes), sizes)
 
 
 def _lists(inputs: Files, portable: Portable) -> Hashes:
@@ -121,12 +125,15 @@ def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
     stamps = saved.stamps.tobytes() + files.stamps.tobytes()
     stale_flag = str(flags / f"{hashlib.sha256(stamps).hexdigest()[:32]}.stale")
     try:
-        header, arrays = parse(spool(_content(saved, int(files.line[-1] + inputs.line[-1]))))
+        content = _content(saved, int(files.line[-1] + inputs.line[-1]))
+        reads = [partial(spool, content), partial(_heads, files)]
+        data, heads = map_on_threads(operator.call, reads, len(reads))  # Each may wait for a server.
+        header, arrays = parse(data)
         if header.get("version") != [VERSION, portable.name, portable.version]:
             raise ValueError("another version of stoker has written it")
         same = Files.open([stale_flag]).sizes[0] < 0 and np.array_equal(arrays.get("sizes", ()), files.sizes)
         same = same and np.array_equal(arrays.get("lists", ()), _lists(inputs, portable))
-        same = same and np.array_equal(arrays.get("heads", ()), _heads(files))
+        same = same and np.array_equal(arrays.get("heads", ()), heads)
         if not same:
             raise ValueError("the corpus has changed since it was saved")
         cuts, checksums = _extents(arrays, files)
@@ -146,13 +153,10 @@ def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
 
 
 def _content(saved: Files, corpus_bytes: int) -> Iterator[bytes]:
-    if (
-        unpacker_for(saved.read(*np.array([[0], [0], [min(MAGIC_BYTES, saved.sizes[0])]]))[0].tobytes())
-        != GZIP
-    ):
+    blocks, room = blocks_of_file(saved, 0), (1 << 20) + 16 * corpus_bytes
+    if unpacker_for(first := next(blocks, b"")) != GZIP:
         raise ValueError("it is no index")
-    room = (1 << 20) + 16 * corpus_bytes
-    for block in unpacked(saved.paths[0], blocks_of_file(saved, 0), GZIP, 1 << 22):
+    for block in unpacked(saved.paths[0], itertools.chain([first], blocks), GZIP, 1 << 22):
         if (room := room - len(block)) < 0:
             raise ValueError("it unpacks to far more than the size of the corpus")
         yield block
