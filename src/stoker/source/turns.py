@@ -14,6 +14,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.plan.order import permutation, shuffle_within, stable_order
 from stoker.source.fields import readable
 from stoker.source.table import Table
+from stoker.source.values import heaviest
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
 _RUN_RECORDS = 64  # At most,
@@ -35,9 +36,8 @@ def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
 
 def _in_runs(table: Table, records: Ints, count: int, draw: EpochSeed) -> Ints:
     """Return runs of neighbours, which are cheap to fetch together. Each epoch's are from all over the corpus."""
-    known = [places for column in table.columns.values() if (places := column.places())]
-    if known:
-        records = records[max(known, key=lambda places: places.slow).take(records).on_disk()]
+    if places := heaviest(filter(None, (column.places() for column in table.columns.values()))):
+        records = records[places.take(records).on_disk()]
     size = min(max(count // _RUNS_PER_EPOCH, 1), _RUN_RECORDS)
     bounds = runs((np.arange(len(records)) + int(draw.key("phase")) % size) // size)
     order = _stratified(np.arange(len(bounds) - 1), count // size, draw)

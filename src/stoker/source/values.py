@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,11 @@ def as_record(value: Any, origin: str) -> Mapping[str, Any]:
     return value
 
 
+def heaviest(candidates: Iterable[Places]) -> Places | None:
+    """Return the places with the most bytes. They are the same for a local and a remote copy of a corpus."""
+    return max(candidates, key=lambda places: int(places.sizes[:1000].sum()), default=None)
+
+
 class FieldColumn(RecordColumn):
     """One stream of the dicts that `read(record, memo)` returns. Each dict is made once for all streams."""
 
@@ -102,10 +108,8 @@ class FieldColumn(RecordColumn):
 
     def places(self) -> Places | None:
         known = {name: places for name, column in self.inputs.items() if (places := column.places())}
-        slow = [places for places in known.values() if places.slow]
-        if slow:
-            return max(slow, key=lambda places: int(places.sizes[:1000].sum()))
-        return known.get(self.name)
+        chosen = known.get(self.name) or heaviest(known.values())
+        return chosen and replace(chosen, slow=any(places.slow for places in known.values()))
 
     def rates(self) -> Array | None:
         return self.inputs[self.name].rates() if self.name in self.inputs else None
