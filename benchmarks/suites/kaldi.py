@@ -75,61 +75,34 @@ def jobs(work):
         ]
         return Job(name, title, call("stoker"), theirs, target, partial(prepare, corpus), inputs)
 
-    plain, native = [("kaldiio", 0), ("kaldiio", 2)], [("kaldi_native_io", 0), ("kaldi_native_io", 2)]
-    both = [plain[0], *native]
+    plain, native = [("kaldiio", 0)], [("kaldi_native_io", 0), ("kaldi_native_io", 2)]
+    title = "6,000 utterances of 1,230 x 80 floats, alignments"
+    yield job("float", title, "read", "fm.scp", "ali.scp", plain, 5)
+    yield job("compressed", "the same, compressed", "read", "cm.scp", "ali.scp", native[1:], 10)
+    yield job("gzip", "the same floats from an ark, gzipped alignments", "read", "fm.ark", "ali.gz", plain)
+    title = "the same floats through a NumPy function"
+    yield job("function", title, "read", "fm.scp", "ali.scp", plain, function=True)
     yield job(
-        "float", "6,000 utterances of 1,230 x 80 floats, alignments", "read", "fm.scp", "ali.scp", plain, 4
+        "posteriors", "1,000 utterances with posteriors", "some", "fm.scp", "post.scp", [("kaldiio", 2)]
     )
-    yield job("compressed", "the same, compressed", "read", "cm.scp", "ali.scp", native, 10)
-    yield job(
-        "gzip", "the same floats from an ark, gzipped alignments", "read", "fm.ark", "ali.gz", plain[:1]
-    )
-    yield job(
-        "function",
-        "the same floats through a NumPy function",
-        "read",
-        "fm.scp",
-        "ali.scp",
-        plain,
-        function=True,
-    )
-    title = "the same compressed, with steps of 5 ms that hold the GIL"
-    yield job("busy-loop", title, "read", "cm.scp", "ali.scp", native[1:], step_ms=5)
-    yield job("posteriors", "1,000 utterances with posteriors", "some", "fm.scp", "post.scp", plain)
     yield job(
         "frames", "1.2 M single frames, compressed", "some", "cm.scp", "ali.scp", native[:1], frames=256
     )
-    yield job("text", "200 utterances in a text archive", "few", "text.scp", "ali.scp", native)
-    yield job("short", "100,000 records of 22 x 13", "short", "fm.scp", "ali.scp", both)
-    yield job("files", "20,000 records, a file each", "spread", "files.scp", "ali.scp", both)
-    yield job("tiny", "50 utterances", "tiny", "fm.scp", "ali.scp", plain[:1], None)
+    yield job("text", "200 utterances in a text archive", "few", "text.scp", "ali.scp", native[1:])
+    yield job("short", "100,000 records of 22 x 13", "short", "fm.scp", "ali.scp", native[:1])
+    yield job("files", "20,000 records, a file each", "spread", "files.scp", "ali.scp", native[:1])
 
-    for kind in ("read", "log-normal"):
-        arguments = {"kind": kind, "count": 100_000}, {"kind": kind, "count": 1000}
-        peers = {"SpeechBrain's sampler": Call("planning.py", "speechbrain", *arguments, PEER_PYTHON)}
-        yield Job(
-            f"plan-{kind}",
-            f"plan buckets of 100,000 {kind} lengths",
-            Call("planning.py", "stoker", *arguments),
-            peers,
-            2,
-        )
+    arguments = {"kind": "read", "count": 100_000}, {"kind": "read", "count": 1000}
+    peers = {"SpeechBrain's sampler": Call("planning.py", "speechbrain", *arguments, PEER_PYTHON)}
+    yield Job(
+        "plan-read", "plan buckets of 100,000 lengths", Call("planning.py", "stoker", *arguments), peers, 2
+    )
 
-    yield Job("demo", "`stoker demo`", Command(f"{STOKER} demo"))
     yield Job(
         "first-demo", "`stoker demo`, compiling", Command(f"NUMBA_CACHE_DIR=$STOKER_CACHE {STOKER} demo")
     )
-    for name, corpus, target in (("bench", "read", 2), ("bench-tiny", "tiny", None)):
-        title = f"`stoker bench`, {len(corpora[corpus][0]):,} compressed utterances"
-        peers = {"copy-feats": Command("copy-feats scp:cm.scp ark:/dev/null", work / corpus)}
-        yield Job(
-            name,
-            title,
-            Command(f"{STOKER} bench cm.scp", work / corpus),
-            peers,
-            target,
-            partial(prepare, corpus),
-        )
-    peers = {"feat-to-len": Command("feat-to-len scp:cm.scp ark,t:/dev/null", work / "read")}
-    ours = Command(f"{STOKER} inspect cm.scp", work / "read")
-    yield Job("inspect", "`stoker inspect`, the same 6,000", ours, peers, 2, partial(prepare, "read"))
+    ours = Command(f"{STOKER} bench cm.scp", work / "read")
+    peers = {"copy-feats": Command("copy-feats scp:cm.scp ark:/dev/null", work / "read")}
+    yield Job(
+        "bench", "`stoker bench`, 6,000 compressed utterances", ours, peers, 2, partial(prepare, "read")
+    )

@@ -37,4 +37,4 @@ def link(folder: Path) -> None:
             stream.write(_HEAD + os.fsencode(f'exec {command} "$@"\n'))
             mode = os.fstat(stream.fileno()).st_mode & 0o777
             os.fchmod(stream.fileno(), mode | (mode & 0o444) >> 2)  # Who may read it may run it.
-    compile_kernels(("stoker.core", "stoker.io", "stoker.plan", "stoker.formats.kaldi", "stoker.egs"))
+    compile_kernels(("stoker.core", "stoker.plan._splitting", "stoker.formats.kaldi", "stoker.egs"))

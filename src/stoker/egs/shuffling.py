@@ -40,7 +40,7 @@ def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     keys, key_ends, offsets = bytearray(), array("q", [0]), array("q")
     place = parse_rxfilename(egs.specifier.name)
     for key, eg in egs:
-        if (cursor := egs.cursor) and cursor.seekable and place.kind == "file":
+        if (cursor := egs.cursor) and cursor.seekable:
             keys += key
             key_ends.append(len(keys))
             offsets.append(cursor.mark)
@@ -50,7 +50,7 @@ def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     shuffle_in_place(order, seed)
     for i in order:
         key = bytes(keys[key_ends[i] : key_ends[i + 1]]) if offsets else b""
-        yield (key, egs.read_at(place.target, offsets[i], key)) if offsets else piped[i]
+        yield (key, egs.read_at(place.path, offsets[i], key)) if offsets else piped[i]
 
 
 def _write_all(records: Iterable[Record], egs: TableReader[Eg], writer: EgsWriter) -> int:

@@ -45,13 +45,20 @@ class Acceptor(NamedTuple):
     def costs(self) -> Array:
         return self.entries[1::3].view(np.float32)
 
+    @property
+    def sources(self) -> Ints:
+        return np.repeat(np.arange(self.states), self.offsets[1:] - self.offsets[:-1])
+
+    def in_time_order(self) -> bool:
+        return bool(((self.entries[2::3] > self.sources) | (self.entries[::3] < 0)).all())
+
     def stored(self) -> bytes:
         return seal(self.offsets, self.entries, 0)
 
     def sorted(self) -> "Acceptor":
         """Return the acceptor with each state's arcs in the order of their labels."""
-        rows, sources = self.entries.reshape(-1, 3), np.repeat(np.arange(self.states), np.diff(self.offsets))
-        return Acceptor(self.offsets, rows[np.lexsort((rows[:, 0], sources))].reshape(-1))
+        rows = self.entries.reshape(-1, 3)
+        return Acceptor(self.offsets, rows[np.lexsort((rows[:, 0], self.sources))].reshape(-1))
 
     def composed(self, other: "Acceptor") -> "Acceptor":
         """Return the paths that the sorted `other` has too, with its costs added."""

@@ -82,9 +82,12 @@ class GraphRecipe:
             return Made(bytes(stored), alignment)
         graphs, made = check_graphs([stored], given.graph_count), []
         for i in range(given.graph_count):
-            if not (graph := Acceptor.of(graphs.only(i)).composed(self.normalization)).states:
+            graph, constrained = Acceptor.of(graphs.only(i)), not (given.end_to_end or self.model)
+            if constrained and not graph.in_time_order():
+                raise FormatError("the states of a constrained graph are not in time order; it is damaged")
+            if not (graph := graph.composed(self.normalization)).states:
                 return Made(dropped=EMPTY)
-            if not (given.end_to_end or self.model):
+            if constrained:
                 # Kaldi does both steps before composing too. That changes no cost, and saves no time.
                 graph = graph.determinized().minimized()
             made.append(graph.stored())

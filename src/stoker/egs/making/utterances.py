@@ -134,7 +134,7 @@ class Utterances:
 
 
 def _graph_at(cursor: Cursor) -> bytes:
-    return read_text_graph(cursor) if cursor.peek(1).isspace() else vector_graph_at(cursor)
+    return read_text_graph(cursor, acceptor=False) if cursor.peek(1).isspace() else vector_graph_at(cursor)
 
 
 class WholeUtterances(Utterances):

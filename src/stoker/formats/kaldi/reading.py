@@ -247,7 +247,7 @@ class Lookup(Generic[T]):
 
     def _put_aside(self, value: T) -> int:
         cursor = cast(Cursor, self.table.cursor)
-        if cursor.seekable and self._place.kind == "file":
+        if cursor.seekable:
             return cursor.mark
         import pickle
         import tempfile
@@ -260,7 +260,7 @@ class Lookup(Generic[T]):
     def _take_back(self, key: bytes, place: int) -> T:
         if self._copies is None:
             self._archive = self._archive or self.table.cursor
-            return self.table.read_at(self._place.target, place, key)
+            return self.table.read_at(self._place.path, place, key)
         import pickle
 
         self._copies.seek(place)

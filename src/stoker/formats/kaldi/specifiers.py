@@ -26,6 +26,11 @@ class Place(NamedTuple):
         """What errors call it."""
         return {"file": self.target, "command": f"{self.target} |", "standard": "standard input"}[self.kind]
 
+    @property
+    def path(self) -> str:
+        """Where a file, or one that standard input comes from, can be opened again."""
+        return self.target or "/dev/stdin"
+
 
 class ReadSpecifier(NamedTuple):
     """A table to read: an archive (`ark`) or a list of places (`scp`), in the file `name`."""

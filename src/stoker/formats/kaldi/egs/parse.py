@@ -166,13 +166,13 @@ def read_matrix(cursor: Cursor) -> Matrix:
     return form, rows, columns, header + cursor.take(size - len(header), what)
 
 
-def read_text_graph(cursor: Cursor) -> bytes:
+def read_text_graph(cursor: Cursor, *, acceptor: bool = True) -> bytes:
     """Return the stored form of a printed graph, with its input labels."""
     from stoker.formats.kaldi.egs.text import parse_graph
 
     if cursor.until(b"\n", "the line before a graph").strip():
         raise FormatError("a graph must start on a new line")
-    graph = parse_graph(cursor.until(_BLANK_LINE, "a graph"))
+    graph = parse_graph(cursor.until(_BLANK_LINE, "a graph"), acceptor=acceptor)
     cursor.at += 1  # The blank line's own break may be followed by another graph's.
     cursor.until(b"\n", "a graph")
     cursor.at += 1

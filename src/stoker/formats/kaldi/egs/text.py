@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from stoker.core._printing import FLOAT_BYTES
+from stoker.core.arrays import first_true
 from stoker.core.errors import FormatError
 from stoker.core.printing import print_rows
 from stoker.formats.kaldi.cursor import shown
@@ -36,7 +37,7 @@ def parse_matrix(text: bytes) -> tuple[int, int, Payload]:
         return rows, columns, numbers[: rows * columns].astype(np.float32).tobytes()
 
 
-def parse_graph(text: bytes) -> bytes:
+def parse_graph(text: bytes, *, acceptor: bool) -> bytes:
     """Return the stored form of a graph's lines, each of which starts with a line break."""
     room = len(text) // 2 + 1
     fields, costs = np.empty((room, 4), np.int32), np.empty(room, np.float32)
@@ -44,6 +45,8 @@ def parse_graph(text: bytes) -> bytes:
     if fault >= 0:
         found = shown(text[fault:].partition(b"\n")[0])
         raise FormatError(f"line {lines + 1} of a graph is neither an arc nor a final state: {found}")
+    if acceptor and (line := first_true(fields[:lines, 2] != fields[:lines, 3])) is not None:
+        raise FormatError(f"line {line + 1} of a graph has two different labels")
     if states > max(len(text), 1 << 16):
         raise FormatError(f"a graph of {lines} lines cannot have a state {states - 1}")
     return graphs.assemble(fields[:lines], costs, fields[0, 0], states)
