@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import os
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
@@ -13,6 +14,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_choice
 from stoker.core.stream import Stream
+from stoker.core.urls import public_name
 from stoker.io.files import PathLike
 from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.frames import FrameColumn
@@ -78,7 +80,11 @@ class _KaldiFeatures(Transform):
         As in Kaldi, the sample rate is 16000 unless it is given. `dither` is off unless it is given.
         """
         listed = read_options(path, {option.name: option.type for option in fields(cls) if option.init})
-        features = cls(**{"sample_rate": 16000, **listed, **options})
+        try:
+            features = cls(**{"sample_rate": 16000, **listed, **options})
+        except ValueError as error:
+            error.add_note(f"while following the options in {public_name(os.fspath(path))}")
+            raise
         object.__setattr__(features, "_config", Traits.of(path))
         return features
 
@@ -170,10 +176,10 @@ def _mel(hertz: Any) -> Any:
 @functools.lru_cache(maxsize=16)
 def _analysis(options: _KaldiFeatures, rate: float) -> Analysis:
     size, shift = _samples(rate, options.frame_length_ms), _samples(rate, options.frame_shift_ms)
-    if not (4 <= size <= _MOST_WINDOW_SAMPLES and shift >= 1):
+    if not (4 <= size <= _MOST_WINDOW_SAMPLES and 1 <= shift < 1 << 31):
         raise ValueError(
             f"at {rate} Hz, frames would have {size} samples and a shift of {shift}; expected 4 to "
-            f"{_MOST_WINDOW_SAMPLES}, and at least 1. The options are in milliseconds."
+            f"{_MOST_WINDOW_SAMPLES}, and 1 to 2**31. The options are in milliseconds."
         )
     low, high = options.low_freq, options.high_freq + (rate / 2 if options.high_freq <= 0 else 0)
     if not 0 <= low < high <= rate / 2:

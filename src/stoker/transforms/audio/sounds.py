@@ -15,9 +15,7 @@ class Sounds:
     def __init__(self, table: Table, name: str) -> None:
         if table.faults:
             error = table.fault(min(table.faults))
-            error.add_note(
-                f"This is one of the {name}. Repair it, or leave it out with filter(min_frames=1)."
-            )
+            error.add_note(f"This is one of the {name}. Repair it, or leave it out with filter(ids=...).")
             raise error
         if not len(table):
             raise StokerError(f"the source of {name} has no records")
