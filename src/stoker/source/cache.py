@@ -18,7 +18,7 @@ from stoker.core.errors import FormatError
 from stoker.core.seeds import EpochSeed
 from stoker.source.column import Column, Memo
 from stoker.source.holding import Keeper, held
-from stoker.source.identity import Identity
+from stoker.source.identity import Digester
 from stoker.source.shelves import PrivateShelf, SharedMemory, SharedShelf, Shelf
 from stoker.source.table import Table
 
@@ -39,15 +39,15 @@ class Steady:
 
 def steady(table: Table, *, has_functions: bool) -> Steady | None:
     """Return what a cache must know of a table, unless users' code in it shows itself random on one record."""
-    identity = Identity()
+    digester = Digester()
     try:
-        digest = identity.of(table.columns)
+        digest = digester.of(table.columns)
     except RecursionError:  # No other process will share this cache.
         digest = os.urandom(16)
-    if not (has_functions or identity.has_users_code):
+    if not (has_functions or digester.has_users_code):
         return Steady(table, digest, None)
-    first, again = (_first_record(table, identity.generators) if len(table) else b"" for _ in range(2))
-    return None if first is None or first != again else Steady(table, digest + first, identity.generators)
+    first, again = (_first_record(table, digester.generators) if len(table) else b"" for _ in range(2))
+    return None if first is None or first != again else Steady(table, digest + first, digester.generators)
 
 
 def _first_record(table: Table, generators: Sequence[Any]) -> bytes | None:
@@ -57,7 +57,7 @@ def _first_record(table: Table, generators: Sequence[Any]) -> bytes | None:
         record = table.probe(lambda record: table.record(record, memo))
     except FormatError:
         return b""
-    return None if memo.drew or _states(generators) != before else Identity().of(record)
+    return None if memo.drew or _states(generators) != before else Digester().of(record)
 
 
 def _states(generators: Sequence[Any]) -> bytes:
@@ -82,7 +82,7 @@ def caches(parts: Sequence[Steady], max_bytes: float | None) -> list["Cache"]:
     for part, survey in zip(parts, surveys, strict=True):
         _held_table(part.table, survey)
     counts = [count for survey in surveys for count in survey.counts]
-    digest = Identity().of([_job(), capacity, counts, [part.digest for part in parts]])
+    digest = Digester().of([_job(), capacity, counts, [part.digest for part in parts]])
     _made[digest] += 1
     shared = SharedMemory(f"{digest.hex()[:40]}-{_made[digest]}", counts, capacity)
     shelves = (SharedShelf(shared, number) for number in range(len(counts)))

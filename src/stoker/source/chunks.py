@@ -167,7 +167,7 @@ class Chunker:
 
     def _cut(self, name: str, column: Column, cuts: Cuts) -> Column:
         records, factor = cuts.utterances, cuts.subsampling
-        kind = _SparseCut if column.stream.kind == "sparse" else _DenseCut
+        kind = _SparseChunked if column.stream.kind == "sparse" else _DenseChunked
         if name in self.periods:
             middles = (cuts.starts + cuts.widths // 2) // self.periods[name]
             row = kind(column, records, middles, ones(len(cuts)))
@@ -191,7 +191,7 @@ def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
     return replace(cuts, starts=cuts.starts + ((draws * (back + on + 1)).astype(np.int64) - back) * step)
 
 
-class _Cut(Rearranged):
+class _Chunked(Rearranged):
     """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
 
     def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
@@ -229,7 +229,7 @@ class _Cut(Rearranged):
         return None if rates is None else rates[self.records]
 
 
-class _DenseCut(_Cut, DenseColumn):
+class _DenseChunked(_Chunked, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         inside, firsts = self._inside(pieces)
         if self.step > 1:
@@ -246,7 +246,7 @@ class _DenseCut(_Cut, DenseColumn):
             out[spread(ends, after)] = out[np.repeat(ends - 1, after)]
 
 
-class _SparseCut(_Cut, SparseColumn):
+class _SparseChunked(_Chunked, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
         inside, firsts = self._inside(pieces)
         return self.base.rows(inside).take(self._positions(inside, firsts, pieces.counts))

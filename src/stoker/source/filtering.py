@@ -154,7 +154,7 @@ def _rates(table: Table, name: str) -> Array | float:
     return rates
 
 
-class _Fields(dict[str, Any]):
+class _Metadata(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         raise KeyError(f"where= sees only what is known without decoding: {list(self)}, but not {name!r}")
 
@@ -171,7 +171,7 @@ def _fields(table: Table, records: Ints, by: str | None) -> Iterator[dict[str, A
         values = {name: array[portion.records].tolist() for name, array in known.items()}
         values |= {name: python_values(portion, name) for name in light} | {"id": list(portion.ids)}
         for row in zip(*values.values(), strict=True):
-            yield _Fields(zip(values, row, strict=True))
+            yield _Metadata(zip(values, row, strict=True))
 
 
 def check_listed(ids: Strings, tables: Iterable[Table]) -> Iterator[Table]:

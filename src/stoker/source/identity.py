@@ -20,7 +20,7 @@ _MOST_BYTES = 1 << 30  # A larger array may be a whole corpus, mapped from disk.
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-class Identity:
+class Digester:
     """Digests objects by what `pickle` would store, but blind to which of them are one and the same.
 
     A user's functions count with their code, closures and the globals that they name. Those of installed
@@ -93,7 +93,7 @@ class Identity:
         return value.__code__, closure, value.__defaults__, value.__kwdefaults__, named
 
 
-class _FileFinder(Identity):
+class _FileFinder(Digester):
     """Notes what the sources that it meets read, and any other string that is the path of a file."""
 
     def __init__(self) -> None:

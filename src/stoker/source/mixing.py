@@ -68,7 +68,7 @@ def mix(
         quotas = partial(
             _quotas, shares=shares, temperature=temperature or 1, by=by, epoch_records=epoch_records
         )
-    return _Mixed(sources, quotas, losses, separate=batches == "separate")
+    return _MixedCorpora(sources, quotas, losses, separate=batches == "separate")
 
 
 def _per_corpus(option: str, values: Mapping[str, float], names: list[str]) -> Array:
@@ -82,7 +82,7 @@ def _per_corpus(option: str, values: Mapping[str, float], names: list[str]) -> A
     return np.array([values[name] for name in names], np.float64)
 
 
-class _Mixed(Composed):
+class _MixedCorpora(Composed):
     def __init__(
         self,
         sources: Mapping[str, Source],
