@@ -100,7 +100,7 @@ def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
                 rates, frames = known_rates(audio, len(scope.table)), other.lengths
                 seconds = audio.lengths / np.where(rates > 0, rates, 16000)
                 read = (seconds > 0) & (frames > 0)
-                aligned |= read.any() and any((abs(seconds * n - frames) < 4)[read].all() for n in (50, 100))
+                aligned |= any(read.any() and (abs(seconds * n - frames) < 4)[read].all() for n in (50, 100))
             if aligned:
                 raise StokerError(
                     f"SpeedPerturb would leave {name!r}, which has a label for each frame, out of step with "
