@@ -21,9 +21,7 @@ from stoker.plan.order import Records, interleaved
 from stoker.plan.packers import Buckets, Frames, Packer, Truncated
 from stoker.plan.shares import Piece, Regrouped, Shares
 
-_MOST_COUNTED = (
-    1 << 18
-)  # Up to so many records, it is quick to count the steps of every rank by planning them.
+_MOST_COUNTED = 1 << 18  # With so few records, it is quick to plan every share just to count its steps.
 _SAMPLED_WINDOWS, _SAMPLED_RECORDS = 16, 1 << 18  # At most, to learn what a window adds to the steps.
 _SPARE_STEPS, _SPARE_SHARE = 0.25, 0.005  # For each window, and of all: room for chance.
 _MOST_GROWTH = 4  # Windows that are so many times as large always make up for bad luck.

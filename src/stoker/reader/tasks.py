@@ -50,8 +50,9 @@ class RankPlan:
         for end in [self.schedule.steps] if windows is None else runs(windows).tolist():
             window = self._window(step) if step < end else None
             while step < end:
-                # The last tasks are short, so that the threads end together.
-                stop = min(step + min(filler.span, (self.schedule.steps - step) // 4 + 1), end)
+                # The last tasks are shorter, so that the threads end together.
+                span = min(filler.span, max(self.schedule.steps - step, filler.span) // 3 + 1)
+                stop = min(step + span, end)
                 yield partial(self._run, filler, fetcher.for_steps(step, stop), window, step, stop)
                 if at_last_window and fetcher.at_last_window(step):
                     at_last_window()
