@@ -86,6 +86,15 @@ def test_tags_around_an_mp3_are_no_second_recording(tmp_path):
     assert_allclose(st.read_audio(path)[0]["audio"], truth, atol=1e-6)
 
 
+@pytest.mark.parametrize("rate", [16000, 44100])
+def test_segments_of_a_long_mp3(tmp_path, rate):
+    path = write_with_av(tmp_path / "a.mp3", signal(rate * 60), "libmp3lame", rate)
+    whole = st.read_audio(path)[0]["audio"]
+    starts = [0, 64 * 1152 - 2000, *range(70_000, len(whole) - 2000, 61_237), len(whole) - 2000]
+    for start, part in zip(starts, segments(path, starts, 2000, rate), strict=True):
+        assert_allclose(part, whole[start : start + 2000], atol=1e-6, rtol=0)
+
+
 def test_mp3_without_a_stated_length(tmp_path):
     path = write_with_av(tmp_path / "a.mp3", signal(20_000), "libmp3lame", write_xing="0")
     count = len(st.read_audio(path)[0]["audio"])

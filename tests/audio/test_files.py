@@ -64,7 +64,7 @@ def test_ids_are_stems_unless_those_collide(tmp_path):
 @pytest.mark.parametrize(("ending", "tolerance"), [("wav", 0), ("flac", 0), ("ogg", 0), ("mp3", 1e-6)])
 def test_segments_of_a_long_recording(tmp_path, fetched, ending, tolerance):
     path = tmp_path / f"long.{ending}"
-    whole, starts = write(path, 8000 * (240 if tolerance == 0 else 60)), [0, 1, 8191, 200_001]
+    whole, starts = write(path, 8000 * 240), [0, 1, 8191, 200_001]
     starts += [len(whole) - n for n in (30_000, 9000, 5000, 2500, 1500, 800)]
     items = [{"audio_filepath": path, "offset": start / 8000, "duration": 0.1} for start in starts]
     source = st.read_audio(jsonl(tmp_path / "m.jsonl", items))
@@ -72,8 +72,8 @@ def test_segments_of_a_long_recording(tmp_path, fetched, ending, tolerance):
         assert_allclose(record["audio"], whole[start : start + 800], atol=tolerance, rtol=0)
     fetched.clear()
     source[3]
-    if ending in ("wav", "flac"):
-        assert sum(size for _, size in fetched) < (1601 if ending == "wav" else path.stat().st_size / 4)
+    if ending != "ogg":
+        assert sum(size for _, size in fetched) < (1601 if ending == "wav" else path.stat().st_size / 3)
 
 
 @pytest.mark.parametrize(

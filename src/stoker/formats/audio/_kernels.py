@@ -1,4 +1,4 @@
-"""WAV and FLAC headers, FLAC's frames, and PCM samples."""
+"""WAV and FLAC headers, and PCM samples."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ _RIFF, _WAVE, _FMT, _DATA, _FLAC = (
     int.from_bytes(tag, "little") for tag in (b"RIFF", b"WAVE", b"fmt ", b"data", b"fLaC")
 )
 _PCM_TAG, _FLOAT_TAG, _EXTENSIBLE_TAG = 1, 3, 0xFFFE
-_FRAME_HEADER_BYTES = 16  # At most.
 
 
 @inline
@@ -113,51 +112,6 @@ def parse_headers(
             outcomes[i] = _parse_flac(head, header)
         else:
             outcomes[i] = c.FOREIGN
-
-
-@inline
-def _first_sample(data: Bytes, at: int, header: Ints) -> int:
-    """Return the first sample of the FLAC frame whose sync code is at `at`, or -1 if this is no frame."""
-    block, rate = int(data[at + 2]) >> 4, int(data[at + 2]) & 15
-    layout, lead = int(data[at + 3]) >> 4, int(data[at + 4])
-    if block == 0 or data[at + 3] & 1 or (layout + 1 if layout < 8 else 2) != header[c.CHANNELS]:
-        return -1
-    ones = 0  # The number is coded as UTF-8 codes a character.
-    while ones < 8 and lead & (128 >> ones):
-        ones += 1
-    if ones == 1 or ones == 8:
-        return -1
-    number, end = lead & (127 >> ones), at + 4 + max(ones, 1)
-    for i in range(at + 5, end):
-        if data[i] >> 6 != 2:
-            return -1
-        number = number << 6 | int(data[i]) & 63
-    end += (block == 6) + 2 * (block == 7) + (rate == 12) + 2 * (rate == 13 or rate == 14)
-    checksum = 0
-    for i in range(at, end + 1):
-        checksum ^= int(data[i])
-        for _ in range(8):
-            checksum = checksum << 1 ^ (0x107 if checksum & 128 else 0)
-    if checksum:
-        return -1
-    return number if data[at + 1] & 1 else number * (int(header[c.DETAIL]) >> 8)
-
-
-@kernel
-def narrow_brackets(
-    data: Bytes, bounds: Ints, offsets: Ints, headers: Ints, wanted: Ints, brackets: Ints
-) -> None:
-    """Move bracket `i` to the FLAC frames nearest to sample `wanted[i]`, given bytes from `offsets[i]` on."""
-    for i in range(len(wanted)):
-        window, bracket = data[bounds[i] : bounds[i + 1]], brackets[i]
-        for at in range(len(window) - _FRAME_HEADER_BYTES):
-            if window[at] == 0xFF and window[at + 1] >> 1 == 0x7C:
-                sample = _first_sample(window, at, headers[i])
-                if bracket[c.LOW_SAMPLE] <= sample <= wanted[i]:
-                    bracket[c.LOW_BYTE], bracket[c.LOW_SAMPLE] = offsets[i] + at, sample
-                elif wanted[i] < sample < bracket[c.HIGH_SAMPLE]:
-                    bracket[c.HIGH_BYTE], bracket[c.HIGH_SAMPLE] = offsets[i] + at, sample
-                    break
 
 
 @inline

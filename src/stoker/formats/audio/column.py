@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, as_bytes, first_true
+from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT, Stream
 from stoker.core.urls import redact
 from stoker.formats.audio import codes as c
-from stoker.formats.audio import containers, ffmpeg, flac, sndfile
+from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import AudioError, Ranges
 from stoker.io.files import Files
@@ -22,7 +22,7 @@ Channel = int | Literal["mean"] | None
 
 # Coded audio is fetched whole unless it is larger than this, plus so much for each sample that is wanted.
 _WHOLE_BYTES, _WHOLE_BYTES_PER_SAMPLE = 1 << 17, 3
-_SEEK_BUFFER_BYTES = 1 << 16
+_SEEK_BUFFER_BYTES = 1 << 14
 FACTS = [c.FRAMES, c.RATE, c.CHANNELS]
 
 
@@ -195,36 +195,44 @@ def _decode_pcm(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at: I
 
 
 def _decode_coded(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at: Ints) -> None:
-    """Decode recordings of one coding: in place, or if a channel is picked into arrays of their own."""
-    frames = out.reshape(len(out), -1)
-    width, channels = frames.shape[1], headers[:, c.CHANNELS].copy()
-    outs = [
-        frames[first : first + count] if own == width else memory.empty((count, own), np.float32)
-        for first, count, own in zip(at.tolist(), cuts.counts.tolist(), channels.tolist(), strict=True)
-    ]
-    if headers[0, c.CODING] == c.FLAC:
-        flac.decode(ranges, headers, cuts.starts, outs)
-    else:
-        _decode_each(ranges, headers, cuts, outs)
-    for one in np.flatnonzero(channels != width)[:, None]:
-        samples = as_bytes(outs[one[0]])
-        bounds, coding = np.array([0, len(samples)]), np.array([c.FLOAT32])
-        _convert(samples, bounds, coding, channels[one], cuts.picks[one], out, at[one])
+    """Decode recordings of one coding: in place, or if a channel is picked by way of another array."""
+    step = flac.decode if headers[0, c.CODING] == c.FLAC else _decode_each
+    width, channels = out[0].size, headers[:, c.CHANNELS].copy()
+    if (channels == width).all():
+        step(ranges, headers, cuts.starts, cuts.counts, out.reshape(-1), at * width)
+        return
+    bounds = offsets_of(cuts.counts * channels)
+    samples = memory.empty((int(bounds[-1]),), np.float32)
+    step(ranges, headers, cuts.starts, cuts.counts, samples, bounds[:-1])
+    _convert(
+        as_bytes(samples),
+        bounds * samples.itemsize,
+        np.full(len(at), c.FLOAT32),
+        channels,
+        cuts.picks,
+        out,
+        at,
+    )
 
 
-def _decode_each(ranges: Ranges, headers: Ints, cuts: Segments, outs: list[Array]) -> None:
+def _decode_each(ranges: Ranges, headers: Ints, starts: Ints, counts: Ints, out: Array, at: Ints) -> None:
     library = sndfile.decode if headers[0, c.CODING] == c.SNDFILE else ffmpeg.decode
-    whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * cuts.counts * headers[:, c.CHANNELS]
+    whole = ranges.sizes <= _WHOLE_BYTES + _WHOLE_BYTES_PER_SAMPLE * counts * headers[:, c.CHANNELS]
     data, bounds = ranges.take(whole).read()
     contents = iter(np.split(data, bounds[1:-1]))
-    rows = np.column_stack([cuts.starts, headers[:, [c.RATE, c.DETAIL]]]).tolist()
-    for i, (start, rate, last_seek) in enumerate(rows):
+    rows = np.column_stack([starts, counts, at, headers[:, [c.RATE, c.CHANNELS, c.DETAIL]]]).tolist()
+    for i, (start, count, first, rate, channels, last_seek) in enumerate(rows):
+        samples = out[first : first + count * channels].reshape(count, channels)
         try:
             if whole[i]:
-                library(next(contents), start, rate, last_seek, outs[i])
+                library(next(contents), start, rate, last_seek, samples)
             else:
                 with ranges.opened(i, _SEEK_BUFFER_BYTES) as stream:
-                    library(stream, start, rate, last_seek, outs[i])
+                    if short := mp3.excerpt(ranges, i, stream, start, count):
+                        library(*short, rate, 0, samples)
+                    else:
+                        stream.seek(0)
+                        library(stream, start, rate, last_seek, samples)
         except AudioError as error:
             raise ranges.error(i, str(error)) from None
 

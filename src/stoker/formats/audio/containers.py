@@ -4,10 +4,8 @@ Decoders take a file that is cut short for a shorter recording, and stop at the 
 joined with `cat`. So the sizes that a container states are compared with the file's own.
 """
 
-import io
 import re
 import struct
-from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from stoker.formats.audio.ranges import AGAIN, AudioError
@@ -86,11 +84,6 @@ _CHUNKS = {
 _MOST_CHUNKS = 1 << 16
 _OGG_PAGE = re.compile(rb"OggS\0([\0-\7])(.{8})(.{4})(.{4}).{4}(.)", re.S)
 _OGG_WINDOWS, _OGG_WINDOW_BYTES = 6, 1 << 17  # A window holds two of the largest pages.
-_MP3_RATES = 44100, 48000, 32000
-_MP3_KILOBITS = {  # Of layer 3, by whether this is MPEG-1.
-    True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
-    False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),
-}
 
 
 def _first_match(patterns: dict[str, bytes], head: bytes) -> str | None:
@@ -228,49 +221,3 @@ def check_ogg(stream: BinaryIO, size: int) -> int:
     if not ended:
         raise AudioError(f"this Ogg stream lacks its last page. {AGAIN}")
     return max(granules[:-1])
-
-
-def _mp3_frame(head: bytes) -> tuple[int, int, int] | None:
-    """Return the bytes, samples and rate of the layer 3 frame that starts like this."""
-    if len(head) < 3 or head[0] != 0xFF or head[1] & 0xE6 != 0xE2 or head[2] & 12 == 12:
-        return None
-    halvings = (2, 2, 1, 0)[head[1] >> 3 & 3]
-    rate, samples = _MP3_RATES[head[2] >> 2 & 3] >> halvings, 576 if halvings else 1152
-    kilobits = _MP3_KILOBITS[not halvings][head[2] >> 4]
-    return (125 * kilobits * samples // rate + (head[2] >> 1 & 1), samples, rate) if kilobits else None
-
-
-def _mp3_frames(stream: BinaryIO, at: int) -> Iterator[tuple[int, int, int]]:
-    """Yield the end, samples and rate of the frames that follow one another from `at`."""
-    while frame := _mp3_frame(read_at(stream, at, 3)) or _mp3_frame(
-        read_at(stream, at := after_tags(stream, at), 3)
-    ):
-        at += frame[0]
-        yield at, frame[1], frame[2]
-
-
-def check_mp3(stream: BinaryIO, size: int) -> int | None:
-    """Raise unless this is one whole MP3. Return the samples in its frames, or None if it states its length."""
-    start = after_tags(stream)
-    xing = re.search(rb"(?:Xing|Info)\0\0\0(.)....(....)", read_at(stream, start, 64), re.S)
-    if xing and xing[1][0] & 3 == 3:
-        length = int.from_bytes(xing[2])
-        if length > size + 128:  # Some encoders count the tags too.
-            raise AudioError(f"the header states {length} bytes, but there are only {size}. {AGAIN}")
-        rest = read_at(stream, start + length, 1 << 16)
-        for sync in re.finditer(rb"ID3[\2-\4]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", rest):
-            if any(i == 3 for i, _ in enumerate(_mp3_frames(io.BytesIO(rest), sync.start()))):
-                raise AudioError(JOINED)
-        if rest.startswith(b"ID3") and next(_mp3_frames(stream, start + length), None):
-            raise AudioError(JOINED)
-    if xing and xing[1][0] & 1:
-        return None
-    total, rates = 0, set()
-    for end, samples, rate in _mp3_frames(stream, start):
-        if end > size:
-            raise AudioError(f"the last MP3 frame lacks {end - size} bytes. {AGAIN}")
-        total += samples
-        rates.add(rate)
-    if len(rates) > 1:
-        raise AudioError(JOINED)
-    return total

@@ -7,12 +7,11 @@ search over a few small windows, and only the frames that hold it are fetched an
 import functools
 import itertools
 import struct
-from typing import Any
 
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Bytes, Ints, offsets_of
+from stoker.core.arrays import Array, Bytes, Ints, first_true, offsets_of
 from stoker.core.extras import needs_extra
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.containers import JOINED
@@ -24,71 +23,66 @@ _GUESSES = 3  # After so many guesses by proportion, every other round halves th
 
 
 @functools.cache
-def _library() -> tuple[Any, Any]:
+def _functions() -> Ints:
+    """Return the addresses of dr_flac's functions. A kernel calls them, so a batch takes the GIL only once."""
     with needs_extra("audio"):
-        import miniaudio
-    return miniaudio.ffi, miniaudio.lib
+        from miniaudio import ffi, lib
+
+    names = "open_memory", "read_pcm_frames_f32", "close"
+    return np.array([int(ffi.cast("intptr_t", ffi.addressof(lib, f"ma_dr_flac_{name}"))) for name in names])
 
 
-def decode(ranges: Ranges, headers: Ints, starts: Ints, outs: list[Array]) -> None:
-    """Fill `outs[i]`, of shape (frames, channels), from frame `starts[i]` of recording `i`."""
-    whole = np.fromiter(map(len, outs), np.int64, len(outs)) == headers[:, c.FRAMES]
-    if whole.all():
-        _decode_whole(ranges, outs)
+def decode(ranges: Ranges, headers: Ints, starts: Ints, counts: Ints, out: Array, at: Ints) -> None:
+    """Write `counts[i]` frames from `starts[i]` of recording `i`, with all channels, to the flat `out[at[i]:]`."""
+    parts, frames = np.array([starts, counts, headers[:, c.CHANNELS], at]).T.copy(), headers[:, c.FRAMES]
+    if (whole := counts == frames).all():
+        _decode_whole(ranges, frames, parts, out)
         return
-    _decode_whole(ranges.take(whole), list(itertools.compress(outs, whole)))
-    _decode_parts(
-        ranges.take(~whole), headers[~whole], starts[~whole], list(itertools.compress(outs, ~whole))
-    )
+    which = np.flatnonzero(~whole)
+    # After damage, or bytes that only looked like a frame's start, the whole file tells which it was.
+    whole[which] = ~_decode_parts(ranges.take(which), headers[which], parts[which], out)
+    if whole.any():
+        _decode_whole(ranges.take(whole), frames[whole], parts[whole], out)
 
 
-def _decode(content: Bytes, out: Array) -> int:
-    """Return how many more frames `content` has than `out`: 0 if all is well. dr_flac drops a damaged block."""
-    ffi, lib = _library()
-    if not (decoder := lib.ma_dr_flac_open_memory(ffi.from_buffer(content), len(content), ffi.NULL)):
-        return -1
-    try:
-        count = lib.ma_dr_flac_read_pcm_frames_f32(decoder, len(out), ffi.from_buffer("float[]", out))
-        return int(count - len(out) or lib.ma_dr_flac_read_pcm_frames_f32(decoder, 1, ffi.NULL))
-    finally:
-        lib.ma_dr_flac_close(decoder)
+def _decode(data: Bytes, bounds: Ints, parts: Ints, out: Array) -> Ints:
+    """Return how many frames each file has. dr_flac drops a damaged block, which shows only in this."""
+    from stoker.formats.audio._flac_kernels import decode_files
+
+    totals = np.empty(len(parts), np.int64)
+    decode_files(_functions(), data, bounds, parts, out, totals)
+    return totals
 
 
-def _decode_whole(ranges: Ranges, outs: list[Array]) -> None:
-    data, bounds = ranges.read()
-    for i, (first, last) in enumerate(itertools.pairwise(bounds.tolist())):
-        content, out = data[first:last], outs[i]
-        # dr_flac writes as many channels as the bytes state, whatever an index has said of them.
-        fits = len(content) > 20 and (content.item(20) >> 1 & 7) + 1 == out.shape[1]
-        if surplus := _decode(content, out) if fits else -1:
-            lacking = f"the header promises {len(out)} samples, but some cannot be decoded. {AGAIN}"
-            raise ranges.error(i, JOINED if surplus > 0 else lacking)
+def _decode_whole(ranges: Ranges, frames: Ints, parts: Ints, out: Array) -> None:
+    totals = _decode(*ranges.read(), parts, out)
+    if (i := first_true(totals != frames)) is not None:
+        lacking = f"the header promises {frames[i]} samples, but some cannot be decoded. {AGAIN}"
+        raise ranges.error(i, JOINED if totals[i] > frames[i] else lacking)
 
 
-def _decode_parts(ranges: Ranges, headers: Ints, starts: Ints, outs: list[Array]) -> None:
-    everything = np.zeros((len(outs), 4), np.int64)
-    everything[:, c.HIGH_BYTE], everything[:, c.HIGH_SAMPLE] = ranges.sizes, headers[:, c.FRAMES]
-    low = _search(ranges, headers, starts, everything.copy())[:, : c.HIGH_BYTE]
-    everything[:, : c.HIGH_BYTE] = low
-    high = _search(ranges, headers, starts + [len(out) - 1 for out in outs], everything)[:, c.HIGH_BYTE :]
-    sizes, counts = np.maximum(high - low, 0).T.copy()
+def _decode_parts(ranges: Ranges, headers: Ints, parts: Ints, out: Array) -> Array:
+    """Decode only the frames that hold each part, as a file of their own. Tell for which that has worked."""
+    starts, counts = parts[:, :2].T.copy()
+    brackets = np.zeros((len(parts), 4), np.int64)
+    brackets[:, c.HIGH_BYTE], brackets[:, c.HIGH_SAMPLE] = ranges.sizes, headers[:, c.FRAMES]
+    low = brackets[:, : c.HIGH_BYTE] = _search(ranges, headers, starts, brackets.copy())[:, : c.HIGH_BYTE]
+    high = _search(ranges, headers, starts + counts - 1, brackets)[:, c.HIGH_BYTE :]
+    sizes, frames = np.maximum(high - low, 0).T.copy()
     bounds = offsets_of(sizes + _HEADER.size)
     data = memory.empty((int(bounds[-1]),))
     ranges.files.read_into(ranges.file, ranges.offsets + low[:, 0], sizes, data, bounds + _HEADER.size)
-    rows = np.column_stack([headers, counts, starts - low[:, 1], bounds[:-1], bounds[1:]]).tolist()
-    for i, (_, frames, rate, channels, detail, count, skip, first, last) in enumerate(rows):
-        facts = rate << 44 | (channels - 1) << 41 | ((detail & 255) - 1) << 36 | frames
+    for first, (_, total, rate, channels, detail) in zip(bounds.tolist(), headers.tolist(), strict=False):
+        facts = rate << 44 | (channels - 1) << 41 | ((detail & 255) - 1) << 36 | total
         _HEADER.pack_into(data.data, first, b"fLaC", 0x80000022, detail >> 8, detail >> 8, facts)
-        samples = memory.empty((count, channels), np.float32)
-        if _decode(data[first:last], samples):  # Damage, or bytes that only looked like a frame's start.
-            samples, skip = memory.empty((frames, channels), np.float32), starts[i]
-            _decode_whole(ranges.take(np.array([i])), [samples])
-        outs[i][:] = samples[skip : skip + len(outs[i])]
+    parts[:, 0] -= low[:, 1]
+    sound: Array = _decode(data, bounds, parts, out) == frames
+    return sound
 
 
 def _search(ranges: Ranges, headers: Ints, wanted: Ints, brackets: Ints) -> Ints:
     """Narrow each bracket until it is the frame that holds sample `wanted[i]`, and return them."""
-    from stoker.formats.audio._kernels import narrow_brackets
+    from stoker.formats.audio._flac_kernels import narrow_brackets
 
     blocks = headers[:, c.DETAIL] >> 8
     windows = (ranges.sizes / headers[:, c.FRAMES] * blocks * _WINDOW_FRAMES).astype(np.int64) + 1024

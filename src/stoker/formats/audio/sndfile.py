@@ -12,14 +12,12 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes
 from stoker.core.extras import needs_extra
-from stoker.formats.audio import containers
+from stoker.formats.audio import containers, mp3
 from stoker.formats.audio.ranges import AGAIN, AudioError, check_count
 
 _UNKNOWN_FRAMES = 2**63 - 1
-_MP3_FRAME = 1152
-# What is decoded before a segment, so that it equals the same part of the whole. At low bit rates an MP3 frame
-# borrows bits from far back, and Opus predicts from what came before.
-_LEAD_FRAMES = {"MPEG_LAYER_III": 12 * _MP3_FRAME, "MPEG_LAYER_II": 2 * _MP3_FRAME, "OPUS": 48_000}
+# What is decoded before a segment, so that it equals the same part of the whole. Frames build on earlier ones.
+_LEAD_FRAMES = {"MPEG_LAYER_III": mp3.LEAD, "MPEG_LAYER_II": 2 * mp3.FRAME, "OPUS": 48_000}
 
 
 class UnknownAudioError(AudioError):
@@ -62,7 +60,7 @@ def _skip(decoder: Any, frames: int) -> int:
 def describe(stream: BinaryIO, size: int, ending: str | None) -> tuple[int, int, int, int]:
     """Return the frames, sample rate and channels of a recording, and the last frame to seek to."""
     last_page = containers.check_ogg(stream, size) if ending in ("ogg", "opus") else 0
-    framed = containers.check_mp3(stream, size) if ending == "mp3" else None
+    framed = mp3.check(stream, size) if ending == "mp3" else None
     stream.seek(0)
     with _decoder(stream) as decoder:
         frames = decoder.frames
@@ -70,7 +68,7 @@ def describe(stream: BinaryIO, size: int, ending: str | None) -> tuple[int, int,
             raise AudioError(f"the header states more samples than there are. {AGAIN}")
         if framed is not None or frames == _UNKNOWN_FRAMES:  # For an MP3, libsndfile has only guessed.
             frames = _skip(decoder, frames)
-        if framed and frames < framed - _MP3_FRAME:
+        if framed and frames < framed - mp3.FRAME:
             raise AudioError(
                 "this MP3 does not state its length, and libsndfile stops decoding it before the end. "
                 "Add the length with `ffmpeg -i OLD.mp3 -c copy NEW.mp3`."
