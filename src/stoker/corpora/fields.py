@@ -36,7 +36,7 @@ class Growing:
         self._dtype, self._data = np.dtype(dtype), bytearray()
 
     def __len__(self) -> int:
-        return len(self._data) // self._dtype.itemsize
+        return len(self._data) // int(self._dtype.itemsize)
 
     def add(self, values: Any) -> None:
         self._data += np.asarray(values, self._dtype).tobytes()

@@ -89,7 +89,7 @@ def folder_index(inputs: Files, count: int, fields: Sequence[str] | None) -> Ind
     lists = [split_lines(inputs.read_range(i), inputs.paths[i]) for i in range(count, len(inputs))]
     keys, texts = Strings.concat(lists).split()
     stems = stems_of(paths).take(file)
-    columns = {
+    columns: dict[str, Sequence[str | None]] = {
         "text": [texts[line] if line >= 0 else None for line in keys.find(stems).tolist()],
         "speaker": list(stems.split(b"-")[0]),
     }

@@ -21,6 +21,9 @@ from stoker.io.files import Files, PathLike, expand, open_lists
 _RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d+\.\.\d+)(?:_CL_|[})\]>])")
 
 
+_SUB = re.compile(r"-sub\d+(?=\.\w+$|$)")
+
+
 def expand_ranges(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     """Return what `expand` does, after filling in NeMo's ranges.
 
@@ -28,7 +31,8 @@ def expand_ranges(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     ['audio_0.tar', 'audio_1.tar']
     """
     names = []
-    for given in map(os.fspath, [patterns] if isinstance(patterns, str | os.PathLike) else patterns):
+    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+        given = os.fspath(pattern)
         ranged = _RANGE.search(given) and not os.path.lexists(given)
         names += expand_braces(_RANGE.sub(r"{\1}", given)) if ranged else [given]
     return expand(names)
@@ -73,9 +77,9 @@ class Tars:
         """Point each record of a listing at the member with its name. `shards` are the lines' `shard_id`."""
         found = self._find(Strings(names.data, stems_of(names).starts, names.ends), shards)
         # Later lines about one member end in -sub1, -sub2..., and older sets name the file before it was packed.
-        for flatten in (os.path.basename, lambda name: name.replace("/", "_")):
+        for folder, instead in [(".*/", ""), ("/", "_")]:
             lost = np.flatnonzero(found < 0)
-            tried = Strings.of(flatten(re.sub(r"-sub\d+(?=\.\w+$|$)", "", name)) for name in names.take(lost))
+            tried = Strings.of(re.sub(folder, instead, _SUB.sub("", name)) for name in names.take(lost))
             found[lost] = self._find(tried, shards.take(lost))
 
         def absent(record: int) -> FormatError:

@@ -67,7 +67,7 @@ def decompress(
             or at[i] + counts[i] > len(out)
         ):
             return i
-        width = np.int64(data[first + 2] & 31)
+        width = int(np.int64(data[first + 2] & 31))
         state = _read_numbers(data, (8 * first + 21, width, width, 0), end, header)
         axes, power, rows, down, columns, across = header
         if (

@@ -257,7 +257,7 @@ class _Mixed(RecordColumn):
         return self.base.needs(self._parts(records)) if self.base else []
 
     def places(self) -> Places | None:
-        places = self.base and self.base.places()
+        places = self.base.places() if self.base else None
         return places and places.take(np.minimum(self.bounds[:-1], self.bounds[-1] - 1))
 
     def rates(self) -> Array | None:

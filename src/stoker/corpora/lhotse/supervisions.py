@@ -33,7 +33,8 @@ def fields_of(cuts: Sequence[Cut], names: Iterable[str]) -> tuple[dict[str, list
     inside = [*map(_inside, cuts)]
     singles = [said[0] for said in inside if len(said) == 1]
     plain = len(singles) == len(cuts) and not any(map(attrgetter("tracks"), cuts))
-    customs = {key for holder in (*singles, *cuts) if holder.custom for key in holder.custom}
+    holders: list[Cut | SupervisionSegment] = [*singles, *cuts]
+    customs = {key for holder in holders if holder.custom for key in holder.custom}
     fields = dict[str, list[Any]]()
     for name in names:
         if name in _OF_THE_CUT:
@@ -54,15 +55,11 @@ def _value(name: str, cut: Cut, inside: Sequence[SupervisionSegment]) -> Any:
     """
     cuts = _within(cut)
     partial = () if name == "text" or inside else [one for inner in cuts for one in inner.supervisions]
-    holders: Sequence[SupervisionSegment | Cut]
-    for holders in (inside, partial, cuts):
-        values = (
-            [getattr(holder, name, None) for holder in holders] if holders is not cuts else [None] * len(cuts)
-        )
-        values = [
-            (holder.custom or {}).get(name) if own is None else own
-            for own, holder in zip(values, holders, strict=True)
-        ]
+    for values in (
+        [_stated(one, name) for one in inside],
+        [_stated(one, name) for one in partial],
+        [(one.custom or {}).get(name) for one in cuts],
+    ):
         if values := [value for value in values if value is not None]:
             if isinstance(values[0], dict) and values[0].keys() & {"sources", "storage_type", "array"}:
                 raise ValueError(
@@ -71,3 +68,8 @@ def _value(name: str, cut: Cut, inside: Sequence[SupervisionSegment]) -> Any:
             texts = [*map(as_text, values)] if name == "text" else [*dict.fromkeys(map(as_text, values))]
             return values[0] if len(texts) == 1 else " ".join(filter(None, texts))
     return None
+
+
+def _stated(supervision: SupervisionSegment, name: str) -> Any:
+    own = getattr(supervision, name, None)
+    return (supervision.custom or {}).get(name) if own is None else own

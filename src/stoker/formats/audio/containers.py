@@ -173,7 +173,7 @@ def _end_of_chunks(stream: BinaryIO, chunks: _Chunks, size: int) -> int | None:
         name, length = struct.unpack(chunks.header, read_at(stream, at, header_bytes))
         at += length + header_bytes * (not chunks.counts_header)
         if name == chunks.samples:
-            return None if _is_unstated(length) else at
+            return None if _is_unstated(length) else int(at)
         at += -at % chunks.alignment
     return None
 

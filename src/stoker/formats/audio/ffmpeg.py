@@ -41,7 +41,7 @@ class _Track:
         if not self.firsts:
             raise AudioError(f"the audio track has no samples. {AGAIN}")
         self.rate, self.channels = self.firsts[0].sample_rate, self.firsts[0].layout.nb_channels
-        self._frames = itertools.chain(self.firsts, frames)
+        self._frames: Iterator[Any] = itertools.chain(self.firsts, frames)
 
     def _unskipped(self, packet: Any) -> int:
         """Return what FFmpeg leaves of Opus's pre-skip, which it scales by the rate before encoding."""
@@ -127,4 +127,5 @@ def _samples(frame: Any, channels: int) -> Array:
     values = values.T if frame.format.is_planar else values.reshape(-1, channels)
     if values.dtype.kind == "f":
         return values
-    return values / 2 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
+    scaled: Array = values / 2 ** (8 * values.itemsize - 1) - (values.dtype.kind == "u")
+    return scaled
