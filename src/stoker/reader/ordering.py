@@ -21,11 +21,12 @@ OrderOption = Literal["auto", "records", "blocks"]
 
 MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
 BLOCK_BYTES = 2_000_000
-WINDOW_BYTES = 1 << 28
+WINDOW_BYTES = 1 << 28  # For records up to the typical size. Larger ones get less, down to the least.
+_TYPICAL_RECORD_BYTES, _LEAST_WINDOW_BYTES = 100_000, 1 << 26
 _BLOCK_RECORDS = 20  # A small corpus has smaller blocks, down to this,
 _FEWEST_BLOCKS = 4096  # so as to have this many.
 _WINDOW_BLOCKS = 6  # At least.
-_WINDOW_BATCHES = 48  # Fewer would pad much,
+_WINDOW_BATCHES = 20  # Fewer would pad much,
 _MOST_WINDOW_BYTES = 1 << 29  # but they may not take more than this.
 _RUN_RECORDS, _WINDOW_OF_RUNS = 16, 1 << 16
 
@@ -99,8 +100,12 @@ def plan_by_blocks(table: Table, order: Order, packer: Packer, records: Records)
     if order.name == "runs":
         window = max(_WINDOW_OF_RUNS, for_batches)
     else:
+        # The more records a block has, the longer it weighs on training, and the more blocks must be mixed.
+        for_mixing = min(
+            max(WINDOW_BYTES * _TYPICAL_RECORD_BYTES * count // total, _LEAST_WINDOW_BYTES), WINDOW_BYTES
+        )
         for_blocks = _WINDOW_BLOCKS * total // len(blocks)
-        window = records.window_frames or max(WINDOW_BYTES, for_blocks, min(for_batches, _MOST_WINDOW_BYTES))
+        window = records.window_frames or max(for_mixing, for_blocks, min(for_batches, _MOST_WINDOW_BYTES))
     return BlockPlan(packer, records, blocks, costs, window)
 
 
