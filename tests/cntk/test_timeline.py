@@ -265,3 +265,13 @@ def test_agrees_with_cntk(shared, cntk_python, cases):
         [sys.executable, shared / "conformance/cntk/run.py", *cases], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("size", [4, 5, 7])
+def test_an_empty_last_chunk_does_not_hide_the_end_of_a_sweep(size):
+    user = Chunks([3, 3])
+    user.chunks.append([])
+    flags = [
+        stream(m).end_of_sweep for m in drain(io.MinibatchSource(user, max_sweeps=2, randomize=False), size)
+    ]
+    assert flags == ([True] if size > 5 else [False, True]) * 2

@@ -56,7 +56,7 @@ def cut_sequences(at: TimelinePosition, request: MinibatchRequest, count: int) -
     if len(at.window.invalid):
         valid = items.valid()[: len(starts)]
         starts, bounds = starts[valid], offsets_of(valid)[bounds]
-    ends_sweep = (items.sweeps_ended(at.sample, positions) > 0).tolist()
+    ends_sweep = (items.sweeps_ended(at.sample, positions, ~full) > 0).tolist()
     return MinibatchPlan(items.windows, starts, bounds, ends_sweep, after)
 
 

@@ -181,13 +181,11 @@ class FileSweeps(Sweeps):
             if len(bounds) == 2 and not self._bundle.varies:
                 self._only = reads  # What it holds serves every sweep.
         else:
-            locate, firsts = (
-                partial(sequences_at, order[first:stop]),
-                offsets_of(self._sizes[order[first:stop]]),
-            )
+            records = order[first:stop]
+            locate, firsts = partial(sequences_at, records), offsets_of(self._sizes[records])
             samples = int(firsts[-1])
             if len(bounds) > 2 and not self._settings.truncated:
-                to_fetch = order[first:stop]
+                to_fetch = records
         following = (sweep + 1, 0) if stop == bounds[-1] else (sweep, start.window + 1)
         end = WindowStart(*following, start.sample + samples, start.item + stop - first)
         return ShuffleWindow(

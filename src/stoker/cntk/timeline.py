@@ -175,11 +175,11 @@ class Upcoming:
             valid[which] = ~np.isin(window.locate(window.items_at(self.starts[which]))[0], window.invalid)
         return valid
 
-    def sweeps_ended(self, first: int, then: Ints) -> Ints:
-        """Return how many sweeps end as the position moves from `first` to each of `then` in turn."""
-        # That a sweep's last window is empty may come to light only when the position has to pass it.
-        final = None if self.end is None else self.windows[-1]
-        last_windows = (window for window in self.windows if window.end.sweep > window.start.sweep)
-        ends = [window.end.sample + (not len(window) and window is not final) for window in last_windows]
-        passed = np.array(ends, np.int64).searchsorted(np.concatenate(([first], then)), "right")
+    def sweeps_ended(self, first: int, then: Ints, looked_on: NDArray[np.bool_] | bool = False) -> Ints:
+        """Return how many sweeps end as the position moves from `first` to each of `then` in turn.
+
+        An empty last window comes to light only once the position passes it, or has `looked_on` for more.
+        """
+        ends = [2 * w.end.sample + (not len(w)) for w in self.windows if w.end.sweep > w.start.sweep]
+        passed = np.array(ends, np.int64).searchsorted(np.append(2 * first, 2 * then + looked_on), "right")
         return passed[1:] - passed[:-1]

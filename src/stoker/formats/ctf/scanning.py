@@ -36,7 +36,7 @@ class KnownField(NamedTuple):
     dim: int = MOST_DIM
 
 
-class _Runs(NamedTuple):
+class _LineRuns(NamedTuple):
     """The runs in some lines. The first two may belong to a sequence that began earlier."""
 
     file: int
@@ -80,7 +80,7 @@ class CtfScanner:
         scans = scan_blocks(partial(self._scan_block, modes), self.files, len(self.files), BLOCK_BYTES)
         return self._joined([part for parts in scans for part in parts], np.array(modes))
 
-    def _scan_block(self, modes: list[int], block: TextBlock) -> list[_Runs]:
+    def _scan_block(self, modes: list[int], block: TextBlock) -> list[_LineRuns]:
         return list(self._runs(block, modes[block.file]))
 
     def _mode(self, file: int) -> int:
@@ -101,7 +101,7 @@ class CtfScanner:
         found = "no line has a field" if len(head) else "the file is empty"
         raise FormatError(f"expected CTF, with lines such as '|x 1 2 |y 0:1', but {found}.", file=name)
 
-    def _runs(self, block: TextBlock, mode: int) -> Iterator[_Runs]:
+    def _runs(self, block: TextBlock, mode: int) -> Iterator[_LineRuns]:
         from stoker.formats.ctf._kernels import line_end, scan
 
         file, (start, stop) = block.file, block.aligned(self.files, _LINE_END)
@@ -126,7 +126,7 @@ class CtfScanner:
                 continue
             runs, at = runs[:found], after
             ids = Strings(text, runs["id_start"].copy(), runs["id_end"].copy())
-            yield _Runs(
+            yield _LineRuns(
                 file,
                 all_lines,
                 runs["start"] + shift,
@@ -145,7 +145,7 @@ class CtfScanner:
                 file=self.files.paths[file],
             )
 
-    def _joined(self, parts: list[_Runs], modes: Ints) -> ScannedSequences:
+    def _joined(self, parts: list[_LineRuns], modes: Ints) -> ScannedSequences:
         """Join the runs of all parts into sequences."""
         firsts = offsets_of(np.array([len(part.starts) for part in parts]))
         continuing, first_lines, ids, surveys = (
