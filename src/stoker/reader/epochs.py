@@ -58,9 +58,10 @@ class Epochs:
     def __reduce__(self) -> tuple[Any, ...]:
         return Epochs, (self.source, self.options)
 
-    @functools.cached_property
-    def remote(self) -> bool:
-        """Whether reading waits for a network."""
+    def waits_for_network(self, position: Position) -> bool:
+        """Tell whether the threads that fill batches do, because nothing is fetched ahead for them."""
+        if (position.order or self.order).name == "blocks":
+            return False
         files = traits_of(self.source).files
         return any(urls.is_url(each) if isinstance(each, str) else each.is_remote for each in files)
 

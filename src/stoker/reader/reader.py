@@ -234,7 +234,8 @@ class Reader:
         return Loader(self, runner, sized=sized)
 
     def _on_threads(self, tasks: Tasks, filler: Filler, key: int) -> Generator[list[Step], None, None]:
-        threads = max(default_threads(), REMOTE_THREADS if self._epochs.remote else 0)
+        waits = self._epochs.waits_for_network(self._progress.position)
+        threads = max(default_threads(), REMOTE_THREADS if waits else 0)
         return prefetch(tasks(filler), threads if self._threads is None else self._threads)
 
     def _refuse_data_loader(self) -> None:

@@ -1,12 +1,13 @@
 """One rank's steps over one table, as tasks. The table is a whole epoch, or one buffer of a sequential source."""
 
+import itertools
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
 
-from stoker.core.arrays import runs
+from stoker.core.arrays import Ints, runs
 from stoker.plan.layout import Fetch, Schedule
 from stoker.reader.fetching import Fetcher, Kept
 from stoker.reader.fill import Filler, Step
@@ -46,7 +47,7 @@ class RankPlan:
         step, fetcher = self.first, fetcher or self.fetcher(filler)
         if step >= self.schedule.steps:
             yield partial(self._run, filler, [], None, step, step)
-        windows = self.schedule.windows
+        windows = self._numbers
         for end in [self.schedule.steps] if windows is None else runs(windows).tolist():
             window = self._window(step) if step < end else None
             while step < end:
@@ -66,20 +67,24 @@ class RankPlan:
         return filled
 
     @cached_property
+    def _numbers(self) -> Ints | None:
+        """The window of each step."""
+        windows, in_one = self.schedule.windows, self.schedule.all_at_once is not None
+        return np.zeros(self.schedule.steps, np.int64) if windows is None and in_one else windows
+
+    @cached_property
     def _spans(self) -> dict[int, range]:
         """From the first to the last step of each window."""
-        assert self.schedule.windows is not None
+        assert self._numbers is not None
         spans: dict[int, range] = {}
-        bounds = runs(self.schedule.windows)
-        for number, start, stop in np.stack(
-            [self.schedule.windows[bounds[:-1]], bounds[:-1], bounds[1:]], 1
-        ).tolist():
+        for start, stop in itertools.pairwise(runs(self._numbers).tolist()):
+            number = int(self._numbers[start])
             spans[number] = range(spans[number].start if number in spans else start, stop)
         return spans
 
     def _window(self, step: int) -> Window | None:
         """Return what holds a step's records, if any are cut, and forget the windows that are not in use then."""
-        planned, windows = self.planned, self.schedule.windows
+        planned, windows = self.planned, self._numbers
         if windows is None or not (
             planned.packer.cuts_records or (planned.table.cut and planned.order.name != "runs")
         ):
