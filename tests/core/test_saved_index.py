@@ -146,6 +146,15 @@ def test_kept_records_are_checked_without_another_request(copy, web):  # noqa: F
     assert len(web.requests) == 1
 
 
+def test_an_outage_is_not_taken_for_a_missing_index(copy, web):  # noqa: F811
+    web.mishaps = [None, None, *[503] * 99]
+    with pytest.raises(StokerError, match=r"\.index: 7 attempts failed"):
+        opened(f"{web.url}/copy")
+    web.mishaps = [None, None, 400]
+    opened(f"{web.url}/copy")
+    assert len(built) == 1
+
+
 def test_a_list_is_compared_whole(tmp_path, copy, monkeypatch):
     def listed():
         names = open_lists(["list"])

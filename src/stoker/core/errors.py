@@ -5,6 +5,10 @@ class StokerError(RuntimeError):
     """Something is wrong with the data: a refused checkpoint, unequal lengths, a failed pipe."""
 
 
+class OutageError(StokerError):
+    """A server has failed for longer than we wait. That says nothing about the file that was asked for."""
+
+
 class FormatError(StokerError):
     """A file or record cannot be read.
 

@@ -9,7 +9,7 @@ import re
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -136,9 +136,11 @@ def map_on_threads(
             pool.shutdown(wait=not threading.current_thread().name.startswith(name), cancel_futures=True)
 
 
-def is_abandoned() -> bool:
-    """Tell whether this is a thread of `map_on_threads` whose result nobody wants. Long waits must ask."""
-    return hasattr(_worker, "closed") and bool(_worker.closed.is_set())
+def wait_for(event: threading.Event) -> None:
+    """Wait for what may take minutes. On a thread of a `map_on_threads` that is closed, raise `CancelledError`."""
+    while not event.wait(0.2):
+        if hasattr(_worker, "closed") and _worker.closed.is_set():
+            raise CancelledError
 
 
 def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

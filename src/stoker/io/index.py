@@ -13,7 +13,7 @@ import numpy as np
 
 from stoker.core import urls
 from stoker.core.arrays import Array
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import FormatError, OutageError, StokerError
 from stoker.core.strings import Strings
 from stoker.io import index_cache
 from stoker.io import saved_index as saved
@@ -104,6 +104,8 @@ def _load_saved(options: object, inputs: Files, portable: Portable) -> Index | N
         return None
     try:
         file = Files.open([place])
+    except OutageError:
+        raise
     except StokerError:  # Some servers have odd answers for a missing file.
         return None
     try:

@@ -78,7 +78,7 @@ def line_blocks(
             block = b"\n"
         if end := block.rfind(b"\n") + 1:
             lines, rest, rest_bytes = b"".join([*rest, memoryview(block)[:end]]), [], 0
-            if MARK[:1] in lines:
+            if MARK[0] in lines:  # One byte is found much faster than three.
                 lines = lines.removeprefix(MARK).replace(b"\n" + MARK, b"\n")
             yield number, lines
             number += lines.count(b"\n")

@@ -51,7 +51,7 @@ class _Target(NamedTuple):
             yield _Target(self.file, self.start + max(at, 0), self.out[max(at, 0) : at + size])
 
 
-class _Runs(NamedTuple):
+class _Fetched(NamedTuple):
     """Bytes in memory: run `i` lies from `starts[i]` to `ends[i]` on a line through all files, and at `at[i]`."""
 
     starts: Ints
@@ -96,7 +96,7 @@ class Remote:
         self._line = offsets_of(np.maximum(stamps[:, 0], 0) + _GAP_BYTES + 1)  # No run spans two files.
         self._opened = time.time_ns()
         self._ahead: dict[int, Spans] = {}  # For each process: a fork cannot use its parent's locks.
-        self._kept: dict[object, _Runs] = {}
+        self._kept: dict[object, _Fetched] = {}
         folder = os.environ.get("STOKER_REMOTE_CACHE")
         max_bytes = int(setting("STOKER_REMOTE_CACHE_BYTES", _CACHE_BYTES))
         self._cache = DiskCache(Path(folder).expanduser().absolute(), max_bytes) if folder else None
@@ -144,14 +144,14 @@ class Remote:
             fetched = self._fetch_runs(run_starts[counts > 1], run_ends[counts > 1], direct)
             fetched.serve(starts[together], sizes[together], out, at[together])
 
-    def _fetch_runs(self, starts: Ints, ends: Ints, others: list[_Target]) -> _Runs:
+    def _fetch_runs(self, starts: Ints, ends: Ints, others: list[_Target]) -> _Fetched:
         """Return these runs. `others` are fetched along with them."""
         at, files = offsets_of(ends - starts), np.searchsorted(self._line, starts, "right") - 1
         data = memory.empty((int(at[-1]),))
         places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
         targets = [_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)]
         self._fetch(others + targets, partial(memory.populate, data))  # Else the event loop takes the faults.
-        return _Runs(starts, ends, at, data)
+        return _Fetched(starts, ends, at, data)
 
     def read_on(self, file: int, offset: int, out: Bytes) -> None:
         """Fill `out`, and read further ahead the longer a scan goes on."""

@@ -7,9 +7,9 @@ import math
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from concurrent.futures import CancelledError, wait
 from contextlib import suppress
 from functools import partial
 from pkgutil import resolve_name
@@ -17,19 +17,19 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from stoker.core import urls
-from stoker.core.errors import ChangedFileError, FormatError, StokerError
+from stoker.core.errors import ChangedFileError, FormatError, OutageError, StokerError
 from stoker.core.extras import needs_extra
-from stoker.core.threads import is_abandoned
+from stoker.core.threads import wait_for
 from stoker.io.remote_stores import (
     FORBIDDEN,
     MISSING,
     MOST_REQUESTS,
+    Backend,
     BusyError,
     ChangedError,
     RefusedError,
     Sink,
     Stamp,
-    Store,
 )
 
 with needs_extra("remote"):
@@ -42,7 +42,7 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0
 _QUICK_RETRIES = 6  # For a server that has not yet answered, whose name may be misspelt.
 _LOG_SECONDS = 60  # Between two lines about one server.
-_GENERIC = "stoker.io.remote_stores:Generic"
+_GENERIC = "stoker.io.remote_stores:FsspecBackend"
 _STORES = {
     "https?://": "stoker.io.remote_stores:Web",
     "s3a?://": "stoker.io.remote_s3:S3",
@@ -68,7 +68,7 @@ class _Process:
     def __init__(self) -> None:
         self.pid, self.loop = os.getpid(), fsspec.asyn.get_loop()
         self.slots = asyncio.Semaphore(MOST_REQUESTS)
-        self.stores: dict[Hashable, Store] = {}
+        self.stores: dict[Hashable, Backend] = {}
         self.locks: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
         self.quiet_until: dict[str, float] = {}  # By origin, as its server has asked.
         self.logged_at: dict[str, float] = {}
@@ -110,11 +110,11 @@ def run_all(
 
     if jobs:
         future = asyncio.run_coroutine_threadsafe(run(), _process().loop)
+        done = threading.Event()
+        future.add_done_callback(lambda _: done.set())
         try:
             meanwhile()
-            while not wait([future], 0.2).done:
-                if is_abandoned():
-                    raise CancelledError
+            wait_for(done)
             future.result()
         finally:
             future.cancel()  # After a keyboard interrupt too.
@@ -150,7 +150,7 @@ class Client:
         names = next((names for names in _ALIASES if protocol in names), (protocol,))
         return {key: value for name in names for key, value in self._options.get(name, {}).items()}
 
-    def _store(self, url: str) -> Store:
+    def _store(self, url: str) -> Backend:
         stores, protocol = _process().stores, urls.protocol(url)
         kind = next(
             (kind for start, kind in _STORES.items() if re.match(start, url, re.IGNORECASE)), _GENERIC
@@ -179,7 +179,7 @@ class Client:
         except (FileNotFoundError, PermissionError) as error:
             return Stamp(-1, FORBIDDEN if isinstance(error, PermissionError) else MISSING)
 
-    def _ask(self, url: str, request: Callable[[Store], Awaitable[T]], missing: T) -> T:
+    def _ask(self, url: str, request: Callable[[Backend], Awaitable[T]], missing: T) -> T:
         try:
             return run_all([partial(self._attempt, url, request)])[0]
         except FileNotFoundError:
@@ -201,7 +201,7 @@ class Client:
         return self._ask(url, lambda store: store.list_folder(url, None if recursive else 1), list[str]())
 
     def put(self, url: str, data: bytes) -> None:
-        """Store an object, which appears whole."""
+        """Backend an object, which appears whole."""
         if urls.protocol(url) not in urls.WEB:
             with suppress(FileNotFoundError, PermissionError):
                 run_all([partial(self._attempt, url, lambda store: store.call("pipe_file", url, value=data))])
@@ -216,7 +216,7 @@ class Client:
             sink(block)
             start += len(block)
 
-        async def request(store: Store) -> None:
+        async def request(store: Backend) -> None:
             before = start
             try:
                 await store.get(url, stamp, start, stop, advance)
@@ -236,7 +236,7 @@ class Client:
             raise StokerError(f"cannot read {urls.redact(url)}: {_NOT_ALLOWED}") from None
 
     async def _attempt(
-        self, url: str, request: Callable[[Store], Awaitable[T]], *, answered: bool = False
+        self, url: str, request: Callable[[Backend], Awaitable[T]], *, answered: bool = False
     ) -> T:
         """Return the result of the request. A failing network is no `FormatError`: it skips no records."""
         process, origin, began, failures = _process(), urls.origin(url), math.inf, 0
@@ -252,7 +252,7 @@ class Client:
             except (ChangedError, FileNotFoundError, PermissionError, ImportError):
                 raise
             except (RefusedError, TypeError, NotImplementedError) as error:
-                problem = f"{error}."
+                kind, problem = StokerError, f"{error}."
                 break
             except Exception as error:
                 problem = urls.redact(str(error) or type(error).__name__)
@@ -262,6 +262,7 @@ class Client:
             began = min(began, now)
             most = self._retries if self._retries is not None else math.inf if answered else _QUICK_RETRIES
             if failures > most or now + asked - began > self._patience:
+                kind = OutageError
                 problem = f"{failures} attempts failed, the last with: {problem}. Check the network."
                 break
             pause = max(
@@ -273,7 +274,7 @@ class Client:
                 log.warning("%s: %s. Retrying in %.1f s.", urls.redact(url), problem, pause)
             await asyncio.sleep(pause)
         # Raised outside the handlers, since the library's own error may hold credentials.
-        raise StokerError(f"cannot read {urls.redact(url)}: {urls.redact(problem)}")
+        raise kind(f"cannot read {urls.redact(url)}: {urls.redact(problem)}")
 
 
 def _jitter(low: float, high: float) -> float:

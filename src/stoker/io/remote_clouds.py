@@ -17,7 +17,7 @@ from stoker.core.extras import needs_extra
 from stoker.io.remote_stores import (
     UNKNOWN_TIME,
     ChangedError,
-    Generic,
+    FsspecBackend,
     RefusedError,
     Sink,
     Stamp,
@@ -26,7 +26,7 @@ from stoker.io.remote_stores import (
 )
 
 
-class WebService(Generic):
+class WebService(FsspecBackend):
     """A store whose files have web addresses."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:

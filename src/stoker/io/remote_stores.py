@@ -92,7 +92,7 @@ def version_of(tag: object) -> int:
     return int.from_bytes(hashlib.sha256(str(tag).encode(errors="replace")).digest()[:7])
 
 
-class Store(ABC):
+class Backend(ABC):
     """Its methods raise `FileNotFoundError`, `PermissionError`, the errors above, or one worth a retry."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
@@ -155,7 +155,7 @@ def _as_given(url: str) -> yarl.URL:
     return yarl.URL(str(yarl.URL(f"{urls.protocol(url)}://{host}")).rstrip("/") + rest, encoded=True)
 
 
-class Web(Store):
+class Web(Backend):
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
         async def client(**given: Any) -> aiohttp.ClientSession:
             defaults = {
@@ -268,7 +268,7 @@ class Web(Store):
                 break
 
 
-class Generic(Store):
+class FsspecBackend(Backend):
     """Any protocol, through fsspec's blocking calls on threads. A file is stamped again after each read."""
 
     def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:

@@ -165,7 +165,8 @@ def _content(saved: Files, corpus_bytes: int) -> Iterator[bytes]:
 def _extents(arrays: dict[str, Array], files: Files) -> tuple[Ints, Hashes]:
     cuts = checked_array(arrays, "cuts", np.int64, (None,), 0, files.line[-1])
     sizes = np.diff(cuts)
-    if not (np.isin(files.line, cuts).all() and ((sizes > 0) & (sizes <= MOST_EXTENT_BYTES)).all()):
+    in_order = ((sizes > 0) & (sizes <= MOST_EXTENT_BYTES)).all()
+    if not (in_order and np.array_equal(cuts[np.searchsorted(cuts, files.line)], files.line)):
         raise ValueError("its extents do not cover the files")
     return cuts, checked_array(arrays, "checksums", np.uint64, (len(sizes),))
 
