@@ -294,3 +294,15 @@ def test_a_failing_network_loses_no_egs(table, monkeypatch):
         with pytest.raises(st.StokerError, match="attempts failed"):
             st.read_egs(table)
     assert len(st.read_egs(table)) == len(examples)
+
+
+@pytest.mark.parametrize("table", ["ark,p:mock://chain", "scp,p:net.scp"])
+def test_a_failing_network_is_not_forgiven_by_a_command(table, monkeypatch):
+    def failing(*_):
+        raise st.StokerError("7 attempts failed")
+
+    Path("net.scp").write_text("key mock://chain:5\n")
+    monkeypatch.setattr("stoker.io.files.open_lists", lambda _: Files.open(["chain"]))
+    monkeypatch.setattr(Files, "read_range", failing)
+    with pytest.raises(st.StokerError, match="attempts failed"):
+        egs.copy(table, "ark:out")

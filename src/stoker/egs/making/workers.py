@@ -37,14 +37,15 @@ def made_in_order(
     Close the generator before any pipe that is being written: forked workers hold it open.
     """
     tasks = iter(tasks)
-    for context, task in itertools.islice(tasks, _FEW_TASKS if processes > 1 else None):
-        yield context, recipe(task)
-    if (first := next(tasks, None)) is None:
+    first = list(itertools.islice(tasks, _FEW_TASKS + 1 if processes > 1 else 0))
+    tasks = itertools.chain(first, tasks)
+    if len(first) <= _FEW_TASKS:
+        yield from ((context, recipe(task)) for context, task in tasks)
         return
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 
     def sent() -> Iterable[Sequence[Given]]:
-        for context, task in itertools.chain([first], tasks):
+        for context, task in tasks:
             contexts.append(context)
             yield task
 

@@ -6,10 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor
-from stoker.formats.kaldi.specifiers import (
-    Place,
-    parse_rxfilename,
-)
+from stoker.formats.kaldi.specifiers import Place, parse_rxfilename
 from stoker.io import sequential
 from stoker.io.files import Files, expand
 

@@ -98,6 +98,11 @@ def read_object(cursor: Cursor, parse: Callable[[Cursor], T], key: bytes) -> T:
         raise cursor.locate(error, key) from None
 
 
+def is_damage(error: Exception, name: str) -> bool:
+    """Tell a fault of an input, or its failed command, from one of the network, which no flag may forgive."""
+    return isinstance(error, FormatError | ValueError) or name.endswith("|")
+
+
 class _RefusedError(Exception):
     """A command may not run, which no flag forgives."""
 
@@ -162,7 +167,7 @@ class TableReader(Generic[T]):
                 opened, self.cursor = True, cursor
                 yield from walk_archive(cursor, self.parse)
         except StokerError as error:
-            if not opened:
+            if not (opened and is_damage(error, self.specifier.name)):
                 raise
             self._forgive(error, "damaged, with all that followed in the archive")
 
@@ -193,6 +198,8 @@ class TableReader(Generic[T]):
                 command_refusal(name), file=self.name, line=line, key=decode_name(key)
             ) from None
         except (StokerError, ValueError) as error:
+            if not is_damage(error, decode_name(entry)):
+                raise
             named = None if getattr(error, "key", None) else key.decode(errors="replace")
             self._forgive(FormatError(str(error), file=self.name, line=line, key=named), "unreadable")
             return None

@@ -26,9 +26,10 @@ from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.relabel import language_of
 from stoker.formats.kaldi.egs.shapes import Shapes
 from stoker.formats.kaldi.egs.unmerging import unmerged
-from stoker.formats.kaldi.inputs import cursor_in, is_command, is_sequential, spooled, stamped
+from stoker.formats.kaldi.inputs import cursor_in, is_sequential, spooled, stamped
 from stoker.formats.kaldi.reading import (
     TableReader,
+    is_damage,
     read_float,
     read_object,
     read_token,
@@ -128,11 +129,6 @@ class Scan:
             log.warning("%s (going on, as the flag 'p' asks)", error)
 
 
-def _is_damage(error: StokerError, name: str) -> bool:
-    """Tell a fault of the input, or its failed command, from one of the network, which must lose no egs."""
-    return isinstance(error, FormatError) or is_command(name)
-
-
 def walk(
     files: Files, file: int, parser: EgParser, forgive: Callable[[StokerError], None] | None
 ) -> Iterator[tuple[bytes, Eg, Cursor]]:
@@ -142,7 +138,7 @@ def walk(
             for key, eg in walk_archive(cursor, parser):
                 yield key, eg, cursor
     except StokerError as error:
-        if forgive is None or not _is_damage(error, files.paths[file]):
+        if forgive is None or not is_damage(error, files.paths[file]):
             raise
         forgive(error)
 
@@ -206,7 +202,7 @@ def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[in
                         eg = read_object(cursor, scan.parser, key)
                         cursor.fill(1 << 20)  # A command's status counts once its output has ended.
             except StokerError as error:
-                if not _is_damage(error, files.paths[file]):
+                if not is_damage(error, files.paths[file]):
                     raise
                 scan.faults[entry] = error if isinstance(error, FormatError) else FormatError(str(error))
                 continue
