@@ -13,6 +13,7 @@ from stoker.io.index import saving_indexes
 from stoker.io.index_file import laid_out, parse
 from tests.cntk.making import STATES, drain, write, write_speech
 from tests.images.making import encoded, picture, write_map
+from tests.shards.conftest import only_loopback, web  # noqa: F401
 
 TEXT = "".join(
     f"{i // 3} |x {i} 1 |y {i % 5}:1 |z 1:{i}" + " |w 2:1" * (i % 3 == 0) + "\n" for i in range(30)
@@ -60,6 +61,11 @@ def corpus(tmp_path):
     for name in ("a.ctf", "a.cbf"):
         shutil.copy(tmp_path / name, folder)
     return folder
+
+
+class Address(str):
+    def __truediv__(self, name):
+        return f"{self}/{name}"
 
 
 def records(source):
@@ -111,6 +117,18 @@ def test_indexes_of_version_1_are_still_used(corpus, name, monkeypatch, caplog):
     expected = records(native(corpus))
     monkeypatch.setattr(f"stoker.formats.{scan}", None)
     assert records(native(Path(__file__).with_name("saved-v1"))) == expected and not caplog.records
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_remote_copy_is_read_by_blocks(corpus, name, monkeypatch, web):  # noqa: F811
+    native, _, scan = FORMATS[name]
+    expected, url = native(corpus), Address(f"{web.url}/{saved_copy(corpus, native).name}")
+    monkeypatch.setattr(f"stoker.formats.{scan}", None)
+    reader = st.Reader(native(url), st.Sequences(1))
+    web.requests.clear()
+    assert sorted(key for batch in reader for key in batch.ids) == sorted(expected.ids)
+    assert len(web.requests) <= 2 and records(native(url)) == records(expected)
 
 
 def test_bad_utterances_are_saved_too(corpus, caplog):
