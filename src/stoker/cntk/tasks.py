@@ -12,6 +12,7 @@ from stoker.cntk.minibatch import Minibatch, StreamForm
 from stoker.cntk.timeline import ShuffleWindow, TimelinePosition, by_window
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
+from stoker.core.threads import wait_for
 from stoker.plan.layout import Layout
 from stoker.reader.fill import Filler, Step
 from stoker.reader.windows import Window
@@ -103,7 +104,7 @@ def _layout(
         if found is not None:
             frames[which] = found
         if window.fetched:
-            window.fetched.arrived.wait()
+            wait_for(window.fetched.arrived)
         if near := reads[window]:
             near.prepare(records[which])
         tables.append((near.table if near else window.table, which))
