@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -64,15 +64,17 @@ class Cutter:
         self.totals: Counter[str] = Counter()
         self.widths: Counter[int] = Counter()
 
-    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[EgBlock]:
+    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[Callable[[], EgBlock]]:
+        """Yield what makes each block, on any thread."""
         batch = _Batch(self, utterances)
         cuts, frames = batch.cuts, sum(utterance.frames for utterance in utterances)
         overlaps = (cuts.starts + cuts.widths)[:-1] - cuts.starts[1:]
         overlap = int(overlaps[np.diff(cuts.utterances) == 0].clip(0).sum())
         self.totals.update(utterances=len(utterances), frames=frames, overlap=overlap)
-        self.widths.update(cuts.widths.tolist())
+        widths, counts = np.unique(cuts.widths, return_counts=True)
+        self.widths.update(dict(zip(widths.tolist(), counts.tolist(), strict=True)))
         for first in range(0, len(batch.cuts), step := min(batch.egs_per_block(), most_egs)):
-            yield batch.block(np.arange(first, min(first + step, len(batch.cuts))))
+            yield partial(batch.block, np.arange(first, min(first + step, len(batch.cuts))))
 
     def log_totals(self) -> None:
         """Log what was cut in the words of Kaldi's programs, for its scripts read them."""

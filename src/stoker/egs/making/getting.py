@@ -1,9 +1,11 @@
 """`nnet3-get-egs`, `nnet3-chain-get-egs` and `nnet3-chain-e2e-get-egs`."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 
+from stoker.core.threads import map_on_threads
 from stoker.egs.making.blocks import write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
 from stoker.egs.making.normalizing import Finisher
@@ -90,10 +92,13 @@ def get(
         else:
             utterances = Utterances(run, inputs)
         most = GRAPHS_PER_TASK if graph or model else 1 << 16
-        blocks = (block for batch in utterances.batches() for block in cutter.blocks(batch, most))
+        tasks = (task for batch in utterances.batches() for task in cutter.blocks(batch, most))
         if graph or model:
             finisher = Finisher(graph, normalization_fst_scale, model, srand)
-            blocks = run.enter_context(closing(finisher.finished(blocks, processes, run.summary)))
+            blocks = finisher.finished(map(operator.call, tasks), processes, run.summary)
+        else:
+            blocks = map_on_threads(operator.call, tasks, 1, ahead=2, name="stoker-cutter")
+        run.enter_context(closing(blocks))
         run.summary.written = write_blocks(blocks, run.writers[0])
     cutter.log_totals()
     return run.summary.finish()

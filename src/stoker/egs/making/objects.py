@@ -20,8 +20,8 @@ from stoker.formats.kaldi.egs.parse import (
 )
 from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.specifiers import Range
-from stoker.formats.kaldi.tables import codes
-from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, read_objects
+from stoker.formats.kaldi.tables import codes as c
+from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, walk
 
 log = logging.getLogger("stoker")
 
@@ -65,30 +65,39 @@ class SupervisionAt:
 
 
 class PosteriorAt:
-    """Reads posteriors, whose size shows only at their end."""
+    """Reads posteriors, whose size shows only at their end. All that are at hand are measured at once."""
 
     def __init__(self) -> None:
+        self._window, self._found = b"", dict[int, list[int]]()  # By start: the end, frames and classes.
         self._size = 1 << 10
 
     def __call__(self, cursor: Cursor) -> Posterior:
+        if cursor.data is not self._window or cursor.at not in self._found:
+            self._measure(cursor)
+        end, frames, classes = self._found[start := cursor.at]
+        cursor.at = end
+        return Posterior(cursor.data[start:end], frames, classes)
+
+    def _measure(self, cursor: Cursor) -> None:
         while True:
-            whole = cursor.fill(self._size)
-            data = np.frombuffer(bytearray(cursor.data[cursor.at : cursor.at + self._size]), np.uint8)
-            bounds = np.array([0, len(data), UNKNOWN_SIZE if whole else len(data)])
-            [found] = read_objects(data, bounds[:2], bounds[2:], codes.POSTERIOR).tolist()
-            if found[codes.STATUS] != codes.MORE or self._size > MOST_BYTES:
+            more = cursor.fill(self._size)
+            data = np.frombuffer(bytearray(memoryview(cursor.data)[cursor.at :]), np.uint8)
+            found = walk(data, UNKNOWN_SIZE if more else len(data), c.POSTERIOR, 256, keyed=False)
+            status, end = found[0, [c.STATUS, c.END]].tolist()
+            if status != c.MORE or self._size > MOST_BYTES:
                 break
-            self._size *= 4
-        status, end = found[codes.STATUS], found[codes.END]
-        if status == codes.CUT or not len(data):
+            self._size = 4 * len(data)
+        if status == c.CUT or not len(data):
             raise FormatError(f"the data ends inside a posterior. {CUT_SHORT}")
-        if status != codes.GOOD:
+        if status != c.GOOD:
             near = shown(data[end : end + 24].tobytes())
             raise FormatError(
                 f"expected a posterior, but found {near}; turn alignments into them with ali-to-post"
             )
-        self._size = max(self._size * 63 // 64, 2 * end + 64)
-        return Posterior(cursor.take(end, "a posterior"), found[codes.ROWS], found[codes.COLUMNS])
+        good = found[found[:, c.STATUS] == c.GOOD][:, [c.BODY, c.END, c.ROWS, c.COLUMNS]]
+        good[:, :2] += cursor.at
+        self._window, self._found = cursor.data, {start: rest for start, *rest in good.tolist()}
+        self._size = 2 * end + 64
 
 
 def matrix_at(cursor: Cursor) -> Matrix:
