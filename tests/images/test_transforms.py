@@ -362,3 +362,13 @@ def test_colour_files_follow_the_order_that_the_source_was_read_with(tmp_path, c
     sources = (st.read_images(listing, color=color).transform(image=Scale(6, 4)) for color in ("rgb", "bgr"))
     rgb, bgr = ((s.cache() if cached else s).transform(image=steps)[0]["image"] for s in sources)
     assert np.array_equal(rgb, bgr[:, :, ::-1])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("channels", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [(1, 1), (5, 1), (4, 6)])
+def test_a_batch_of_scaled_images_is_each_resized_alone(dtype, channels, size):
+    images = [picture(i, 6 + i % 3, 4, channels).astype(dtype) for i in range(7)]
+    found = epoch(st.from_arrays(image=images).transform(image=[Scale(*size), Flip(1)]), 7)
+    for image, scaled in zip(images, found, strict=True):
+        assert np.array_equal(scaled, cv2.resize(image, size).reshape(*size[::-1], channels)[:, ::-1])

@@ -118,16 +118,16 @@ def _runs(
         if (found := (picture.height, picture.width, picture.channels)) != shape:
             raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
         source = picture.decoded()
-        large, stride = source.nbytes >= _GROUP_BYTES, source.shape[1] * shape[2]
-        if sources and (large or picture.affine is not affine or source.dtype != sources[0].dtype):
-            yield affine, sources, places
-            sources, places, size = [], [], 0
-        places += (size + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
-        sources.append(source)
-        affine, size = picture.affine, size + source.size
-        if size * source.itemsize >= _GROUP_BYTES:
-            yield affine, sources, places
-            sources, places, size = [], [], 0
+        again = bool(sources) and source is sources[-1] and picture.affine is affine
+        if sources and not again:
+            large = max(size * source.itemsize, source.nbytes) >= _GROUP_BYTES
+            if large or picture.affine is not affine or source.dtype != sources[0].dtype:
+                yield affine, sources, places
+                sources, places, size = [], [], 0
+        if not again:
+            sources.append(source)
+            affine, start, size, stride = picture.affine, size, size + source.size, source.shape[1] * shape[2]
+        places += (start + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
     if sources:
         yield affine, sources, places
 
