@@ -2,6 +2,7 @@ import colorsys
 import itertools
 import pickle
 
+import cv2
 import numpy as np
 import pytest
 from hypothesis import given
