@@ -17,6 +17,7 @@ from stoker.core.strings import Strings
 from stoker.plan import block_plan, blocks
 from stoker.plan.packers import Packer
 from stoker.reader import fill, ordering
+from stoker.reader.checkpoint import digest
 from stoker.source.base import Indexed
 from stoker.source.column import DenseColumn
 from stoker.source.places import Need, Places
@@ -194,6 +195,35 @@ def test_without_shuffling_the_ranks_take_one_part_after_another():
     assert [key for batches in ranks for ids in batches for key in ids] == bucket.ids
 
 
+@pytest.mark.parametrize("remainder", ["split", "drop"])
+@pytest.mark.parametrize("packer", EVERY_PACKER, ids=repr)
+def test_corpora_that_may_not_share_a_batch_go_by_blocks_too(packer, remainder):
+    a, b = Bucket(16), Bucket(8, prefix="v")
+    ranks = epoch_of(
+        st.mix({"a": a.source, "b": b.source}, batches="separate"), packer, 3, remainder=remainder
+    )
+    batches = [set(ids) - {""} for ids in itertools.chain(*ranks)]
+    assert all(len({key[0] for key in ids}) == 1 for ids in batches)
+    assert len(set().union(*batches)) >= 2400 - 100 * (remainder == "drop")
+    assert 2400 / (a.requests + b.requests) >= 15
+
+
+def rest_after_a_change_of_world_size(packer):
+    source = Bucket(32, 200).source
+    saver = st.Reader(source, packer, rank=0, world_size=2, threads=0)
+    state = [saver.state_dict() for _ in itertools.islice(saver, 70)][-1]
+    reader = st.Reader(source, packer, rank=1, world_size=2 if packer.cuts_records and not packer.full else 3)
+    reader.load_state_dict(state)
+    return state["plan"]["layout"], digest(*(" ".join(batch.ids) + "\n" for batch in reader))
+
+
+def test_the_order_is_the_one_that_stored_checkpoints_expect():
+    """If this fails, the order has changed, and needs a new checkpoint version."""
+    assert (
+        digest(*itertools.chain(*map(rest_after_a_change_of_world_size, EVERY_PACKER))) == "d8a708d6dabc0991"
+    )
+
+
 @pytest.fixture(scope="class")
 def as_if_huge():
     with pytest.MonkeyPatch.context() as patch:
@@ -220,6 +250,12 @@ class TestHugeCorpora:
             assert promised == set(map(len, epochs)) and len(promised) == 1
             assert seen(itertools.chain(*epochs)) == everything(lengths)
             assert all(batch["x"].lengths.any() for batch in itertools.chain(*epochs))
+
+    @pytest.mark.parametrize("packer", [st.Sequences(max_frames=60), st.Packed(max_frames=60)], ids=repr)
+    def test_without_shuffling_the_order_stays_whatever_the_lengths(self, as_if_huge, packer):
+        source = corpus([10] * 400 + [1, 25, 2, 31] * 50)
+        ranks = epoch_of(source, packer, 2, shuffle=False)
+        assert [key for batches in ranks for ids in batches for key in ids] == list(source.ids)
 
     @pytest.mark.parametrize("packer", EVERY_PACKER, ids=repr)
     def test_seeking_plans_little_more_than_the_share(self, as_if_huge, packer: Packer, monkeypatch):

@@ -21,6 +21,7 @@ from stoker.plan.order import Records, interleaved
 from stoker.plan.packers import Buckets, Frames, Packer, Truncated
 from stoker.plan.shares import Piece, Regrouped, Shares
 
+# A checkpoint within an epoch relies on these: a change needs a new checkpoint version.
 _MOST_COUNTED = 1 << 18  # With so few records, it is quick to plan every share just to count its steps.
 _SAMPLED_WINDOWS, _SAMPLED_RECORDS = 16, 1 << 18  # At most, to learn what a window adds to the steps.
 _SPARE_STEPS, _SPARE_SHARE = 0.25, 0.005  # For each window, and of all: room for chance.
@@ -100,6 +101,8 @@ class BlockPlan(Regrouped):
         certain = int(cost + groups * slack)
         if packer.full or packer.cuts_records:  # Windows add nothing.
             return certain
+        if not (records.shuffle or isinstance(packer, Buckets)):  # Planning tightly would change the order.
+            return None
 
         total = world_size * windows
         sampled = min(max(total * _SAMPLED_RECORDS // len(records), 1), _SAMPLED_WINDOWS, total)

@@ -26,9 +26,12 @@ from stoker.source.table import Table
 
 # The Python work of a task is fixed and holds the GIL, so batches are filled several at a time, up to these limits.
 _TASK_SECONDS = 0.06
-_TASK_BYTES = 48 << 20
-_CACHED_BYTES = 14 << 20  # Mere copying is quickest while its target stays in the processor's cache.
+_TASK_BYTES = 14 << 20  # Mere copying is quickest while its target stays in the processor's cache.
 _COPYING_BYTES_A_SECOND = 1.5e9
+_LARGE_TASK_BYTES, _LARGE_TASK_SHARE = (
+    48 << 20,
+    64,
+)  # Slower work may take more, once that repays fresh memory.
 _TASK_BATCHES = 256
 
 
@@ -60,6 +63,7 @@ class Filler:
     hand_over: Callable[[Batch], Batch] | None = None
     reseed: Callable[[np.uint64], None] | None = None  # In a worker process: seeds the global generators.
     span: int = field(default=1, init=False)
+    _filled_bytes: int = field(default=0, init=False)
 
     def fill(self, table: Table, layout: Layout, by: str | None) -> list[Step]:
         """Return a step for each batch, up to one with an error. Stream `by` was packed by its lengths."""
@@ -72,7 +76,9 @@ class Filler:
         if steps and steps[0].batch is not None and not self.reseed:  # Workers take single steps in turn.
             size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
             seconds = max(time.thread_time() - began, 1e-6) / len(steps)
-            room = _CACHED_BYTES if size / seconds > _COPYING_BYTES_A_SECOND else _TASK_BYTES
+            self._filled_bytes, room = self._filled_bytes + size * len(steps), _TASK_BYTES
+            if size / seconds < _COPYING_BYTES_A_SECOND:
+                room = max(room, min(self._filled_bytes // _LARGE_TASK_SHARE, _LARGE_TASK_BYTES))
             self.span = max(
                 int(min(_TASK_SECONDS / seconds, room / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1
             )

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from stoker.core.arrays import Ints, runs
+from stoker.core.threads import wait_for
 from stoker.plan.layout import Fetch, Schedule
 from stoker.reader.fetching import Fetcher, Kept
 from stoker.reader.fill import Filler, Step
@@ -99,7 +100,7 @@ class RankPlan:
     ) -> list[Step]:
         schedule, planned = self.schedule, self.planned
         for kept in fetched:
-            kept.arrived.wait()
+            wait_for(kept.arrived)
         steps = self._fill(filler, window, start, stop) if start < stop else []
         if start == self.first:
             dropped = {f"dropped {unit}": count for unit, count in schedule.dropped.items()}
