@@ -6,15 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as some
 
 import stoker as st
 from stoker.formats.parquet import columns, groups, indexing
+from stoker.formats.parquet._kernels import find_runs
 from stoker.io import unpacked
 from tests.parquet.making import assert_holds, batched, sound, write_speech
 
 LAYOUTS = {
     "snappy": {},
-    "version 2": {"compression": "snappy", "data_page_version": "2.0"},
+    "gzip": {"compression": "gzip", "data_page_version": "2.0"},
     "plain": {"compression": "none", "use_dictionary": False},
     "dictionary": {"compression": "none"},
     "pages": {"compression": "none", "use_dictionary": False, "write_batch_size": 2, "data_page_size": 1},
@@ -56,12 +59,36 @@ def test_a_row_group_is_unpacked_once_an_epoch_or_read_in_place(tmp_path, layout
     write_speech(tmp_path / "a.parquet", range(60), **LAYOUTS[layout])
     reader = st.Reader(st.read_parquet(tmp_path), st.Sequences(4))
     assert sum(len(batch.ids) for batch in reader) == 60
-    packed = LAYOUTS[layout].get("compression") != "none"
+    packed = layout == "gzip"
     assert unpackings == {("audio", group): 1 for group in range(12 * packed)}
 
 
+@pytest.mark.parametrize("compression", ["snappy", "lz4", "none"])
+@pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "write_batch_size": 3}])
+def test_values_that_hardly_compress_are_read_where_they_lie(web, unpackings, compression, options):
+    rng = np.random.default_rng(0)
+    blobs = [b"the same head" * 9 + rng.bytes(rng.integers(1, 200_000)) + bytes(99) for _ in range(30)]
+    blobs[7], blobs[20] = b"", b"x"
+    pq.write_table(pa.table({"x": blobs}), web.folder / "a.parquet", 12, compression=compression, **options)
+    truth = {f"a-{i}": {"x": blob} for i, blob in enumerate(blobs)}
+    for home in (web.folder, web.url):
+        assert_holds(batched(st.read_parquet(f"{home}/a.parquet")), truth)
+    assert not unpackings
+
+
+@given(some.lists(some.tuples(some.binary(max_size=40), some.binary(max_size=99), some.binary(max_size=9))))
+def test_runs_always_add_up_to_the_values(parts):
+    values, stored = (np.frombuffer(bytearray().join(p[i] + p[1] for p in parts), np.uint8) for i in (0, 2))
+    runs = np.empty((len(values) + 2, 2), np.int64)
+    starts, places = runs[: find_runs(values, stored, runs)].T
+    sizes = np.diff(starts, append=len(values))
+    assert (sizes > 0).all() and sizes.sum() == len(values)
+    for start, place, size in zip(starts, places, sizes, strict=True):
+        assert place < 0 or stored[place : place + size].tobytes() == values[start : start + size].tobytes()
+
+
 def test_reading_in_random_order_does_not_unpack_a_group_for_each_record(tmp_path, unpackings):
-    truth = write_speech(tmp_path / "a.parquet", range(200), row_group_size=20)
+    truth = write_speech(tmp_path / "a.parquet", range(200), row_group_size=20, compression="gzip")
     source = st.read_parquet(tmp_path)
     keys = np.random.default_rng(0).permutation(list(truth)).tolist()
     assert_holds([(key, source[key]) for key in keys], truth)
@@ -75,11 +102,11 @@ def test_a_column_larger_than_memory_allows(tmp_path, monkeypatch):
         (indexing, "_LARGEST_IN_MEMORY"),
     ):
         monkeypatch.setattr(module, name, 9000)
-    truth = write_speech(tmp_path / "a.parquet", range(20), row_group_size=20)
+    truth = write_speech(tmp_path / "a.parquet", range(20), row_group_size=20, compression="gzip")
     assert_holds(batched(st.read_parquet(tmp_path)), truth)
 
 
-@pytest.mark.parametrize("layout", ["snappy", "plain"])
+@pytest.mark.parametrize("layout", ["gzip", "plain"])
 def test_remote_files_and_only_the_columns_in_use(web, layout):
     truth = write_speech(web.folder / "a.parquet", range(150), row_group_size=50, **LAYOUTS[layout])
     assert st.read_parquet(f"{web.url}/a.parquet", ["text"])["u7"] == {"text": "é 7"}
@@ -150,7 +177,7 @@ def test_bad_audio_is_a_bad_record(tmp_path):
     assert_holds(batched(source, on_error="skip"), {f"a-{i}": {"audio": sound(i)[1]} for i in (0, 3)})
 
 
-@pytest.mark.parametrize("layout", ["snappy", "plain"])
+@pytest.mark.parametrize("layout", ["gzip", "plain"])
 def test_damaged_and_changed_files(tmp_path, layout):
     write_speech(path := tmp_path / "a.parquet", range(9), **LAYOUTS[layout])
     source, data = st.read_parquet(path), path.read_bytes()

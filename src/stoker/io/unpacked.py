@@ -3,11 +3,12 @@
 import os
 import tempfile
 import threading
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -110,37 +111,53 @@ class _Units:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class UnpackedFiles(Files):
-    """File `i` is what `unpack(i)` returns. It is unpacked once while it is kept, or read in order."""
+class VirtualFiles(Files):
+    """Files that exist only in the index, and whose bytes a subclass makes of those of `origin`."""
 
     origin: Files | None
-    units: _Units
 
     @classmethod
-    def of(
-        cls, origin: Files | None, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes]
-    ) -> "UnpackedFiles":
-        """`unpack` reads `origin`, pickles, and is called from many threads. Errors call the units `names`.
-
-        Without an origin, it returns views of memory that is there anyway.
-        """
+    def named(cls, names: Strings, sizes: Ints, **own: Any) -> Self:
         stamps, zeros = np.tile(np.array([-1, 0, 0, 0]), (len(sizes), 1)), np.zeros(len(sizes), np.int64)
-        units = _Units(names, sizes, unpack, views=origin is None)
-        return cls(names, encode(""), stamps, sizes, encode(""), zeros, origin=origin, units=units)
+        return cls(names, encode(""), stamps, sizes, encode(""), zeros, **own)
 
     @property
     def is_remote(self) -> bool:
         return self.origin is not None and self.origin.is_remote
 
-    @property
-    def read_whole(self) -> bool:
-        return self.origin is not None
-
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         at = at[: len(files)]
-        room = np.minimum(self.sizes[files] - offsets, out.nbytes - at)
-        if (i := first_true((np.minimum(np.minimum(offsets, sizes), at) < 0) | (sizes > room))) is not None:
+        sound = self.holds(files, offsets, sizes) & (at >= 0) & (sizes <= out.nbytes - at)
+        if (i := first_true(~sound)) is not None:
             raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
+        self._copy(files, offsets, sizes, out, at)
+
+    @abstractmethod
+    def _copy(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
+        """Do `read_into` for ranges that are sound."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class UnpackedFiles(VirtualFiles):
+    """File `i` is what `unpack(i)` returns. It is unpacked once while it is kept, or read in order."""
+
+    units: _Units
+
+    @classmethod
+    def of(cls, origin: Files | None, names: Strings, sizes: Ints, unpack: Callable[[int], Bytes]) -> Self:
+        """`unpack` reads `origin`, pickles, and is called from many threads. Errors call the units `names`.
+
+        Without an origin, it returns views of memory that is there anyway.
+        """
+        return cls.named(
+            names, sizes, origin=origin, units=_Units(names, sizes, unpack, views=origin is None)
+        )
+
+    @property
+    def read_whole(self) -> bool:  # type: ignore[override]
+        return self.origin is not None
+
+    def _copy(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
         ranges: dict[int, list[list[int]]] = {}
         for file, *numbers in np.stack([files, offsets, sizes, at], axis=1)[sizes > 0].tolist():
             ranges.setdefault(file, []).append(numbers)

@@ -14,12 +14,13 @@ from stoker.core.faults import Faults
 from stoker.core.pixels import ColorMode
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
-from stoker.core.urls import is_url
+from stoker.core.urls import is_url, redact
 from stoker.formats.audio import audio_column
 from stoker.formats.audio.column import Channel
 from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn, audio_headers
 from stoker.formats.parquet.groups import FileGroups, Groups
 from stoker.formats.parquet.indexing import unpack
+from stoker.formats.parquet.runs import RunFiles
 from stoker.formats.parquet.values import object_of
 from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files
@@ -160,23 +161,28 @@ class TableMaker:
         return FormatError(problem, file=self.groups.name(int(self.index.arrays["file"][record])))
 
     def _field(self, name: str, facts: dict[str, Any]) -> Field:
-        arrays, files = self.index.arrays, self.index.files
-        file = arrays["file"]
+        arrays, origin = self.index.arrays, self.index.files
+        places = arrays[f"{name}/offsets"], arrays[f"{name}/sizes"]
         if facts["place"] == "index":
-            files = Files.in_memory(
-                self.groups.name(0) + " or another" * (len(self.groups) > 1), arrays[f"{name}/data"]
-            )
-            file = np.broadcast_to(np.int64(0), len(file))
-        elif facts["place"] == "group":
-            units = arrays["group_file"], arrays["group_number"], arrays[f"{name}/group_sizes"]
-            names = Strings.of(map(self.groups.name, range(len(self.groups)))).take(units[0])
-            origin = files if isinstance(self.groups, FileGroups) else None
+            label = self.groups.name(0) + " or another" * (len(self.groups) > 1)
+            first = np.broadcast_to(np.int64(0), len(self.index.ids))
+            return Field(name, Files.in_memory(label, arrays[f"{name}/data"]), first, *places, gzipped=False)
+        units = owners, numbers, sizes = (
+            arrays["group_file"],
+            arrays["group_number"],
+            arrays[f"{name}/group_sizes"],
+        )
+        names = Strings.of(redact(self.groups.name(file)) for file in range(len(self.groups)))
+        names = names.take(owners).numbered(", row group ", numbers)
+        if facts["place"] == "file":
+            runs = {key: arrays[f"{name}/{key}"] for key in ("starts", "sources", "patches")}
+            files: Files = RunFiles.named(names, sizes, origin=origin, owners=owners, **runs)
+        else:
             read = partial(unpack, self.groups, name, facts["kind"], units)
-            files, file = (
-                UnpackedFiles.of(origin, names.numbered(", row group ", units[1]), units[2], read),
-                arrays["group"],
+            files = UnpackedFiles.of(
+                origin if isinstance(self.groups, FileGroups) else None, names, sizes, read
             )
-        return Field(name, files, file, arrays[f"{name}/offsets"], arrays[f"{name}/sizes"], gzipped=False)
+        return Field(name, files, arrays["group"], *places, gzipped=False)
 
     def _stored(self, name: str, facts: dict[str, Any], field: Field) -> Column:
         kind, data = facts["kind"], self.index.arrays.get(f"{name}/data")

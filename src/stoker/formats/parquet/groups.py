@@ -129,10 +129,12 @@ class FileGroups:
         whole = group.total_byte_size <= _MOST_READ_BYTES
         is_light = pa.types.is_primitive(given) or given in (pa.string(), pa.large_string())
         rows = group.num_rows * _BATCH_BYTES * (32 if is_light else 1) // max(group.total_byte_size, 1)
-        reader = pq.ParquetFile(
-            source, metadata=footer, buffer_size=0 if whole else buffer_bytes, pre_buffer=False
-        )
-        for batch in reader.iter_batches(min(max(rows, 1), 1 << 16), [number], [name], use_threads=False):
+        reader = pq.ParquetReader(
+            pa.system_memory_pool()
+        )  # Arrow's own pool keeps 100 MB or more for itself.
+        reader.open(source, metadata=footer, buffer_size=0 if whole else buffer_bytes, pre_buffer=False)
+        leaves = [i for i, path in enumerate(reader.column_paths) if path[0] == name]
+        for batch in reader.iter_batches(min(max(rows, 1), 1 << 16), [number], leaves, use_threads=False):
             yield batch.column(name), Stored(source.reads)
             source.forget(_MOST_READ_BYTES if whole else _BATCH_BYTES + 2 * buffer_bytes)
 

@@ -3,7 +3,7 @@
 The values of a column end up in one of three places, which its facts call `place`:
 
 - "index": short values, such as numbers and transcripts, are kept in the index;
-- "file": values that lie in their files as they are, without compression, are byte ranges of those;
+- "file": values that compression has left as they are, such as coded audio, are read by their `runs`;
 - "group": all others are byte ranges of their row group, once that is unpacked.
 """
 
@@ -28,13 +28,13 @@ from stoker.core.urls import public_name
 from stoker.formats.audio import probe
 from stoker.formats.audio.containers import ending_of
 from stoker.formats.parquet.groups import Groups, RowGroup, TableGroups, features_of, naming
+from stoker.formats.parquet.runs import Runs, find_runs, run_arrays
 from stoker.formats.parquet.values import (
     Kind,
     UnevenError,
     Values,
     innermost,
     kind_of,
-    locate,
     plain,
     plain_type,
     values_of,
@@ -45,6 +45,7 @@ from stoker.io.spool import spool
 from stoker.io.unpacked import UnpackedFiles
 
 _KEPT_BYTES = 1024  # A row, on average.
+_MOST_PATCHED = 0.03  # The share of a row group that the index may keep so that it can be read by runs.
 _MOST_THREADS = 8  # Each holds a row group.
 _MOST_ROWS_PER_BYTE = 1 << 12
 _LARGEST_IN_MEMORY = 1 << 28
@@ -71,7 +72,7 @@ class _Scan:
     paths: list[Strings] = field(default_factory=list)
     headers: list[Ints] = field(default_factory=list)
     kept: list[Bytes] | None = field(default_factory=list)
-    offsets: list[Ints] | None = field(default_factory=list)
+    runs: list[Runs] | None = field(default_factory=list)
     spans: dict[int, int] = field(default_factory=dict)  # The size of each range of the file that it is from.
     forms: list[Any] = field(default_factory=list)
     problems: dict[int, str] = field(default_factory=dict)  # By row.
@@ -162,7 +163,12 @@ def _index(groups: Groups, files: Files, wanted: Sequence[Wanted], numbers: Ints
             problem = f"the column {column.name!r} is compressed in only some files. Read them apart."
             raise FormatError(problem, file=groups.name(0))
         if facts["columns"][column.name]["place"] == "index":
-            spans += [(g, *span) for g, (_, scans) in enumerate(found) for span in scans[i].spans.items()]
+            spans += [
+                (g, *span)
+                for g, (_, scans) in enumerate(found)
+                for span in scans[i].spans.items()
+                if span[0] >= 0
+            ]
         if column.name == "id" and "missing" not in own and (ids := _given_ids(column, own)) is not None:
             facts["streams"].remove("id")
         arrays |= {f"{column.name}/{key}": array for key, array in own.items()}
@@ -183,8 +189,7 @@ def _batches(group: RowGroup, name: str, given: Any, kind: Kind) -> Iterator[tup
 
 
 def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
-    scan, row, size = _Scan(), 0, 0
-    after: int | None = None
+    scan, row, size, after = _Scan(), 0, 0, 0
     always_kept = column.kind == "number" or column.name == "id"
     try:
         for values, stored in _batches(group, column.name, column.type, column.kind):
@@ -194,22 +199,18 @@ def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
             scan.paths += [values.paths] if values.paths else []
             scan.forms += [values.form] if values.form else []
             long = size > _KEPT_BYTES * group.rows or column.kind == "audio" or in_memory
-            searched = (
-                stored and scan.offsets is not None and (column.kind in _FILE_KINDS or not group.repeatable)
-            )
-            if searched and scan.offsets is not None and (found := locate(values, stored, after)) is not None:
-                scan.offsets.append(found)
-                after = int(found[-1] + sizes[-1])
+            searched = scan.runs is not None and (column.kind in _FILE_KINDS or not group.repeatable)
+            runs = find_runs(values.data, stored, after) if stored and searched else None
+            if runs and scan.runs is not None:
+                scan.runs.append(runs)
+                after = runs.end or after
             else:
-                scan.offsets = None
-            if stored:
-                located = (
-                    {int(scan.offsets[-1][0]): len(values.data)}
-                    if scan.offsets and not group.repeatable
-                    else {}
-                )
-                scan.spans |= located or {offset: len(data) for offset, data in stored.reads.items()}
-            can_be_read = group.repeatable or scan.offsets is not None
+                scan.runs = None
+            if runs and not group.repeatable:
+                scan.spans |= dict(zip(runs.sources.tolist(), runs.sizes.tolist(), strict=True))
+            elif stored:
+                scan.spans |= {offset: len(data) for offset, data in stored.reads.items()}
+            can_be_read = group.repeatable or runs is not None
             if scan.kept is not None and (always_kept or not (long and can_be_read)):
                 scan.kept.append(values.data.copy())
             else:
@@ -224,6 +225,8 @@ def _scan(group: RowGroup, column: Wanted, file: str, in_memory: bool) -> _Scan:
             f"the column {column.name!r} cannot be read as {column.type} ({error!s:.200}). Pass columns=."
         )
         raise FormatError(problem, file=file) from None
+    if sum(len(runs.patches) for runs in scan.runs or ()) > size * _MOST_PATCHED:
+        scan.runs = None
     if row != group.rows:
         raise ValueError(f"a row group has {row} rows of {column.name!r}, not {group.rows}")
     return scan
@@ -250,11 +253,11 @@ def _joined(column: Wanted, scans: list[_Scan], rows: Ints) -> tuple[dict[str, A
     arrays, bounds = {"sizes": sizes}, offsets_of(sizes)
     if all(scan.kept is not None for scan in scans):
         place, arrays = "index", arrays | {"data": whole("kept", np.uint8), "offsets": bounds[:-1]}
-    elif all(scan.offsets is not None for scan in scans):
-        place, arrays["offsets"] = "file", whole("offsets", np.int64)
     else:
         place, arrays["offsets"] = "group", bounds[:-1] - bounds[firsts[:-1]].repeat(rows)
         arrays["group_sizes"] = np.diff(bounds[firsts])
+        if all(scan.runs is not None for scan in scans):
+            place, arrays = "file", arrays | run_arrays([runs for scan in scans for runs in scan.runs or ()])
     if missing.any():
         arrays["missing"] = missing
     if paths := [part for scan in scans for part in scan.paths]:

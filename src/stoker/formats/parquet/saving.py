@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from stoker.core.arrays import Array
+from stoker.core.arrays import Array, offsets_of
 from stoker.formats.fields import check_audio_headers
 from stoker.formats.parquet.columns import stream_of
 from stoker.formats.parquet.groups import FileGroups
@@ -57,13 +57,13 @@ def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
         raise ValueError(f"its column {name!r} is damaged")
     if place == "index":
         room: Any = len(index.require(f"{name}/data", np.uint8, (None,)))
-    elif place == "group":
-        shape = index.arrays["group_file"].shape
-        room = index.require(f"{name}/group_sizes", np.int64, shape, 0, _MOST_GROUP_BYTES)[
-            index.arrays["group"]
-        ]
     else:
-        room = index.files.sizes[index.arrays["file"]]
+        group_sizes = index.require(
+            f"{name}/group_sizes", np.int64, index.arrays["group_file"].shape, 0, _MOST_GROUP_BYTES
+        )
+        room = group_sizes[index.arrays["group"]]
+        if place == "file":
+            _check_runs(index, name, int(group_sizes.sum()))
     offsets = index.require(f"{name}/offsets", np.int64, (count,), 0, room)
     sizes = index.require(f"{name}/sizes", np.int64, (count,), 0, room - offsets)
     if f"{name}/missing" in index.arrays:
@@ -89,6 +89,21 @@ def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
             raise ValueError(f"the type of its column {name!r} is damaged")
 
 
+def _check_runs(index: Index, name: str, total: int) -> None:
+    starts, patches = (
+        index.require(f"{name}/starts", np.int64, (None,)),
+        index.require(f"{name}/patches", np.uint8, (None,)),
+    )
+    sizes = np.diff(starts)
+    sources = index.require(f"{name}/sources", np.int64, sizes.shape, ~len(patches), _MOST_GROUP_BYTES << 10)
+    if (
+        (starts[0], starts[-1]) != (0, total)
+        or (sizes <= 0).any()
+        or (~sources + sizes)[sources < 0].max(initial=0) > len(patches)
+    ):
+        raise ValueError(f"the runs of its column {name!r} are damaged")
+
+
 def _extents(index: Index) -> tuple[Array, Array]:
     """Part the values that lie in the files, and what the index has taken from them."""
     group, offsets, sizes = index.arrays["spans"].T
@@ -99,7 +114,13 @@ def _extents(index: Index) -> tuple[Array, Array]:
         ([0, 0], [_SCHEMA_BYTES, index.files.sizes[0] - _SCHEMA_BYTES]),
     ]
     for name, facts in index.facts["columns"].items():
-        places += [(index.arrays["file"], index.arrays[f"{name}/offsets"])] * (facts["place"] == "file")
+        if facts["place"] == "file":  # About where each record starts.
+            starts, sources, group = (
+                index.arrays[key] for key in (f"{name}/starts", f"{name}/sources", "group")
+            )
+            on_line = offsets_of(index.arrays[f"{name}/group_sizes"])[group] + index.arrays[f"{name}/offsets"]
+            run = np.searchsorted(starts, on_line, "right") - 1
+            places.append((index.arrays["file"], np.append(sources, 0)[run] + on_line - starts[run]))
     files, starts = map(np.concatenate, zip(*places, strict=True))
     return files, starts
 

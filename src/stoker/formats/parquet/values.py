@@ -11,12 +11,10 @@ from pyarrow import types
 
 from stoker.core.arrays import Array, Bytes, Ints, offsets_of
 from stoker.core.strings import Strings
-from stoker.formats.parquet.groups import Stored
 
 Kind = Literal["number", "text", "bytes", "audio", "image", "array", "object"]
 
 _BYTES_KEY = "\0bytes"
-_PAGE_HEADER_BYTES = 1 << 16  # With its statistics and levels, as a rule.
 
 
 class UnevenError(Exception):
@@ -138,24 +136,3 @@ def _as_json(value: Any) -> Any:
 def object_of(data: bytes) -> Any:
     """Return the value that `values_of` has turned into JSON."""
     return json.loads(data, object_hook=lambda x: base64.b64decode(x[_BYTES_KEY]) if _BYTES_KEY in x else x)
-
-
-def locate(values: Values, stored: Stored, after: int | None) -> Ints | None:
-    """Return where in their file the values lie as they are, if all do. The ones before them end at `after`."""
-    for offset, data in stored.reads.items():  # In Arrow's own format, they are a view of what was read.
-        if 0 <= (start := values.data.ctypes.data - data.ctypes.data) <= len(data) - len(values.data):
-            return offset + start + values.bounds[:-1]
-    at, offsets = next(iter(stored.reads), 0) if after is None else after, []
-    for first, end in zip(values.bounds[:-1].tolist(), values.bounds[1:].tolist(), strict=True):
-        if len(
-            value := values.data[first:end]
-        ):  # Parquet puts its size before each, and a header before a page.
-            start_bytes = len(value).to_bytes(4, "little") + value[:60].tobytes()
-            if stored.get(at, len(start_bytes)).tobytes() != start_bytes:
-                at += stored.get(at, _PAGE_HEADER_BYTES).tobytes().find(start_bytes)
-            at += 4
-            if not np.array_equal(stored.get(at, len(value)), value):
-                return None
-        offsets.append(at)
-        at += len(value)
-    return np.array(offsets, np.int64)
