@@ -12,7 +12,7 @@ from benchmarks.chain_corpus import write_corpus
 from benchmarks.harness import KALDI, STOKER, Call, Command, Job, once
 
 DISTINCT, PDFS = 500, 3000
-SIZES_MB = {"25": 25, "140": 140, "500": 500, "1150": 1150}
+SIZES_MB = {"40": 40, "140": 140, "500": 500, "1150": 1150}
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
 
 
@@ -90,7 +90,7 @@ def jobs(work):
     )
     yield job("split", "Split 1.15 GB three ways, shifted", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
     yield job("shuffle", "Shuffle 500 MB", f"{shuffle} ark:500.ark {one}", 4)
-    yield job("to-text", "25 MB to text", f"{copy} ark:25.ark ark,t:{OUT}/out.txt", 4)
+    yield job("to-text", "40 MB to text", f"{copy} ark:40.ark ark,t:{OUT}/out.txt", 4)
     yield job("from-text", "140 MB from text", f"{copy} ark:140.txt {one}", 4)
     yield job("merge", "Merge 1.15 GB", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
     yield job("pipe", "copy | shuffle | merge on 500 MB", pipe, 2)

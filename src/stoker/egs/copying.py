@@ -14,7 +14,7 @@ from stoker.formats.kaldi.egs.relabel import renamed, shifted
 from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import read_float, read_token
 
-_WAITING_BYTES = 1 << 18  # Of the inputs of trimmed egs that are decoded together.
+_WAITING_BYTES = 1 << 19  # Of the inputs of trimmed egs that are decoded together.
 
 
 class _Framing:

@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -77,7 +77,25 @@ def times_of(outline: Outline) -> Times:
     return Times(min(times["input"]), max(times["input"]), min(times["output"]), max(times["output"]))
 
 
-Cut = tuple[int, IoOutline, list[tuple[int, int]]]  # An Io's number, and the runs of its rows that stay.
+class Cut(NamedTuple):
+    """How the payload of Io `number` is trimmed: by `pick`, or else by decoding one run of its rows."""
+
+    number: int
+    pick: Callable[[Payload], Payload] | None
+    columns: int = 0
+    run: tuple[int, int, int] = (0, 0, 0)  # The kind of compression, the first row and the stop.
+
+
+def _cut(number: int, io: IoOutline, runs: list[tuple[int, int]]) -> Cut:
+    kind, size = compression.KINDS.get(io.form), 4 * io.columns
+
+    def pick(payload: Payload) -> Payload:
+        payload = compression.decode_matrix(payload, kind).tobytes() if kind else payload
+        return b"".join([payload[first * size : stop * size] for first, stop in runs])
+
+    if kind and len(runs) == 1:
+        return Cut(number, None, io.columns, (kind, *runs[0]))
+    return Cut(number, sparse.row_picker(io.columns, runs) if io.form == SPARSE else pick)
 
 
 def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[Cut]]:
@@ -95,7 +113,7 @@ def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[Cut]]:
                 ios[i] = io._replace(indexes=indexes, form=SPARSE if io.form == SPARSE else DENSE)
                 firsts = [row for row in rows if row - 1 not in rows]
                 stops = [row + 1 for row in rows if row + 1 not in rows]
-                cuts.append((i, io, list(zip(firsts, stops, strict=True))))
+                cuts.append(_cut(i, io, list(zip(firsts, stops, strict=True))))
     return outline_of(tuple(ios), outline.outputs), cuts
 
 
@@ -108,18 +126,12 @@ class Trimmer:
 
     def cut(self, stored: Sequence[Payload], cuts: list[Cut]) -> list[Payload]:
         payloads = list(stored)
-        for i, (_, indexes, form, columns), runs in cuts:
-            payload = payloads[i]
-            if form == SPARSE:
-                payloads[i] = sparse.rows_of(payload, columns, runs)
-            elif form != DENSE and len(runs) == 1:
-                self._waiting[columns].append((payloads, i))
-                self._items[columns] += len(payload), compression.KINDS[form], *runs[0]
+        for number, pick, columns, run in cuts:
+            if pick:
+                payloads[number] = pick(payloads[number])
             else:
-                if form != DENSE:
-                    payload = compression.decode_matrix(payload, compression.KINDS[form]).tobytes()
-                size = len(payload) // indexes.rows
-                payloads[i] = b"".join([payload[first * size : stop * size] for first, stop in runs])
+                self._waiting[columns].append((payloads, number))
+                self._items[columns] += run
         return payloads
 
     def decode(self) -> None:
@@ -127,11 +139,12 @@ class Trimmer:
             import numpy as np
 
             from stoker.core.arrays import as_bytes, offsets_of
+            from stoker.core.strings import Strings
 
             columns, waiting = self._waiting.popitem()
-            sizes, kinds, firsts, stops = np.array(self._items.pop(columns)).reshape(-1, 4).T
-            data = np.frombuffer(b"".join([payloads[i] for payloads, i in waiting]), np.uint8)
-            out = compression.decode_all(data, offsets_of(sizes)[:-1], kinds, firsts, stops, columns)
+            kinds, firsts, stops = np.array(self._items.pop(columns)).reshape(-1, 3).T
+            stored = Strings.of_bytes([payloads[i] for payloads, i in waiting])
+            out = compression.decode_all(stored.data, stored.starts, kinds, firsts, stops, columns)
             decoded, bounds = (
                 as_bytes(out).data,
                 pairwise(offsets_of(4 * columns * (stops - firsts)).tolist()),

@@ -89,19 +89,23 @@ def graphs_end(count: int, data: Payload, at: int) -> int:
     return at
 
 
+def one_hot_rows(rows: int, columns: int) -> bytes:
+    """Return the pattern of sparse rows with one entry each. They are usual, and quick to match."""
+    return (re.escape(b"SV " + binary_int(columns) + binary_int(1)) + rb"\x04....\x04....") * rows
+
+
 @lru_cache(256)
 def _sparse_pattern(rows: int, columns: int) -> re.Pattern[bytes]:
     counts = range(_MOST_MATCHED_ENTRIES + 1)
     entries = b"|".join(rb"\x%02x\0\0\0(?:\x04....){%d}" % (count, 2 * count) for count in counts)
     head = re.escape(b"SV " + binary_int(columns) + b"\4")
-    one_hot = (head + rb"\x01\0\0\0\x04....\x04....") * rows  # The usual case, and quick without repeats.
-    return re.compile(b"%s|(?:%s(?:%s)){%d}" % (one_hot, head, entries, rows), re.DOTALL)
+    return re.compile(b"%s|(?:%s(?:%s)){%d}" % (one_hot_rows(rows, columns), head, entries, rows), re.DOTALL)
 
 
-def sparse_end(rows: int, columns: int, data: Payload, at: int) -> int:
+def _sparse_end(rows: int, columns: int, data: Payload, at: int) -> int:
     """Return where sparse rows end, or -1 if they are not there or one of them is long."""
     while rows > _ROWS_PER_MATCH and at >= 0:
-        rows, at = rows - _ROWS_PER_MATCH, sparse_end(_ROWS_PER_MATCH, columns, data, at)
+        rows, at = rows - _ROWS_PER_MATCH, _sparse_end(_ROWS_PER_MATCH, columns, data, at)
     found = at >= 0 and _sparse_pattern(rows, columns).match(data, at)
     return found.end() if found else -1
 
@@ -209,7 +213,7 @@ class Outline:
             payload_format += f"{len(literal)}x"
             if slot is None or slot.form in (SPARSE, b"graphs"):
                 find_end = slot and (
-                    partial(sparse_end, *slot[1:]) if slot.form == SPARSE else partial(graphs_end, slot.rows)
+                    partial(_sparse_end, *slot[1:]) if slot.form == SPARSE else partial(graphs_end, slot.rows)
                 )
                 check, take = struct.Struct(fixed_format), struct.Struct(payload_format)
                 runs.append(_Run(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end))

@@ -1,14 +1,16 @@
 """Stored sparse rows, taken apart and put together with the standard library alone."""
 
+import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from stoker.formats.kaldi.cursor import float32
-from stoker.formats.kaldi.egs.outline import Payload, sparse_end
+from stoker.formats.kaldi.egs.outline import Payload, one_hot_rows
 
 ROW = struct.Struct("<3sBiBi")  # "SV ", its size and its number of entries.
 ENTRY = struct.Struct("<BiBf")
+_MOST_MATCHED_ROWS = 64
 
 
 def store_row(columns: int, entries: Iterable[tuple[float, float]]) -> bytes:
@@ -30,15 +32,19 @@ def split_rows(payload: Payload) -> list[bytes]:
     return rows
 
 
-def rows_of(payload: Payload, columns: int, runs: Sequence[tuple[int, int]]) -> Payload:
-    """Return runs of rows, each given by its first and its stop."""
-    first, stop = runs[0]
-    if len(runs) == 1 and (start := sparse_end(first, columns, payload, 0)) >= 0:
-        end = sparse_end(stop - first, columns, payload, start)
-        if end >= 0:  # Else a row is too long to be matched.
-            return payload[start:end]
-    rows = split_rows(payload)
-    return b"".join([row for first, stop in runs for row in rows[first:stop]])
+def row_picker(columns: int, runs: Sequence[tuple[int, int]]) -> Callable[[Payload], Payload]:
+    """Return what takes these runs of rows, each given by its first and its stop, from a payload."""
+    (first, stop), size = runs[0], ROW.size + ENTRY.size
+    short = len(runs) == 1 and stop <= _MOST_MATCHED_ROWS
+    is_one_hot = re.compile(one_hot_rows(stop, columns) if short else b"(?!)", re.DOTALL).match
+
+    def pick(payload: Payload) -> Payload:
+        if is_one_hot(payload):
+            return payload[first * size : stop * size]
+        rows = split_rows(payload)
+        return b"".join([row for run in runs for row in rows[slice(*run)]])
+
+    return pick
 
 
 @lru_cache(1 << 15)  # Most rows are one pdf with the value 1.

@@ -32,7 +32,7 @@ def parse_matrix(text: bytes) -> tuple[int, int, Payload]:
     if status == c.BAD_ROW:
         raise FormatError(f"row {rows} of a matrix does not have as many numbers as those before it")
     if status != c.GOOD:
-        raise FormatError(f"row {rows + 1} of a matrix has {shown(text[end - 1 :])} for a number")
+        raise FormatError(f"row {rows + 1} of a matrix has {shown(text[end - 1 :].split()[0])} for a number")
     with np.errstate(over="ignore", invalid="ignore"):
         return rows, columns, numbers[: rows * columns].astype(np.float32).tobytes()
 
