@@ -48,24 +48,28 @@ def test_processes_that_start_together_on_cold_caches_build_the_index_once(tmp_p
     program = """
         import os
         import stoker as st
-        from stoker.io import index
+        from stoker.io import index_cache
 
-        save = index._save
-        index._save = lambda *arguments: (print("built"), save(*arguments))
+        write = index_cache.write_entry
+        index_cache.write_entry = lambda *arguments: print("built") or write(*arguments)
         reader = st.Reader(st.read_kaldi("ark:a.ark"), st.Buckets(max_frames=50))
         print(*(int(record) for batch in reader for record in batch["data"].data[:, 0, 0]))
     """
     count = 8 if FULL else 3
     caches = {"STOKER_CACHE": "indexes", "NUMBA_CACHE_DIR": "kernels", "WORLD_SIZE": str(count)}
 
-    def start(rank, **more):
-        return python(program, cwd=tmp_path, env={**os.environ, **caches, "RANK": str(rank), **more})
+    def start(rank):
+        return python(program, cwd=tmp_path, env={**os.environ, **caches, "RANK": str(rank)})
 
     words = " ".join(map(output_of, [start(rank) for rank in range(count)])).split()
     assert words.count("built") == 1
     assert sorted(int(word) for word in words if word != "built") == list(range(400))
-    later = output_of(start(0, NUMBA_DEBUG_CACHE="1"))
-    assert "data loaded" in later and "data saved" not in later and "built" not in later
+
+    def kernels():
+        return {path: path.stat().st_ino for path in (tmp_path / "kernels").rglob("*") if path.is_file()}
+
+    compiled = kernels()
+    assert compiled and "built" not in output_of(start(0)) and kernels() == compiled
 
 
 @contextmanager

@@ -136,7 +136,7 @@ class _Line:
         """Return how many steps each share can be split into at most: its records, or its frames."""
         packer = self.plan.packer
         if self.by_frames or self.plan.costs.least == self.plan.costs.most == 1:
-            return np.diff(self.marks)
+            return np.diff(np.array(self.marks, np.int64))
         firsts, borders = offsets_of(np.diff(self.plan.blocks.bounds)[self.blocks]), []
         for mark in self.marks:
             part, _, totals = self._around(mark, mark)
