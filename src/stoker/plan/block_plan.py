@@ -136,13 +136,13 @@ class _Line:
         """Return how many steps each share can be split into at most: its records, or its frames."""
         packer = self.plan.packer
         if self.by_frames or self.plan.costs.least == self.plan.costs.most == 1:
-            return np.diff(np.array(self.marks, np.int64))
+            return np.diff(self.marks).astype(np.int64)
         firsts, borders = offsets_of(np.diff(self.plan.blocks.bounds)[self.blocks]), []
         for mark in self.marks:
             part, _, totals = self._around(mark, mark)
             place = int(np.searchsorted(totals, mark))
             borders.append((firsts[part.start] + place, totals[place]))
-        records, costs = (np.diff(np.array(column, np.int64)) for column in zip(*borders, strict=True))
+        records, costs = (np.diff(column).astype(np.int64) for column in zip(*borders, strict=True))
         if isinstance(packer, Truncated):  # All but a record's last piece are full.
             return np.maximum((costs - records) * packer.length + records, costs)
         return costs if isinstance(packer, Frames) else records

@@ -63,6 +63,7 @@ class Filler:
     hand_over: Callable[[Batch], Batch] | None = None
     reseed: Callable[[np.uint64], None] | None = None  # In a worker process: seeds the global generators.
     span: int = field(default=1, init=False)
+    _copies: bool = field(default=False, init=False)
     _filled_bytes: int = field(default=0, init=False)
 
     def fill(self, table: Table, layout: Layout, by: str | None) -> list[Step]:
@@ -77,7 +78,8 @@ class Filler:
             size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
             seconds = max(time.thread_time() - began, 1e-6) / len(steps)
             self._filled_bytes, room = self._filled_bytes + size * len(steps), _TASK_BYTES
-            if size / seconds < _COPYING_BYTES_A_SECOND:
+            self._copies |= size / seconds > _COPYING_BYTES_A_SECOND  # Fresh memory slows some tasks down.
+            if not self._copies:
                 room = max(room, min(self._filled_bytes // _LARGE_TASK_SHARE, _LARGE_TASK_BYTES))
             self.span = max(
                 int(min(_TASK_SECONDS / seconds, room / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1
