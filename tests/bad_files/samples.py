@@ -78,6 +78,8 @@ def egs():
 
 def egs_inputs():
     chain_corpus.write_corpus(Path(), [9, 14], phones=PHONES, dim=2)
+    graph = chain_corpus.vector_graph([[(1, 0.5, 0), (2, 0.5, 1)], [(3, 0.0, 1)]])
+    write("graphs.ark", b"u000000 " + graph + b"u000001 " + graph)
     for name, model in (("raw.egs", None), ("unconverted.egs", "final.mdl")):
         options = {"num_frames": 9, "frame_subsampling_factor": 3, "transition_model": model}
         st.egs.get("ark:cm.ark", "ark:supervision.ark", f"ark:{name}", **options)
@@ -266,6 +268,7 @@ def _trimmed(tar):
 def configs():
     htk()
     ctf()
+    write("mfcc.conf", "--use-energy=false\n--num-mel-bins=40 # A note.\n--sample-frequency=8000\n")
     write(
         "text.cntk",
         """n = 2; command = train

@@ -11,7 +11,7 @@ import stoker as st
 from stoker import cntk, egs
 from stoker.egs.explaining import survey, words
 from stoker.formats.kaldi.tables.codes import KINDS
-from stoker.transforms import Crop, Intensity, Normalize, Scale
+from stoker.transforms import Crop, Intensity, Mfcc, Normalize, Scale
 from tests.bad_files import samples
 from tests.shards import tars
 
@@ -85,6 +85,25 @@ def get(file, rng):
 
 def normalize(file, rng):
     egs.normalize("normalization.fst", f"ark:{file if file.endswith('.egs') else 'raw.egs'}", NOWHERE)
+
+
+def end_to_end(file, rng):
+    egs.get(
+        "ark:fm.ark", f"ark:{file}", NOWHERE, end_to_end=True, transition_model="final.mdl", num_frames=None
+    )
+
+
+def denominator(file, rng):
+    from stoker.chain import Denominator
+
+    Denominator(file)
+
+
+def feature_config(file, rng):
+    try:
+        Mfcc.from_config(file)
+    except ValueError as error:  # A value out of range, as in a call.
+        raise st.StokerError(str(error)) from error
 
 
 def mlf(file, rng):
@@ -196,7 +215,7 @@ TARGETS = {
         "cmvn.ark cmvn.scp utt2spk feats.scp feats.ark",
         lambda file, rng: st.read_kaldi_dir(".", cmvn=True, variance=True, missing="drop"),
     ),
-    "egs-binary": Target(samples.egs, " ".join(f"{n}.egs" for n in _EGS) + " old chain.scp", egs_source),
+    "egs-binary": Target(samples.egs, " ".join(f"{n}.egs" for n in _ALL_EGS) + " old chain.scp", egs_source),
     "egs-text": Target(samples.egs, " ".join(f"{n}.txt" for n in _EGS), egs_source),
     "egs-commands-binary": Target(
         samples.egs, " ".join(f"{n}.egs" for n in _ALL_EGS) + " old plain.scp", egs_command
@@ -210,6 +229,8 @@ TARGETS = {
         get,
     ),
     "egs-normalize": Target(samples.egs_inputs, "normalization.fst raw.egs unconverted.egs", normalize),
+    "egs-end-to-end": Target(samples.egs_inputs, "graphs.ark", end_to_end),
+    "denominator": Target(samples.egs_inputs, "normalization.fst", denominator),
     "htk": Target(
         samples.htk, "a.htk b.htk c.htk", lambda file, rng: st.read_htk(rng.choice([file, "a.scp"]))
     ),
@@ -261,6 +282,7 @@ TARGETS = {
     ),
     "npy": Target(samples.shards, "a.npy b.npy", member),
     "tar-members": Target(samples.shards, "a.npz a.ten a.json a.cls a.txt.gz", member),
+    "feature-config": Target(samples.configs, "mfcc.conf", feature_config),
     "brainscript": Target(samples.configs, "text.cntk speech.cntk", config),
     "checkpoints": Target(write_checkpoints, " ".join(PACKERS), checkpoint),
 }

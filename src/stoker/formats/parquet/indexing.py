@@ -147,6 +147,7 @@ def _index(groups: Groups, files: Files, wanted: Sequence[Wanted], numbers: Ints
 
     with progress("Indexing rows", None) as advance:
         found = list(map_on_threads(scan, _all_groups(groups, wanted, threads), threads, ahead=threads))
+    pa.default_memory_pool().release_unused()  # It would keep some 40 MB for each thread.
     file, number, rows, repeatable = np.array([place for place, _ in found], np.int64).reshape(-1, 4).T.copy()
     group = np.repeat(np.arange(len(rows)), rows)
     arrays: dict[str, Array] = {
