@@ -24,15 +24,13 @@ from stoker.plan.layout import Layout, multiple_of
 from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
 from stoker.source.table import Table
 
-# The Python work of a task is fixed and holds the GIL, so batches are filled several at a time, up to these limits.
-_TASK_SECONDS = 0.06
-_TASK_BYTES = 14 << 20  # Mere copying is quickest while its target stays in the processor's cache.
-_COPYING_BYTES_A_SECOND = 1.5e9
-_LARGE_TASK_BYTES, _LARGE_TASK_SHARE = (
-    48 << 20,
-    64,
-)  # Slower work may take more, once that repays fresh memory.
+# The Python work of a task is fixed and holds the GIL, so batches are filled several at a time. Larger tasks touch
+# more fresh memory, which only a long pass repays: the limits grow with the time spent on it.
+_TASK_SECONDS, _MOST_TASK_SECONDS = 0.008, 0.06
+_TASK_BYTES, _MOST_TASK_BYTES = 14 << 20, 48 << 20
 _TASK_BATCHES = 256
+_DOUBLING_SECONDS = 0.5  # The work after which a task may take twice as long as at first.
+_COPYING_BYTES_A_SECOND = 1.5e9  # Mere copying is quickest while its target stays in the processor's cache.
 
 
 @dataclass(slots=True)
@@ -64,7 +62,7 @@ class Filler:
     reseed: Callable[[np.uint64], None] | None = None  # In a worker process: seeds the global generators.
     span: int = field(default=1, init=False)
     _copies: bool = field(default=False, init=False)
-    _filled_bytes: int = field(default=0, init=False)
+    _seconds: float = field(default=0.0, init=False)
 
     def fill(self, table: Table, layout: Layout, by: str | None) -> list[Step]:
         """Return a step for each batch, up to one with an error. Stream `by` was packed by its lengths."""
@@ -76,15 +74,16 @@ class Filler:
         self.handed_over(steps)
         if steps and steps[0].batch is not None and not self.reseed:  # Workers take single steps in turn.
             size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
-            seconds = max(time.thread_time() - began, 1e-6) / len(steps)
-            self._filled_bytes, room = self._filled_bytes + size * len(steps), _TASK_BYTES
-            self._copies |= size / seconds > _COPYING_BYTES_A_SECOND  # Fresh memory slows some tasks down.
-            if not self._copies:
-                room = max(room, min(self._filled_bytes // _LARGE_TASK_SHARE, _LARGE_TASK_BYTES))
-            self.span = max(
-                int(min(_TASK_SECONDS / seconds, room / max(size, 1), 4 * len(steps), _TASK_BATCHES)), 1
-            )
+            self._set_span(len(steps), max(size, 1), max(time.thread_time() - began, 1e-6))
         return steps
+
+    def _set_span(self, batches: int, batch_bytes: int, seconds: float) -> None:
+        self._seconds += seconds
+        self._copies |= batches * batch_bytes / seconds > _COPYING_BYTES_A_SECOND
+        growth = 1 + self._seconds / _DOUBLING_SECONDS
+        by_time = min(_TASK_SECONDS * growth, _MOST_TASK_SECONDS) * batches / seconds
+        room = _TASK_BYTES if self._copies else min(_TASK_BYTES * max(growth / 2, 1), _MOST_TASK_BYTES)
+        self.span = max(int(min(by_time, room / batch_bytes, 4 * batches, _TASK_BATCHES)), 1)
 
     def handed_over(self, steps: list[Step]) -> list[Step]:
         for step in steps:

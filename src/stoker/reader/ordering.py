@@ -20,7 +20,7 @@ from stoker.source.table import Table
 OrderOption = Literal["auto", "records", "blocks"]
 
 MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
-BLOCK_BYTES = 2_000_000
+BLOCK_BYTES = 1_850_000  # At least. Smaller blocks mix better, but should bring 15 typical records a request.
 WINDOW_BYTES = 1 << 28  # For records up to the typical size. Larger ones get less, down to the least.
 _TYPICAL_RECORD_BYTES, _LEAST_WINDOW_BYTES = 100_000, 1 << 26
 _BLOCK_RECORDS = 20  # A small corpus has smaller blocks, down to this,
