@@ -185,6 +185,20 @@ def test_loading_alone_follows_the_file_and_not_the_cache(copy):
         cached_index("other", files, lambda: build(files))
 
 
+def test_an_index_that_is_built_from_a_saved_one_goes_stale_with_it(copy, monkeypatch):
+    def outer():
+        return cached_index("outer", open_lists([__file__]), lambda: opened(copy))
+
+    monkeypatch.setattr(saved, "_CHECKED_AT_ONCE", 0)
+    patch(copy / "a 1.bin", 7 * SIZE)
+    with pytest.raises(ChangedFileError):
+        records(outer(), [COUNT + 7])
+    assert outer().arrays["labels"][COUNT + 7] == content(1)[7 * SIZE] ^ 1
+    with saving_indexes() as written:
+        outer()
+    assert len(written) == 1
+
+
 def test_version_1_still_opens(copy):
     [path] = copy.glob("*.index")
     assert path.name == "stoker-8710777c12d7e500.index"

@@ -29,7 +29,7 @@ PathLike = str | os.PathLike[str]
 
 SIZE, MODIFIED, CHANGED, INODE = range(4)  # The columns of a stamp. A remote file has the inode -1 or -2.
 _CLOCK_TICK_NS = 11_000_000  # File times come from a clock that may tick only every 10 ms.
-_SAVED_INDEX = re.compile(r"(^|/)stoker-[0-9a-f]{16}\.index$")  # No glob or folder names one.
+_SAVED_INDEX = re.compile(r"(^|[/.])stoker-[0-9a-f]{16}\.index$")  # No glob or folder names one.
 _READ_FAILED = "failed twice. Check the disk."
 _PASSING = [
     f"cannot be read: {os.strerror(n)}."
@@ -111,6 +111,8 @@ def reading_lists(lists: "Files") -> Iterator[list["Files"]]:
         yield opened
     finally:
         _lists.reset(token)
+        if outer := _lists.get():  # An index that is built from another depends on all that this one does.
+            outer[1].extend(opened)
 
 
 def is_passing(error: FormatError) -> bool:

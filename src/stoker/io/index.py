@@ -85,7 +85,10 @@ def cached_index(
         return index, True
 
     place = written is not None and portable and saved.place_of(options, inputs, portable)
-    index = entry.renew(build_and_save) if place else entry.get(load_or_build, only_saved=False)
+    if written is None:
+        index = entry.get(load_or_build, only_saved=False)
+    else:  # An index that cannot be saved may be built from one that can.
+        index = entry.renew(build_and_save if place else load_or_build)
     assert index is not None
     return index
 

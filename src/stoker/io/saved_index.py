@@ -49,6 +49,7 @@ class Portable:
     check: Callable[[Index], object]  # Raises `ValueError` unless the index is safe for the format's kernels.
     extents: Callable[[Index], tuple[Array, Array]]  # The file and the byte at which each record starts.
     data_files: Callable[[], Files] | None = None  # Makes `Index.files` from the inputs, if these are lists.
+    prefix: str = ""  # For the file's name, ending in a dot, where other tools would stumble over it.
 
 
 def place_of(options: object, inputs: Files, portable: Portable) -> str | None:
@@ -63,7 +64,7 @@ def place_of(options: object, inputs: Files, portable: Portable) -> str | None:
     on_web = urls.protocol(paths[0]) in urls.WEB
     inside = [(unquote if on_web else str)(name.removeprefix(shared)) for name in names]
     key = hashlib.sha256(json.dumps([portable.name, repr(options), inside]).encode()).hexdigest()[:16]
-    return urls.with_secrets_of(paths[0], f"{shared}stoker-{key}.index")
+    return urls.with_secrets_of(paths[0], f"{shared}{portable.prefix}stoker-{key}.index")
 
 
 def _heads(files: Files) -> Hashes:
