@@ -306,3 +306,27 @@ def test_another_package_adds_a_format(tmp_path):
     program = "import stoker, stoker.cli; assert len(stoker.read_my_lines('a.lines')) == 2; stoker.cli.main()"
     subprocess.run([sys.executable, "-c", program, "convert", "a.lines", "b.lines"], cwd=tmp_path, check=True)
     assert (tmp_path / "b.lines").read_text() == "X Y"
+
+
+def test_the_commands_take_shar_lhotse_and_csv_lists(stoker, tmp_path):
+    from tests.audio.making import jsonl, lhotse_recording
+
+    write_speech(tmp_path)
+    (tmp_path / "list.csv").write_text("ID,wav,wrd\na,$data_root/1.flac,x\nb,$data_root/2.flac,y\n")
+    stoker("convert", "list.csv", "shar:shar", "--root", tmp_path, "--parts=2")
+    stoker("convert", "shar", "webdataset:tars")
+    jsonl(tmp_path / "recordings.jsonl", [lhotse_recording(tmp_path / "1.flac", 32000, 16000)])
+    said = [
+        {"id": key, "recording_id": "1", "start": i, "duration": 1, "text": key} for i, key in enumerate("ab")
+    ]
+    jsonl(tmp_path / "said.jsonl", said)
+    for source in (
+        ["list.csv", "--root", "."],
+        ["shar"],
+        ["tars"],
+        ["recordings.jsonl", "--supervisions=said.jsonl"],
+    ):
+        assert "2 records" in (text := stoker("inspect", *source)) and "16000 Hz" in text
+        assert "no problems" in stoker("check", *source) and "2 rows" in stoker("bench", *source)
+    assert "saved" in stoker("index", "--save", "tars")
+    assert "no index can be saved" in stoker("index", "--save", "feats.ark")

@@ -64,9 +64,9 @@ class Opening:
 
     def keywords(self, names: tuple[str, ...]) -> dict[str, Any]:
         """Return those of these options that were given."""
-        given = vars(self) | {
-            "channel": int(self.channel) if (self.channel or "").isdecimal() else self.channel
-        }
+        given = {**vars(self)}
+        if self.channel and self.channel.isdecimal():
+            given["channel"] = int(self.channel)
         return {name: given[name] for name in names if given[name] is not None and given[name] != []}
 
 

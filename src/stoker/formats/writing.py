@@ -68,6 +68,7 @@ class Writer(ABC):
     needs_distinct_ids: ClassVar[bool] = False
     needs_frames: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
+    shared_names: ClassVar[str | None] = None  # Matches other files that its readers would take for these.
     compresses: ClassVar[bool] = False  # Whether it heeds `Part.compress`.
 
     def __init__(self, streams: Mapping[str, Stream], files: Paths) -> None:

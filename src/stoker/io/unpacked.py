@@ -53,7 +53,8 @@ class _Units:
         if self._process != os.getpid():
             self._reset()
         with self._lock:
-            unit = self._units[number] = self._units.pop(number, None) or _Unit()
+            unit = self._units.pop(number) if number in self._units else _Unit()
+            self._units[number] = unit
             unit.keepers += keepers
             if self.views:  # They take no memory.
                 return unit

@@ -134,7 +134,8 @@ class Destination:
         """Raise if the files of a run with another number of parts are there."""
         single, first, second = (paths_of(self.writers(streams, *part)) for part in ((0, 1), (0, 2), (1, 2)))
         folder, names = os.path.dirname(first[0]), {*map(os.path.basename, written)}
-        pattern = "|".join(map(_any_number, [*single, *first], [*single, *second]))
+        patterns = [*map(_any_number, [*single, *first], [*single, *second]), self.kind.shared_names]
+        pattern = "|".join(filter(None, patterns))
         for name in sorted(os.listdir(folder or ".")) if os.path.isdir(folder or ".") else ():
             if name not in names and re.fullmatch(pattern, name):
                 refuse_leftover(os.path.join(folder, name))

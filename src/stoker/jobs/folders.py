@@ -49,6 +49,7 @@ def _run_in_child(folder: str, run: Callable[[], Any]) -> Any:
 
 
 def _serve(descriptor: int) -> None:
+    outcome: tuple[Any, Exception | None]
     try:
         outcome = pickle.loads(sys.stdin.buffer.read())(), None
     except Exception as error:

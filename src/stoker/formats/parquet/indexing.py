@@ -270,7 +270,7 @@ def _joined(column: Wanted, scans: list[_Scan], rows: Ints) -> tuple[dict[str, A
         for first, scan in zip(firsts.tolist(), scans, strict=False)
         for row, text in scan.problems.items()
     )
-    facts = {"kind": column.kind, "place": place, "feature": column.feature}
+    facts: dict[str, Any] = {"kind": column.kind, "place": place, "feature": column.feature}
     facts["problems"] = list(itertools.islice(problems, MOST_FAULTS + 1))
     if column.kind in ("number", "array"):
         forms = [form for scan in scans for form in scan.forms] or [([], None)]

@@ -96,8 +96,8 @@ def values_of(array: Any, kind: Kind) -> Values:
         return Values(*_bytes(array), missing)
     members = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
     missing = members["bytes"].is_null().to_numpy(zero_copy_only=False)
-    paths = Strings.packed(*(part.copy() for part in _bytes(members["path"].filter(missing))))
-    return Values(*_bytes(members["bytes"]), missing, paths)
+    paths, bounds = _bytes(members["path"].filter(missing))
+    return Values(*_bytes(members["bytes"]), missing, Strings.packed(paths.copy(), bounds))
 
 
 def _bytes(array: Any) -> tuple[Bytes, Ints]:

@@ -57,7 +57,7 @@ class ParquetWriter(Writer):
     @classmethod
     def survey(cls, table: Table) -> dict[str, Any]:
         """Fix the schema, which all parts must share. Objects have the type that the first ones show."""
-        fields, features = [("id", pa.string())], {}
+        fields, features = [("id", pa.string())], dict[str, Any]()
         for name, column in table.columns.items():
             stream = column.stream
             if is_audio(column):
