@@ -79,8 +79,8 @@ def refuse_leftover(path: str) -> None:
     """Raise if a file exists that only a run with another number of parts would write."""
     if os.path.isfile(path):
         raise StokerError(
-            f"{path} is left from a run with more parts, or fewer, or other streams, and would be read with these. Remove the "
-            "files of that run, or write elsewhere."
+            f"{path} is left from a run with more parts, or fewer, or other streams, and would be read with "
+            "these. Remove the files of that run, or write elsewhere."
         )
 
 

@@ -1,8 +1,7 @@
 """`.npy` members: lengths from their headers, and values straight into the batch."""
 
-import functools
+import io
 import math
-import re
 from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -27,9 +26,6 @@ _LONG_HEAD_BYTES = 10_240  # NumPy refuses longer headers too.
 _BATCH = 1 << 16
 _MOST_VALUES = 1 << 40
 _MOST_DEFLATION = 1040
-_TYPE = re.compile(rb"""descr['"]: *['"]([<>|=]?(?:[iu][1248]|f[248]|c8|c16|b1))['"]""")
-_ORDER = re.compile(rb"""fortran_order['"]: *(True|False)""")
-_SHAPE = re.compile(rb"""shape['"]: *\(((?: *\d{1,18}L? *(?:,|(?=\)))){0,32}) *\)""")
 _OTHERWISE = "With decode={{{!r}: 'npy_object'}}, any arrays come as a list."
 
 
@@ -49,28 +45,24 @@ class Form(NamedTuple):
         return f"{np.dtype(self.dtype)} {shape}"
 
 
-@functools.lru_cache(maxsize=256)
-def _form(dtype: bytes, fortran: bool, frame: tuple[int, ...] | None) -> tuple[Form, int]:
-    values = math.prod(frame or ())
-    form = Form(np.dtype(dtype.decode()).str, fortran and bool(frame), frame)
-    return form, values * np.dtype(form.dtype).itemsize if values <= _MOST_VALUES else 0
-
-
 def _parse(head: bytes) -> tuple[int, int, Form, int] | None:
     """Return the length, where the values start, the form and the bytes that the member must have."""
-    width = 2 if head[6:7] == b"\1" else 4
-    start = 8 + width + int.from_bytes(head[8 : 8 + width], "little")
-    dtype, order, shape = (pattern.search(head, 0, start) for pattern in (_TYPE, _ORDER, _SHAPE))
-    if not (head.startswith(b"\x93NUMPY") and dtype and order and shape):
+    file, npy = io.BytesIO(head), np.lib.format
+    try:
+        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, fortran, dtype = read(file)
+    except Exception:  # NumPy passes on whatever Python's own parser raises.
         return None
-    sizes = tuple(map(int, shape[1].replace(b",", b" ").replace(b"L", b"").split()))
-    form, frame_bytes = _form(dtype[1], order[1] == b"True", sizes[1:] if sizes else None)
-    length = sizes[0] if sizes else 1
-    return (
-        (length, start, form, start + length * frame_bytes)
-        if frame_bytes > 0 and length <= _MOST_VALUES
-        else None
-    )
+    length, values = shape[0] if shape else 1, math.prod(shape[1:])
+    if (
+        dtype.kind not in "biufc"
+        or min(shape, default=0) < 0
+        or not values
+        or max(length, values) > _MOST_VALUES
+    ):
+        return None
+    form = Form(dtype.str, fortran and len(shape) > 1, tuple(map(int, shape[1:])) if shape else None)
+    return length, file.tell(), form, file.tell() + length * values * dtype.itemsize
 
 
 def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
@@ -80,7 +72,7 @@ def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
     for start, end in zip(distinct.starts.tolist(), distinct.ends.tolist(), strict=True):
         head = data[start:end]
         if gzipped:
-            with suppress(isal_zlib.error):
+            with suppress(isal_zlib.error):  # type: ignore[arg-type]
                 head = GZIP().decompress(head, _LONG_HEAD_BYTES)
         if found := _parse(head):
             rows.append((*found[:2], forms.setdefault(found[2], len(forms)), min(found[3], 1 << 62)))
