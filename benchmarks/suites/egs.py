@@ -91,7 +91,7 @@ def jobs(work):
     yield job("split", "Split 1.15 GB three ways, shifted", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
     yield job("shuffle", "Shuffle 500 MB", f"{shuffle} ark:500.ark {one}", 4)
     yield job("to-text", "40 MB to text", f"{copy} ark:40.ark ark,t:{OUT}/out.txt", 4)
-    yield job("from-text", "140 MB from text", f"{copy} ark:140.txt {one}", 4)
+    yield job("from-text", "140 MB from text", f"{copy} ark:140.txt {none}", 4)
     yield job("merge", "Merge 1.15 GB", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
     yield job("pipe", "copy | shuffle | merge on 500 MB", pipe, 2)
     yield job("context", "Trim the context of 1.15 GB", f"{copy} {trim} ark:1150.ark {none}", 2)
