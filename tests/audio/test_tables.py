@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal, assert_equal
 
 import stoker as st
+from stoker.io.index import saving_indexes
 from stoker.source.base import files_of
 from tests.audio.making import jsonl, rows, write
 from tests.audio.test_containers import signal, write_with_av
@@ -267,11 +268,23 @@ def test_shar_round_trip(corpus):
     )
 
 
+def test_remote_tars_open_from_their_saved_index(corpus, tmp_path):
+    st.convert(corpus, "out", format="shar")
+    with saving_indexes():
+        st.read_lhotse("out")
+    assert len([*Path("out").glob("cuts.*.index")]) == 1
+    with serving(tmp_path) as web, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stoker.corpora.members.list_members", None)
+        assert_equal(list(st.read_lhotse(f"{web.url}/out/cuts.000000.jsonl.gz")), list(corpus))
+
+
 @pytest.mark.processes
 def test_lhotse_loads_our_shar(corpus, peer_python):
     feats = st.read_audio("m.json", fields=[]).transform(audio=st.transforms.Fbank(snip_edges=False))
     both = st.join(corpus, feats=feats)
     st.convert(both, "out", format="shar", parts=2)
+    with saving_indexes():
+        st.read_lhotse("out", ["audio", "feats"])
     program = """
 import lhotse, numpy
 cuts = lhotse.CutSet.from_shar(in_dir="out").to_eager()

@@ -20,11 +20,11 @@ from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
 from stoker.corpora import commands
 from stoker.corpora.listed_audio import GAIN, SPEED, ListedAudio
+from stoker.corpora.members import Members
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import FACTS, Segments
 from stoker.formats.audio.headers import Errors, archived, blank_headers, frame_bytes, probe
 from stoker.formats.audio.ranges import Ranges
-from stoker.formats.webdataset.members import MemberList
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
 
@@ -45,7 +45,7 @@ class Listing:
     file: Ints
     piped: Array | None = None  # Whether a path is a command.
     offsets: Ints | None = None  # Where the recording starts in an archive.
-    members: MemberList | None = None  # Where it lies in a tar.
+    members: Members | None = None  # Where it lies in a tar.
     seconds: Array | None = None  # Of the whole recording. NaN if not stated.
     stated: Array | None = None  # The recording's frames, rate and channels. Zeros if not stated.
     # Times are in seconds. Formats give ends or durations, and round them. Infinity is the recording's end.
@@ -183,11 +183,12 @@ class _Prober:
         self.users[self.recording] = np.arange(len(self.recording))
         self.needed, self.headers, self.faults = uses > 0, blank_headers(len(uses)), Faults(len(uses))
         file = listing.file[self.users]
-        files = Files.open(
-            Strings.concat([listing.paths, Strings.of(listing.companions)])
-            if listing.companions
-            else listing.paths
-        )
+        if listing.members:
+            files, self.headers = listing.members.files, listing.members.headers[self.users]
+            self.needed &= self.headers[:, c.RATE] == 0  # Reading those again gives their errors.
+        else:
+            others = Strings.of(listing.companions)
+            files = Files.open(Strings.concat([listing.paths, others]) if others else listing.paths)
         self.piped = np.zeros(len(files), bool)
         self.piped[: len(listing.paths)] = False if listing.piped is None else listing.piped
         self.commands = self.piped[file]
@@ -262,11 +263,7 @@ class _Prober:
         live = self.piped[self.ranges.file[recordings]]
         for piped in (False, True):
             if len(which := recordings[~live & (self.commands[recordings] == piped)]):
-                heads = None
-                if self.listing.members and self.listing.members.heads:
-                    kept = self.listing.members.heads.take(self.users[which])
-                    heads = kept.data, kept.starts, kept.ends - kept.starts
-                self.headers[which], errors = probe(*self.ranges.take(which), heads=heads, piped=piped)
+                self.headers[which], errors = probe(*self.ranges.take(which), piped=piped)
                 self.faults.merge({int(which[i]): error for i, error in errors.items()})
 
         def run(i: int) -> None:

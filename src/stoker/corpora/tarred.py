@@ -13,14 +13,12 @@ from stoker.core.faults import Faults
 from stoker.core.strings import Strings
 from stoker.core.urls import public_name
 from stoker.corpora.listing import Listing
+from stoker.corpora.members import Members, members_of
 from stoker.corpora.names import stems_of
-from stoker.formats.webdataset.members import MemberList, list_members
 from stoker.formats.webdataset.names import expand_braces
 from stoker.io.files import Files, PathLike, expand, open_lists
 
 _RANGE = re.compile(r"(?:_OP_|[{(\[<])(\d+\.\.\d+)(?:_CL_|[})\]>])")
-
-
 _SUB = re.compile(r"-sub\d+(?=\.\w+$|$)")
 
 
@@ -38,13 +36,6 @@ def expand_ranges(patterns: PathLike | Iterable[PathLike]) -> list[str]:
     return expand(names)
 
 
-def take_members(members: MemberList, which: Ints) -> MemberList:
-    names, file, offsets, sizes, heads = members
-    return MemberList(
-        names.take(which), file[which], offsets[which], sizes[which], heads and heads.take(which)
-    )
-
-
 class Tars:
     """Tars whose members are listed once, for all manifests that name them."""
 
@@ -52,11 +43,8 @@ class Tars:
         self.files: Files = open_lists(expand_ranges(patterns))
 
     @cached_property
-    def _members(self) -> MemberList:
-        members = list_members(self.files)
-        if not len(members.names):
-            raise FormatError("the tars are empty.", file=self.files.paths[0])
-        return members
+    def _members(self) -> Members:
+        return members_of(self.files)
 
     @cached_property
     def _keys(self) -> tuple[Strings, Strings]:
@@ -89,7 +77,7 @@ class Tars:
             return FormatError(f"{problem} Check that tars= names all of them.", file=self.files.paths[0])
 
         listing.faults = Faults(listing.ids).add(np.flatnonzero(found < 0), absent)
-        listing.members = take_members(self._members, np.maximum(found, 0))
+        listing.members = self._members.take(np.maximum(found, 0))
         listing.paths, listing.file = self.files.paths, listing.members.file
 
 

@@ -113,6 +113,7 @@ class FeatureParts(Parts):
         if len(shar := np.flatnonzero(kinds == SHAR)):
             members, lost = shar_members(*paths.take(shar).unique(), ids.take(shar))
             faults.merge({int(shar[i]): error for i, error in lost.items()})
+            files = members.files if len(shar) == len(ids) else files
             numbers[shar, OFFSET], sizes[shar] = members.offsets, members.sizes
             kinds[shar] = np.where(members.names.data[members.names.ends - 1] == ord("y"), NUMPY, LILCOM)
         bounds = offsets_of(numbers[:, CHUNKS])

@@ -1,6 +1,5 @@
 """Shar: beside each `cuts.N.jsonl.gz` lie `recording.N.tar`, `features.N.tar` and lists of further fields."""
 
-import os
 import re
 
 import numpy as np
@@ -9,9 +8,8 @@ from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.strings import Strings
+from stoker.corpora.members import Members, members_of
 from stoker.corpora.names import stems_of
-from stoker.corpora.tarred import take_members
-from stoker.formats.webdataset.members import MemberList, list_members
 from stoker.io.files import Files
 
 CUTS = re.compile(r"(?<![^/])cuts((?:\.\d+)?)\.jsonl(?:\.gz)?$")
@@ -31,15 +29,11 @@ def sibling(cuts: str, field: str, ending: str) -> str:
     return cuts[: match.start()] + field + match[1] + ending
 
 
-def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[MemberList, Faults]:
+def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[Members, Faults]:
     """Return the member with the data of each cut, which is in tar number `file[i]`."""
-    members = list_members(Files.open(tars).require())
-    notes = Strings(members.names.data, stems_of(members.names).ends, members.names.ends)
-    data = np.flatnonzero(Strings.of([".json", ".nodata", ".nometa"]).find(notes) < 0)
-    if not len(data):
-        raise FormatError("the tars hold no data.", file=tars[0])
-    keys = Strings(notes.data, members.names.starts[data], notes.starts[data]).numbered(
-        "/", members.file[data]
+    members = members_of(Files.open(tars).require(), "cuts.")  # Lhotse takes any other name for a field.
+    keys = Strings(members.names.data, members.names.starts, stems_of(members.names).ends).numbered(
+        "/", members.file
     )
     wanted = ids.numbered("/", file)
     # Ids may repeat in a shard. Then, as in any Shar that was not changed by hand, the order tells.
@@ -48,8 +42,8 @@ def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[MemberList, F
     unclear = not in_order and np.isin(found, keys.find(keys.take(keys.repeats())))
 
     def absent(record: int) -> FormatError:
-        problem = f"expected one member for this cut in {os.path.basename(tars[file[record]])}."
+        problem = "expected one member with the data of this cut."
         return FormatError(problem, file=tars[file[record]])
 
     faults = Faults(ids).add(np.flatnonzero((found < 0) | unclear), absent)
-    return take_members(members, data[np.maximum(found, 0)]), faults
+    return members.take(np.maximum(found, 0)), faults
