@@ -58,8 +58,9 @@ def test_common_voice(clips):
         'sep=;\nMy corpus;;\n\nPath;Text;snr;\na.flac;één, twee;1,5;\nb.flac;"""x""";2;\n;;;\n',
         'Title, with a comma\npath\ttext\tsnr\ra.flac\t"één, twee"\t1.5\rb.flac\t"""x"""\t2\r',
         '"path", "text", "snr"\n"a.flac", "één, twee", 1.5\n b.flac , """x""", 2 \n',
+        '"File Name"\t"text"\t"snr"\n"a.flac"\t"één, twee"\t"1.5"\n"b.flac"\t"""x"""\t"2"\n',
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_list_as_spreadsheets_save_it(clips, content):
     expected = [

@@ -16,6 +16,7 @@ from stoker.corpora.fields import FIELDS, Fields, Growing, GrowingPaths, Growing
 from stoker.corpora.listing import MOST_SECONDS, Listing, index_of
 from stoker.corpora.manifests import Items
 from stoker.corpora.names import Locator, folder_of, ids_of, replaced, segment_ids
+from stoker.corpora.spreadsheets import plain_name
 from stoker.corpora.tarred import Tars
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
@@ -82,7 +83,9 @@ class _Columns:
 
     def __init__(self, rows: Sequence[Row], options: RowOptions) -> None:
         self.rows, self.options, self.keys = rows, options, set[str]().union(*rows)
-        self._spellings = {key.lower(): key for key in sorted(self.keys)} | {key: key for key in self.keys}
+        self._spellings = {plain_name(key): key for key in sorted(self.keys)} | {
+            key: key for key in self.keys
+        }
 
     def keys_of(self, role: str) -> list[str]:
         return [self._spellings[name] for name in self.options.names(role) if name in self._spellings]
@@ -212,7 +215,8 @@ class RowReader:
             paths = [row.get(key) for row in spread]
         if not set(map(type, paths)) <= {str}:
             key = (columns.keys_of("audio") or self.options.names("audio"))[0]
-            raise ValueError(f"expected a string for {key!r}, but found {json.dumps(paths[0])[:60]}")
+            found = "nothing" if paths[0] is None else json.dumps(paths[0])[:60]
+            raise ValueError(f"expected the path of the audio as a string for {key!r}, but found {found}")
         ids = columns.values("id")
         return _Block(
             ids and [*map(as_text, ids)],

@@ -23,15 +23,17 @@ def csv_items(
 ) -> Iterator[Items]:
     """Yield the rows as dicts, in which an empty cell is None. The header is the first line with an audio column."""
     name, lines = files.paths[file], _lines(files, file)
-    skipped, delimiter, header = _header(lines, name, audio_names)
+    skipped, delimiter, header, quoted = _header(lines, name, audio_names)
     if repeated := [key for i, key in enumerate(header) if key and key in header[:i]]:
         raise FormatError(f"two columns are called {repeated[0]!r}. Rename one.", file=name, line=skipped)
-    if delimiter == "\t":
-        rows = _tabbed(lines, skipped, literal="client_id" in header)
+    if delimiter == "\t" and not quoted:
+        rows = _tabbed(lines, skipped, literal="client_id" in map(plain_name, header))
     else:
         rows = _quoted(lines, skipped, delimiter, name)
     # Where commas do not separate the cells, they may be decimal points.
-    numeric = [key for key in header if key not in text_names] if delimiter == ";" else []
+    numeric = (
+        [key for key in header if not {key, plain_name(key)} & {*text_names}] if delimiter == ";" else []
+    )
     filled = ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
     empty = True
     while block := list(itertools.islice(filled, BLOCK_ITEMS)):
@@ -40,6 +42,11 @@ def csv_items(
         empty = False
     if empty:
         raise FormatError("the list is empty: there are no rows below its header.", file=name)
+
+
+def plain_name(column: str) -> str:
+    """Return a column's name as programs spell it: `Spk Id` is `spk_id`."""
+    return re.sub(r"[ -]", "_", column.lower())
 
 
 def _place(numbers: Sequence[int], i: int) -> dict[str, Any]:
@@ -57,8 +64,10 @@ def _lines(files: Files, file: int) -> Iterator[str]:
             ) from None
 
 
-def _header(lines: Iterator[str], name: str, audio_names: Collection[str]) -> tuple[int, str, list[str]]:
-    """Consume the lines up to the header. Return its number, its delimiter and its names."""
+def _header(
+    lines: Iterator[str], name: str, audio_names: Collection[str]
+) -> tuple[int, str, list[str], bool]:
+    """Consume the lines up to the header. Return its number, delimiter and names, and whether it has quotes."""
     seen = ""
     for number, line in enumerate(itertools.islice(lines, _MOST_TITLE_LINES), 1):
         seen = seen or line.strip()
@@ -67,8 +76,8 @@ def _header(lines: Iterator[str], name: str, audio_names: Collection[str]) -> tu
             cell.strip()
             for cell in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
         ]
-        if any(key in audio_names or key.lower() in audio_names for key in header):
-            return number, delimiter, header
+        if any(key in audio_names or plain_name(key) in audio_names for key in header):
+            return number, delimiter, header, line.startswith('"')
     raise FormatError(
         f"expected a header with a column for the audio, such as {' or '.join(map(repr, list(audio_names)[:3]))}, but "
         f"the list starts with {seen[:100]!r}. Add a header, or name the column with columns={{'audio': ...}}.",
@@ -84,7 +93,7 @@ def _tabbed(lines: Iterator[str], skipped: int, *, literal: bool) -> Iterator[tu
     for number, line in enumerate(lines, skipped + 1):
         cells = line[:-1].split("\t")
         for i, cell in enumerate(cells) if '"' in line else ():
-            if _QUOTED.fullmatch(cell) and (not literal or '""' in cell or cells[0].startswith('"')):
+            if _QUOTED.fullmatch(cell) and (not literal or '""' in cell):
                 cells[i] = cell[1:-1].replace('""', '"')
         yield number, cells
 
