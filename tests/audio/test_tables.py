@@ -147,7 +147,7 @@ def test_nemos_texts_numbers_and_skipped_lines(clips, caplog):
         {},
     ]
     lines = [
-        {"audio_filepath": "clips/a.flac", "label": i, "wer": float("nan"), **line}
+        {"audio_filepath": "clips/a.flac", "label": i, "wer": float("nan") if i else None, "end": 0.1, **line}
         for i, line in enumerate(said)
     ]
     path = jsonl(Path("data/m.JSONL"), lines)
@@ -161,7 +161,8 @@ def test_nemos_texts_numbers_and_skipped_lines(clips, caplog):
     }
     Path("data/t.txt").write_text("changed")
     assert st.read_audio(path, missing="drop")[2]["text"] == "changed"
-    assert len(st.read_audio(path, fields=["label"])) == 4
+    others = st.read_audio(path, fields=["wer", "end"])
+    assert_equal(list(others), [{"audio": clips["a"], "wer": np.nan, "end": 0.1}] * 4)
     assert_equal(list(read(json.dumps(lines[:2], indent=1), "data/m.json")), list(source)[:2])
 
 

@@ -24,9 +24,10 @@ Missing = Literal["raise", "drop"]
 
 FIELDS = ("text", "speaker", "language", "gender", "label")
 _TARGETS = ("text", "label")  # A record that lacks one of these cannot be trained on.
+_NAMES = ("speaker", "language", "locale")  # In a table these are text, even if spelt 19 or nan.
 _MOST_LOST = 0.1  # As in `join`.
 _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
-_FRACTION = re.compile(r"-?(0|[1-9]\d{0,17})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|nan|-?inf")
+_FRACTION = re.compile(r"-?(0|[1-9]\d{0,17})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|nan|-?inf(inity)?", re.I)
 
 
 class Growing:
@@ -150,7 +151,11 @@ class Fields:
 
     def _numbers(self, name: str, field: _Field, texts: Strings) -> Array | None:
         types = field.types - {type(None)}
-        if name == "text" or not types or not (name != "speaker" if self._untyped else types <= {int, float}):
+        if (
+            name == "text"
+            or not types
+            or not (name not in _NAMES if self._untyped else types <= {int, float})
+        ):
             return None
         if not all(_FRACTION.fullmatch(text) for text in texts[:16] if text):
             return None

@@ -191,7 +191,7 @@ class _Prober:
             files = Files.open(Strings.concat([listing.paths, others]) if others else listing.paths)
         self.piped = np.zeros(len(files), bool)
         self.piped[: len(listing.paths)] = False if listing.piped is None else listing.piped
-        self.commands = self.piped[file]
+        self.commands, self.single = self.piped[file], uses == 1
         # A command runs whenever its record is read. For many segments it runs once, into a spool.
         if len(shared := np.flatnonzero(self.commands & (uses > 1))):
             files = files.spooling({int(file[i]): self._output(i, file[i]) for i in shared.tolist()})
@@ -223,7 +223,8 @@ class _Prober:
             and (claims := seconds if stated is None else stated[:, 0]) is not None
         ):
             present = (self.ranges.sizes > 0) & ~self.commands | self.piped[self.ranges.file]
-            candidates = np.flatnonzero(self.needed & (claims[self.users] > 0) & present)
+            # The header of a recording with many segments is read here, rather than with each of them.
+            candidates = np.flatnonzero(self.needed & self.single & (claims[self.users] > 0) & present)
             spots = candidates[:: max(math.ceil(len(candidates) / _SPOT_CHECKS), 1)]
             self._read(spots)
             if len(spots := spots[self.headers[spots, c.RATE] > 0]):

@@ -50,6 +50,8 @@ ROLES = {
     "stop": ("stop",),
     "end": ("end",),
 }
+# In NeMo's lines these are only notes, such as where a clip was cut from.
+_NOT_NEMOS = {"start", "stop", "end", "sentence", "wrd", "words", "transcript", "transcription"}
 _NO_STREAMS = ("audio", "id", "text", "offset", "start", "stop", "end")
 _ROOT = re.compile(r"\$?\{(?:data_root|data_folder)\}|\$data_(?:root|folder)\b")
 
@@ -81,19 +83,23 @@ class _Block(NamedTuple):
 class _Columns:
     """The columns of some rows, by role."""
 
-    def __init__(self, rows: Sequence[Row], options: RowOptions) -> None:
+    def __init__(self, rows: Sequence[Row], options: RowOptions, untyped: bool) -> None:
         self.rows, self.options, self.keys = rows, options, set[str]().union(*rows)
+        self.nemo = "audio_filepath" in self.keys and not untyped
         self._spellings = {plain_name(key): key for key in sorted(self.keys)} | {
             key: key for key in self.keys
         }
 
     def keys_of(self, role: str) -> list[str]:
-        return [self._spellings[name] for name in self.options.names(role) if name in self._spellings]
+        names = self.options.names(role)
+        if self.nemo and role not in self.options.columns:
+            names = [name for name in names if name not in _NOT_NEMOS]
+        return [self._spellings[name] for name in names if name in self._spellings]
 
-    def values(self, role: str) -> list[Any] | None:
+    def values(self, role: str, *, as_field: bool = False) -> list[Any] | None:
         """Return for each row its first column of this role that has a value."""
         values = None
-        for key in self.keys_of(role):
+        for key in self.keys_of(role) or [role] * (as_field and role in self.keys):
             more = [row.get(key) for row in self.rows]
             if key == "text_filepath":
                 more = [path and _TextFile(as_text(path)) for path in more]
@@ -194,9 +200,9 @@ class RowReader:
         return self.locate(paths)
 
     def _block(self, rows: Sequence[Row]) -> _Block:
-        columns = _Columns(rows, self.options)
+        columns = _Columns(rows, self.options, self.untyped)
         if "_skipme" in columns.keys:
-            columns = _Columns([row for row in rows if not row.get("_skipme")], self.options)
+            columns = _Columns([row for row in rows if not row.get("_skipme")], self.options, self.untyped)
         for role, name in self.options.columns.items():
             if columns.rows and not columns.keys_of(role) and self.untyped:
                 raise ValueError(f"there is no column {name!r}, only {sorted(columns.keys)}")
@@ -211,7 +217,7 @@ class RowReader:
                 row | path | {key: path.get("file", path.get("path"))} if isinstance(path, dict) else row
                 for row, path in zip(columns.rows, paths, strict=True)
             ]
-            columns = _Columns(spread, self.options)
+            columns = _Columns(spread, self.options, self.untyped)
             paths = [row.get(key) for row in spread]
         if not set(map(type, paths)) <= {str}:
             key = (columns.keys_of("audio") or self.options.names("audio"))[0]
@@ -230,10 +236,10 @@ class RowReader:
         names = self.options.fields
         if names is None:
             names = [*FIELDS, *(name for name in self.options.columns if name not in _NO_STREAMS)]
-            if columns.rows and "audio_filepath" not in columns.keys:
+            if columns.rows and not columns.nemo:
                 taken = {key for role in _NO_STREAMS for key in columns.keys_of(role)[:1]} | {"audio", "file"}
                 names += [key for key in columns.rows[0] if key not in taken]
-        return {name: values for name in names if (values := columns.values(name)) is not None}
+        return {name: values for name in names if (values := columns.values(name, as_field=True)) is not None}
 
     def _with_texts(self, fields: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """Return the fields, with the content of each `text_filepath` in its place."""
@@ -264,6 +270,6 @@ def _times(columns: _Columns) -> tuple[Array, Array, bool]:
         columns.numbers("offset" if columns.keys_of("offset") else "start"),
         columns.numbers("duration"),
     )
-    if "audio_filepath" not in columns.keys:  # Only NeMo cuts a file to a duration that has no offset.
+    if not columns.nemo:  # Only NeMo cuts a file to a duration that has no offset.
         durations[np.isnan(starts)] = np.nan
     return starts, durations, False
