@@ -10,7 +10,8 @@ from stoker.core.checks import check_choice
 from stoker.core.urls import public_name
 from stoker.corpora.fields import Missing, names_in, table_with_fields
 from stoker.corpora.folders import files_in, folder_index
-from stoker.corpora.lhotse.source import LhotseOptions, is_lhotse, read_cuts
+from stoker.corpora.lhotse.cuts import is_lhotse
+from stoker.corpora.lhotse.source import LhotseOptions, read_cuts
 from stoker.corpora.listing import audio_index, column_of, index_of
 from stoker.corpora.manifests import json_items
 from stoker.corpora.names import folder_of

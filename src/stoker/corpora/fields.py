@@ -106,19 +106,19 @@ class Fields:
     """
 
     def __init__(self, *, untyped: bool = False) -> None:
-        self._fields, self._count, self._untyped = dict[str, _Field](), 0, untyped
+        self._fields, self.count, self._untyped = dict[str, _Field](), 0, untyped
 
     def add(self, count: int, columns: Mapping[str, Sequence[Any]]) -> None:
         for name, values in columns.items():
             if name not in self._fields and values.count(None) < count:
-                self._fields[name] = _Field(self._count)
+                self._fields[name] = _Field(self.count)
         for name, field in self._fields.items():
             field.add(columns.get(name) or [None] * count)
-        self._count += count
+        self.count += count
 
     def expect(self, name: str) -> None:
         """Keep this field even if no record has a value for it."""
-        self._fields.setdefault(name, _Field(self._count))
+        self._fields.setdefault(name, _Field(self.count))
 
     def store(self, index: Index, file: str, wanted: Sequence[str] | None) -> Index:
         """Add the fields to the index, and return it. `wanted` are those that must be there."""

@@ -216,12 +216,8 @@ class _Prober:
             self.faults.merge({recording: error})
 
     def settle(self, *, believe: bool) -> None:
-        stated, seconds = self.listing.stated, self.listing.seconds
-        if (
-            believe
-            and not self.listing.members
-            and (claims := seconds if stated is None else stated[:, 0]) is not None
-        ):
+        claims = self.listing.seconds if self.listing.stated is None else self.listing.stated[:, 0]
+        if believe and claims is not None and not self.listing.members:
             present = (self.ranges.sizes > 0) & ~self.commands | self.piped[self.ranges.file]
             # The header of a recording with many segments is read here, rather than with each of them.
             candidates = np.flatnonzero(self.needed & self.single & (claims[self.users] > 0) & present)
@@ -254,9 +250,8 @@ class _Prober:
             sure &= claims[:, c.FRAMES] < _MOST_PRECISE_FRAMES
         if size := int(frame_bytes(first)):  # The size of a PCM file betrays another rate or length.
             spare = self.ranges.sizes[spots[0]] - first[c.FRAMES] * size
-            sure &= (self.ranges.sizes[candidates] - claims[:, c.FRAMES] * size == spare) | self.commands[
-                candidates
-            ]
+            fits = self.ranges.sizes[candidates] == claims[:, c.FRAMES] * size + spare
+            sure &= fits | self.commands[candidates]
         self.headers[candidates[sure]], self.needed[candidates[sure]] = claims[sure], False
 
     def _read(self, recordings: Ints) -> None:

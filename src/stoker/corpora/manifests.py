@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from types import GenericAlias
 from typing import Any, NamedTuple, TypeVar
@@ -20,6 +21,7 @@ T = TypeVar("T")
 BLOCK_ITEMS = 2048
 _BLOCK_BYTES = 1 << 18  # The objects of a block then stay in the processor's cache.
 _DOCUMENT = re.compile(rb'\s*(\[|\{\s*[\r\n]|\{\s*"[^"]*"\s*:\s*\{)')
+_BEFORE_FIRST = re.compile(r'\s*(\[\s*|\{\s*"(?!recording"|custom"|features")[^"]*"\s*:\s*)?(?=\{)')
 
 
 class Items(NamedTuple):
@@ -55,23 +57,24 @@ def content_of(files: Files, file: int) -> Iterator[bytes]:
     return unpacked(files.paths[file], blocks, unpacker, _BLOCK_BYTES) if unpacker else blocks
 
 
-def json_items(files: Files, file: int, kind: Any = dict, *, first_only: bool = False) -> Iterator[Items]:
-    """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type. `first_only` spares decoding many."""
+def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[Items]:
+    """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type."""
     name, blocks = files.paths[file], content_of(files, file)
     head = b"".join(itertools.islice(blocks, 1))
     found: Iterator[Items] | None = None
     if _DOCUMENT.match(head, mark_size(head, name)):
         head += b"".join(blocks)
         found = _in_document(head, name, kind)
-    elif first_only and (line := re.match(rb"\s*\{.*\n", head)):
-        head = line[0]
-    empty = True
-    for items in found or _in_lines(itertools.chain([head], blocks), name, kind):
-        if items.items:
-            empty = False
-            yield items
-    if empty:
-        raise FormatError("the manifest is empty.", file=name)
+    return (items for items in found or _in_lines(itertools.chain([head], blocks), name, kind) if items.items)
+
+
+def first_item(files: Files, file: int) -> dict[str, Any]:
+    """Return the first item of a manifest, or an empty one. Usually this decodes no other."""
+    head = decode_text(b"".join(itertools.islice(content_of(files, file), 1)), files.paths[file])
+    if start := _BEFORE_FIRST.match(head):
+        with suppress(ValueError, RecursionError):
+            return dict(json.JSONDecoder().raw_decode(head, start.end())[0])
+    return next((dict(items.items[0]) for items in json_items(files, file)), {})
 
 
 def _loads(text: str) -> Any:

@@ -152,9 +152,10 @@ class RowReader:
             durations.add(block.durations)
             fields.add(len(block.paths), self._with_texts(block.fields))
             units |= set() if np.isnan(block.starts).all() else {block.in_samples}
-        if len(units) > 1 or not len(starts):
-            problem = "some rows count samples, and others seconds." if units else "every line has _skipme."
-            raise FormatError(problem, file=self.name)
+        if not len(starts):
+            raise FormatError("every line has _skipme." if skipped else "the list is empty.", file=self.name)
+        if len(units) > 1:
+            raise FormatError("some rows count samples, and others seconds.", file=self.name)
         listing = self._listing(
             ids.strings(), *paths.unique(), shards.strings(), starts.array(), durations.array(), True in units
         )

@@ -35,13 +35,9 @@ def csv_items(
         [key for key in header if not {key, plain_name(key)} & {*text_names}] if delimiter == ";" else []
     )
     filled = ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
-    empty = True
     while block := list(itertools.islice(filled, BLOCK_ITEMS)):
         items = Items([cells for _, cells in block], name, partial(_place, [number for number, _ in block]))
         yield items._replace(items=items.converted(partial(_as_dicts, header, numeric, delimiter)))
-        empty = False
-    if empty:
-        raise FormatError("the list is empty: there are no rows below its header.", file=name)
 
 
 def plain_name(column: str) -> str:

@@ -13,7 +13,7 @@ from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.corpora.fields import Growing, GrowingStrings
-from stoker.corpora.lhotse.mixing import PartBlock, Parts, Row
+from stoker.corpora.lhotse.mixing import PartBlock, Parts, Row, assembled, part_ids
 from stoker.corpora.lhotse.schema import Cut, Features, count_frames
 from stoker.corpora.lhotse.shar import shar_members, sibling
 from stoker.corpora.names import Locator, replaced
@@ -26,6 +26,8 @@ from stoker.io.index import Index
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
 from stoker.source.combined import Chained, Taken
 from stoker.source.file_columns import InFiles
+from stoker.source.memory_columns import ArrayColumn
+from stoker.source.table import Table
 
 CHUNKY, LILCOM, NUMPY, KALDI, SHAR = range(5)
 _KINDS = {
@@ -186,7 +188,14 @@ def _kaldi_places(paths: Strings, keys: Strings, ids: Strings) -> tuple[Strings,
     return Strings.of(places), list(lists.values())
 
 
-def feature_column(index: Index, ids: Strings, inputs: Files) -> tuple[Column, dict[int, FormatError]]:
+def feature_table(index: Index, inputs: Files) -> Table:
+    """Return the cuts in an index of features. `inputs` are their manifests."""
+    ids = part_ids(index.ids, index.arrays["recipe facts"])
+    column, faults = _feature_column(index, ids, inputs) if len(ids) else (ArrayColumn(np.zeros(0)), {})
+    return assembled(index, "feats", lambda which: Taken(column, np.arange(len(ids))[which]), faults, None)
+
+
+def _feature_column(index: Index, ids: Strings, inputs: Files) -> tuple[Column, dict[int, FormatError]]:
     """Return the features of the parts in an index, whose ids these are, and the parts that cannot be read."""
     arrays, faults = index.arrays, Faults(ids).merge(index.faults)
     numbers, stream = arrays["numbers"], Stream("dense", (index.facts["width"],), rate=index.facts["rate"])
