@@ -6,7 +6,7 @@ import stoker as st
 
 
 def opened(folder):
-    return st.read_lhotse(f"{folder}/cuts.jsonl" if Path(folder, "cuts.jsonl").exists() else folder)
+    return st.read_lhotse(f"{folder}/cuts.jsonl" if Path(folder, "cuts.jsonl").exists() else f"{folder}/shar")
 
 
 def batches(folder, step=None, **_):

@@ -29,7 +29,8 @@ class Inputs(torch.utils.data.Dataset):
 def write(form, source, folder):
     cuts = lhotse.load_manifest(f"{source}/cuts.jsonl")
     if form == "shar":
-        cuts.to_shar(folder, {"recording": "flac"}, shard_size=100)
+        Path(folder, "shar").mkdir()  # Lhotse would take the harness's marker for a field.
+        cuts.to_shar(f"{folder}/shar", {"recording": "flac"}, shard_size=100)
     else:
         options = {"storage_type": lhotse.LilcomChunkyWriter, "progress_bar": False}
         cuts.compute_and_store_features(lhotse.Fbank(), f"{folder}/feats", **options).to_file(
@@ -52,7 +53,9 @@ def lhotse_batches(folder, step=None, **_):
         )
         dataset, options = Inputs(strategy), {"sampler": sampler}
     else:  # Shar is read inside the workers, each of which takes some shards.
-        cuts = lhotse.CutSet.from_shar(in_dir=folder, shuffle_shards=True, split_for_dataloading=True)
+        cuts = lhotse.CutSet.from_shar(
+            in_dir=f"{folder}/shar", shuffle_shards=True, split_for_dataloading=True
+        )
         sampler = DynamicBucketingSampler(
             cuts,
             max_duration=200,

@@ -59,8 +59,10 @@ def write_corpus(folder, coding, count, segments=1, seconds=12):
 
 
 def write_with_lhotse(folder, form, source):
-    program = f"import runpy; runpy.run_path({str(HERE / 'loops/audio_peers.py')!r})['write']({form!r}, {str(source)!r}, {str(folder)!r})"
-    subprocess.run([PEER_PYTHON, "-c", program], check=True)
+    program = "import runpy, sys; runpy.run_path(sys.argv[1])['write'](*sys.argv[2:])"
+    subprocess.run(
+        [PEER_PYTHON, "-c", program, HERE / "loops/audio_peers.py", form, source, folder], check=True
+    )
 
 
 def write_manifest(folder, style, lines):

@@ -258,9 +258,9 @@ def corpus(tmp_path):
 
 
 def test_shar_round_trip(corpus):
-    st.convert(corpus, "sparse", format="shar", parts=5)
-    assert st.read_lhotse("sparse").ids == corpus.ids
     st.convert(corpus, "out", format="shar", parts=2)
+    Path("empty.jsonl").touch()
+    assert st.read_lhotse(["empty.jsonl", "out"]).ids == corpus.ids
     assert_equal(list(st.read_lhotse("out")), list(corpus))
     assert Path("a.mp3").read_bytes() in Path("out/recording.000000.tar").read_bytes()
     features = corpus.transform(audio=st.transforms.Fbank())
