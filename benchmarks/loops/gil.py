@@ -6,7 +6,6 @@ A second thread, which runs without the GIL, keeps looking at who has it. Only P
 import ctypes
 import sys
 import threading
-import time
 
 import numba
 import numpy as np
@@ -27,37 +26,27 @@ def watch(counts):
         usleep(20)  # Spinning would slow the thread that is watched.
 
 
-def reader_of(folder, kind):
+def reader_of(folder, kind, copies):
     if kind == "jpeg":
-        steps = [
-            Crop("random", area_ratio=(0.08, 1), aspect_ratio=(3 / 4, 4 / 3)),
-            Scale(224, 224),
-            Flip(),
-            Normalize(mean=128, std=64),
-            Transpose(),
-        ]
-        return st.Reader(
-            st.read_images(f"{folder}/map.txt").transform(image=steps), st.Sequences(32), threads=1
-        )
-    source = st.read_audio(f"{folder}/cuts.jsonl").transform(audio=[Fbank(80)] if kind == "fbank" else [])
-    return st.Reader(source, st.Buckets(max_seconds=200), threads=1)
+        crop = Crop("random", area_ratio=(0.08, 1), aspect_ratio=(3 / 4, 4 / 3))
+        steps = [crop, Scale(224, 224), Flip(), Normalize(mean=128, std=64), Transpose()]
+        source, packer = st.read_images(f"{folder}/map.txt").transform(image=steps), st.Sequences(32)
+    else:
+        source = st.read_audio(f"{folder}/cuts.jsonl").transform(audio=[Fbank(80)] if kind == "fbank" else [])
+        packer = st.Buckets(max_seconds=200)
+    return st.Reader(st.concat([source] * copies), packer, threads=1)
 
 
-def share(folder, kind):
+def share(folder, kind, copies):
+    """Watch the second half of an epoch of several seconds. A reader starts with smaller tasks."""
     if sys.version_info >= (3, 12):
         raise RuntimeError("this benchmark needs Python 3.11")
-    reader, counts = reader_of(folder, kind), np.zeros(3, np.int64)
+    reader, counts = reader_of(folder, kind, copies), np.zeros(3, np.int64)
     watch(np.ones(3, np.int64))
-    watcher = threading.Thread(target=watch, args=(counts,))
-    batches = iter(reader)
-    next(batches)
-    start = time.perf_counter()
-    watcher.start()
-    for _ in batches:
-        pass
+    watcher, half = threading.Thread(target=watch, args=(counts,)), len(reader) // 2
+    for step, _ in enumerate(reader):
+        if step == half:
+            watcher.start()
     counts[2] = 1
     watcher.join()
-    return {
-        "seconds": time.perf_counter() - start,
-        "gil_percent": round(100 * int(counts[1]) / max(int(counts[:2].sum()), 1), 2),
-    }
+    return {"gil_percent": round(100 * int(counts[1]) / max(int(counts[:2].sum()), 1), 2)}

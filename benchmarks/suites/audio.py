@@ -169,10 +169,10 @@ def jobs(work):
             "audio.py:first_open",
         )
     photos = [made(f"jpeg-{count}", partial(write_photos, count=count)) for count in (1024, 8)]
-    for kind, title, data in [
-        ("flac", "FLAC of about 12 s", flac),
-        ("jpeg", "JPEG to crops of 224 x 224", photos),
-        ("fbank", "WAV of about 2 s to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
+    for kind, copies, title, data in [
+        ("flac", 5, "FLAC of about 12 s", flac),
+        ("jpeg", 6, "JPEG to crops of 224 x 224", photos),
+        ("fbank", 20, "WAV of about 2 s to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
     ]:
         yield job(
             f"gil-{kind}",
@@ -180,4 +180,5 @@ def jobs(work):
             *data,
             "gil.py:share",
             kind=kind,
+            copies=copies,
         )
