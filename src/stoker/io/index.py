@@ -185,12 +185,7 @@ class _Entry:
             return None
         header, arrays = stored
         files, others = _files(header, arrays), Strings.packed(arrays["others"], arrays["other_offsets"])
-        pairs = zip(
-            (files.stamps, *files.paths.pack()),
-            (self._inputs.stamps, *self._inputs.paths.pack()),
-            strict=True,
-        )
-        same = all(np.array_equal(*pair) for pair in pairs)  # The inputs have just been stamped.
+        same = _identity(files) == _identity(self._inputs)  # These have just been stamped.
         with reading_lists(self._inputs):
             if not (same or files.unchanged()):
                 return None
@@ -198,6 +193,10 @@ class _Entry:
                 return None
         faults = {record: FormatError(**fields) for record, fields in header["faults"]}
         return index_of(arrays, files, header["facts"], faults)
+
+
+def _identity(files: Files) -> list[bytes]:
+    return [part.tobytes() for part in (files.stamps, *files.paths.pack())]
 
 
 def _files(header: dict[str, Any], arrays: dict[str, Array]) -> Files:

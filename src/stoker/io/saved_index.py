@@ -8,7 +8,6 @@ data files by size and first bytes, and then extent by extent as they are read (
 import hashlib
 import itertools
 import json
-import operator
 import os
 import posixpath
 from collections.abc import Callable, Iterator
@@ -127,8 +126,8 @@ def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
     stale_flag = str(flags / f"{hashlib.sha256(stamps).hexdigest()[:32]}.stale")
     try:
         content = _content(saved, int(files.line[-1] + inputs.line[-1]))
-        reads = [partial(spool, content), partial(_heads, files)]
-        data, heads = map_on_threads(operator.call, reads, len(reads))  # Each may wait for a server.
+        reads: list[Callable[[], Array]] = [partial(spool, content), partial(_heads, files)]
+        data, heads = map_on_threads(lambda read: read(), reads, len(reads))  # Each may wait for a server.
         header, arrays = parse(data)
         if header.get("version") != [VERSION, portable.name, portable.version]:
             raise ValueError("another version of stoker has written it")
