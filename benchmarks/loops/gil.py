@@ -34,7 +34,7 @@ def reader_of(folder, kind, copies):
     else:
         source = st.read_audio(f"{folder}/cuts.jsonl").transform(audio=[Fbank(80)] if kind == "fbank" else [])
         packer = st.Buckets(max_seconds=200)
-    return st.Reader(st.concat([source] * copies), packer, threads=1)
+    return st.Reader(st.mix({"all": source}, epoch_records=copies * len(source)), packer, threads=1)
 
 
 def share(folder, kind, copies):

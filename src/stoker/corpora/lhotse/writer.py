@@ -3,10 +3,9 @@
 import gzip
 import io
 import json
-import os
 import posixpath
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,7 @@ class SharWriter(Writer):
 
     name = "Shar"
     needs_distinct_ids = needs_frames = True
+    shared_names = r".*\.\d{6}\.(tar|jsonl(\.gz)?)"
 
     @classmethod
     def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
@@ -66,14 +66,6 @@ class SharWriter(Writer):
                 raise StokerError(
                     f"Shar names its members after the ids, and {key!r} is no plain relative path"
                 )
-
-    def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
-        for role in {"recording", "features"} - self.files.keys():
-            if os.path.exists(path := sibling(self.files["cuts"], role, ".tar")):
-                raise StokerError(
-                    f"{path} would be read as part of the new Shar. Remove it, or write elsewhere."
-                )
-        super().open(create)
 
     def encode(self, portion: Portion) -> dict[str, bytes]:
         cuts = [
