@@ -5,6 +5,12 @@ Names load on first use, so importing the package costs nothing.
 
 TYPE_CHECKING = False  # Importing `typing` would slow the egs commands down.
 if TYPE_CHECKING:
+    from stoker import chain as chain
+    from stoker import cntk as cntk
+    from stoker import egs as egs
+    from stoker import huggingface as huggingface
+    from stoker import lightning as lightning
+    from stoker import speechbrain as speechbrain
     from stoker import transforms as transforms
     from stoker.core.batch import Batch as Batch
     from stoker.core.errors import FormatError as FormatError

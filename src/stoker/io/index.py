@@ -32,6 +32,7 @@ __all__ = [
     "is_saving",
     "remembered",
     "saved_index",
+    "saved_or_built",
     "saving_indexes",
 ]
 
@@ -71,26 +72,33 @@ def cached_index(
     `portable`, a saved index takes the place of `build`. Of several processes that want one index, one gets it
     while the others wait.
     """
-    entry, written = _Entry(options, inputs), _written.get()
+    entry = _Entry(options, inputs)
 
-    def load_or_build() -> tuple[Index, bool]:
-        index = portable and _load_saved(options, inputs, portable)
-        return (index, True) if index else (build(), False)
+    def make() -> tuple[Index, bool]:
+        return _saved_or_built(options, inputs, build, portable) if portable else (build(), False)
 
-    def build_and_save() -> tuple[Index, bool]:
-        assert portable and place and written is not None
-        saved.save(place, index := build(), inputs, portable)
-        written.append(urls.redact(place))
-        Files.open([place])  # So that the entry goes with it.
-        return index, True
-
-    place = written is not None and portable and saved.place_of(options, inputs, portable)
-    if written is None:
-        index = entry.get(load_or_build, only_saved=False)
-    else:  # An index that cannot be saved may be built from one that can.
-        index = entry.renew(build_and_save if place else load_or_build)
+    # While saving, an index that cannot be saved is built anew too: it may come from one that can.
+    index = entry.renew(make) if is_saving() else entry.get(make, only_saved=False)
     assert index is not None
     return index
+
+
+def saved_or_built(options: object, inputs: Files, build: Callable[[], Index], portable: Portable) -> Index:
+    """Return the saved index if one fits, or else `build()`. This is for the costly step of a cached index."""
+    return _saved_or_built(options, inputs, build, portable)[0]
+
+
+def _saved_or_built(
+    options: object, inputs: Files, build: Callable[[], Index], portable: Portable
+) -> tuple[Index, bool]:
+    written = _written.get()
+    if written is not None and (place := saved.place_of(options, inputs, portable)):
+        saved.save(place, index := build(), inputs, portable)
+        written.append(urls.redact(place))
+        Files.open([place])  # So that the cache's entry goes with it.
+        return index, True
+    found = _load_saved(options, inputs, portable)
+    return (found, True) if found else (build(), False)
 
 
 def saved_index(options: object, inputs: Files, portable: Portable) -> Index | None:
@@ -119,12 +127,10 @@ def _load_saved(options: object, inputs: Files, portable: Portable) -> Index | N
 
 
 @functools.cache
-def code_version() -> bytes:
-    """Return a value that changes with any code that can shape an index."""
+def code_version(*layers: str) -> bytes:
+    """Return a value that changes with the code of these packages of stoker."""
     package = Path(__file__).parents[1]
-    sources = sorted(
-        path for layer in ("core", "io", "formats", "corpora") for path in (package / layer).rglob("*.py")
-    )
+    sources = sorted(path for layer in layers for path in (package / layer).rglob("*.py"))
     return str([zlib.crc32(path.read_bytes()) for path in sources]).encode()
 
 
@@ -137,7 +143,7 @@ class _Entry:
     def __init__(self, options: object, inputs: Files) -> None:
         self._inputs = inputs
         self._path = index_cache.entry_path(repr(options).encode(), inputs.folder, *inputs.paths.pack())
-        self._version = digest(code_version(), inputs.stamps)
+        self._version = digest(code_version("core", "io", "formats", "corpora"), inputs.stamps)
 
     def get(self, make: Make, *, only_saved: bool) -> Index | None:
         if not self._inputs.repeatable():

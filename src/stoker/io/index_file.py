@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stoker.core.arrays import Array, Bytes, as_bytes
+from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.io.files import Files
@@ -47,6 +47,14 @@ class Index:
     ) -> Array:
         """Return an array, or raise `ValueError` unless it is as said. Both bounds are included; `None` is any."""
         return checked_array(self.arrays, name, dtype, shape, low, high)
+
+    def require_places(self, offsets: str = "offsets") -> Ints:
+        """Raise unless each record has a `file` and an offset in it. Return how many bytes follow that."""
+        shape, dtype = (len(self.ids),), self.arrays["file"].dtype
+        file = self.require("file", dtype if dtype.kind in "iu" else np.int64, shape, 0, len(self.files) - 1)
+        sizes = np.maximum(self.files.sizes, 0)[file]
+        left: Ints = sizes - self.require(offsets, np.int64, shape, 0, sizes)
+        return left
 
 
 def checked_array(

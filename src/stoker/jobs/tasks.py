@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker import __version__
 from stoker.core.errors import StokerError
 from stoker.core.progress import progress
 from stoker.io.index import cache_folder, code_version
@@ -20,6 +19,8 @@ from stoker.io.publishing import discard, holding_back, latest, release
 from stoker.jobs.folders import run_in
 
 log = logging.getLogger("stoker")
+
+_WRITING_LAYERS = ("core", "io", "plan", "source", "formats", "transforms", "corpora", "jobs", "egs")
 
 
 def digest_of(*facts: object) -> str:
@@ -72,7 +73,7 @@ class Task(NamedTuple):
         # Not the change time or inode, which a chmod or a move to another disk would spoil.
         stamps = [stamp and stamp[:2] for stamp in map(stamp_of, map(latest, self.outputs))]
         known = self.version and stamps and all(stamps)
-        return digest_of(self.version, stamps, __version__, code_version()) if known else None
+        return digest_of(self.version, stamps, code_version(*_WRITING_LAYERS)) if known else None
 
 
 def refuse_leftover(path: str) -> None:
