@@ -11,7 +11,9 @@ from benchmarks.harness import HERE, measure
 
 def describe(name, result):
     ours = result["stoker"]
-    extra = {key: value for key, value in ours.items() if key not in ("seconds", "memory_mb", "work", "range")}
+    extra = {
+        key: value for key, value in ours.items() if key not in ("seconds", "memory_mb", "work", "range")
+    }
     line = f"{name}: stoker {ours['seconds']:.3f} s, {ours['memory_mb']:.0f} MB {extra or ''}"
     for peer, theirs in result["peers"].items():
         ratio = theirs["seconds"] / ours["seconds"]

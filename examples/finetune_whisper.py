@@ -21,12 +21,12 @@ from transformers.trainer_utils import get_last_checkpoint
 import stoker as st
 from stoker.transforms import Resample, Tokenize, WhisperMel
 
+SPOKEN_PROMPT = r"^([\w/-]+): *([^\d\[(<\n]+)$"  # A name and its words, with no digits, tones or remarks.
+
 
 def write_prompts(path):
     with gzip.open("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz", "rt") as file:
-        texts = dict(
-            re.findall(r"^([\w/-]+): *([^\d\[(<\n]+)$", file.read(), re.MULTILINE)
-        )  # No tones or remarks.
+        texts = dict(re.findall(SPOKEN_PROMPT, file.read(), re.MULTILINE))
     files = {name: Path("/usr/share/asterisk/sounds/en", f"{name}.wav") for name in texts}
     names = [name for name in texts if files[name].exists()]
     audio = st.read_audio([files[name] for name in names])
@@ -66,10 +66,10 @@ def main(folder, parquet, name, epochs):
             write_prompts(parquet)
 
     def reader(source, **options):
-        source = source.transform(audio=[Resample(16_000), WhisperMel(model.config.num_mel_bins)])
         source = source.transform(
-            text=Tokenize(lambda text: tokenizer.encode(text)[1:])
-        )  # The model adds the first.
+            audio=[Resample(16_000), WhisperMel(model.config.num_mel_bins)],
+            text=Tokenize(lambda text: tokenizer.encode(text)[1:]),  # The model adds the first token.
+        )
         return st.Reader(source, st.Buckets(by="audio", max_seconds=240), **options)  # Whisper pads to 30 s.
 
     def collate(batch):
@@ -85,9 +85,8 @@ def main(folder, parquet, name, epochs):
         errors, words = np.sum([*map(word_errors, *texts)], axis=0)
         return {"wer": 100 * errors / words}
 
-    train, held_out = (
-        st.read_parquet(parquet, ["audio", "text"]).filter(max_seconds=30).split(0.15, by="text")
-    )
+    corpus = st.read_parquet(parquet, ["audio", "text"]).filter(max_seconds=30)
+    train, held_out = corpus.split(0.15, by="text")
     trainer = st.huggingface.Seq2SeqTrainer(
         model, args, collate, reader(train), reader(held_out, shuffle=False), compute_metrics=metrics
     )
@@ -95,9 +94,7 @@ def main(folder, parquet, name, epochs):
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
     after = trainer.evaluate()["eval_wer"]
     if trainer.is_world_process_zero():
-        print(
-            f"word error rate on {len(held_out)} held-out records: {before:.1f}% before, {after:.1f}% after"
-        )
+        print(f"word error rate on {len(held_out)} held-out records: {before:.1f}% -> {after:.1f}%")
 
 
 if __name__ == "__main__":

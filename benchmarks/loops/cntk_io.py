@@ -21,9 +21,7 @@ def speech(module, folder, size, threads=None, **options):
     features = io.StreamDefs(features=io.StreamDef(shape=40, context=(5, 5), scp=folder + "/feats.scp"))
     labels = io.StreamDefs(labels=io.StreamDef(shape=STATES, mlf=folder + "/labels.mlf"))
     parts = [io.HTKFeatureDeserializer(features), io.HTKMLFDeserializer(folder + "/states", labels)]
-    return sweep(
-        io.MinibatchSource(parts, max_sweeps=1, multithreaded_deserializer=threads, **options), size
-    )
+    return sweep(io.MinibatchSource(parts, max_sweeps=1, multithreaded_deserializer=threads, **options), size)
 
 
 def native(folder, packer, size):

@@ -268,7 +268,12 @@ def test_memory_stays_flat_over_a_hundred_epochs(case, tmp_path):
                 gc.collect()  # It also empties Python's own free lists.
                 sys._clear_type_cache()  # Python keeps up to 4,096 attribute names there.
                 memory.release()  # The last batch's block returns to the bounded pool after the pass ends.
-                held.append((tracemalloc.get_traced_memory()[0], sum(t.name != "stoker-fetch" for t in threading.enumerate())))
+                held.append(
+                    (
+                        tracemalloc.get_traced_memory()[0],
+                        sum(t.name != "stoker-fetch" for t in threading.enumerate()),
+                    )
+                )
     finally:
         tracemalloc.stop()
     # A leak grows in every stretch, by over 1 kB for each plan. One of Python's own tables may grow in one.
