@@ -58,7 +58,7 @@ def test_a_window_is_read_in_a_few_runs(lists, source, packer):
 
 
 def test_so_is_a_window_of_frames_that_is_too_large_to_hold(lists, monkeypatch):
-    monkeypatch.setattr(windows, "HELD_BYTES", 1 << 20)
+    monkeypatch.setattr(windows, "DECODED_BYTES", 1 << 20)
     reader = st.Reader(SOURCES["scp"](*lists), st.Frames(256), window_frames=WINDOW, threads=0)
     assert 0 < seeks(reader) <= 80
 

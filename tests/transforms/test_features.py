@@ -9,8 +9,8 @@ from hypothesis import strategies as some
 
 import stoker as st
 from stoker.source.base import files_of, table_of
+from stoker.source.caching.columns import Caching, cached_bytes
 from stoker.source.column import Memo, Pieces
-from stoker.source.holding import held, held_bytes
 from stoker.transforms import Cmvn, Context, Deltas, SlidingCmvn, SpecAugment, Subsample
 from tests.htk.writers import write_htk
 
@@ -263,7 +263,7 @@ def test_the_same_bits_however_records_are_read(chain, before):
     counts = rng.integers(0, column.lengths[records] - starts + 1)
     for sizes in (counts, np.minimum(counts, 1)):
         expected = [whole[source.ids[r]][a : a + n] for r, a, n in zip(records, starts, sizes, strict=True)]
-        for variant in (column, held(column, everything=True)):
+        for variant in (column, Caching(everything=True).column(column, len(column.lengths))):
             assert np.array_equal(
                 variant.gather(Pieces(records, starts, sizes, Memo()))[0], np.concatenate(expected)
             )
@@ -309,7 +309,7 @@ def test_context_holds_and_reads_only_plain_frames():
     column.base.fill = lambda pieces, *rest: (asked.append(pieces), fill(pieces, *rest))
     column.gather(Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), Memo()))
     assert [(p.starts.tolist(), p.counts.tolist()) for p in asked] == [([95, 493], [30, 7])]
-    assert held_bytes(column) == 4 * DIM
+    assert cached_bytes(column) == 4 * DIM
 
 
 KALDI = {

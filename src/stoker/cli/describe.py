@@ -70,7 +70,7 @@ def _speakers(table: Table, records: Ints) -> Iterator[str]:
     column = next((column for column in named if not column.stream.timed), None)
     for first in range(0, len(records), _LOADED_RECORDS) if column else ():
         assert column
-        values = column.lend(records[first : first + _LOADED_RECORDS], Memo())
+        values = column.load(records[first : first + _LOADED_RECORDS], Memo())
         yield from (str(value) for value in values if value is not None)
 
 

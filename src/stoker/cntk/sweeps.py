@@ -177,7 +177,7 @@ class FileSweeps(Sweeps):
         firsts, reads, to_fetch, samples = None, None, None, stop - first
         if isinstance(order, FramePlan):
             locate = partial(_frames_at, order, first)
-            reads = self._only or Window(table, self._sizes, frames=order.held_frames)
+            reads = self._only or Window(table, self._sizes, frames=order.decoded_frames)
             if len(bounds) == 2 and not self._bundle.varies:
                 self._only = reads  # What it holds serves every sweep.
         else:

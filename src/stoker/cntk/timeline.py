@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Ints, runs
 from stoker.core.errors import StokerError
-from stoker.reader.fetching import Kept
+from stoker.reader.fetching import FetchedWindow
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
@@ -63,8 +63,8 @@ class ShuffleWindow:
     _following: "ShuffleWindow | None" = field(default=None, init=False, repr=False)
 
     @cached_property
-    def fetched(self) -> Kept | None:
-        return None if self.to_fetch is None else Kept(self.table, self.to_fetch)
+    def fetched(self) -> FetchedWindow | None:
+        return None if self.to_fetch is None else FetchedWindow(self.table, self.to_fetch)
 
     def __len__(self) -> int:
         return self.end.sample - self.start.sample if self.firsts is None else len(self.firsts) - 1

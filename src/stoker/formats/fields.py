@@ -18,7 +18,7 @@ from stoker.formats.audio import codes, probe
 from stoker.formats.audio.headers import frame_bytes
 from stoker.io.files import Files
 from stoker.io.index import Index
-from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, ones
+from stoker.source.column import DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
 from stoker.source.places import Need
@@ -121,7 +121,7 @@ class RangeColumn(InFiles):
         return super().needs(records) if self.field.kept is None else []
 
 
-class ValueColumn(RangeColumn, RecordColumn):
+class ValueColumn(RangeColumn):
     """Text, or any other value that one call makes of a record's bytes."""
 
     def __init__(self, field: Field, decoder: Decoder, stream: Stream, *, light: bool = False) -> None:

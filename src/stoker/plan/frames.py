@@ -15,7 +15,7 @@ from stoker.plan.layout import Fetch, Layout
 from stoker.plan.order import Records, permutation, stable_order
 from stoker.plan.sharing import Batches, BatchPlan
 
-_FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is held.
+_FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is kept decoded.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class FramePlan(BatchPlan):
     keys: Hashes  # One for each window, or none if nothing is shuffled.
     guide: Ints  # The record at every position that is a multiple of `2**shift`.
     shift: int
-    held_frames: int
+    decoded_frames: int
     unit = "frames"
 
     def lay_out(self, items: Ints, bounds: Ints) -> Layout:
@@ -50,7 +50,7 @@ class FramePlan(BatchPlan):
 
 def plan_frames(records: Records, size: int) -> FramePlan:
     total = int(records.lengths.sum())
-    window = records.window_frames or records.max_held_frames or total
+    window = records.window_frames or records.max_decoded_frames or total
     if records.windows is not None:
         order = np.arange(len(records))
         even = -(-total // (int(records.windows.max(initial=0)) + 1))
@@ -84,5 +84,5 @@ def plan_frames(records: Records, size: int) -> FramePlan:
     shift = (total // max(len(order), 1)).bit_length()
     marks = np.arange((total >> shift) + 2) << shift
     guide = np.minimum(np.searchsorted(firsts, marks, "right"), len(order)) - 1
-    held = min(window * (len(edges) - 1), total)
-    return FramePlan(batches, order, firsts, window_bounds, keys, guide, shift, held)
+    decoded = min(window * (len(edges) - 1), total)
+    return FramePlan(batches, order, firsts, window_bounds, keys, guide, shift, decoded)

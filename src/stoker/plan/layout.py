@@ -90,7 +90,7 @@ class Schedule(ABC):
     all_at_once: Ints | None = field(default=None, kw_only=True)  # Records to fetch in place of `fetches`.
 
     @property
-    def held_frames(self) -> int:
+    def decoded_frames(self) -> int:
         """Where batches hold single frames, about how many the records of one window have."""
         return 0
 
@@ -127,7 +127,7 @@ class Plan(ABC):
 class WholePlan(Plan):
     """A plan that has looked at all of its records, as a packer makes it. It can serve as one rank's share."""
 
-    held_frames: int | None = None  # As for a schedule.
+    decoded_frames: int | None = None  # As for a schedule.
 
     @abstractmethod
     def steps_alone(self, *, only_full: bool = False) -> int:

@@ -63,7 +63,7 @@ class Records:
     window_frames: int | None = None  # Shuffle only within windows of this size, each a few runs on disk.
     block_frames: int | None = None  # The size of those runs, if not a sixteenth of a window.
     on_disk: Ints | None = None  # The records in their order on disk, if that is not their own.
-    max_held_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
+    max_decoded_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
     capped: Mapping[str, Ints] = field(default_factory=dict)  # The lengths of other streams that have a cap.
     originals: Hashes | None = None  # Equal for the repeats of a record, which should not share a batch.
     shuffle_groups: bool = (

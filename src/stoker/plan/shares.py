@@ -141,8 +141,8 @@ class _ShareSchedule(Schedule):
         return np.concatenate(parts)
 
     @property
-    def held_frames(self) -> int:
-        return max((schedule.held_frames for _, schedule in self._pieces), default=0)
+    def decoded_frames(self) -> int:
+        return max((schedule.decoded_frames for _, schedule in self._pieces), default=0)
 
     def fetches(self) -> list[Fetch]:
         return [

@@ -146,8 +146,8 @@ class BatchSchedule(Schedule):
         return self.batches.windows
 
     @property
-    def held_frames(self) -> int:
-        return self.plan.held_frames or 0
+    def decoded_frames(self) -> int:
+        return self.plan.decoded_frames or 0
 
     def fetches(self) -> list[Fetch]:
         return [] if self.windows is None else self.plan.fetches(self.batches)

@@ -22,7 +22,7 @@ from stoker.reader.packing import NO_RECORDS, Options, check_table, counted, pla
 from stoker.reader.prefetch import read_ahead
 from stoker.reader.tasks import RankPlan
 from stoker.source.base import Source, tables_of
-from stoker.source.holding import held_bytes
+from stoker.source.caching.columns import cached_bytes
 from stoker.source.table import Table, chain
 
 BUFFER_BYTES = 1 << 28
@@ -121,5 +121,5 @@ def _share(table: Table, options: Options) -> float:
     """Return how much of a buffer the table fills."""
     if options.window_frames:
         return int(counted(table, options.packer)[1].sum()) / options.window_frames
-    sizes = (int(c.lengths.sum()) * held_bytes(c) for c in table.columns.values() if c.lengths is not None)
+    sizes = (int(c.lengths.sum()) * cached_bytes(c) for c in table.columns.values() if c.lengths is not None)
     return max(sum(sizes) / BUFFER_BYTES, len(table) / BUFFER_RECORDS)

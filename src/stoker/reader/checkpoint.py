@@ -74,10 +74,10 @@ def fingerprint(options: Options, first_epoch: TablePlan | None) -> dict[str, An
         return {**options_fingerprint(options), "records": "streamed"}
     records, plan = first_epoch.records, first_epoch.plan
     if isinstance(plan, BlockPlan):
-        blocks, sizes = plan.blocks, f"{plan.window} {records.max_held_frames}"
+        blocks, sizes = plan.blocks, f"{plan.window} {records.max_decoded_frames}"
         layout = digest(records.groups, blocks.order, blocks.bounds, blocks.shards, blocks.weights, sizes)
     else:
-        layout = digest(records.groups, records.on_disk, str(getattr(plan, "held_frames", None)))
+        layout = digest(records.groups, records.on_disk, str(getattr(plan, "decoded_frames", None)))
     return {
         **options_fingerprint(options),
         "records": len(records),

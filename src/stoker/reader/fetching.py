@@ -18,7 +18,7 @@ from stoker.source.table import Table
 log = logging.getLogger("stoker")
 
 
-class Kept:
+class FetchedWindow:
     """What these records need, fetched once `after` has come, and kept as long as this object lives.
 
     With `only_whole`, that is only what cannot be read record by record.
@@ -66,15 +66,15 @@ class Fetcher:
     def __init__(self, table: Table, fetches: Iterable[Fetch], first: int, *, only_whole: bool) -> None:
         self._table, self._only_whole = table, only_whole
         self._waiting = deque(sorted((f for f in fetches if f.stop > first), key=lambda fetch: fetch.first))
-        self._open: list[tuple[Fetch, Kept]] = []
+        self._open: list[tuple[Fetch, FetchedWindow]] = []
         self._latest: threading.Event | None = None
 
-    def for_steps(self, start: int, stop: int) -> list[Kept]:
+    def for_steps(self, start: int, stop: int) -> list[FetchedWindow]:
         """Return what these steps must wait for, and hold until they are filled. Steps come in order."""
         self._open = [(fetch, kept) for fetch, kept in self._open if fetch.stop > start]
         while self._waiting and not (self._open and self._open[-1][0].first >= stop):
             fetch = self._waiting.popleft()
-            kept = Kept(self._table, fetch.records, after=self._latest, only_whole=self._only_whole)
+            kept = FetchedWindow(self._table, fetch.records, after=self._latest, only_whole=self._only_whole)
             self._open.append((fetch, kept))
             self._latest = kept.arrived
         return [kept for fetch, kept in self._open if fetch.first < stop]

@@ -201,7 +201,7 @@ class _Rows:
 
     def _sized_now(self, column: Column, dense: Callable[[Ints, _Fill], _Read]) -> _Read:
         """Read a stream whose lengths are known only once it is read."""
-        values, stream = column.lend(self.records, self.memo), column.stream
+        values, stream = column.load(self.records, self.memo), column.stream
         for value in values:
             check_value(value, stream, None)
         counts = np.array([value.shape[0] for value in values], np.int64)

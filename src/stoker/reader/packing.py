@@ -14,7 +14,7 @@ from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer
 from stoker.reader.ordering import Order, OrderOption, plan_by_blocks
-from stoker.reader.windows import held_frames_at_most
+from stoker.reader.windows import most_decoded_frames
 from stoker.source.column import ones
 from stoker.source.table import Table
 
@@ -98,7 +98,7 @@ def plan_table(checked: Checked, options: Options, order: Order, draw: EpochSeed
         checked.lengths, draw, options.shuffle, table.groups, options.window_frames, capped=capped
     )
     if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
-        records = replace(records, max_held_frames=max(held_frames_at_most(table) - packer.size, 1))
+        records = replace(records, max_decoded_frames=max(most_decoded_frames(table) - packer.size, 1))
     if options.shuffle and not order.is_version_1:
         records = replace(records, shuffle_groups=True, originals=_originals(table))
     if order.by_blocks:

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Ints, runs
 from stoker.core.threads import wait_for
 from stoker.plan.layout import Fetch, Schedule
-from stoker.reader.fetching import Fetcher, Kept
+from stoker.reader.fetching import FetchedWindow, Fetcher
 from stoker.reader.fill import Filler, Step
 from stoker.reader.packing import TablePlan
 from stoker.reader.windows import Window
@@ -92,11 +92,13 @@ class RankPlan:
             return None
         self._windows = {number: w for number, w in self._windows.items() if step in self._spans[number]}
         if (number := int(windows[step])) not in self._windows:
-            self._windows[number] = Window(planned.table, planned.lengths, frames=self.schedule.held_frames)
+            self._windows[number] = Window(
+                planned.table, planned.lengths, frames=self.schedule.decoded_frames
+            )
         return self._windows[number]
 
     def _run(
-        self, filler: Filler, fetched: list[Kept], window: Window | None, start: int, stop: int
+        self, filler: Filler, fetched: list[FetchedWindow], window: Window | None, start: int, stop: int
     ) -> list[Step]:
         schedule, planned = self.schedule, self.planned
         for kept in fetched:

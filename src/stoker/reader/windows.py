@@ -1,26 +1,25 @@
-"""Shuffle windows whose records are cut into pieces: each is decoded once, and held for all of them."""
+"""Shuffle windows whose records are cut into pieces: each is decoded once, and kept for all of them."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
+from stoker.source.caching.columns import Caching, cached_bytes, warm
 from stoker.source.column import Memo
-from stoker.source.holding import held, held_bytes
 from stoker.source.table import Table
 
-HELD_BYTES = 1 << 29  # What a window may keep decoded in memory without being asked to.
+DECODED_BYTES = 1 << 29  # What a window may keep decoded in memory without being asked to.
 _CLAIM_FRAMES = 1 << 15  # What a thread takes on at a time, so that all can help.
 _COPIED_FRAMES = 1 << 18  # The same where records are merely copied: large slabs get huge pages.
 _FREE, _CLAIMED, _READY = range(3)
 
 
-def held_frames_at_most(table: Table) -> int:
+def most_decoded_frames(table: Table) -> int:
     """Return how many frames a window may hold."""
-    return HELD_BYTES // max(sum(held_bytes(c) for c in table.columns.values() if c.stream.timed), 1)
+    return DECODED_BYTES // max(sum(cached_bytes(c) for c in table.columns.values() if c.stream.timed), 1)
 
 
 class Window:
@@ -31,17 +30,18 @@ class Window:
     """
 
     def __init__(self, table: Table, lengths: Ints, *, frames: int = 0) -> None:
-        everything = 0 < frames <= held_frames_at_most(table)
-        columns = {name: held(column, everything=everything) for name, column in table.columns.items()}
-        self.table, self._lengths = replace(table, columns=columns), lengths
-        self._held = [columns[name] for name, c in table.columns.items() if everything or not c.sliceable]
+        everything = 0 < frames <= most_decoded_frames(table)
+        self.table, self._lengths = Caching(everything=everything).table(table), lengths
+        self._cached = [
+            self.table.columns[name] for name, c in table.columns.items() if everything or not c.sliceable
+        ]
         self._claim = _COPIED_FRAMES if all(c.sliceable for c in table.columns.values()) else _CLAIM_FRAMES
         self._state = np.zeros(len(table), np.uint8)
         self._changed = threading.Condition()
 
     def prepare(self, records: Ints, before_each: Callable[[int], None] | None = None) -> None:
         """Return once these records are decoded. Each is read by one thread, for all streams together."""
-        if not self._held or not len(missing := records[(records >= 0) & (self._state[records] != _READY)]):
+        if not self._cached or not len(missing := records[(records >= 0) & (self._state[records] != _READY)]):
             return
         wanted = np.unique(missing)
         totals = offsets_of(self._lengths[wanted])
@@ -62,8 +62,8 @@ class Window:
             memo = Memo()
             # The fill that needs a bad record meets the error again, and reports it.
             with suppress(Exception):
-                for column in self._held:
-                    column.warm(records, memo)
+                for column in self._cached:
+                    warm(column, records, memo)
         finally:
             with self._changed:
                 self._state[records] = _READY

@@ -15,7 +15,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.source import fields, filtering
 from stoker.source.alignment import Streams
-from stoker.source.cache import Cache, Steady, caches, steady
+from stoker.source.caching.steady import Cache, Steady, caches, steady
 from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short

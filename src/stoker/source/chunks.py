@@ -16,9 +16,8 @@ from stoker.core.seeds import EpochSeed, hashed, uniform
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, SparseColumn, ones
+from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn, ones
 from stoker.source.keys import keys_of, with_own_keys
-from stoker.source.places import Need, Places
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -194,6 +193,8 @@ def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
 class _Chunked(Rearranged):
     """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
 
+    records: Ints
+
     def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
         self.base, self.records, self.starts, self.lengths, self.step = base, records, starts, lengths, step
         self.stream = replace(base.stream, rate=base.stream.rate and base.stream.rate / step)
@@ -213,20 +214,6 @@ class _Chunked(Rearranged):
         frames = np.repeat(firsts, counts) + spread(np.zeros_like(counts), counts) * self.step
         nearest: Ints = frames.clip(0, np.repeat(inside.counts - 1, counts))
         return nearest + np.repeat(offsets_of(inside.counts)[:-1], counts)
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(np.unique(self.records[records]), memo)
-
-    def needs(self, records: Ints) -> list[Need]:
-        return self.base.needs(np.unique(self.records[records]))
-
-    def places(self) -> Places | None:
-        places = self.base.places()
-        return places and places.take(self.records)
-
-    def rates(self) -> Array | None:
-        rates = self.base.rates() if self.step == 1 else None
-        return None if rates is None else rates[self.records]
 
 
 class _DenseChunked(_Chunked, DenseColumn):

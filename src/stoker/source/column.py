@@ -4,9 +4,9 @@ A format subclasses the column that suits it and writes one method:
 
 | Subclass       | Method | For                                                            |
 |----------------|--------|----------------------------------------------------------------|
+| `Column`       | `load` | whatever is decoded one record at a time                       |
 | `DenseColumn`  | `fill` | arrays that go straight to their place, a whole batch per call |
 | `SparseColumn` | `rows` | sparse rows, a whole batch per call                            |
-| `RecordColumn` | `load` | whatever is decoded one record at a time                       |
 
 Columns are called from many threads at once, and are pickled for worker processes. A bad record raises
 `FormatError`; the caller finds out which record it was and adds the key.
@@ -24,6 +24,7 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
+from stoker.source.index_arrays import taken
 from stoker.source.places import Need, Places
 
 T = TypeVar("T")
@@ -42,11 +43,6 @@ class Memo:
             self._values[owner] = make()
         value: T = self._values[owner]
         return value
-
-    def first(self, owner: Hashable) -> bool:
-        """Tell whether `owner` asks for the first time."""
-        mine = object()
-        return self.shared(owner, lambda: mine) is mine
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -83,23 +79,16 @@ class Column(ABC):
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         """Return the values of whole records. They belong to the caller."""
 
-    def lend(self, records: Ints, memo: Memo) -> list[Any]:
-        """Return the same for a caller that will not change them, which may spare a copy."""
-        return self.load(records, memo)
-
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         """Write piece `i` to `out[at[i]:]`. `out` is contiguous, of shape (frames, *stream.shape)."""
-        _copy_pieces(self, self.lend, pieces, out, at)
+        copy_pieces(self, self.load, pieces, out, at)
 
     def rows(self, pieces: Pieces) -> SparseRows:
         """Return the frames of a sparse stream, piece after piece."""
         starts, stops = pieces.starts.tolist(), (pieces.starts + pieces.counts).tolist()
-        values = _checked(self, self.lend, pieces)
-        parts = {i: SparseRows.of(value).slice(starts[i], stops[i]) for i, value in values}
-        return SparseRows.concat([parts[i] for i in range(len(parts))])
-
-    def warm(self, records: Ints, memo: Memo) -> None:  # noqa: B027 - most columns have nothing to do
-        """Bring records nearer that will soon be read in random order."""
+        values = _checked(self, self.load, pieces)
+        rows = {i: SparseRows.of(value).slice(starts[i], stops[i]) for i, value in values}
+        return SparseRows.concat([rows[i] for i in range(len(rows))])
 
     def needs(self, records: Ints) -> list[Need]:
         """Return the byte ranges that reading these whole records will ask for."""
@@ -163,21 +152,11 @@ class SparseColumn(Column):
         return [rows.slice(at[i], at[i + 1]).matrix(self.stream.frame_shape[0]) for i in range(len(records))]
 
 
-class RecordColumn(Column):
-    """Values that are decoded whole. Subclasses write `load`."""
-
-    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        _copy_pieces(self, self.each, pieces, out, at)
-
-    def each(self, records: Ints, memo: Memo) -> Iterable[Any]:
-        """Yield what `lend` returns. A value need last only until the next is asked for."""
-        return self.lend(records, memo)
-
-
 _Decode = Callable[[Ints, Memo], Iterable[Any]]
 
 
-def _copy_pieces(column: Column, decode: _Decode, pieces: Pieces, out: Array, at: Ints) -> None:
+def copy_pieces(column: Column, decode: _Decode, pieces: Pieces, out: Array, at: Ints) -> None:
+    """Fill from the values that `decode` yields. Each need last only until the next is asked for."""
     starts, counts, firsts = pieces.starts.tolist(), pieces.counts.tolist(), at.tolist()
     for i, value in _checked(column, decode, pieces):
         frames = value[starts[i] : starts[i] + counts[i]] if column.stream.timed else value
@@ -198,12 +177,9 @@ def _checked(column: Column, decode: _Decode, pieces: Pieces) -> Iterator[tuple[
 
 
 class Computed(Column):
-    """A column that is worked out from the same records of `base`. It is mixed into one of those above."""
+    """A column that is worked out from the same records of `base`."""
 
     base: Column
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
 
     def needs(self, records: Ints) -> list[Need]:
         return self.base.needs(records)
@@ -215,11 +191,25 @@ class Computed(Column):
         return self.base.rates()
 
 
-class Rearranged(Column):
-    """A column that only picks or repeats the frames of `base`, so that it is `base` which is worth holding."""
+class Rearranged(Computed):
+    """A column that only picks or repeats the frames of `base`, so that it is `base` which is worth caching."""
 
-    base: Column
+    records: Ints | None = None  # The record of `base` that each comes from, unless it is the same.
     step = 1  # The frames of `base` for each of its own.
+
+    def in_base(self, records: Ints) -> Ints:
+        return records if self.records is None else self.records[records]
+
+    def needs(self, records: Ints) -> list[Need]:
+        return self.base.needs(self.in_base(records))
+
+    def places(self) -> Places | None:
+        places = self.base.places()
+        return places if places is None or self.records is None else places.take(self.records)
+
+    def rates(self) -> Array | None:
+        rates = self.base.rates() if self.step == 1 else None
+        return rates if rates is None or self.records is None else taken(rates, self.records)
 
 
 class RecordError(StokerError):

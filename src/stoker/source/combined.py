@@ -40,31 +40,17 @@ class Taken(Rearranged):
     def rows(self, pieces: Pieces) -> SparseRows:
         return self.base.rows(pieces.of(self.records[pieces.records]))
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(self.records[records], memo)
-
-    def needs(self, records: Ints) -> list[Need]:
-        return self.base.needs(self.records[records])
-
-    def places(self) -> Places | None:
-        places = self.base.places()
-        return places and places.take(self.records)
-
-    def rates(self) -> Array | None:
-        rates = self.base.rates()
-        return None if rates is None else taken(rates, self.records)
-
     def undecoded(self) -> Column | None:
         undecoded = self.base.undecoded()
         return undecoded and Taken(undecoded, self.records)
 
 
 class Chained(Column):
-    """The records of `parts`, of which there are `sizes`, one part after another."""
+    """The records of `columns`, of which there are `sizes`, one column after another."""
 
-    def __init__(self, parts: Sequence[Column], sizes: Sequence[int]) -> None:
-        self.parts, self.sizes, self.firsts = list(parts), sizes, offsets_of(np.array(sizes))
-        streams = [part.stream for part in parts]
+    def __init__(self, columns: Sequence[Column], sizes: Sequence[int]) -> None:
+        self.columns, self.sizes, self.firsts = list(columns), sizes, offsets_of(np.array(sizes))
+        streams = [column.stream for column in columns]
         classes = [stream.classes for stream in streams]
         shapes = {stream.shape for stream in streams}
         if streams[0].kind == "sparse":  # A sparse dimension is often just the largest index seen.
@@ -76,59 +62,57 @@ class Chained(Column):
             names=streams[0].names if all(stream.names == streams[0].names for stream in streams) else None,
             rate=streams[0].rate if len({stream.rate for stream in streams}) == 1 else None,
         )
-        lengths = [part.lengths for part in parts if part.lengths is not None]
-        self.lengths = chained(lengths) if len(lengths) == len(parts) else None
-        self.exact = all(part.exact for part in parts)
-        self.sliceable = all(part.sliceable for part in parts)
-        self.light = all(part.light for part in parts)
+        lengths = [column.lengths for column in columns if column.lengths is not None]
+        self.lengths = chained(lengths) if len(lengths) == len(columns) else None
+        self.exact = all(column.exact for column in columns)
+        self.sliceable = all(column.sliceable for column in columns)
+        self.light = all(column.light for column in columns)
 
-    def _by_part(self, records: Ints) -> Iterator[tuple[Column, Ints, Ints]]:
-        """Yield each part that is needed, which of `records` it holds, and their numbers in it."""
-        parts = np.searchsorted(self.firsts, records, "right") - 1
-        order = np.argsort(parts, kind="stable")
-        bounds = runs(parts[order]).tolist()
+    def by_column(self, records: Ints) -> Iterator[tuple[Column, Ints, Ints]]:
+        """Yield each column that is needed, which of `records` it holds, and their numbers in it."""
+        numbers = np.searchsorted(self.firsts, records, "right") - 1
+        order = np.argsort(numbers, kind="stable")
+        bounds = runs(numbers[order]).tolist()
         for start, stop in itertools.pairwise(bounds):
             which = order[start:stop]
-            part = parts[which[0]]
-            yield self.parts[part], which, records[which] - self.firsts[part]
+            number = numbers[which[0]]
+            yield self.columns[number], which, records[which] - self.firsts[number]
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         values: list[Any] = [None] * len(records)
-        for part, which, local in self._by_part(records):
-            for i, value in zip(which.tolist(), part.load(local, memo), strict=True):
+        for column, which, local in self.by_column(records):
+            for i, value in zip(which.tolist(), column.load(local, memo), strict=True):
                 if self.stream.kind == "sparse":
                     value.resize(value.shape[0], *self.stream.frame_shape)
                 values[i] = value
         return values
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        for part, which, local in self._by_part(pieces.records):
-            part.fill(pieces.take(which).of(local), out, at[which])
+        for column, which, local in self.by_column(pieces.records):
+            column.fill(pieces.take(which).of(local), out, at[which])
 
     def rows(self, pieces: Pieces) -> SparseRows:
-        needed = list(self._by_part(pieces.records))
-        rows = SparseRows.concat([part.rows(pieces.take(which).of(local)) for part, which, local in needed])
+        needed = list(self.by_column(pieces.records))
+        rows = SparseRows.concat(
+            [column.rows(pieces.take(which).of(local)) for column, which, local in needed]
+        )
         if len(needed) <= 1:
             return rows
         return in_order(rows, pieces.counts, np.concatenate([which for _, which, _ in needed]))
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        for part, _, local in self._by_part(records):
-            part.warm(local, memo)
-
     def needs(self, records: Ints) -> list[Need]:
-        return [need for part, _, local in self._by_part(records) for need in part.needs(local)]
+        return [need for column, _, local in self.by_column(records) for need in column.needs(local)]
 
     def places(self) -> Places | None:
-        return Places.chain([part.places() for part in self.parts], self.sizes)
+        return Places.chain([column.places() for column in self.columns], self.sizes)
 
     def rates(self) -> Array | None:
-        rates = [rates for part in self.parts if (rates := part.rates()) is not None]
-        return chained(rates) if len(rates) == len(self.parts) else None
+        rates = [rates for column in self.columns if (rates := column.rates()) is not None]
+        return chained(rates) if len(rates) == len(self.columns) else None
 
     def undecoded(self) -> Column | None:
-        parts = [undecoded for part in self.parts if (undecoded := part.undecoded())]
-        return Chained(parts, self.sizes) if len(parts) == len(self.parts) else None
+        found = [undecoded for column in self.columns if (undecoded := column.undecoded())]
+        return Chained(found, self.sizes) if len(found) == len(self.columns) else None
 
 
 def in_order(rows: SparseRows, counts: Ints, order: Ints) -> SparseRows:
@@ -149,8 +133,8 @@ class Broadcast(Rearranged, DenseColumn):
         frames, _ = self.base.gather(self.base.whole(pieces.records, pieces.memo))
         out[spread(at, pieces.counts)] = np.repeat(frames, pieces.counts, axis=0)
 
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(records, memo)
+    def places(self) -> Places | None:
+        return None  # One vector is too small to decide the order.
 
-    def needs(self, records: Ints) -> list[Need]:
-        return self.base.needs(records)
+    def rates(self) -> Array | None:
+        return None

@@ -15,7 +15,7 @@ from stoker.core.seeds import EpochSeed, uniform
 from stoker.core.sparse import SparseRows
 from stoker.core.strings import Strings
 from stoker.source.alignment import Alignment, Streams, named
-from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordError, SparseColumn
+from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError, SparseColumn
 from stoker.source.fields import readable
 from stoker.source.keys import with_own_keys
 from stoker.source.places import Need
@@ -113,9 +113,6 @@ class _Cropped(Computed):
         assert self.lengths is not None
         unread = (self.sizes[records] - self.lengths[records]) * self.stream.frame_bytes
         return records[unread <= _MOST_UNREAD_BYTES]
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        self.base.warm(self._mostly_read(records), memo)
 
     def needs(self, records: Ints) -> list[Need]:
         return self.base.needs(self._mostly_read(records))

@@ -27,7 +27,7 @@ def python_values(portion: Portion, name: str) -> list[Any]:
     stream = portion.table.columns[name].stream
     if stream.is_array and not stream.timed and not stream.shape:
         return list(portion.frames(name)[0].tolist())
-    return portion.copies(name)
+    return portion.values(name)
 
 
 def values_of(tables: Iterable[Table], name: str) -> Array | list[Any]:
@@ -45,7 +45,7 @@ def values_of(tables: Iterable[Table], name: str) -> Array | list[Any]:
             if stacked:
                 arrays.append(portion.frames(name)[0])
             else:
-                values += portion.copies(name)
+                values += portion.values(name)
     if arrays and not values:
         return np.concatenate(arrays)
     return [*(value for array in arrays for value in array), *values]

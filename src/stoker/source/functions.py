@@ -16,7 +16,7 @@ from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.source.column import Column, Computed, Memo, RecordColumn, check_value, ones
+from stoker.source.column import Column, Computed, Memo, Pieces, check_value, copy_pieces, ones
 from stoker.source.keys import with_own_keys
 from stoker.source.table import Table
 from stoker.source.traits import Traits, Varies
@@ -124,7 +124,7 @@ def _drawing(call: Callable[[np.random.Generator], Any], key: int, memo: Memo) -
     return result
 
 
-class _FunctionColumn(Computed, RecordColumn):
+class _FunctionColumn(Computed):
     def __init__(
         self,
         base: Column,
@@ -138,7 +138,7 @@ class _FunctionColumn(Computed, RecordColumn):
         self.base, self.scope, self.function = base, scope, function
         self.stream, self.lengths, self.exact = stream, lengths, exact
 
-    def each(self, records: Ints, memo: Memo) -> Iterator[Any]:
+    def _results(self, records: Ints, memo: Memo) -> Iterator[Any]:
         # One at a time, so that each result is copied while it is in the processor's cache.
         inputs = self.base.load(records, memo), self.scope.keys(records).tolist(), records.tolist()
         for value, key, record in zip(*inputs, strict=True):
@@ -148,7 +148,10 @@ class _FunctionColumn(Computed, RecordColumn):
             yield result
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return owned(self.each(records, memo))
+        return owned(self._results(records, memo))
+
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        copy_pieces(self, self._results, pieces, out, at)
 
     def rates(self) -> Array | None:
         return self.base.rates() if self.stream.rate == self.base.stream.rate else None

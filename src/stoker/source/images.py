@@ -8,10 +8,10 @@ import numpy as np
 from stoker.core.arrays import Ints
 from stoker.core.pixels import IMAGE, EncodedImage
 from stoker.core.stream import OBJECT
-from stoker.source.column import Column, Memo, RecordColumn
+from stoker.source.column import Column, Memo
 
 
-class ImageColumn(RecordColumn):
+class ImageColumn(Column):
     """An image for each record. Subclasses write `encoded`, and set `lengths`."""
 
     stream = IMAGE
@@ -27,7 +27,7 @@ class ImageColumn(RecordColumn):
         return _Undecoded(self)
 
 
-class _Undecoded(RecordColumn):
+class _Undecoded(Column):
     """A record that is asked for twice is read once, and comes as one object."""
 
     def __init__(self, owner: ImageColumn) -> None:

@@ -11,11 +11,11 @@ from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import TEXT, Stream
 from stoker.core.strings import Strings
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, ones
 
 
 class InMemory(Column):
-    """A column that gains nothing from being held."""
+    """A column that gains nothing from a cache."""
 
     sliceable = light = True
 
@@ -50,7 +50,7 @@ class SparseArrayColumn(InMemory, SparseColumn):
         return self.frames.take(spread(self._firsts[pieces.records] + pieces.starts, pieces.counts))
 
 
-class TextColumn(InMemory, RecordColumn):
+class TextColumn(InMemory):
     """A string for each record."""
 
     def __init__(self, texts: Strings) -> None:
@@ -60,7 +60,7 @@ class TextColumn(InMemory, RecordColumn):
         return list(self.texts.take(records))
 
 
-class ListColumn(InMemory, RecordColumn):
+class ListColumn(InMemory):
     """Any value for each record, in a stream without a time axis."""
 
     def __init__(self, values: Sequence[Any], stream: Stream) -> None:

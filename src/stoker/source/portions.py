@@ -37,12 +37,8 @@ class Portion:
         return len(self.records)
 
     def values(self, name: str) -> list[Any]:
-        """Return each record's value. They must not be changed."""
+        """Return each record's value."""
         return self.named(name, lambda portion: portion._values(name))
-
-    def copies(self, name: str) -> list[Any]:
-        """Return each record's value, to keep."""
-        return self.named(name, lambda portion: self.table.columns[name].load(portion.records, portion.memo))
 
     def frames(self, name: str) -> tuple[Array, Ints]:
         """Return the frames of an array stream end to end, and how many each record has."""
@@ -54,7 +50,7 @@ class Portion:
 
     def _values(self, name: str) -> list[Any]:
         column = self.table.columns[name]
-        values = column.lend(self.records, self.memo)
+        values = column.load(self.records, self.memo)
         for value in values if column.stream.kind not in ("text", "object") else ():
             check_value(value, column.stream, None)
         return values

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.sparse import is_sparse
 from stoker.core.stream import OBJECT, TEXT, Stream
-from stoker.source.column import Column, Memo, RecordColumn, RecordError, ones
+from stoker.source.column import Column, Memo, Pieces, RecordError, copy_pieces, ones
 from stoker.source.places import Need, Places
 
 
@@ -66,7 +66,7 @@ def heaviest(candidates: Iterable[Places]) -> Places | None:
     return max(candidates, key=lambda places: int(places.sizes[:1000].sum()), default=None)
 
 
-class FieldColumn(RecordColumn):
+class FieldColumn(Column):
     """One stream of the dicts that `read(record, memo)` returns. Each dict is made once for all streams."""
 
     def __init__(
@@ -86,9 +86,12 @@ class FieldColumn(RecordColumn):
         self.exact = exact or not stream.timed
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        return owned(self.lend(records, memo))
+        return owned(self._borrowed(records, memo))
 
-    def lend(self, records: Ints, memo: Memo) -> list[Any]:
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        copy_pieces(self, self._borrowed, pieces, out, at)
+
+    def _borrowed(self, records: Ints, memo: Memo) -> list[Any]:
         made, values = memo.shared(id(self.read), dict[int, Mapping[str, Any]]), []
         for record in records.tolist():
             if record not in made:
@@ -97,11 +100,6 @@ class FieldColumn(RecordColumn):
                 raise RecordError(f"it is missing: this record has only {list(made[record])}.")
             values.append(conform(made[record][self.name], self.stream))
         return values
-
-    def warm(self, records: Ints, memo: Memo) -> None:
-        if memo.first((id(self.read), "warm")):
-            for column in self.inputs.values():
-                column.warm(records, memo)
 
     def needs(self, records: Ints) -> list[Need]:
         return [need for column in self.inputs.values() for need in column.needs(records)]

@@ -11,7 +11,7 @@ from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.progress import progress
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.source.column import Column, Computed, Memo, RecordColumn, RecordError
+from stoker.source.column import Column, Computed, Memo, RecordError
 from stoker.source.transform import Scope, Transform
 from stoker.source.values import as_array
 
@@ -81,7 +81,7 @@ class Tokenize(Transform):
 def _texts(column: Column, records: Ints) -> list[str]:
     """Return the texts. An unreadable one counts as empty here, and raises when a batch needs it."""
     try:
-        return column.lend(records, Memo())
+        return column.load(records, Memo())
     except ChangedFileError:
         raise
     except FormatError:
@@ -105,7 +105,7 @@ def _tokens(function: Callable[[str], Any], text: str) -> Ints:
     return tokens.astype(np.int64)
 
 
-class _Tokens(Computed, RecordColumn):
+class _Tokens(Computed):
     lengths: Ints
 
     def __init__(self, base: Column, function: Callable[[str], Any], lengths: Ints) -> None:
@@ -113,7 +113,7 @@ class _Tokens(Computed, RecordColumn):
         self.stream, self.light = Stream.of_arrays((), np.int64), base.light
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        values = [_tokens(self.function, text) for text in self.base.lend(records, memo)]
+        values = [_tokens(self.function, text) for text in self.base.load(records, memo)]
         if [len(tokens) for tokens in values] != self.lengths[records].tolist():
             raise RecordError(
                 "the function of Tokenize gave another number of tokens than before. For random tokens, "

@@ -21,7 +21,7 @@ from stoker.corpora.lhotse.schema import Cut
 from stoker.corpora.names import Locator
 from stoker.formats.audio import codes as c
 from stoker.io.index import Index
-from stoker.source.column import Column, Memo, RecordColumn
+from stoker.source.column import Column, Memo
 from stoker.source.combined import Chained, Taken
 from stoker.source.places import Need, Places
 from stoker.source.table import Table
@@ -212,7 +212,7 @@ def assembled(
     return Table(index.ids, {name: column}, faults=dict(zip(owners.tolist(), faults.values(), strict=True)))
 
 
-class _Mixed(RecordColumn):
+class _Mixed(Column):
     """Record `i` follows recipe `i`, with the records `bounds[i]:bounds[i + 1]` of `base` as its parts."""
 
     def __init__(

@@ -14,7 +14,7 @@ from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import AudioError, Ranges
 from stoker.io.files import Files
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.places import Places
 
@@ -137,7 +137,7 @@ class AudioColumn(InFiles, DenseColumn):
         return super().places()
 
 
-class _Originals(RecordColumn):
+class _Originals(Column):
     """The `CodedAudio` of each record that is a whole file, and `None` for the others."""
 
     def __init__(self, audio: AudioColumn) -> None:

@@ -26,7 +26,7 @@ from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
 from stoker.io.unpacked import UnpackedFiles
-from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces, RecordColumn
+from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
 from stoker.source.combined import Chained, Taken
 from stoker.source.memory_columns import ArrayColumn, TextColumn
 from stoker.source.places import Need
@@ -48,7 +48,7 @@ class _Lists(RangeColumn, DenseColumn):
         self.files.read_into(self.file[pieces.records], offsets, pieces.counts * size, out, at * size)
 
 
-class _OrNone(Computed, RecordColumn):
+class _OrNone(Computed):
     """Text or numbers of which some are null. Nothing is made up for those."""
 
     stream, light = OBJECT, True

@@ -11,7 +11,7 @@ from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.seeds import uniform
-from stoker.source.column import Column, Computed, Memo, RecordColumn
+from stoker.source.column import Column, Computed, Memo
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, known_rates, rates_of, require_waveform
 
@@ -122,7 +122,7 @@ def resampled(samples: Array, old: float, new: float, length: int, quality: Qual
     return samples[:length]
 
 
-class _Stretched(Computed, RecordColumn):
+class _Stretched(Computed):
     """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
 
     def __init__(

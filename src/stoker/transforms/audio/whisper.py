@@ -119,7 +119,7 @@ class _WhisperColumn(Computed, DenseColumn):
         if self.base.exact and self.base.lengths is not None:
             samples, bounds = self.base.gather(self.base.whole(pieces.records, pieces.memo))
         else:
-            signals = [np.ravel(signal) for signal in self.base.lend(pieces.records, pieces.memo)]
+            signals = [np.ravel(signal) for signal in self.base.load(pieces.records, pieces.memo)]
             samples = np.concatenate([np.zeros(0, np.float32), *signals])
             bounds = offsets_of(np.array([len(signal) for signal in signals], np.int64))
         return np.ascontiguousarray(samples, np.float32).reshape(-1), bounds

@@ -53,7 +53,7 @@ def _tasks(source: Source, stream: str | None) -> Iterator[tuple[Table, str, Int
 def _statistics(task: tuple[Table, str, Ints]) -> tuple[int, Array]:
     table, name, records = task
     try:
-        values = table.columns[name].lend(records, Memo())
+        values = table.columns[name].load(records, Memo())
     except StokerError:  # One at a time, the error names its record.
         values = [table.value(name, record) for record in records.tolist()]
     frames = np.concatenate(values, dtype=np.float64).reshape(-1, frame_size(table.columns[name]))

@@ -12,7 +12,7 @@ from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.pixels import EncodedImage, decoded, open_images
 from stoker.core.stream import Stream
-from stoker.source.column import Column, Computed, Memo, Pieces, RecordColumn, RecordError, ones
+from stoker.source.column import Column, Computed, Memo, Pieces, RecordError, ones
 from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
@@ -83,7 +83,7 @@ class Transpose(ImageTransform):
         return picture  # The write to the batch does it.
 
 
-class _ImageChain(Computed, RecordColumn):
+class _ImageChain(Computed):
     def __init__(
         self, base: Column, steps: tuple[tuple[ImageTransform, Scope], ...], form: ImageForm
     ) -> None:

@@ -16,7 +16,7 @@ from stoker.formats.kaldi.egs.outline import DERIV_WEIGHTS, GRAPHS
 from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, Shape, StreamShape
 from stoker.formats.kaldi.egs.supervision import StoredSupervision, collate
 from stoker.io.index import Index
-from stoker.source.column import Column, DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
+from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
 
 
@@ -114,7 +114,7 @@ class SparseMatrixColumn(_Payloads, SparseColumn):
         return whole.take(spread(firsts[:-1] + pieces.starts, pieces.counts))
 
 
-class SupervisionColumn(_Payloads, RecordColumn):
+class SupervisionColumn(_Payloads):
     """Chain outputs. They are decoded a batch at a time, when they are collated."""
 
     count = DERIV_WEIGHTS + 1

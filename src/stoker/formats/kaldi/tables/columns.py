@@ -17,7 +17,7 @@ from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.objects import read_objects
 from stoker.io.index import Index
-from stoker.source.column import DenseColumn, Memo, Pieces, RecordColumn, SparseColumn, ones
+from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.places import Need
 
@@ -209,7 +209,7 @@ class PosteriorColumn(_Labels, SparseColumn):
         return frames.take(spread(firsts[:-1] + pieces.starts, pieces.counts))
 
 
-class LineColumn(TableColumn, RecordColumn):
+class LineColumn(TableColumn):
     """The rest of each line, as in `text` and `utt2spk`."""
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:

@@ -31,7 +31,7 @@ os.register_at_fork(
 )
 
 
-class Shelf(ABC):
+class Arena(ABC):
     """Some bytes for each record of a column. Once they are there, they never change or move."""
 
     _starts: Ints  # From `_origin`, or 0 for a record that is absent.
@@ -60,7 +60,7 @@ class Shelf(ABC):
         """Return the bytes of a record that is present."""
 
 
-class PrivateShelf(Shelf):
+class PrivateArena(Arena):
     """Keeps the arrays that it is given, without a limit."""
 
     room = np.inf
@@ -70,7 +70,7 @@ class PrivateShelf(Shelf):
         self._arrays: list[Array] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PrivateShelf, (len(self._starts),)
+        return PrivateArena, (len(self._starts),)
 
     def put(self, records: Ints, data: Array, bounds: Ints) -> None:
         self._arrays.append(data)
@@ -82,7 +82,7 @@ class PrivateShelf(Shelf):
 
 
 class SharedMemory:
-    """`capacity` bytes, and a shelf for each of `counts`, in common with all processes that give this `name`.
+    """`capacity` bytes, and an arena for each of `counts`, in common with all processes that give this `name`.
 
     It is a file without a path, so it takes memory only as it fills, does not count against /dev/shm, and is
     gone with the last process that has it open, however that ends.
@@ -125,8 +125,8 @@ class SharedMemory:
         return self._header + used + ends[:count]
 
 
-class SharedShelf(Shelf):
-    """Shelf number `number` of a shared memory."""
+class SharedArena(Arena):
+    """Arena number `number` of a shared memory."""
 
     def __init__(self, shared: SharedMemory, number: int) -> None:
         self._shared, self._number, self._origin = shared, number, shared.bytes.ctypes.data
@@ -135,7 +135,7 @@ class SharedShelf(Shelf):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedShelf, (self._shared, self._number)
+        return SharedArena, (self._shared, self._number)
 
     @property
     def room(self) -> float:
