@@ -308,7 +308,7 @@ def _features(recipe: Recipe, parts: Sequence[Array], width: int) -> Array:
         return out
     powers = [1.0] * len(tracks)
     if any(track.snr is not None for track in recipe.tracks):
-        powers = _powers(recipe, [float(np.exp(frames).sum()) for frames in tracks])
+        powers = _powers(recipe, [float(np.exp(frames).mean()) for frames in tracks])
     out, end = np.full((recipe.length, width), -np.inf, np.float32), 0
     for i, (track, frames, power) in enumerate(zip(recipe.tracks, tracks, powers, strict=True)):
         if track.audible:

@@ -93,7 +93,7 @@ def _track(stream: BinaryIO) -> Iterator[_Track]:
 
     stream.seek(0)
     try:
-        with av.open(stream, "r", container_options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(stream, "r", container_options=_OPTIONS) as container:
             yield _Track(container)
     except av.FFmpegError as error:
         raise AudioError(f"the audio cannot be decoded ({error.strerror}). {AGAIN}") from None
