@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stoker as st
@@ -57,7 +58,29 @@ def test_the_api_page_has_every_name_with_its_real_signature():
         assert shown == signature(getattr(home, name))
 
 
-def test_the_readmes_program_runs(tmp_path, monkeypatch):
+def test_the_index_leads_to_every_page():
+    linked = set(re.findall(r"\]\(([^)\s]+)\)", PAGES["docs/index.md"].read_text()))
+    pages = {name.removeprefix("docs/") for name in PAGES if name.startswith("docs/")}
+    assert pages - linked == {"index.md"}
+
+
+def readme_program(number):
+    names = {"st": st}
+    exec(re.findall(r"```py\n(.*?)```", PAGES["README.md"].read_text(), re.DOTALL)[number], names)
+    return names
+
+
+def test_the_readmes_parquet_program_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    waves = [np.zeros(n, np.float32) for n in (8000, 8000 * 21)]
+    corpus = st.from_arrays(audio=waves, text=["short", "long"])
+    st.convert(corpus.transform(audio=st.transforms.Resample(8000, input_rate=8000)), "data/train-0.parquet")
+    names = readme_program(0)
+    assert (names["feats"].shape[::2], names["texts"]) == ((1, 80), ["short"])
+
+
+def test_the_readmes_kaldi_program_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder in ("data/train", "exp/tri"):
         (tmp_path / folder).mkdir(parents=True)
@@ -65,6 +88,5 @@ def test_the_readmes_program_runs(tmp_path, monkeypatch):
     write_table(tmp_path / "data/train/feats.ark", feats)
     (tmp_path / "exp/tri/ali.1.gz").write_bytes(gzip.compress(b"utt0 1 2 3 4 5 6 7 8 9\nutt1 1 1 1 1 1\n"))
     shutil.copy(MADE_BY_KALDI / "gmm.mdl", "exp/tri/final.mdl")
-    names = {}
-    exec(re.search(r"```py\n(.*?)```", PAGES["README.md"].read_text(), re.DOTALL)[1], names)
+    names = readme_program(1)
     assert (names["feats"].shape, names["labels"].shape) == ((2, 9, 80), (2, 9))
