@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from stoker.source.mixing import mix as mix
     from stoker.source.sequential import from_iterable as from_iterable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SUBMODULES = ("chain", "cntk", "egs", "huggingface", "lightning", "speechbrain", "transforms")
 _HOMES = {  # The `read_` functions are in the table of formats.
