@@ -17,7 +17,7 @@ def only_loopback(monkeypatch):
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "FSSPEC_CONFIG_DIR"):
         monkeypatch.setenv(name, os.devnull)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr("stoker.io.remote_client._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("stoker.io.remote.client._FIRST_PAUSE", 0.001)
     monkeypatch.setenv("STOKER_REMOTE_RETRIES", "6")
 
 

@@ -14,10 +14,9 @@ import pytest
 import stoker as st
 from stoker.core.errors import ChangedFileError
 from stoker.core.strings import Strings
-from stoker.io import remote_stores
 from stoker.io.files import Files, expand, open_lists, reading_lists
 from stoker.io.index import Index, cached_index
-from stoker.io.remote_cache import Spans
+from stoker.io.remote.cache import Spans
 from tests.shards.servers import serving
 
 DATA = np.random.default_rng(0).bytes(9_000_000)
@@ -254,7 +253,7 @@ def test_redirects_are_followed_but_not_to_a_metadata_address(web, url, monkeypa
         files, web.mishaps = open_lists([url]), [f"{other.url}/a.bin"]
         assert read(files, [5], 5) == DATA[5:10] and len(other.requests) == 1
     with serving(web.folder) as other:  # Loopback stands in for such an address.
-        monkeypatch.setattr(remote_stores, "_METADATA_SERVICES", ("127.0.0.1",))
+        monkeypatch.setattr("stoker.io.remote.web._METADATA_SERVICES", ("127.0.0.1",))
         web.mishaps = [f"{other.url}/a.bin"]
         with pytest.raises(st.StokerError, match="metadata address"):
             read(files, [5], 5)

@@ -19,9 +19,9 @@ import stoker as st
 from stoker.core import urls
 from stoker.core.errors import ChangedFileError
 from stoker.core.threads import map_on_threads
-from stoker.io import remote_client
 from stoker.io.files import expand, is_folder, list_folder, open_lists
-from stoker.io.remote_client import Client
+from stoker.io.remote import client
+from stoker.io.remote.client import Client
 from tests.shards.test_remote import DATA, check_random_ranges, read, s3, url  # noqa: F401
 
 # ruff: noqa: F811
@@ -30,7 +30,7 @@ from tests.shards.test_remote import DATA, check_random_ranges, read, s3, url  #
 @pytest.fixture
 def patient(monkeypatch):
     monkeypatch.delenv("STOKER_REMOTE_RETRIES")
-    monkeypatch.setattr(remote_client._process(), "quiet_until", {})  # A later server may get the same port.
+    monkeypatch.setattr(client._process(), "quiet_until", {})  # A later server may get the same port.
 
 
 def test_retry_after_is_honoured_and_logged(web, url, patient, caplog):

@@ -1,8 +1,16 @@
 """The errors that depend on data. Bad arguments raise `ValueError` or `TypeError` instead."""
 
+from stoker.core.urls import redact
+
 
 class StokerError(RuntimeError):
-    """Something is wrong with the data: a refused checkpoint, unequal lengths, a failed pipe."""
+    """Something is wrong with the data: a refused checkpoint, unequal lengths, a failed pipe.
+
+    URLs in the message lose their passwords and signatures.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class OutageError(StokerError):
@@ -24,13 +32,9 @@ class FormatError(StokerError):
         line: int | None = None,
         key: str | None = None,
     ) -> None:
-        if "://" in f"{file} {problem}":
-            from stoker.core.urls import redact
-
-            file, problem = file and redact(file), redact(problem)
         super().__init__(problem)
-        self.problem = problem
-        self.file = file
+        self.problem = redact(problem)
+        self.file = file and redact(str(file))
         self.byte = None if byte is None else int(byte)
         self.line = None if line is None else int(line)
         self.key = key or None  # A line may be too damaged to have one.

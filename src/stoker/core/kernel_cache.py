@@ -6,7 +6,6 @@ one kernel for one signature and processor, is named after all that went into it
 So the lock only saves work, and nothing goes wrong where a file system has none.
 """
 
-import fcntl
 import functools
 import hashlib
 import os
@@ -15,8 +14,8 @@ import re
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,8 @@ from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
+
+from stoker.core.locks import taking_turns
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"^(?:from|import) stoker([\w.]*)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
@@ -69,23 +70,6 @@ def read_entry(path: Path) -> tuple[Any, Any] | None:
     return None
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with open(path, "wb") as file:
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-        with suppress(OSError):  # Some network file systems have no locks.
-            while time.monotonic() < deadline:
-                with suppress(BlockingIOError, PermissionError):
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.05)
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                path.unlink()
-
-
 class KernelCache(NullCache):  # type: ignore[misc]
     """The cache of one kernel. After a miss, other processes wait for this one until `compiling` is closed."""
 
@@ -111,7 +95,8 @@ class KernelCache(NullCache):  # type: ignore[misc]
         for folder in () if entry else places:
             with suppress(OSError):  # With no folder to write to, each process compiles.
                 folder.mkdir(parents=True, exist_ok=True)
-                self.compiling.enter_context(_locked(folder / f"{name}.lock"))
+                turn = taking_turns(folder / f"{name}.lock", patience_seconds=_LONGEST_WAIT_SECONDS)
+                self.compiling.enter_context(turn)
                 self._folder, entry = folder, read_entry(folder / name)
                 break
         return entry and CompileResult._rebuild(context, *entry[1])

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from stoker.core.urls import redact
+
 _QUIET_SECONDS = 1.0
 
 
@@ -31,7 +33,7 @@ def progress(
         bar = stack.enter_context(
             Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
         )
-        task = bar.add_task(escape(title), total=total)
+        task = bar.add_task(escape(redact(title)), total=total)
         return lambda completed: bar.update(task, completed=completed)
 
     def advance(amount: int) -> None:

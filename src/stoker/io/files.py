@@ -23,7 +23,8 @@ from stoker.core.strings import Strings, decode, encode
 from stoker.io.spool import spool
 
 if TYPE_CHECKING:
-    from stoker.io.remote import Remote
+    from stoker.io.remote.client import Client
+    from stoker.io.remote.ranges import Remote
 
 PathLike = str | os.PathLike[str]
 
@@ -49,7 +50,9 @@ def expand(patterns: PathLike | Iterable[PathLike]) -> list[str]:
             pattern = unquote(local[1])
         pattern = os.path.expanduser(pattern)
         if urls.is_url(pattern):
-            paths += _in_order(_expand_url(pattern))
+            if not (matches := remote_client().glob(pattern) if urls.is_glob(pattern) else [pattern]):
+                raise FormatError("no file matches this pattern. Check the URL.", file=pattern)
+            paths += _in_order(matches)
         elif not glob.has_magic(pattern) or os.path.lexists(pattern):
             paths.append(pattern)
         elif matches := glob.glob(pattern, recursive=True):
@@ -76,31 +79,24 @@ def is_folder(path: str) -> bool:
         return os.path.isdir(path)
     if urls.protocol(path) in urls.WEB or urls.is_glob(path):
         return urls.public_name(path).endswith("/")
-    from stoker.io.remote_client import Client
-
-    return path.endswith("/") or Client().is_folder(path)
+    return path.endswith("/") or remote_client().is_folder(path)
 
 
 def list_folder(folder: str, *, recursive: bool = True) -> list[str]:
     """Return the files in a local or remote folder, in the order of `expand`. Hidden ones are left out."""
     if urls.is_url(folder):
-        from stoker.io.remote_client import Client
-
         top = folder.rstrip("/") + "/"
-        found = Client().list_folder(top, recursive=recursive)
+        found = remote_client().list_folder(top, recursive=recursive)
         return _in_order(url for url in found if "/." not in "/" + url.removeprefix(top))
     pattern = os.path.join(glob.escape(folder), "**" if recursive else "*")
     return _in_order(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
 
 
-def _expand_url(url: str) -> list[str]:
-    if not urls.is_glob(url):
-        return [url]
-    from stoker.io.remote_client import Client
+def remote_client() -> "Client":
+    """Return a client with the settings as they stand now. This loads fsspec."""
+    from stoker.io.remote.client import Client
 
-    if matches := Client().glob(url):
-        return matches
-    raise FormatError("no file matches this pattern. Check the URL.", file=url)
+    return Client()
 
 
 @contextmanager
@@ -140,7 +136,7 @@ class Files:
 
     def __post_init__(self) -> None:
         if self.remote is None and _is_remote(self.stamps).any():
-            from stoker.io.remote import Remote
+            from stoker.io.remote.ranges import Remote
 
             object.__setattr__(self, "remote", Remote(self.paths, self.stamps))
 
@@ -222,11 +218,7 @@ class Files:
         from stoker.io._file_kernels import read_ranges
 
         if self.remote and (far := self._fetched(files)).any():
-            at = at[: len(files)]  # It may end with a total.
-            if (
-                i := first_true(~self.holds(files, offsets, sizes) | (at < 0) | (sizes > out.nbytes - at))
-            ) is not None:
-                raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
+            at = self._checked_targets(files, offsets, sizes, out, at)
             self.remote.read_into(files[far], offsets[far], sizes[far], as_bytes(out), at[far])
             if far.all():
                 return
@@ -239,6 +231,14 @@ class Files:
             if failed < 0:
                 return
         raise self.fault(int(files[failed]), int(offsets[failed]), int(sizes[failed]))
+
+    def _checked_targets(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> Ints:
+        """Return `at` without any total at its end. Raise unless each range lies in its file and fits `out`."""
+        at = at[: len(files)]
+        sound = self.holds(files, offsets, sizes) & (at >= 0) & (sizes <= out.nbytes - at)
+        if (i := first_true(~sound)) is not None:
+            raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
+        return at
 
     def read(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
         """Return byte ranges end to end, and where each starts, followed by their total."""
@@ -298,7 +298,7 @@ class Files:
     def _explain(self, file: int, offset: int, size: int) -> FormatError:
         name = self.paths[file]
         if self.remote and urls.is_url(name):
-            from stoker.io.remote_client import unreadable
+            from stoker.io.remote.client import unreadable
 
             if self.sizes[file] < 0:
                 return unreadable(name, self.stamps[file, MODIFIED])
@@ -309,9 +309,9 @@ class Files:
                     return FormatError(
                         "expected a regular file, but found a folder, pipe or device.", file=name
                     )
-                with open(path, "rb") as stream:
-                    status = os.fstat(stream.fileno())
-                    os.pread(stream.fileno(), 1, min(max(offset, 0), status.st_size))
+                with open(path, "rb") as opened:
+                    status = os.fstat(opened.fileno())
+                    os.pread(opened.fileno(), 1, min(max(offset, 0), status.st_size))
             except ValueError:
                 return FormatError(
                     "a path cannot hold a zero byte. Check the list that names it.", file=repr(name)
@@ -348,10 +348,8 @@ def _stamp(folder: Bytes, paths: Strings, remote: "Remote | None" = None) -> Int
     if far := {
         i: path for i, path in zip(absent.tolist(), paths.take(absent), strict=True) if urls.is_url(path)
     }:
-        from stoker.io.remote_client import Client
-
         lists = _lists.get()
-        client = remote.client if remote else Client()
+        client = remote.client if remote else remote_client()
         stamps[list(far)] = client.stamps(list(far.values()), named_by=lists[0] if lists else None)
     return stamps
 
@@ -360,8 +358,8 @@ def open_lists(paths: Sequence[str]) -> Files:
     """Return files that must all exist, such as scps. Named pipes and devices among them are spooled."""
 
     def drain(path: str) -> Iterator[bytes]:
-        with open(path, "rb") as stream:
-            yield from iter(lambda: stream.read(1 << 20), b"")
+        with open(path, "rb") as pipe:
+            yield from iter(lambda: pipe.read(1 << 20), b"")
 
     files = Files.open(paths)
     odd = {i: paths[i] for i in np.flatnonzero(files.sizes < 0).tolist()}

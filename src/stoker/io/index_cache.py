@@ -5,7 +5,6 @@ without being read. It is sealed with a modification time that its header names 
 leave behind; if that time is gone, the entry's checksum is compared.
 """
 
-import fcntl
 import hashlib
 import logging
 import mmap
@@ -23,6 +22,7 @@ from isal.isal_zlib import crc32
 
 from stoker.core.arrays import Array, Bytes
 from stoker.core.errors import StokerError
+from stoker.core.locks import taking_turns
 from stoker.io.index_file import laid_out, parse
 from stoker.io.output import open_output
 
@@ -54,12 +54,9 @@ def entry_path(*key: bytes | Array) -> Path:
 def building(path: Path) -> Iterator[None]:
     """Hold an entry's lock, so that other processes wait for it instead of doing the same work."""
     with ExitStack() as stack:
-        with suppress(OSError):  # The folder may be read-only, and some network file systems have no locks.
+        with suppress(OSError):  # The folder may be read-only.
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = os.open(path.with_suffix(".lock"), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-            stack.callback(os.close, lock)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # A forked child may hold the file open.
+            stack.enter_context(taking_turns(path.with_suffix(".lock")))
         yield
 
 

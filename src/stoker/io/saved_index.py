@@ -8,11 +8,13 @@ data files by size and first bytes, and then extent by extent as they are read (
 import hashlib
 import itertools
 import json
+import operator
 import os
 import posixpath
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -26,7 +28,7 @@ from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.strings import decode
 from stoker.core.threads import map_on_threads
 from stoker.io.checksums import MOST_EXTENT_BYTES, CheckedFiles, checksums_of, cut_extents, hash_extents
-from stoker.io.files import Files
+from stoker.io.files import Files, remote_client
 from stoker.io.index_file import Index, checked_array, index_arrays, index_of, laid_out, parse
 from stoker.io.output import open_output
 from stoker.io.sequential import GZIP, blocks_of_file, unpacked, unpacker_for
@@ -60,6 +62,8 @@ def place_of(options: object, inputs: Files, portable: Portable) -> str | None:
         return None
     names = [urls.public_name(path) if urls.is_url(path) else os.path.normpath(path) for path in paths]
     shared = posixpath.commonprefix(names).rpartition("/")[0] + "/"
+    if shared == "/":
+        return None
     on_web = urls.protocol(paths[0]) in urls.WEB
     inside = [(unquote if on_web else str)(name.removeprefix(shared)) for name in names]
     key = hashlib.sha256(json.dumps([portable.name, repr(options), inside]).encode()).hexdigest()[:16]
@@ -80,14 +84,16 @@ def _lists(inputs: Files, portable: Portable) -> Hashes:
 
 
 def _names(inputs: Files, files: Files) -> list[str]:
-    return [urls.redact(path) for part in (inputs, files) for path in part.paths]
+    return [urls.redact(path) for group in (inputs, files) for path in group.paths]
 
 
 def save(place: str, index: Index, inputs: Files, portable: Portable) -> None:
     """Write an index that has just been built. This reads all its files."""
     files, folder = index.files, urls.public_name(place).rpartition("/")[0] + "/"
     if (files.spooled_at >= 0).any() or (inputs.spooled_at >= 0).any():
-        raise StokerError(f"{urls.redact(inputs.paths[0])}: the index of data from a pipe cannot be saved")
+        raise StokerError(
+            f"{inputs.paths[0]}: no index can be saved for data that is piped or unpacked first"
+        )
     numbers = {name: i for i, name in enumerate(_names(inputs, files))} if index.faults else {}
     faults = []
     for record, error in sorted(index.faults.items()):
@@ -106,14 +112,20 @@ def save(place: str, index: Index, inputs: Files, portable: Portable) -> None:
         raise ChangedFileError("the corpus changed while its index was saved. Save it again.", file=place)
     header = {"version": [VERSION, portable.name, portable.version], "facts": index.facts, "faults": faults}
     packer = isal_zlib.compressobj(wbits=31)
-    parts = [*map(packer.compress, laid_out(header, arrays)), packer.flush()]
+    packed = [*map(packer.compress, laid_out(header, arrays)), packer.flush()]
     if urls.is_url(place):
-        from stoker.io.remote_client import Client
+        remote_client().put(place, b"".join(packed))
+        return
+    with open_output(place, private=True) as out:
+        out.writelines(packed)
+        with suppress(OSError):  # Some file systems have no permissions.
+            os.fchmod(out.fileno(), _permissions(inputs))
 
-        Client().put(place, b"".join(parts))
-    else:
-        with open_output(place) as out:
-            out.writelines(parts)
+
+def _permissions(inputs: Files) -> int:
+    """Return a mode for those who can read every input, since an index holds ids and transcripts."""
+    modes = (os.stat(os.path.join(decode(inputs.folder), path)).st_mode for path in inputs.paths)
+    return reduce(operator.and_, modes, 0o666) | 0o600
 
 
 def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:

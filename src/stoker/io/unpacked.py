@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 
 import numpy as np
 
-from stoker.core.arrays import Array, Bytes, Ints, as_bytes, first_true
+from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 from stoker.core.errors import ChangedFileError
 from stoker.core.strings import Strings, encode
 from stoker.core.threads import map_threads
@@ -127,11 +127,7 @@ class VirtualFiles(Files):
         return self.origin is not None and self.origin.is_remote
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
-        at = at[: len(files)]
-        sound = self.holds(files, offsets, sizes) & (at >= 0) & (sizes <= out.nbytes - at)
-        if (i := first_true(~sound)) is not None:
-            raise self.fault(int(files[i]), int(offsets[i]), int(sizes[i]))
-        self._copy(files, offsets, sizes, out, at)
+        self._copy(files, offsets, sizes, out, self._checked_targets(files, offsets, sizes, out, at))
 
     @abstractmethod
     def _copy(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.threads import end_with_parent
-from stoker.core.urls import redact
 
 log = logging.getLogger("stoker")
 
@@ -57,7 +56,7 @@ def _cluster(address: str) -> Iterator[Executor]:
     try:
         client = Client(address, set_as_default=False)
     except OSError as error:
-        raise StokerError(f"cannot reach a Dask scheduler at {redact(address)}. Is it running?") from error
+        raise StokerError(f"cannot reach a Dask scheduler at {address}. Is it running?") from error
     with client:
         if not client.nthreads():
             log.warning("the scheduler has no workers yet; waiting for some")

@@ -14,16 +14,16 @@ from urllib.request import getproxies, proxy_bypass
 
 from stoker.core import urls
 from stoker.core.extras import needs_extra
-from stoker.io.remote_stores import (
+from stoker.io.remote.backend import (
     UNKNOWN_TIME,
     ChangedError,
-    FsspecBackend,
     RefusedError,
     Sink,
     Stamp,
-    Web,
     version_of,
 )
+from stoker.io.remote.generic import FsspecBackend
+from stoker.io.remote.web import Web
 
 
 class WebService(FsspecBackend):

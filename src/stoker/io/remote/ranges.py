@@ -21,9 +21,9 @@ import numpy as np
 from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints, offsets_of, runs
 from stoker.core.strings import Strings
-from stoker.io.remote_cache import BLOCK_BYTES, DiskCache, ScratchCache, Spans
-from stoker.io.remote_client import Client, lock, run_all, setting
-from stoker.io.remote_stores import WHOLE, Stamp
+from stoker.io.remote.backend import WHOLE, Stamp
+from stoker.io.remote.cache import BLOCK_BYTES, DiskCache, ScratchCache, Spans
+from stoker.io.remote.client import Client, lock, run_all, setting
 
 log = logging.getLogger("stoker")
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from fsspec.utils import glob_translate
 
 from stoker.core.extras import needs_extra
-from stoker.io.remote_clouds import WebService
-from stoker.io.remote_stores import (
+from stoker.io.remote.backend import (
     MOST_REQUESTS,
     UNKNOWN_TIME,
     ChangedError,
@@ -23,6 +22,7 @@ from stoker.io.remote_stores import (
     failure_of,
     version_of,
 )
+from stoker.io.remote.clouds import WebService
 
 with needs_extra("remote"):
     import botocore.session

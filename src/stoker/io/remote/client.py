@@ -1,4 +1,7 @@
-"""Running requests at the same time on fsspec's event loop, and waiting out a server's bad minutes."""
+"""Running requests at the same time, and waiting out a server's bad minutes.
+
+The event loop is fsspec's. Its `sync` is not used, since a caller that gives up could not cancel its requests.
+"""
 
 import asyncio
 import atexit
@@ -20,7 +23,7 @@ from stoker.core import urls
 from stoker.core.errors import ChangedFileError, FormatError, OutageError, StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.threads import wait_for
-from stoker.io.remote_stores import (
+from stoker.io.remote.backend import (
     FORBIDDEN,
     MISSING,
     MOST_REQUESTS,
@@ -42,12 +45,12 @@ T = TypeVar("T")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 20.0
 _QUICK_RETRIES = 6  # For a server that has not yet answered, whose name may be misspelt.
 _LOG_SECONDS = 60  # Between two lines about one server.
-_GENERIC = "stoker.io.remote_stores:FsspecBackend"
-_STORES = {
-    "https?://": "stoker.io.remote_stores:Web",
-    "s3a?://": "stoker.io.remote_s3:S3",
-    "gc?s://": "stoker.io.remote_clouds:Google",
-    "hf://(?!buckets/)": "stoker.io.remote_clouds:Hub",
+_GENERIC = "stoker.io.remote.generic:FsspecBackend"
+_BACKENDS = {
+    "https?://": "stoker.io.remote.web:Web",
+    "s3a?://": "stoker.io.remote.s3:S3",
+    "gc?s://": "stoker.io.remote.clouds:Google",
+    "hf://(?!buckets/)": "stoker.io.remote.clouds:Hub",
 }
 _ALIASES = (("http", "https"), ("s3", "s3a"), ("gs", "gcs"))
 _CREDENTIALS = ("auth", "cookies", "get_client", "headers", "middlewares", "params")
@@ -153,7 +156,7 @@ class Client:
     def _store(self, url: str) -> Backend:
         stores, protocol = _process().stores, urls.protocol(url)
         kind = next(
-            (kind for start, kind in _STORES.items() if re.match(start, url, re.IGNORECASE)), _GENERIC
+            (kind for start, kind in _BACKENDS.items() if re.match(start, url, re.IGNORECASE)), _GENERIC
         )
         # A generic store takes its host, user and password from the URL.
         key = (self._key, kind, protocol, url.split("/")[2] if kind == _GENERIC else None)
@@ -168,7 +171,7 @@ class Client:
             credentials = any(name in _CREDENTIALS for name in (*web, *(web.get("client_kwargs") or ())))
             for url in {urls.origin(url): url for url in names}.values():
                 if reason := urls.refusal(url, lists, web_credentials=credentials):
-                    raise StokerError(f"{urls.redact(url)} is not read: {reason}")
+                    raise StokerError(f"{url} is not read: {reason}")
         for store in list(_process().stores.values()):
             store.forget()
         return run_all([partial(self._stamp, url) for url in names])
@@ -179,34 +182,35 @@ class Client:
         except (FileNotFoundError, PermissionError) as error:
             return Stamp(-1, FORBIDDEN if isinstance(error, PermissionError) else MISSING)
 
-    def _ask(self, url: str, request: Callable[[Backend], Awaitable[T]], missing: T) -> T:
+    def _call(self, url: str, request: Callable[[Backend], Awaitable[T]]) -> T:
+        return run_all([partial(self._attempt, url, request)])[0]
+
+    def _list(self, url: str, request: Callable[[Backend], Awaitable[list[str]]]) -> list[str]:
         try:
-            return run_all([partial(self._attempt, url, request)])[0]
+            return self._call(url, request)
         except FileNotFoundError:
-            return missing
+            return []
         except PermissionError:
             raise unreadable(url, FORBIDDEN) from None
 
     def glob(self, url: str) -> list[str]:
-        return self._ask(url, lambda store: store.glob(url), list[str]())
-
-    def is_folder(self, url: str) -> bool:
-        with suppress(FormatError):  # Reading may be allowed where listing is not.
-            return self.stamps([url])[0].size < 0 and self._ask(
-                url, lambda store: store.is_folder(url), False
-            )
-        return False
+        return self._list(url, lambda store: store.glob(url))
 
     def list_folder(self, url: str, *, recursive: bool) -> list[str]:
-        return self._ask(url, lambda store: store.list_folder(url, None if recursive else 1), list[str]())
+        return self._list(url, lambda store: store.list_folder(url, None if recursive else 1))
+
+    def is_folder(self, url: str) -> bool:
+        with suppress(FileNotFoundError, PermissionError):  # Reading may be allowed where listing is not.
+            return self.stamps([url])[0].size < 0 and self._call(url, lambda store: store.call("isdir", url))
+        return False
 
     def put(self, url: str, data: bytes) -> None:
-        """Backend an object, which appears whole."""
+        """Store an object, which appears whole."""
         if urls.protocol(url) not in urls.WEB:
             with suppress(FileNotFoundError, PermissionError):
-                run_all([partial(self._attempt, url, lambda store: store.call("pipe_file", url, value=data))])
+                self._call(url, lambda store: store.call("pipe_file", url, value=data))
                 return
-        raise StokerError(f"cannot write {urls.redact(url)}. Save the index in a local copy, and upload it.")
+        raise StokerError(f"cannot write {url}. Save the index in a local copy, and upload it.")
 
     async def get(self, url: str, stamp: Stamp, start: int, stop: int, sink: Sink) -> None:
         """Give `sink` all the bytes from `start` to `stop`, in order. A dropped connection loses none."""
@@ -233,7 +237,7 @@ class Client:
             problem = "the file changed or was deleted after it was indexed. Open the source again."
             raise ChangedFileError(problem, file=url) from None
         except PermissionError:
-            raise StokerError(f"cannot read {urls.redact(url)}: {_NOT_ALLOWED}") from None
+            raise StokerError(f"cannot read {url}: {_NOT_ALLOWED}") from None
 
     async def _attempt(
         self, url: str, request: Callable[[Backend], Awaitable[T]], *, answered: bool = False
@@ -274,7 +278,7 @@ class Client:
                 log.warning("%s: %s. Retrying in %.1f s.", urls.redact(url), problem, pause)
             await asyncio.sleep(pause)
         # Raised outside the handlers, since the library's own error may hold credentials.
-        raise kind(f"cannot read {urls.redact(url)}: {urls.redact(problem)}")
+        raise kind(f"cannot read {url}: {problem}")
 
 
 def _jitter(low: float, high: float) -> float:
