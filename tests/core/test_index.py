@@ -107,7 +107,7 @@ def test_a_full_disk_leaves_no_entry(tmp_path, cache):
         "print(len(stoker.read_kaldi(sys.argv[1])))"
     )
     assert subprocess.run([sys.executable, "-B", "-c", program, scp], capture_output=True).stdout == b"2\n"
-    assert [path.suffix for path in cache.iterdir()] == [".lock"]
+    assert not [*cache.iterdir()]
 
 
 def test_entries_unused_for_a_month_are_swept(tmp_path, cache):

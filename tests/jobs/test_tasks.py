@@ -5,10 +5,12 @@ import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 
 import stoker as st
 from stoker.formats.kaldi import script
+from stoker.io.index_file import parse
 from stoker.jobs.folders import run_in
 from tests.jobs.corpora import contents, get, rewritten, stoker, write_features, write_split
 from tests.jobs.test_convert import FORMATS, plain, speech
@@ -97,6 +99,16 @@ def test_a_worker_keeps_the_folders_of_two_jobs_apart(tmp_path, monkeypatch):
         run_in(folders[1], lambda: 1 / 0)
 
 
+def entries(cache):
+    """Return the indexes in a cache, without the times of their writing."""
+    parsed = {path.name: parse(np.fromfile(path, np.uint8)[:-4]) for path in cache.glob("*.index")}
+    assert parsed
+    return {
+        name: ({**header, "seal": None}, [array.tobytes() for array in arrays.values()])
+        for name, (header, arrays) in parsed.items()
+    }
+
+
 class Counting(ProcessPoolExecutor):
     tasks = 0
 
@@ -132,7 +144,7 @@ def test_tasks_build_the_index_that_a_plain_open_builds_and_finds(tmp_path, monk
     monkeypatch.setenv("STOKER_CACHE", str(tmp_path / "tasks"))
     with Counting(2) as pool, st.indexing(executor=pool):
         open_source(tmp_path / "data")
-    assert pool.tasks > 1 and contents(tmp_path / "plain") == contents(tmp_path / "tasks")
+    assert pool.tasks > 1 and entries(tmp_path / "plain") == entries(tmp_path / "tasks")
     files = [*(tmp_path / "tasks").glob("*.index")]
     before = [path.stat().st_ino for path in files]
     open_source(tmp_path / "data")

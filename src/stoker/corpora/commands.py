@@ -11,7 +11,7 @@ from stoker.formats.audio.headers import probe
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
-from stoker.io.sequential import blocks_of_stream
+from stoker.io.sequential import blocks_of_pipe
 
 _PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.flac) *\|")
 
@@ -25,7 +25,7 @@ def simplified(path: str) -> str:
 def output_of(path: str) -> Iterator[bytes]:
     try:
         with read_command(path[:-1].strip()) as output:
-            yield from blocks_of_stream(output)
+            yield from blocks_of_pipe(output)
     except StokerError as error:
         raise FormatError(f"{error}.") from None
 

@@ -93,7 +93,7 @@ def shuffle_all(
             for part, target in enumerate(targets)
         ]
 
-    counts = [result for task in merges([], {}) for result in task.earlier(published=True)]
+    counts = [receipt.result for task in merges([], {}) if (receipt := task.earlier(published=True))]
     if len(counts) < parts:
         sort = partial(
             _sort, srand=srand, parts=parts, memory=memory, kind=kind, allow_commands=allow_commands

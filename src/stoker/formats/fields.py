@@ -42,8 +42,8 @@ class Field:
     gzipped: bool
     kept: Strings | None = None
 
-    def stored(self, records: Ints, most: int | None = None) -> Strings:
-        """Return the bytes as they are stored, or the first `most` of them."""
+    def read(self, records: Ints, most: int | None = None) -> Strings:
+        """Return the bytes as they lie in the file, or the first `most` of them."""
         if self.kept is not None:
             self.files.confirm(self.file[records], self.offsets[records])
             return self.kept.take(records)
@@ -51,10 +51,10 @@ class Field:
         return Strings.packed(*self.files.read(self.file[records], self.offsets[records], sizes))
 
     def contents(self, records: Ints) -> list[bytes]:
-        stored = self.stored(records)
-        data = stored.data.data
-        parts = [bytes(data[a:b]) for a, b in zip(stored.starts.tolist(), stored.ends.tolist(), strict=True)]
-        return list(map(self._inflate, records.tolist(), parts)) if self.gzipped else parts
+        found = self.read(records)
+        data = found.data.data
+        values = [bytes(data[a:b]) for a, b in zip(found.starts.tolist(), found.ends.tolist(), strict=True)]
+        return list(map(self._inflate, records.tolist(), values)) if self.gzipped else values
 
     def _inflate(self, record: int, data: bytes) -> bytes:
         inflated = bytearray()

@@ -177,9 +177,9 @@ def narrowed(portion: Portion, name: str, dtype: Any) -> tuple[Array, Ints]:
     frames, counts = portion.frames(name)
     frames = frames.reshape(len(frames), int(np.prod(frames.shape[1:])))
     with np.errstate(all="ignore"):
-        stored = frames.astype(dtype, copy=False)
+        narrow = frames.astype(dtype, copy=False)
         if not np.can_cast(frames.dtype, dtype):
-            changed = (stored.astype(frames.dtype) != frames) & (frames == frames)
+            changed = (narrow.astype(frames.dtype) != frames) & (frames == frames)
             if (i := first_true(changed.reshape(-1))) is not None:
                 row, column = divmod(i, frames.shape[1])
                 key = portion.ids[int(np.searchsorted(offsets_of(counts), row, "right")) - 1]
@@ -187,7 +187,7 @@ def narrowed(portion: Portion, name: str, dtype: Any) -> tuple[Array, Ints]:
                     f"record {key!r} has the value {frames[row, column]} in {name!r}, which the format's "
                     f"{np.dtype(dtype).name} cannot hold exactly. To round, transform the stream with astype."
                 )
-    return stored, counts
+    return narrow, counts
 
 
 def class_numbers(portion: Portion, name: str, classes: int | None) -> tuple[Array, Ints]:

@@ -166,8 +166,8 @@ class _Entry:
             return index
         large = self._write(index, looked_at, is_saved) >= index_cache.SMALLEST_MAPPED
         # A mapped index shares its memory with the other ranks.
-        stored = index_cache.read_entry(self._path, self._version) if large else None
-        return index_of(stored[1], _files(*stored), index.facts, index.faults) if stored else index
+        cached = index_cache.read_entry(self._path, self._version) if large else None
+        return index_of(cached[1], _files(*cached), index.facts, index.faults) if cached else index
 
     def _write(self, index: Index, looked_at: Sequence[Files], is_saved: bool) -> int:
         files = index.files
@@ -186,10 +186,10 @@ class _Entry:
         return index_cache.write_entry(self._path, header, arrays)
 
     def _load(self, *, only_saved: bool) -> Index | None:
-        stored = index_cache.read_entry(self._path, self._version)
-        if stored is None or (only_saved and not stored[0]["saved"]):
+        cached = index_cache.read_entry(self._path, self._version)
+        if cached is None or (only_saved and not cached[0]["saved"]):
             return None
-        header, arrays = stored
+        header, arrays = cached
         files, others = _files(header, arrays), Strings.packed(arrays["others"], arrays["other_offsets"])
         same = _identity(files) == _identity(self._inputs)  # These have just been stamped.
         with reading_lists(self._inputs):

@@ -48,22 +48,22 @@ class Outputs:
     """
 
     def __init__(self) -> None:
-        self._streams: list[io.BufferedWriter] = []
+        self._files: list[io.BufferedWriter] = []
         self._drafts: dict[str, str] = {}  # By final path.
 
     def open(
         self, path: str | os.PathLike[str], *, buffer_bytes: int = 1 << 16, private: bool = False
     ) -> io.BufferedWriter:
-        """Return a binary stream for `path`, which can seek if that is a regular file.
+        """Return a binary file for `path`, which can seek if that is a regular one.
 
         Only its owner can read a `private` file.
         """
         path = os.fspath(path)
         try:
-            self._streams.append(io.BufferedWriter(self._create(path, private), buffer_bytes))
+            self._files.append(io.BufferedWriter(self._create(path, private), buffer_bytes))
         except OSError as error:
             raise _failure(path, error) from None
-        return self._streams[-1]
+        return self._files[-1]
 
     def _create(self, path: str, private: bool) -> NamedOutput:
         try:
@@ -92,16 +92,16 @@ class Outputs:
             if kind is None:
                 self._publish()
         finally:
-            for stream in self._streams:
+            for file in self._files:
                 with suppress(StokerError):
-                    stream.raw.close()  # Drops what is still buffered.
+                    file.raw.close()  # Drops what is still buffered.
             for draft in self._drafts.values():
                 with suppress(OSError):
                     os.unlink(draft)
 
     def _publish(self) -> None:
-        for stream in self._streams:
-            stream.close()
+        for file in self._files:
+            file.close()
         publish(self._drafts)
         self._drafts.clear()
 
@@ -120,7 +120,7 @@ def remove_drafts(paths: list[str]) -> None:
 
 @contextmanager
 def open_output(path: str | os.PathLike[str], *, private: bool = False) -> Iterator[io.BufferedWriter]:
-    """Give a binary stream for one file, which appears when the block ends without error."""
+    """Give a binary file, which appears when the block ends without error."""
     with Outputs() as outputs:
         yield outputs.open(path, private=private)
 

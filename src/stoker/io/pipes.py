@@ -1,4 +1,4 @@
-"""Shell commands as byte streams. A command that fails is an error, and none outlives its block."""
+"""Shell commands as files to read or write. A command that fails is an error, and none outlives its block."""
 
 import io
 import os
@@ -91,9 +91,9 @@ def write_command(command: str, *, buffer_bytes: int = 1 << 16) -> Iterator[io.B
             process = _start(command, stdin=its_input)
         pipe.command, pipe.process = command, process
         try:
-            stream: io.BufferedWriter = io.BufferedWriter(pipe, buffer_bytes)
-            yield stream
-            stream.close()
+            buffered: io.BufferedWriter = io.BufferedWriter(pipe, buffer_bytes)
+            yield buffered
+            buffered.close()
             if status := process.wait():
                 raise StokerError(_failure(command, status))
         finally:

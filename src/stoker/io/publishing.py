@@ -11,7 +11,7 @@ from stoker.core.errors import StokerError
 # No reader of any format takes this for records.
 PLACEHOLDER = b"\0 \0B<Unfinished> The job that writes this file was interrupted. Run it again.\n"
 
-_holding = ContextVar("holding", default=frozenset[str]())
+_staging = ContextVar("staging", default=frozenset[str]())
 
 
 def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str]) -> None:
@@ -35,7 +35,7 @@ def draft_name(final: str) -> str:
     return os.path.join(folder, f".{name[:50]}.{os.urandom(6).hex()}.part")
 
 
-def held_name(path: str) -> str:
+def staged_name(path: str) -> str:
     """Return the hidden name under which a finished file waits for the rest of its job."""
     folder, name = os.path.split(os.path.realpath(path))
     return os.path.join(folder, f".{name[:50]}.{zlib.crc32(os.fsencode(name)):08x}.ready")
@@ -43,29 +43,29 @@ def held_name(path: str) -> str:
 
 def latest(path: str) -> str:
     """Return where the newest finished version of a file lies."""
-    return held if os.path.isfile(held := held_name(path)) else path
+    return staged if os.path.isfile(staged := staged_name(path)) else path
 
 
 @contextmanager
-def holding_back(paths: Iterable[str]) -> Iterator[None]:
-    """If this thread finishes any of the files in the block, keep it under its `held_name` until `release`."""
-    token = _holding.set(frozenset(map(os.path.realpath, paths)))
+def staging(paths: Iterable[str]) -> Iterator[None]:
+    """If this thread finishes any of the files in the block, keep it under its `staged_name` until `publish_staged`."""
+    token = _staging.set(frozenset(map(os.path.realpath, paths)))
     try:
         yield
     finally:
-        _holding.reset(token)
+        _staging.reset(token)
 
 
-def release(paths: Iterable[str]) -> None:
-    """Publish those of the files that were held back."""
-    publish({os.path.realpath(path): held for path in paths if os.path.isfile(held := held_name(path))})
+def publish_staged(paths: Iterable[str]) -> None:
+    """Publish those of the files that are staged."""
+    publish({os.path.realpath(path): staged for path in paths if os.path.isfile(staged := staged_name(path))})
 
 
-def discard(paths: Iterable[str]) -> None:
-    """Delete those of the files that were held back."""
+def discard_staged(paths: Iterable[str]) -> None:
+    """Delete those of the files that are staged."""
     for path in paths:
         with suppress(OSError):
-            os.unlink(held_name(path))
+            os.unlink(staged_name(path))
 
 
 def publish(drafts: Mapping[str, str]) -> None:
@@ -74,14 +74,14 @@ def publish(drafts: Mapping[str, str]) -> None:
     Several renames cannot be one step. So all places first get a placeholder, and at no moment do old files
     lie beside new ones, or only some of the new ones by themselves.
     """
-    held, path = _holding.get(), ""
-    shown = [final for final in drafts if final not in held]
+    staged, path = _staging.get(), ""
+    shown = [final for final in drafts if final not in staged]
     try:
         for path in shown if len(shown) > 1 else ():
             with open(marker := draft_name(path), "xb") as file:
                 file.write(PLACEHOLDER)
             os.replace(marker, path)
         for path, draft in drafts.items():
-            os.replace(draft, held_name(path) if path in held else path)
+            os.replace(draft, staged_name(path) if path in staged else path)
     except OSError as error:
         raise StokerError(f"cannot write {path}: {error.strerror}") from None

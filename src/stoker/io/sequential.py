@@ -42,9 +42,9 @@ def blocks_of_file(files: Files, file: int, size: int = BLOCK_BYTES) -> Iterator
         yield files.read_range(file, offset, size).tobytes()
 
 
-def blocks_of_stream(stream: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
-    """Yield the rest of a buffered stream, in blocks that do not depend on timing."""
-    while block := stream.read(size):
+def blocks_of_pipe(pipe: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """Yield the rest of a buffered pipe, in blocks that do not depend on timing."""
+    while block := pipe.read(size):
         yield block
 
 

@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     text: str
 
 
-class Listing(NamedTuple):
+class Findings(NamedTuple):
     """What a source has been found to hold. Lengths are -1 where a record is bad."""
 
     label: str
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
     whole: bool  # Whether it could be read to its end.
 
 
-def check_source(label: str, source: Source) -> Generator[Problem, None, Listing]:
+def check_source(label: str, source: Source) -> Generator[Problem, None, Findings]:
     """Yield the problems within one source, and return what comparing it with others needs."""
     ids, lengths, whole = [], dict[str, list[Ints]](), True
 
@@ -54,7 +54,7 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
         ):
             for portion, problems, counts in results:
                 yield from problems
-                ids.append(Strings.packed(*portion.ids.pack()))
+                ids.append(portion.ids.compact())
                 for name, values in counts.items():
                     lengths.setdefault(name, []).append(values)
                 advance(len(portion))
@@ -66,12 +66,12 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Listing
         yield Problem("empty", f"{label} has no records")
     for reason, count in left_out.items():
         yield Problem("left out", f"{label}: {count:,} records are left out when it is opened ({reason})")
-    listing = Listing(
-        label, Strings.concat(ids), {name: np.concatenate(parts) for name, parts in lengths.items()}, whole
+    found = Findings(
+        label, Strings.concat(ids), {name: np.concatenate(each) for name, each in lengths.items()}, whole
     )
-    for key in listing.ids.take(listing.ids.repeats()):
+    for key in found.ids.take(found.ids.repeats()):
         yield Problem("duplicate id", f"{label}: {key!r} occurs again")
-    return listing
+    return found
 
 
 def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, Ints]]:
@@ -108,18 +108,18 @@ def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, 
             text = str(error) if isinstance(error, FormatError) else f"{portion.ids[0]!r}: {error}"
             return portion, [Problem("bad record", text)], {name: np.array([-1]) for name in timed}
         halves = [_check_portion(Portion(table, records)) for records in np.array_split(portion.records, 2)]
-        problems = [problem for _, found, _ in halves for problem in found]
+        problems = [problem for _, own, _ in halves for problem in own]
         lengths = {name: np.concatenate([counts[name] for _, _, counts in halves]) for name in timed}
     return portion, problems, lengths
 
 
-def compare(listings: Sequence[Listing]) -> Iterator[Problem]:
+def compare(findings: Sequence[Findings]) -> Iterator[Problem]:
     """Yield the records that lack a partner, and those whose streams should be of one length but are not."""
-    for other in listings[1:]:
-        for a, b in ((listings[0], other), (other, listings[0])):
+    for other in findings[1:]:
+        for a, b in ((findings[0], other), (other, findings[0])):
             for key in a.ids.take(np.flatnonzero(b.ids.find(a.ids) < 0)) if b.whole else ():
                 yield Problem("missing partner", f"{key!r} is in {a.label}, but not in {b.label}")
-    timed = [(listing, name) for listing in listings for name in listing.lengths]
+    timed = [(found, name) for found in findings for name in found.lengths]
     aligned: set[int] = set()
     for (_, (a, name)), (j, (b, other_name)) in itertools.combinations(enumerate(timed), 2):
         partners = np.arange(len(a.ids)) if a is b else b.ids.find(a.ids)

@@ -15,7 +15,7 @@ from stoker.core.errors import StokerError
 from stoker.core.progress import progress
 from stoker.io.index import cache_folder, code_version
 from stoker.io.output import open_output, remove_drafts
-from stoker.io.publishing import discard, holding_back, latest, release
+from stoker.io.publishing import discard_staged, latest, publish_staged, staging
 from stoker.jobs.folders import run_in
 
 log = logging.getLogger("stoker")
@@ -35,38 +35,43 @@ def stamp_of(path: str) -> tuple[int, ...] | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
+class Receipt(NamedTuple):
+    """What a finished task leaves in the cache, which is disposable."""
+
+    state: str  # Of the task and its outputs.
+    result: Any
+
+
 class Task(NamedTuple):
     """`run` pickles, writes `outputs` atomically, and returns something that survives JSON.
 
-    `version` changes with all that the outputs depend on. It is `None` if that cannot be known. Each
-    finished task leaves a receipt in the cache, which is disposable.
+    `version` changes with all that the outputs depend on. It is `None` if that cannot be known.
     """
 
     run: Callable[[], Any]
     outputs: list[str]
     version: str | None
 
-    def earlier(self, *, published: bool = False) -> list[Any]:
-        """Return a list of the result of an earlier run, if that left the outputs as they are now.
+    def earlier(self, *, published: bool = False) -> Receipt | None:
+        """Return the receipt of an earlier run, if that left the outputs as they are now.
 
-        They may still be held back, unless they must be `published`.
+        They may still be staged, unless they must be `published`.
         """
         if published and any(latest(path) != path for path in self.outputs):
-            return []
-        with suppress(OSError, ValueError):
-            state, result = json.loads(self._receipt().read_bytes())
-            if state == self._state():
-                return [result]
-        return []
+            return None
+        with suppress(OSError, ValueError, TypeError):
+            receipt = Receipt(*json.loads(self._receipt_path().read_bytes()))
+            return receipt if receipt.state == self._state() else None
+        return None
 
     def note(self, result: Any) -> None:
         if state := self._state():
             with suppress(OSError, StokerError):
                 cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                with open_output(self._receipt()) as file:
-                    file.write(json.dumps([state, result]).encode())
+                with open_output(self._receipt_path()) as file:
+                    file.write(json.dumps(Receipt(state, result)).encode())
 
-    def _receipt(self) -> Path:
+    def _receipt_path(self) -> Path:
         return cache_folder() / f"{digest_of([*map(os.path.abspath, self.outputs)])}.job"
 
     def _state(self) -> str | None:
@@ -92,7 +97,7 @@ def run_tasks(
 
     `last` runs here after them, and finds their outputs through `latest`. Only then do all outputs appear.
     """
-    results = {i: result for i, task in enumerate(tasks) for result in task.earlier()}
+    results = {i: receipt.result for i, task in enumerate(tasks) if (receipt := task.earlier())}
     if results:
         log.info("%s: %d of %d parts are finished already", title, len(results), len(tasks))
     missing = {i: task for i, task in enumerate(tasks) if i not in results}
@@ -106,33 +111,32 @@ def run_tasks(
                 results[i] = result
                 advance(1)
         if last and (missing or not last.earlier()):
-            last.note(_held_back(last))
+            last.note(_run_staged(last))
     except BaseException:
-        kept = [bool(task.earlier()) for task in everyone]
-        discard(path for task, keep in zip(everyone, kept, strict=True) if not keep for path in task.outputs)
+        unfinished = [task for task in everyone if not task.earlier()]
+        discard_staged(path for task in unfinished for path in task.outputs)
         if waiting := next((latest(path) for path in outputs if latest(path) != path), None):
-            log.warning(
-                "%d finished parts wait for the next run, in hidden files such as %s", sum(kept), waiting
-            )
+            count = len(everyone) - len(unfinished)
+            log.warning("%d finished parts wait for the next run, in hidden files such as %s", count, waiting)
         raise
     finally:
         remove_drafts(outputs)
-    release(outputs)
+    publish_staged(outputs)
     return [results[i] for i in range(len(tasks))]
 
 
-def _held_back(task: Task) -> Any:
-    with holding_back(task.outputs):
+def _run_staged(task: Task) -> Any:
+    with staging(task.outputs):
         return task.run()
 
 
 def _finished(tasks: dict[int, Task], executor: Executor | None) -> Generator[tuple[int, Any], None, None]:
     """Yield each task's result as it comes. After a failure, those that cannot be called off still count."""
     if executor is None:
-        yield from ((i, _held_back(task)) for i, task in tasks.items())
+        yield from ((i, _run_staged(task)) for i, task in tasks.items())
         return
     futures = {
-        executor.submit(run_in, os.getcwd(), partial(_held_back, task)): i for i, task in tasks.items()
+        executor.submit(run_in, os.getcwd(), partial(_run_staged, task)): i for i, task in tasks.items()
     }
     try:
         for future in as_completed(futures):

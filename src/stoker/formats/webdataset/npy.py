@@ -92,11 +92,11 @@ def read_headers(
     rows, numbered = np.zeros((len(field.file), 4), np.int64), dict[Form, int]()
     for first in range(0, len(records), _BATCH):
         some = records[first : first + _BATCH]
-        given = field.stored(some, HEAD_BYTES) if heads is None else heads.take(some)
+        given = field.read(some, HEAD_BYTES) if heads is None else heads.take(some)
         rows[some] = _parse_all(given, field.gzipped, numbered)
         for again in np.array_split(some[rows[some, FORM] < 0], 1 + len(some) // 4096):
             if len(again):
-                rows[again] = _parse_all(field.stored(again, _LONG_HEAD_BYTES), field.gzipped, numbered)
+                rows[again] = _parse_all(field.read(again, _LONG_HEAD_BYTES), field.gzipped, numbered)
     forms, numbers = list(numbered), rows[records, FORM]
     sound = (numbers >= 0) & (
         rows[records, 3] <= field.sizes[records] * (_MOST_DEFLATION if field.gzipped else 1)

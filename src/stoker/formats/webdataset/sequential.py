@@ -20,7 +20,7 @@ from stoker.formats.webdataset.names import is_command
 from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
-from stoker.io.sequential import blocks_of_file, blocks_of_stream
+from stoker.io.sequential import blocks_of_file, blocks_of_pipe
 from stoker.plan.order import permutation
 from stoker.source.sequential import TABLE_BYTES
 from stoker.source.table import Table
@@ -107,7 +107,7 @@ class SequentialShards:
                     stream: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
                 else:
                     stream = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-                blocks = blocks_of_stream(stream, READ_BYTES)
+                blocks = blocks_of_pipe(stream, READ_BYTES)
             yield from tar_in(name, blocks, self.options.skip)
 
 

@@ -57,7 +57,7 @@ class _NotSentError(Exception):
     """Carries a signed request out of botocore."""
 
 
-def _hold_back(request: Any, **_: Any) -> None:
+def _withhold(request: Any, **_: Any) -> None:
     raise _NotSentError(request)
 
 
@@ -77,7 +77,7 @@ class _Buckets:
         given |= options.get("client_kwargs") or {}
         session = botocore.session.Session(profile=options.get("profile"))
         self._client = session.create_client("s3", config=Config(**config), **given)
-        self._client.meta.events.register("before-send.s3.GetObject", _hold_back)
+        self._client.meta.events.register("before-send.s3.GetObject", _withhold)
         self._extra = dict(options.get("s3_additional_kwargs") or {})
         self._extra |= {"RequestPayer": "requester"} if options.get("requester_pays") else {}
         verify = given.get("verify", session.get_config_variable("ca_bundle") or True)
@@ -107,8 +107,8 @@ class _Buckets:
             self.stamp(url)  # From its answer, botocore learns the bucket's region.
         try:
             self._client.get_object(**arguments)
-        except _NotSentError as held:
-            [request] = held.args
+        except _NotSentError as unsent:
+            [request] = unsent.args
         headers = {name: x.decode() if isinstance(x, bytes) else x for name, x in request.headers.items()}
         return _Signed(request.url, headers, self._tls)
 
