@@ -5,6 +5,7 @@ Where a step is random, the reference says what may come and how often. Every fr
 
 import itertools
 import math
+import os
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -155,10 +156,16 @@ def check_epoch(table, records, cut):
     return frames, draws
 
 
-def frames_in(batches):
+def rows_of(stream, packer):
+    if isinstance(packer, st.Packed):
+        return [row.tolist() for row in np.split(stream.data, stream.offsets[1:-1])]
+    return stream.data.reshape(len(stream.lengths), -1).tolist()
+
+
+def frames_in(batches, packer):
     frames = Counter()
     for batch in filter(lambda batch: batch.ids, batches):  # A rank may have too few left at the end.
-        x, y = (batch[name].data.reshape(len(batch.ids), -1).tolist() for name in "xy")
+        x, y = (rows_of(batch[name], packer) for name in "xy")
         for i, (key, length) in enumerate(zip(batch.ids, batch["x"].lengths, strict=True)):
             facts = key, batch.corpus[i] if batch.corpus else "", batch["noise"].data[i]
             frames.update((*facts, *frame) for frame in zip(x[i][:length], y[i][:length], strict=True))
@@ -169,26 +176,29 @@ PACKERS = [
     st.Sequences(3),
     st.Sequences(max_frames=50),
     st.Buckets(max_frames=50),
+    st.Packed(max_frames=50),
     st.Frames(16),
     st.Truncated(2, 5),
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(40), 84, 116])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("STOKER_TEST_PIPELINES", 48))))
 def test_a_random_pipeline_agrees_with_the_reference(seed):
     builder = Builder(seed)
     source, records, cut, own_noise = builder.whole()
     packer, (before, after) = PACKERS[seed % len(PACKERS)], builder.random.choices([1, 2, 3], k=2)
     after = before if isinstance(packer, st.Truncated) else after
 
+    order = builder.random.choice([{}, {}, {"order": "blocks"}, {"window_frames": 60}])
+
     def readers(size):
-        options = {"seed": seed, "threads": builder.random.choice([0, 2]), "remainder": remainder}
+        options = {"seed": seed, "threads": builder.random.choice([0, 2]), "remainder": remainder, **order}
         return [st.Reader(source, packer, rank=rank, world_size=size, **options) for rank in range(size)]
 
     remainder = "uneven" if isinstance(packer, st.Truncated) else "split"
     ranks, draws, layouts = readers(before), [], set()
     for epoch in range(EPOCHS):
-        table = table_of(source, EpochSeed(seed, epoch))
+        table = table_of(source, EpochSeed(seed, epoch, in_runs=ranks[0].state_dict()["order"][0] == "blocks"))
         expected, noise = check_epoch(table, records, cut)
         draws += noise if own_noise else set(noise)
         layouts.add((tuple(table.ids), table.counted()[1].tobytes()))
@@ -201,12 +211,12 @@ def test_a_random_pipeline_agrees_with_the_reference(seed):
         head = [batch for batches in passes for batch in itertools.islice(batches, taken)]
         state = builder.random.choice(ranks).state_dict()
         tail = [batch for batches in passes for batch in batches]
-        assert len(head + tail) == sum(steps) and frames_in(head + tail) == expected
+        assert len(head + tail) == sum(steps) and frames_in(head + tail, packer) == expected
 
         if taken < min(steps):
             resumed = readers(after)
             for reader in resumed:
                 reader.load_state_dict(state)
-            assert frames_in(batch for reader in resumed for batch in reader) == frames_in(tail)
+            assert frames_in(itertools.chain(*resumed), packer) == frames_in(tail, packer)
     assert len(set(draws)) == len(draws)
     assert plan_varies(source) or len(layouts) == 1
