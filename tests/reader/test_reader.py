@@ -98,7 +98,7 @@ def test_a_changed_stream_is_refused_at_replay():
     next(iter(reader))
     other = st.Reader(stream(LENGTHS[::-1]), st.Sequences(4))
     other.load_state_dict(reader.state_dict())
-    with pytest.raises(st.StokerError, match="stream's ids or lengths differ"):
+    with pytest.raises(st.StokerError, match="source's ids or lengths differ"):
         next(iter(other))
 
 
@@ -252,7 +252,8 @@ def test_padding_values():
 )
 def test_empty_records_and_sources(packer):
     assert seen(st.Reader(corpus([0, 3, 0]), packer)) == everything([0, 3])
-    assert list(st.Reader(corpus([3]).filter(min_frames=9), packer)) == []
+    with pytest.raises(st.StokerError, match="no records"):
+        st.Reader(corpus([3]).filter(min_frames=9), packer)
 
 
 def test_to_torch_shares_memory_and_keeps_sparse_sparse():

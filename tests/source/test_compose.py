@@ -235,6 +235,30 @@ def test_map_can_see_the_id_and_an_rng():
     assert corpus([1, 2]).filter(ids=["u1"]).map(tagged)[0] == source["u1"]
 
 
+def test_a_function_that_keeps_the_lengths_need_not_declare_them():
+    base = corpus([10, 20, 30])
+    for source in (base.transform(x=lambda x, rng: x + rng.random()), base.map(lambda r: {**r, "n": 1})):
+        assert [len(record["x"]) for record in source.filter(max_frames=25)] == [10, 20]
+        assert len(st.mix({"a": source}, temperature=2, by="x")) == 3
+
+
+def test_a_filter_never_passes_a_record_by_a_length_that_it_has_lost():
+    source = corpus([5] * 99 + [30])
+    with pytest.raises(ValueError, match="changes the lengths"):
+        source.transform(x=lambda x, rng: x[:9]).filter(max_frames=9)
+    one_grows = source.transform(x=lambda x, rng: np.tile(x, (1 + (x[0, 0] == 1), 1))).filter(max_frames=9)
+    for read in (list, lambda source: list(st.Reader(source, st.Sequences(4)))):
+        with pytest.raises(st.StokerError, match=r"'u1'.*counts 5 frames, but there are 10"):
+            read(one_grows)
+
+
+def test_map_hands_over_id_and_rng_unless_the_function_has_values_for_them():
+    def function(record, rng=None, id="own"):
+        return {"id": id, "value": rng.random()}
+
+    assert corpus([1]).map(function)[0]["id"] == "own"
+
+
 def test_lengths_after_a_function_count_only_if_they_are_declared():
     def tripled(y, rng=None):
         return np.repeat(y, 3)
@@ -244,9 +268,9 @@ def test_lengths_after_a_function_count_only_if_they_are_declared():
 
     base = corpus([10, 20, 30])
     for unknown in (base.transform(y=tripled), base.map(record_tripled)):
-        with pytest.raises(ValueError, match=r"may have changed the lengths of 'y'.*Apply"):
+        with pytest.raises(ValueError, match=r"changes the lengths of 'y'.*Apply"):
             unknown.filter(max_frames=35, by="y")
-        with pytest.raises(ValueError, match="may have changed"):
+        with pytest.raises(ValueError, match="changes the lengths"):
             st.mix({"a": unknown}, temperature=2, by="y")
     mapped = base.map(record_tripled, lengths={"y": lambda n: 3 * n, "z": "x", "head": 1})
     assert list(mapped.filter(min_frames=20, by="z").filter(max_frames=1, by="head").ids) == ["u1", "u2"]

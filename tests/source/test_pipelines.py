@@ -198,7 +198,9 @@ def test_a_random_pipeline_agrees_with_the_reference(seed):
     remainder = "uneven" if isinstance(packer, st.Truncated) else "split"
     ranks, draws, layouts = readers(before), [], set()
     for epoch in range(EPOCHS):
-        table = table_of(source, EpochSeed(seed, epoch, in_runs=ranks[0].state_dict()["order"][0] == "blocks"))
+        table = table_of(
+            source, EpochSeed(seed, epoch, in_runs=ranks[0].state_dict()["order"][0] == "blocks")
+        )
         expected, noise = check_epoch(table, records, cut)
         draws += noise if own_noise else set(noise)
         layouts.add((tuple(table.ids), table.counted()[1].tobytes()))

@@ -24,7 +24,6 @@ from stoker.reader.tasks import RankPlan, Task
 from stoker.source.base import (
     Source,
     bounding_table,
-    is_sampled,
     is_sequential,
     plan_varies,
     table_of,
@@ -41,7 +40,7 @@ class Epochs:
 
     def __init__(self, source: Source, options: Options) -> None:
         self.source, self.options, self.sequential = source, options, is_sequential(source)
-        self.order = Order()
+        self.order, self._sampled = Order(), Varies.SAMPLE in traits_of(source).varies
         if not self.sequential:
             table = table_of(source, EpochSeed(options.seed))
             if not len(table):
@@ -69,7 +68,7 @@ class Epochs:
         """Raise for whatever would stop any epoch, and return the bad records that the first leaves out."""
         options, faults = self.options, []
         varies = traits_of(self.source).varies
-        count_varies = Varies.IDS in varies or (Varies.RECORDS in varies and not is_sampled(self.source))
+        count_varies = Varies.IDS in varies or (Varies.RECORDS in varies and not self._sampled)
         splits = share.world_size > 1 and options.remainder == "split"
         if splits and getattr(options.packer, "size", None) == 1 and (self.sequential or count_varies):
             raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
@@ -88,7 +87,7 @@ class Epochs:
         """Return the position in a state, or raise with the reason why it does not fit."""
         position, order, saved = checkpoint.from_state(state)
         expected = checkpoint.options_fingerprint(self.options)
-        if order.is_version_1 and is_sampled(self.source):  # The sample is drawn anew.
+        if order.is_version_1 and self._sampled:  # The sample is drawn anew.
             checkpoint.check_fit(position, saved, expected)
             return position
         if position.order == VERSION_1[0] and self.options.window_frames:

@@ -17,11 +17,11 @@ from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes, offsets_of
 from stoker.core.batch import Batch, StreamData
 from stoker.core.errors import ChangedFileError, FormatError
-from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.plan.layout import Layout, multiple_of
-from stoker.source.column import Column, Memo, Pieces, RecordError, check_value
+from stoker.source.column import Column, Memo, Pieces, RecordError
+from stoker.source.lengths import measured
 from stoker.source.table import Table
 
 # The Python work of a task is fixed and holds the GIL, so batches are filled several at a time. Larger tasks touch
@@ -68,7 +68,7 @@ class Filler:
         """Return a step for each batch, up to one with an error. Stream `by` was packed by its lengths."""
         began = time.thread_time()
         try:
-            steps = _Rows(layout).steps(table, by, self.pad_values)
+            steps = _LayoutReader(layout).steps(table, by, self.pad_values)
         except Exception as error:
             steps = self._fill_singly(table, layout, by, error)
         self.handed_over(steps)
@@ -98,7 +98,9 @@ class Filler:
             for k in range(len(layout)):
                 found = self._faults(table, layout.batch(k).without(list(faults)), by)
                 faults.update(found)
-                steps += _Rows(layout.batch(k).without(list(faults))).steps(table, by, self.pad_values)
+                steps += _LayoutReader(layout.batch(k).without(list(faults))).steps(
+                    table, by, self.pad_values
+                )
                 steps[-1].skipped = list(found.values())
         except Exception as error:
             return [*steps, Step(error=error)]
@@ -112,7 +114,7 @@ class Filler:
             rows_of.setdefault(record, []).append(row)
         rows_of.pop(-1, None)
         for record, mine in rows_of.items():
-            rows = _Rows(layout.rows(np.array(mine), np.array([0, len(mine)])))
+            rows = _LayoutReader(layout.rows(np.array(mine), np.array([0, len(mine)])))
             try:
                 for name, column in table.columns.items():
                     table.naming(name, record, functools.partial(rows.read, name, column, 0, by))
@@ -125,10 +127,9 @@ class Filler:
 
 # One stream of the batches: the data of each, the real frames in each row, and each one's padded length if any.
 _Read = tuple[list[Any], Ints, list[int] | None]
-_Fill = Callable[[Array, Ints], None]
 
 
-class _Rows:
+class _LayoutReader:
     """Reads the streams of a layout. Its busy rows are those that hold a record."""
 
     def __init__(self, layout: Layout) -> None:
@@ -186,42 +187,26 @@ class _Rows:
     def read(self, name: str, column: Column, pad: float, by: str | None) -> _Read:
         layout, stream = self.layout, column.stream
         planned = name == by if layout.planned is None else name in layout.planned
-        dense = functools.partial(self._dense, stream, pad, multiple_of(layout.multiple, name))
         if stream.kind in ("text", "object") or stream.shape is None:
             return self._listed(column), self.spread(np.ones(len(self.records), np.int64)), None
         if stream.timed and layout.starts is not None and layout.counts is not None:
             pieces = Pieces(self.records, self.pick(layout.starts), self.pick(layout.counts), self.memo)
-        elif column.lengths is not None and (column.exact or planned):
+        elif planned and column.lengths is not None:
             pieces = column.whole(self.records, self.memo)
         else:
-            return self._sized_now(column, dense)
+            column, pieces = measured(column, self.records, self.memo)
         if stream.kind == "sparse":
-            return self._sparse(stream, column.rows(pieces), pieces.counts)
-        return dense(pieces.counts, functools.partial(column.fill, pieces))
+            return self._sparse(column, pieces)
+        return self._dense(column, pieces, pad, multiple_of(layout.multiple, name))
 
-    def _sized_now(self, column: Column, dense: Callable[[Ints, _Fill], _Read]) -> _Read:
-        """Read a stream whose lengths are known only once it is read."""
-        values, stream = column.load(self.records, self.memo), column.stream
-        for value in values:
-            check_value(value, stream, None)
-        counts = np.array([value.shape[0] for value in values], np.int64)
-        if stream.kind == "sparse":
-            return self._sparse(stream, SparseRows.concat([SparseRows.of(value) for value in values]), counts)
-
-        def fill(out: Array, at: Ints) -> None:
-            for value, first in zip(values, at.tolist(), strict=True):
-                if len(value):
-                    out[first : first + len(value)] = value
-
-        return dense(counts, fill)
-
-    def _dense(self, stream: Stream, pad: float, multiple: int, counts: Ints, fill: _Fill) -> _Read:
-        layout, shape, counts = self.layout, stream.frame_shape, self.spread(counts)
+    def _dense(self, column: Column, pieces: Pieces, pad: float, multiple: int) -> _Read:
+        layout, stream, counts = self.layout, column.stream, self.spread(pieces.counts)
+        shape = stream.frame_shape
         if layout.end_to_end and stream.timed:
             at = offsets_of(counts)
             out = memory.empty((int(at[-1]), *shape), stream.dtype)
             if len(self.records):
-                fill(out, at[:-1])
+                column.fill(pieces, out, at[:-1])
             return [out[a:b] for a, b in itertools.pairwise(at[layout.bounds].tolist())], counts, None
         if width := layout.width if stream.timed else 1:
             widths = [width] * len(layout)
@@ -232,7 +217,7 @@ class _Rows:
             at = offsets_of(np.array(widths).repeat(self.sizes))
         out = memory.empty((int(at[-1]), *shape), stream.dtype)
         if len(self.records):
-            fill(out, self.pick(at[:-1]))
+            column.fill(pieces, out, self.pick(at[:-1]))
         if out.size and (self.busy is not None or (stream.timed and not layout.single_frames)):
             from stoker.core._kernels import pad_rows
 
@@ -245,9 +230,10 @@ class _Rows:
             start += size * width
         return batches, counts, widths
 
-    def _sparse(self, stream: Stream, frames: SparseRows, counts: Ints) -> _Read:
+    def _sparse(self, column: Column, pieces: Pieces) -> _Read:
+        frames, counts = column.rows(pieces), pieces.counts
         spans = itertools.pairwise(offsets_of(counts)[self.busy_bounds].tolist())
-        matrices = [frames.slice(*span).matrix(stream.frame_shape[0]) for span in spans]
+        matrices = [frames.slice(*span).matrix(column.stream.frame_shape[0]) for span in spans]
         return matrices, self.spread(counts), None
 
     def _listed(self, column: Column) -> list[Any]:
@@ -258,8 +244,8 @@ class _Rows:
             by_row = dict(zip(self.busy.tolist(), values, strict=True))
             blank = "" if stream.kind == "text" else None
             values = [by_row.get(row, blank) for row in range(len(self.layout.records))]
-        parts = self.split(values)
-        return parts if stream.kind in ("text", "object") else [_stacked(part, stream) for part in parts]
+        batches = self.split(values)
+        return batches if stream.kind in ("text", "object") else [_stacked(rows, stream) for rows in batches]
 
 
 def _stacked(values: list[Any], stream: Stream) -> Array:

@@ -1,6 +1,6 @@
 """Which streams of a table run alongside each other, and at what ratio of frames."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 
@@ -19,7 +19,7 @@ _EDGE_FRAMES = 3  # What windows may cost a stream at the ends of a record.
 _USUAL_RATE = 100  # Of features and labels; subsampled ones have a whole fraction of it.
 
 
-def named(streams: Streams) -> list[str]:
+def names_in(streams: str | Iterable[str] | None) -> list[str]:
     return [streams] if isinstance(streams, str) else list(streams or ())
 
 
@@ -36,7 +36,7 @@ class Alignment:
         if given is streams and not (by in given and all(rate and rate > 0 for rate in given.values())):
             raise ValueError(f"streams={streams} must give a rate above 0 for each stream, and for {by!r}")
         known = [name for name, c in table.columns.items() if c.stream.timed and c.lengths is not None]
-        for name in [by, *(named(streams) or known)]:
+        for name in [by, *(names_in(streams) or known)]:
             stream = table.column(name).stream
             if not (stream.timed and (stream.is_array or stream.kind == "sparse")):
                 raise ValueError(f"{name!r} has no frames to choose from: it is {stream}")

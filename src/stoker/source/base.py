@@ -13,12 +13,14 @@ from stoker.core.arrays import Array
 from stoker.core.checks import check_choice
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
+from stoker.plan.splitting import Splitter
 from stoker.source import fields, filtering
-from stoker.source.alignment import Streams
+from stoker.source.alignment import Streams, names_in
 from stoker.source.caching.steady import Cache, Steady, caches, steady
 from stoker.source.chunks import Chunker
 from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short
+from stoker.source.filtering import Limits
 from stoker.source.functions import Length, RecordFunction, Steps, as_transforms, table_from
 from stoker.source.identity import files_in
 from stoker.source.keys import with_own_keys_in_turn
@@ -126,10 +128,7 @@ class Source:
         """
         check_choice("missing", missing, ("raise", "drop"))
         listed = None if ids is None else filtering.id_list(ids)
-        limits = (
-            filtering.Limits("frames", min_frames, max_frames),
-            filtering.Limits("seconds", min_seconds, max_seconds),
-        )
+        limits = Limits("frames", min_frames, max_frames), Limits("seconds", min_seconds, max_seconds)
         choice = filtering.Filter(listed, limits, by=by, where=where, base=self._traits.varies)
         check = None if listed is None or missing == "drop" else partial(filtering.check_listed, listed)
         return Derived(choice, self, Traits(choice.varies), check=check)
@@ -142,9 +141,7 @@ class Source:
         if not 0 < share < 1:
             raise ValueError(f"{share=} must be between 0 and 1, such as 0.05")
         if by is None and Varies.IDS in self._traits.varies:
-            raise ValueError(
-                "the ids of chunks change from epoch to epoch. Split the records before cutting them."
-            )
+            raise ValueError("the ids of chunks change between epochs. Split records before cutting them.")
         groups = filtering.held_out(bounding_table(self), share, by, seed)
         rest, part = (
             Derived(filtering.Side(groups, by, inside=inside), self, Traits()) for inside in (False, True)
@@ -153,7 +150,7 @@ class Source:
 
     def select(self, *names: str | Sequence[str]) -> "Source":
         """Return the source with only these streams, in this order."""
-        if not (chosen := [name for item in names for name in ([item] if isinstance(item, str) else item)]):
+        if not (chosen := [name for item in names for name in names_in(item)]):
             raise ValueError("name at least one stream to keep")
         return Derived(partial(fields.selected, chosen), self, Traits())
 
@@ -254,13 +251,15 @@ class Source:
         {'x': array([3., 4., 5., 6., 7., 7.]), 'y': array([4, 6])}
         """
         chunker = Chunker(
-            widths,
+            Splitter(
+                [*widths] if isinstance(widths, Iterable) else [widths],
+                overlap=overlap,
+                subsampling=subsampling,
+            ),
             left=left,
             right=right,
-            subsampling=subsampling,
-            overlap=overlap,
-            inputs=inputs,
-            periods=periods,
+            inputs=names_in(inputs),
+            periods=dict(periods or {}),
             weights=weights,
             tolerance=tolerance,
             jitter=jitter,
@@ -355,11 +354,6 @@ def plan_varies(source: Source) -> bool:
     return bool(source._traits.varies & Varies.PLAN)
 
 
-def is_sampled(source: Source) -> bool:
-    """Tell whether a mix with quotas is part of `source`."""
-    return Varies.SAMPLE in source._traits.varies
-
-
 def is_sequential(source: Source) -> bool:
     return source._sequential
 
@@ -424,36 +418,31 @@ class Derived(Source):
 
 
 def _cached(source: Source, max_bytes: float | None) -> Source:
-    """Return `source` with a cache after each of its largest parts that is the same in every epoch."""
+    """Return `source` with a cache after each of its largest inputs that is the same in every epoch."""
     found: dict[int, Steady] = {}
     waiting = [source]
     while waiting:
-        varies = (part := waiting.pop())._traits.varies
-        if id(part) in found:
+        varies = (each := waiting.pop())._traits.varies
+        if id(each) in found:
             continue
-        if varies in Varies.FUNCTIONS and (known := steady(table_of(part), has_functions=bool(varies))):
-            found[id(part)] = known
+        if varies in Varies.FUNCTIONS and (known := steady(table_of(each), has_functions=bool(varies))):
+            found[id(each)] = known
         else:
-            waiting += part._made_of()
+            waiting += each._made_of()
     if not found:
         log.warning("nothing is cached, since reading a record of this source draws random numbers")
     cached = _rebuilt(source, dict(zip(found, caches(list(found.values()), max_bytes), strict=True)))
-    return _Resumable(cached) if plan_varies(source) else cached
+    return Derived(partial(_as_in_version_1, cached), cached, Traits()) if plan_varies(source) else cached
 
 
-class _Resumable(Source):
-    """A cached source. A version 1 checkpoint counts steps in its epoch 0, at which a cache then stood still."""
-
-    def __init__(self, base: Source) -> None:
-        self._base, self._traits, self._leaves = base, base._traits, base._leaves
-
-    def _table(self, draw: EpochSeed) -> Table:
-        return table_of(self._base, draw._replace(epoch=0) if draw.shared_keys else draw)
+def _as_in_version_1(cached: Source, table: Table, draw: EpochSeed) -> Table:
+    """A version 1 checkpoint counts steps in epoch 0, at which a cache then stood still."""
+    return table_of(cached, draw._replace(epoch=0)) if draw.shared_keys else table
 
 
 def _rebuilt(source: Source, cache_after: Mapping[int, Cache]) -> Source:
     if id(source) not in cache_after:
-        return source._remade_of([_rebuilt(part, cache_after) for part in source._made_of()])
+        return source._remade_of([_rebuilt(each, cache_after) for each in source._made_of()])
     cached = Derived(cache_after[id(source)], source, Traits())
     cached._sequential = cached._once = False  # It has been spooled.
     return cached

@@ -3,8 +3,8 @@
 import logging
 import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,48 +13,40 @@ from stoker.core.arrays import Array, Hashes, Ints, offsets_of, spread
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.seeds import EpochSeed, hashed, uniform
-from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
-from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn, ones
+from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, ones
 from stoker.source.keys import keys_of, with_own_keys
+from stoker.source.picking import PickedFrames
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
 
+@dataclass(eq=False)
 class Chunker:
     """Turns a table into its chunks; `Source.chunks` explains the options.
 
     What role each stream has is settled on the first table. With `sequential`, that is only part of a source.
     """
 
-    def __init__(
-        self,
-        widths: int | Sequence[int],
-        *,
-        left: int,
-        right: int,
-        subsampling: int,
-        overlap: int,
-        inputs: str | Iterable[str] | None,
-        periods: Mapping[str, int] | None,
-        weights: str | None,
-        tolerance: int,
-        jitter: bool,
-        sequential: bool,
-    ) -> None:
-        for name, value in {"left": left, "right": right, "overlap": overlap, "tolerance": tolerance}.items():
+    splitter: Splitter
+    _: KW_ONLY
+    left: int
+    right: int
+    inputs: Sequence[str]
+    periods: Mapping[str, int]
+    weights: str | None
+    tolerance: int
+    jitter: bool
+    sequential: bool
+
+    def __post_init__(self) -> None:
+        for name, value in {"left": self.left, "right": self.right, "tolerance": self.tolerance}.items():
             if not 0 <= operator.index(value) <= MOST_FRAMES:
                 raise ValueError(f"{name}={value} must be from 0 to {MOST_FRAMES:,}")
-        if any(operator.index(period) < 1 for period in (periods or {}).values()):
-            raise ValueError(f"{periods=} must all be at least 1")
-        widths = list(widths) if isinstance(widths, Iterable) else [widths]
-        self.splitter = Splitter(widths, overlap=overlap, subsampling=subsampling)
-        self.inputs = [inputs] if isinstance(inputs, str) else list(inputs or ())
-        self.left, self.right, self.periods = left, right, dict(periods or {})
-        self.weights, self.tolerance, self.sequential = weights, tolerance, sequential
-        self.jitter = jitter
+        if any(operator.index(period) < 1 for period in self.periods.values()):
+            raise ValueError(f"periods={self.periods} must all be at least 1")
         self.spans: dict[str, int] = {}  # The input frames that a frame of each stream stands for.
         self.warned = False
 
@@ -166,16 +158,15 @@ class Chunker:
 
     def _cut(self, name: str, column: Column, cuts: Cuts) -> Column:
         records, factor = cuts.utterances, cuts.subsampling
-        kind = _SparseChunked if column.stream.kind == "sparse" else _DenseChunked
         if name in self.periods:
             middles = (cuts.starts + cuts.widths // 2) // self.periods[name]
-            row = kind(column, records, middles, ones(len(cuts)))
+            row = _Chunked(column, records, middles, ones(len(cuts)))
             row.stream = replace(row.stream, timed=False, rate=None)
             return row
         if name in self.inputs:
-            return kind(column, records, cuts.starts - self.left, cuts.widths + (self.left + self.right))
+            return _Chunked(column, records, cuts.starts - self.left, cuts.widths + (self.left + self.right))
         span = self.spans[name]
-        return kind(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
+        return _Chunked(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
 
 
 def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
@@ -190,53 +181,38 @@ def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
     return replace(cuts, starts=cuts.starts + ((draws * (back + on + 1)).astype(np.int64) - back) * step)
 
 
-class _Chunked(Rearranged):
+class _Chunked(Rearranged, PickedFrames):
     """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
 
-    records: Ints
-
     def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
+        assert base.lengths is not None
         self.base, self.records, self.starts, self.lengths, self.step = base, records, starts, lengths, step
         self.stream = replace(base.stream, rate=base.stream.rate and base.stream.rate / step)
-        self.sliceable = base.sliceable
+        self.sliceable, self.sizes = base.sliceable, base.lengths
 
-    def _inside(self, pieces: Pieces) -> tuple[Pieces, Ints]:
-        """Return the frames of `base` that the pieces need, and where each piece starts among them."""
-        assert self.base.lengths is not None
-        records = self.records[pieces.records]
-        firsts, last = self.starts[pieces.records] + pieces.starts * self.step, self.base.lengths[records] - 1
-        low = np.minimum(np.maximum(firsts, 0), last)
-        high = np.minimum(np.maximum(firsts + (pieces.counts - 1) * self.step, low), last)
-        return Pieces(records, low, (high + 1 - low) * (pieces.counts > 0), pieces.memo), firsts - low
+    def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
+        records, counts = self.in_base(pieces.records), pieces.counts
+        frames = np.repeat(self.starts[pieces.records], counts) + spread(pieces.starts, counts) * self.step
+        return records, frames.clip(0, np.repeat(self.sizes[records] - 1, counts))
 
-    def _positions(self, inside: Pieces, firsts: Ints, counts: Ints) -> Ints:
-        """Return where each frame of the pieces is among the frames `inside`, laid end to end."""
-        frames = np.repeat(firsts, counts) + spread(np.zeros_like(counts), counts) * self.step
-        nearest: Ints = frames.clip(0, np.repeat(inside.counts - 1, counts))
-        return nearest + np.repeat(offsets_of(inside.counts)[:-1], counts)
-
-
-class _DenseChunked(_Chunked, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        inside, firsts = self._inside(pieces)
         if self.step > 1:
-            frames, _ = self.base.gather(inside)
-            out[spread(at, pieces.counts)] = frames[self._positions(inside, firsts, pieces.counts)]
+            super().fill(pieces, out, at)
             return
-        missing = pieces.counts - inside.counts
-        before = np.minimum(np.maximum(-firsts, 0), missing)
+        # The frames inside a record go straight to their place, and its edges are repeated from there.
+        records, firsts = self.in_base(pieces.records), self.starts[pieces.records] + pieces.starts
+        last = self.sizes[records] - 1
+        low = np.minimum(np.maximum(firsts, 0), last)
+        high = np.minimum(np.maximum(firsts + pieces.counts - 1, low), last)
+        inside = (high + 1 - low) * (pieces.counts > 0)
+        missing = pieces.counts - inside
+        before = np.minimum(np.maximum(low - firsts, 0), missing)
         begins = at + before
-        self.base.fill(inside, out, begins)
+        self.base.fill(Pieces(records, low, inside, pieces.memo), out, begins)
         if missing.any():
-            ends, after = begins + inside.counts, missing - before
+            ends, after = begins + inside, missing - before
             out[spread(at, before)] = out[np.repeat(begins, before)]
             out[spread(ends, after)] = out[np.repeat(ends - 1, after)]
-
-
-class _SparseChunked(_Chunked, SparseColumn):
-    def rows(self, pieces: Pieces) -> SparseRows:
-        inside, firsts = self._inside(pieces)
-        return self.base.rows(inside).take(self._positions(inside, firsts, pieces.counts))
 
 
 class _Weights(DenseColumn):

@@ -13,9 +13,11 @@ from typing import Literal
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
+from stoker.source.alignment import names_in
 from stoker.source.base import Source, bounding_table, check_source, table_of, tables_of
 from stoker.source.column import Column
 from stoker.source.combined import Broadcast
@@ -44,72 +46,70 @@ def join(
     >>> join(label=from_arrays(data=[0, 1], ids=["b", "a"]), word=words)["a"]
     {'label': array(1), 'word': 'yes'}
     """
-    if missing not in ("raise", "drop"):
-        raise ValueError(f"{missing=} must be 'raise' or 'drop'")
-    parts = [*((None, source) for source in sources), *named.items()]
-    names = [broadcast] if isinstance(broadcast, str) else list(broadcast)
-    return Joined(parts, drop=missing == "drop", broadcast=names)
+    check_choice("missing", missing, ("raise", "drop"))
+    with_names = [*((None, source) for source in sources), *named.items()]
+    return Joined(with_names, drop=missing == "drop", broadcast=names_in(broadcast))
 
 
 def concat(*sources: Source | Sequence[Source]) -> Source:
     """Return the records of several sources with the same streams, one source after another."""
     return _Concatenated(
-        [part for item in sources for part in (item if isinstance(item, Sequence) else [item])]
+        [source for item in sources for source in (item if isinstance(item, Sequence) else [item])]
     )
 
 
 class Composed(Source):
     """A source made of several, each of which gets random numbers of its own."""
 
-    def __init__(self, parts: Sequence[Source]) -> None:
-        if not parts:
+    def __init__(self, inputs: Sequence[Source]) -> None:
+        if not inputs:
             raise ValueError("expected at least one source")
-        for part in parts:
-            check_source(part)
-        self._parts = list(parts)
-        self._traits = reduce(operator.or_, (part._traits for part in parts))
-        *self._firsts, self._leaves = itertools.accumulate((part._leaves for part in parts), initial=0)
+        for each in inputs:
+            check_source(each)
+        self._inputs = list(inputs)
+        self._traits = reduce(operator.or_, (each._traits for each in inputs))
+        *self._firsts, self._leaves = itertools.accumulate((each._leaves for each in inputs), initial=0)
 
     def _made_of(self) -> list[Source]:
-        return self._parts
+        return self._inputs
 
     def _remade_of(self, inputs: list[Source]) -> Source:
         twin = copy.copy(self)
-        twin._parts, twin._last_table = inputs, None
+        twin._inputs, twin._last_table = inputs, None
         twin._sequential = twin._once = False
         return twin
 
     def _draws(self, draw: EpochSeed) -> Iterator[tuple[Source, EpochSeed]]:
-        for part, first in zip(self._parts, self._firsts, strict=True):
-            yield part, draw.branch("part", first) if first else draw
+        for each, first in zip(self._inputs, self._firsts, strict=True):
+            yield each, draw.branch("part", first) if first else draw
 
 
 class _Concatenated(Composed):
-    def __init__(self, parts: Sequence[Source]) -> None:
-        super().__init__(parts)
-        self._sequential = any(part._sequential for part in parts)
-        self._once = any(part._once for part in parts)
-        indexed = {f"source {i + 1}": part for i, part in enumerate(parts) if not part._sequential}
-        tables = [table_of(part) for part in indexed.values()]
+    def __init__(self, inputs: Sequence[Source]) -> None:
+        super().__init__(inputs)
+        self._sequential = any(each._sequential for each in inputs)
+        self._once = any(each._once for each in inputs)
+        indexed = {f"source {i + 1}": each for i, each in enumerate(inputs) if not each._sequential}
+        tables = [table_of(each) for each in indexed.values()]
         check_class_names(tables, list(indexed))
         if not self._sequential:
             table_of(self)
 
     def _table(self, draw: EpochSeed) -> Table:
-        return chain([table_of(*part) for part in self._draws(draw)])
+        return chain([table_of(*each) for each in self._draws(draw)])
 
     def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
             yield table_of(self, draw)
             return
-        for part in self._draws(draw):
-            yield from map(self._completed, tables_of(*part))
+        for each in self._draws(draw):
+            yield from map(self._completed, tables_of(*each))
 
     def _first_table(self) -> Table:
-        return self._completed(self._parts[0]._first_table())
+        return self._completed(self._inputs[0]._first_table())
 
     def _completed(self, table: Table) -> Table:
-        """Return the table with corpora and weights if any part has them, so that every batch does."""
+        """Return the table with corpora and weights if any input has them, so that every batch does."""
         if table.corpus is not None or not self._traits.mixed:
             return table
         blank = Strings.of([""]).take(np.zeros(len(table), np.int64))
@@ -121,14 +121,14 @@ class Joined(Composed):
 
     def __init__(
         self,
-        parts: Sequence[tuple[str | None, Source]],
+        inputs: Sequence[tuple[str | None, Source]],
         *,
         drop: bool,
         broadcast: Sequence[str],
         first_wins: bool = False,
     ) -> None:
-        super().__init__([source for _, source in parts])
-        self._names = [name for name, _ in parts]
+        super().__init__([source for _, source in inputs])
+        self._names = [name for name, _ in inputs]
         self._drop, self._broadcast, self._first_wins = drop, broadcast, first_wins
         self._matched: tuple[list[Strings], list[Ints | None]] | None = None
         self._check_partners()
@@ -136,7 +136,7 @@ class Joined(Composed):
         table_of(self)
 
     def _check_partners(self) -> None:
-        first, *partners = (part._traits.varies for part in self._parts)
+        first, *partners = (each._traits.varies for each in self._inputs)
         if partners and any(Varies.IDS in varies for varies in (first, *partners)):
             raise ValueError(
                 "the ids of chunks change from epoch to epoch. Join the sources before cutting them."
@@ -149,7 +149,7 @@ class Joined(Composed):
 
     def _table(self, draw: EpochSeed) -> Table:
         tables = [
-            _renamed(table_of(*part), name) for part, name in zip(self._draws(draw), self._names, strict=True)
+            _renamed(table_of(*each), name) for each, name in zip(self._draws(draw), self._names, strict=True)
         ]
         counts = Counter(name for table in tables for name in table.columns)
         if repeated := [name for name, count in counts.items() if count > 1]:
@@ -159,21 +159,21 @@ class Joined(Composed):
         ids = [table.ids for table in tables]
         if self._matched is None or any(a is not b for a, b in zip(ids, self._matched[0], strict=True)):
             self._matched = ids, self._match(tables, check=self._matched is None)
-        parts = [
+        tables = [
             table if records is None else table.take(records, None if i else "no partner")
             for i, (table, records) in enumerate(zip(tables, self._matched[1], strict=True))
         ]
         joined = replace(
-            parts[0],
-            columns={name: column for table in parts for name, column in table.columns.items()},
-            groups=next((table.groups for table in parts if table.groups is not None), None),
-            corpus=next((table.corpus for table in parts if table.corpus is not None), None),
-            weights=next((table.weights for table in parts if table.weights is not None), None),
-            salts=next((table.salts for table in parts if table.salts is not None), None),
-            copies=next((table.copies for table in parts if table.copies is not None), None),
-            faults={record: error for table in reversed(parts) for record, error in table.faults.items()},
-            cut=any(table.cut for table in parts),
-            steps=max(table.steps for table in parts),
+            tables[0],
+            columns={name: column for table in tables for name, column in table.columns.items()},
+            groups=next((table.groups for table in tables if table.groups is not None), None),
+            corpus=next((table.corpus for table in tables if table.corpus is not None), None),
+            weights=next((table.weights for table in tables if table.weights is not None), None),
+            salts=next((table.salts for table in tables if table.salts is not None), None),
+            copies=next((table.copies for table in tables if table.copies is not None), None),
+            faults={record: error for table in reversed(tables) for record, error in table.faults.items()},
+            cut=any(table.cut for table in tables),
+            steps=max(table.steps for table in tables),
         )
         spread = {name: self._over_frames(joined, name) for name in self._broadcast}
         return replace(joined, columns={**joined.columns, **spread})

@@ -12,12 +12,12 @@ from stoker.core.checks import check_choice, check_count
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.seeds import EpochSeed, uniform
-from stoker.core.sparse import SparseRows
 from stoker.core.strings import Strings
-from stoker.source.alignment import Alignment, Streams, named
-from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError, SparseColumn
+from stoker.source.alignment import Alignment, Streams, names_in
+from stoker.source.column import Column, Pieces, RecordError
 from stoker.source.fields import readable
 from stoker.source.keys import with_own_keys
+from stoker.source.picking import PickedFrames
 from stoker.source.places import Need
 from stoker.source.portions import Portion, portions_of
 from stoker.source.table import Table
@@ -28,9 +28,8 @@ log = logging.getLogger("stoker")
 
 Short = Literal["pad", "repeat", "keep"]
 
-_MOST_UNREAD_BYTES = (
-    1 << 22
-)  # A minute of audio. Fetching more than this in vain is slower than another request.
+# A minute of audio. Fetching more than this in vain is slower than another request.
+_MOST_UNREAD_BYTES = 1 << 22
 
 
 class Cropper:
@@ -57,7 +56,7 @@ class Cropper:
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if self._alignment is None:
-            by = table.counted(self.by or next(iter(named(self.streams)), None))[0]
+            by = table.counted(self.by or next(iter(names_in(self.streams)), None))[0]
             self._alignment = Alignment(table, by, self.streams)
         ratios, frames = self._alignment.ratios, self._frames(table, self._alignment.by)
         widths = {
@@ -74,8 +73,7 @@ class Cropper:
             lengths = (
                 np.minimum(widths[name], table.counted(name)[1]) if self.short == "keep" else widths[name]
             )
-            kind = _SparseCropped if columns[name].stream.kind == "sparse" else _DenseCropped
-            columns[name] = kind(
+            columns[name] = _Cropped(
                 columns[name], offsets * strides[name], lengths, repeat=self.short == "repeat"
             )
         return replace(table, columns=columns, faults=self._alignment.faults(table), steps=table.steps + 1)
@@ -88,7 +86,7 @@ class Cropper:
         return np.broadcast_to(np.rint(self.seconds * rates), len(table))
 
 
-class _Cropped(Computed):
+class _Cropped(PickedFrames):
     """Frame `j` of record `i` is frame `starts[i] + j` of `base`. Past its end come padding or repeats."""
 
     def __init__(self, base: Column, starts: Ints, lengths: Ints, *, repeat: bool) -> None:
@@ -96,54 +94,27 @@ class _Cropped(Computed):
         self.base, self.starts, self.lengths, self.repeat = base, starts, lengths, repeat
         self.stream, self.sliceable, self.sizes = base.stream, base.sliceable, base.lengths
 
-    def _split(self, pieces: Pieces) -> tuple[Pieces, Ints]:
-        """Return the parts of the pieces that lie inside their records, and how many frames lie beyond."""
-        sizes, firsts = self.sizes[pieces.records], self.starts[pieces.records] + pieces.starts
-        counts = (sizes - firsts).clip(0, pieces.counts)
-        return Pieces(pieces.records, np.minimum(firsts, sizes), counts, pieces.memo), pieces.counts - counts
-
-    def _wrapped(self, pieces: Pieces) -> Ints:
-        """Return where the frames of the pieces are, if their whole records lie end to end and each repeats."""
-        sizes = self.sizes[pieces.records]
+    def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
         frames = spread(self.starts[pieces.records] + pieces.starts, pieces.counts)
-        return frames % np.repeat(sizes, pieces.counts) + np.repeat(offsets_of(sizes)[:-1], pieces.counts)
+        sizes = np.repeat(self.sizes[pieces.records], pieces.counts)
+        frames = frames % sizes.clip(1) if self.repeat else frames
+        return pieces.records, np.where(frames < sizes, frames, -1)
 
-    def _mostly_read(self, records: Ints) -> Ints:
-        """Return the records that are worth fetching whole."""
-        assert self.lengths is not None
-        unread = (self.sizes[records] - self.lengths[records]) * self.stream.frame_bytes
-        return records[unread <= _MOST_UNREAD_BYTES]
+    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
+        sizes, firsts = self.sizes[pieces.records], self.starts[pieces.records] + pieces.starts
+        inside, at = (sizes - firsts).clip(0, pieces.counts), at[: len(sizes)]
+        repeated = (inside < pieces.counts) & (sizes > 0) & self.repeat
+        if repeated.any():
+            super().fill(pieces.take(repeated), out, at[repeated])
+        if (rest := ~repeated).any():  # These go straight to their place.
+            spans = Pieces(pieces.records, np.minimum(firsts, sizes), inside, pieces.memo)
+            self.base.fill(spans.take(rest), out, at[rest])
+            out[spread(at + inside, (pieces.counts - inside) * rest)] = self.stream.padding
 
     def needs(self, records: Ints) -> list[Need]:
-        return self.base.needs(self._mostly_read(records))
-
-
-class _DenseCropped(_Cropped, DenseColumn):
-    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        inside, beyond = self._split(pieces)
-        if self.repeat and (again := (beyond > 0) & (self.sizes[pieces.records] > 0)).any():
-            short = pieces.take(again)
-            frames, _ = self.base.gather(self.base.whole(short.records, pieces.memo))
-            out[spread(at[again], short.counts)] = frames[self._wrapped(short)]
-            inside, beyond, at = inside.take(~again), beyond[~again], at[~again]
-        if len(inside.records):
-            self.base.fill(inside, out, at[: len(beyond)])
-        if beyond.any():
-            out[spread(at[: len(beyond)] + inside.counts, beyond)] = self.stream.padding
-
-
-class _SparseCropped(_Cropped, SparseColumn):
-    def rows(self, pieces: Pieces) -> SparseRows:
-        inside, beyond = self._split(pieces)
-        if not beyond.any():
-            return self.base.rows(inside)
-        rows = self.base.rows(self.base.whole(pieces.records, pieces.memo))
-        sizes = self.sizes[pieces.records]
-        frames = spread(self.starts[pieces.records] + pieces.starts, pieces.counts)
-        firsts, sizes = (np.repeat(array, pieces.counts) for array in (offsets_of(sizes)[:-1], sizes))
-        real = sizes > 0 if self.repeat else frames < sizes
-        with_empty = rows._replace(indptr=np.append(rows.indptr, rows.indptr[-1]))
-        return with_empty.take(np.where(real, firsts + frames % sizes.clip(1), len(rows.indptr) - 1))
+        assert self.lengths is not None
+        unread = (self.sizes[records] - self.lengths[records]) * self.stream.frame_bytes
+        return self.base.needs(records[unread <= _MOST_UNREAD_BYTES])
 
 
 class FrameSelector:
@@ -177,8 +148,7 @@ class FrameSelector:
         self._last = last
         columns = {name: column for name, column in table.columns.items() if name != self.by}
         for name in self._alignment.ratios.keys() - {self.by}:
-            kind = _SparseVoiced if columns[name].stream.kind == "sparse" else _DenseVoiced
-            columns[name] = kind(columns[name], voiced, counts)
+            columns[name] = _Voiced(columns[name], voiced, counts)
         table = replace(table, columns=columns, faults=faults)
         return (
             table.take(np.delete(np.arange(len(table)), silent), "no voiced frames") if len(silent) else table
@@ -221,14 +191,13 @@ class FrameSelector:
         return counts, faults
 
 
-class _Voiced(Computed):
+class _Voiced(PickedFrames):
     """The frames of `base` at which `voiced` is not 0."""
 
     def __init__(self, base: Column, voiced: Column, lengths: Ints) -> None:
         self.base, self.voiced, self.stream, self.lengths = base, voiced, base.stream, lengths
 
-    def _located(self, pieces: Pieces) -> tuple[Pieces, Ints]:
-        """Return the range of `base` that each piece spans, and where its frames are among these ranges."""
+    def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
         flags, bounds = self.voiced.gather(self.voiced.whole(pieces.records, pieces.memo))
         frames = np.flatnonzero(flags.ravel())
         firsts = np.searchsorted(frames, bounds)
@@ -236,24 +205,7 @@ class _Voiced(Computed):
         if (np.diff(firsts) != self.lengths[pieces.records]).any():
             raise RecordError("its voiced frames are no longer those that were counted.")
         chosen = frames[spread(firsts[:-1] + pieces.starts, pieces.counts)]
-        some, at = pieces.counts > 0, offsets_of(pieces.counts)
-        starts, sizes = bounds[:-1].copy(), np.zeros_like(pieces.counts)
-        starts[some] = chosen[at[:-1][some]]
-        sizes[some] = chosen[at[1:][some] - 1] + 1 - starts[some]
-        spans = Pieces(pieces.records, starts - bounds[:-1], sizes, pieces.memo)
-        return spans, chosen + np.repeat(offsets_of(sizes)[:-1] - starts, pieces.counts)
+        return pieces.records, chosen - np.repeat(bounds[:-1], pieces.counts)
 
     def needs(self, records: Ints) -> list[Need]:
         return [*self.base.needs(records), *self.voiced.needs(records)]
-
-
-class _DenseVoiced(_Voiced, DenseColumn):
-    def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        spans, positions = self._located(pieces)
-        out[spread(at[: len(pieces.counts)], pieces.counts)] = self.base.gather(spans)[0][positions]
-
-
-class _SparseVoiced(_Voiced, SparseColumn):
-    def rows(self, pieces: Pieces) -> SparseRows:
-        spans, positions = self._located(pieces)
-        return self.base.rows(spans).take(positions)

@@ -59,10 +59,10 @@ def labels_of(table: Table, name: str) -> Strings:
     if (texts := _ready_texts(column)) is not None:
         return texts
     records = np.arange(len(table)) if column.light else readable(table, np.arange(len(table)))
-    parts = [Strings.of(map(str, python_values(p, name))) for p in portions_of(table.select([name]), records)]
+    found = [Strings.of(map(str, python_values(p, name))) for p in portions_of(table.select([name]), records)]
     positions = np.zeros(len(table), np.int64)
     positions[records] = np.arange(1, len(records) + 1)
-    return Strings.concat([Strings.of([""]), *parts]).take(positions)
+    return Strings.concat([Strings.of([""]), *found]).take(positions)
 
 
 def _ready_texts(column: Column) -> Strings | None:
@@ -77,8 +77,10 @@ def selected(names: Sequence[str], table: Table, draw: EpochSeed) -> Table:
 
 
 def renamed(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
-    for name in names:
+    for name, new_name in names.items():
         table.column(name)
+        if not isinstance(new_name, str):
+            raise TypeError(f"the new name of {name!r} must be a string; got {new_name!r:.60}")
     new = [names.get(name, name) for name in table.columns]
     if len(set(new)) < len(new):
         raise ValueError(f"the streams would be {new}, but each needs a name of its own")

@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -19,6 +20,7 @@ from stoker.core.strings import Strings
 from stoker.io.lines import decode_text
 from stoker.source.fields import labels_of, python_values, readable
 from stoker.source.index_arrays import derived
+from stoker.source.lengths import keeps_lengths, with_checked_lengths
 from stoker.source.portions import portions_of
 from stoker.source.table import Table
 from stoker.source.traits import Varies
@@ -38,8 +40,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in (("min", self.least), ("max", self.most)):
-            if value is not None and np.isnan(value):
-                raise ValueError(f"{name}_{self.unit} must be a number")
+            if value is not None and (not isinstance(value, numbers.Real) or np.isnan(float(value))):
+                raise ValueError(f"{name}_{self.unit} must be a number; got {value!r}")
         if self.least is not None and self.most is not None and self.least > self.most:
             raise ValueError(f"min_{self.unit}={self.least} is above max_{self.unit}={self.most}")
 
@@ -81,6 +83,7 @@ class Filter(_Choice):
     """Turns a table into the records that pass. `Source.filter` explains the options."""
 
     reason = "filtered"
+    _keeps_lengths: bool | None = None  # Whether the functions before it seem to. The first table tells.
 
     def __init__(
         self,
@@ -104,6 +107,10 @@ class Filter(_Choice):
         self.varies = Varies.RECORDS if moves else Varies.NOTHING
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
+        if self.limits and self._keeps_lengths is None and len(table):
+            self._keeps_lengths = keeps_lengths(table, self.by)
+        if self._keeps_lengths:
+            table = with_checked_lengths(table, self.by)
         return super().__call__(
             self._clipped(table) if draw.bounding and self.random_lengths else table, draw
         )
@@ -112,10 +119,8 @@ class Filter(_Choice):
         if self.ids is not None or self.where or not self.limits:
             return super()._records(table)
         name, lengths = table.frames(self.by)
-        column, label = (
-            table.columns[name],
-            f"filter {self.limits} {sorted(table.faults)} {table.streams[name].rate}",
-        )
+        column = table.columns[name]
+        label = f"filter {self.limits} {sorted(table.faults)} {column.stream.rate}"
         rates = [] if column.stream.rate or (own := column.rates()) is None else [own]
         return derived(label, [lengths, *rates], partial(super()._records, table))
 
@@ -156,7 +161,10 @@ def _rates(table: Table, name: str) -> Array | float:
 
 class _Metadata(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
-        raise KeyError(f"where= sees only what is known without decoding: {list(self)}, but not {name!r}")
+        raise KeyError(
+            f"where= sees only what is known without decoding or calling your functions: {list(self)}, but not "
+            f"{name!r}. Filter before map and transform."
+        )
 
 
 def _fields(table: Table, records: Ints, by: str | None) -> Iterator[dict[str, Any]]:

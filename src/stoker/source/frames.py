@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, spread
-from stoker.source.arrays import column_of
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
+from stoker.source.lengths import measured
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.transform import Scope
 
@@ -46,11 +46,10 @@ class FrameColumn(Computed):
         if self.exact and self.lengths is not None:
             return super().load(records, memo)  # type: ignore[safe-super]
         # The lengths show only now, so the same work runs over a column of just these records.
-        twin, ids = copy.copy(self), self.scope.table.ids.take(records)
-        twin.base = column_of(self.scope.name, self.base.load(records, memo), ids, self.base.stream)
-        assert twin.base.lengths is not None
-        twin.lengths, twin.exact, twin._numbers = self.lengths_after(twin.base.lengths), True, records
-        return twin.load(np.arange(len(records)), memo)
+        twin = copy.copy(self)
+        twin.base, pieces = measured(self.base, records, memo)
+        twin.lengths, twin.exact, twin._numbers = self.lengths_after(pieces.counts), True, records
+        return twin.load(pieces.records, memo)
 
 
 class InPlaceColumn(FrameColumn, DenseColumn):

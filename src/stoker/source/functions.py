@@ -57,8 +57,7 @@ class Apply:
             raise ValueError(f"rate={self.rate} must be a number of frames a second")
 
 
-Step = Transform | Apply | Function
-Steps = Step | Sequence[Step]
+Steps = Transform | Apply | Function | Sequence[Transform | Apply | Function]
 
 
 class _Call(Transform):
@@ -220,16 +219,13 @@ class RecordFunction:
 
 
 def _extras(function: Callable[..., Any]) -> list[str]:
-    """Return which of `id` and `rng` the function needs after the record."""
+    """Return which of `id` and `rng` the function takes after the record, and has no value of its own for."""
     try:
         _, *others = inspect.signature(function).parameters.values()
     except ValueError:  # Some built-in functions do not tell.
         return []
-    names = [
-        p.name for p in others if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
     # A decorator may hand over further arguments by itself, so other names are for the call to refuse.
-    return [name for name in names if name in ("id", "rng")]
+    return [p.name for p in others if p.name in ("id", "rng") and (p.default is p.empty or p.default is None)]
 
 
 @dataclass(frozen=True, eq=False)

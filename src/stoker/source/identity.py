@@ -37,10 +37,10 @@ class Digester:
             return _digest([repr(value).encode(errors="replace")])
         if id(value) not in self._known:
             self._known[id(value)] = value, b"itself"
-            self._known[id(value)] = value, _digest(self._parts(value))
+            self._known[id(value)] = value, _digest(self._contents(value))
         return self._known[id(value)][1]
 
-    def _parts(self, value: Any) -> Iterable[bytes | memoryview]:
+    def _contents(self, value: Any) -> Iterable[bytes | memoryview]:
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return [self.of((value.dtype, value.shape)), as_bytes(_sample(value)).data]
         if isinstance(value, bytes):
@@ -136,8 +136,8 @@ def _generator_types() -> tuple[type, ...]:
     return (*own, sys.modules["torch"].Generator) if "torch" in sys.modules else own
 
 
-def _digest(parts: Iterable[bytes | memoryview]) -> bytes:
+def _digest(pieces: Iterable[bytes | memoryview]) -> bytes:
     result = hashlib.sha256()
-    for part in parts:
-        result.update(part)
+    for each in pieces:
+        result.update(each)
     return result.digest()

@@ -28,15 +28,15 @@ def chained(arrays: Sequence[Array]) -> Array:
 
 
 def arrays_of(*strings: Strings) -> list[Array]:
-    return [array for part in strings for array in (part.data, part.starts, part.ends)]
+    return [array for each in strings for array in (each.data, each.starts, each.ends)]
 
 
 def taken_strings(strings: Strings, records: Ints) -> Strings:
     return Strings(strings.data, taken(strings.starts, records), taken(strings.ends, records))
 
 
-def chained_strings(parts: Sequence[Strings]) -> Strings:
-    whole, arrays = functools.cache(lambda: Strings.concat(parts).pack()), arrays_of(*parts)
+def chained_strings(strings: Sequence[Strings]) -> Strings:
+    whole, arrays = functools.cache(lambda: Strings.concat(strings).pack()), arrays_of(*strings)
     data, offsets = (
         derived("bytes", arrays, lambda: whole()[0]),
         derived("offsets", arrays, lambda: whole()[1]),

@@ -13,12 +13,14 @@ from typing import Literal
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed, hashed
 from stoker.core.strings import Strings
 from stoker.source.base import Source, table_of, traits_of
 from stoker.source.compose import Composed
 from stoker.source.fields import readable
+from stoker.source.lengths import keeps_lengths, with_checked_lengths
 from stoker.source.table import Table, chain, check_class_names
 from stoker.source.traits import Traits, Varies
 from stoker.source.turns import Turns, round_of, spans
@@ -56,8 +58,7 @@ def mix(
         raise ValueError(f"{temperature=} must be above 0; 1 mixes by size, and higher values more evenly")
     if epoch_records is not None and epoch_records < len(sources):
         raise ValueError(f"{epoch_records=} must be at least the number of corpora")
-    if batches not in ("mixed", "separate"):
-        raise ValueError(f"{batches=} must be 'mixed' or 'separate'")
+    check_choice("batches", batches, ("mixed", "separate"))
     names = list(sources)
     shares = None if weights is None else _per_corpus("weights", weights, names)
     if shares is not None and not shares.any():
@@ -95,7 +96,7 @@ class _MixedCorpora(Composed):
         self._names, self._losses, self._separate = list(sources), losses, separate
         self._traits |= Traits(mixed=True)
         self._labels = [f"corpus {name!r}" for name in self._names]
-        tables = [table_of(*part) for part in self._draws(EpochSeed())]
+        tables = [table_of(*each) for each in self._draws(EpochSeed())]
         _check_sparse_dimensions(self._names, tables)
         if not separate:
             check_class_names(tables, self._labels)
@@ -104,8 +105,8 @@ class _MixedCorpora(Composed):
         self._turns: list[Turns | None] = [None] * len(tables)
         if self._quotas is not None:
             self._traits |= Traits(Varies.SAMPLE | Varies.RECORDS)
-            for i, (part, table) in enumerate(zip(self._parts, tables, strict=True)):
-                if self._quotas[i] and not traits_of(part).varies & (Varies.RECORDS | Varies.IDS):
+            for i, (each, table) in enumerate(zip(self._inputs, tables, strict=True)):
+                if self._quotas[i] and not traits_of(each).varies & (Varies.RECORDS | Varies.IDS):
                     self._turns[i] = Turns(table, self._quotas[i] % self._sizes[i])
         table_of(self)
 
@@ -116,9 +117,9 @@ class _MixedCorpora(Composed):
     def _share(self, i: int, draw: EpochSeed) -> Table:
         """Return what corpus `i` gives to an epoch."""
         if self._quotas is None or (draw.bounding and self._quotas[i]):
-            return table_of(self._parts[i], draw)
+            return table_of(self._inputs[i], draw)
         if not (quota := self._quotas[i]):
-            return table_of(self._parts[i], draw).take(np.zeros(0, np.int64))
+            return table_of(self._inputs[i], draw).take(np.zeros(0, np.int64))
         turns = self._turns[i]
         takes: list[tuple[Table, list[Ints]]] = []
         for table, records in self._copies(i, quota, turns, draw) if turns else self._rounds(i, quota, draw):
@@ -141,16 +142,16 @@ class _MixedCorpora(Composed):
         """Yield whole copies of a corpus, and then the records whose turn it is. Each is augmented anew."""
         whole, copies = quota // self._sizes[i], -(-quota // self._sizes[i])
         for copy in range(copies):
-            table = table_of(self._parts[i], draw._replace(epoch=draw.epoch * copies + copy))
+            table = table_of(self._inputs[i], draw._replace(epoch=draw.epoch * copies + copy))
             yield table, readable(table, np.arange(len(table))) if copy < whole else turns.records(draw)
 
     def _rounds(self, i: int, quota: int, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
         """Yield the next records of a corpus that changes, such as a mix. Each of its epochs is one round."""
-        for number, part in spans(self._sizes[i], quota, draw.epoch):
-            own, start, lacking = draw._replace(epoch=number), part.start, part.stop - part.start
+        for number, span in spans(self._sizes[i], quota, draw.epoch):
+            own, start, lacking = draw._replace(epoch=number), span.start, span.stop - span.start
             # After a filter its size may vary. Then its last records miss a turn, or another draw fills the gap.
             for _ in range(_MOST_DRAWS):
-                table = table_of(self._parts[i], own)
+                table = table_of(self._inputs[i], own)
                 records = round_of(table, quota, own)[start : start + lacking]
                 yield table, records
                 if not (lacking := lacking - len(records)):
@@ -193,7 +194,7 @@ def _quotas(
 ) -> list[int]:
     """Return how many records each corpus gives to an epoch."""
     counts = np.array([len(table) - len(table.faults) for table in tables])
-    sizes = counts if by is None else np.array([table.frames(by)[1].sum() for table in tables])
+    sizes = counts if by is None else np.array([_total_frames(table, by) for table in tables])
     if shares is None:
         shares = (sizes / max(sizes.max(), 1)) ** (1 / temperature) * (sizes > 0)
     if (i := first_true((shares > 0) & (sizes == 0))) is not None:
@@ -210,6 +211,10 @@ def _quotas(
         else:
             quotas[np.argmax(np.where(quotas > 1, quotas - ideal, -np.inf))] -= 1
     return list(quotas.tolist())
+
+
+def _total_frames(table: Table, by: str) -> int:
+    return int((with_checked_lengths(table, by) if keeps_lengths(table, by) else table).frames(by)[1].sum())
 
 
 def _check_sparse_dimensions(names: list[str], tables: list[Table]) -> None:

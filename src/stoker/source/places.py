@@ -32,21 +32,21 @@ class Places:
     whole_sizes: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
-    def chain(cls, parts: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
-        """Return places that put each part after the one before. One without any keeps its order."""
-        known = [part or cls.in_order(size) for part, size in zip(parts, sizes, strict=True)]
-        files = [part.file for part in known]
+    def chain(cls, places: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
+        """Return places that put each one after the one before. One without any keeps its order."""
+        known = [each or cls.in_order(size) for each, size in zip(places, sizes, strict=True)]
+        files = [each.file for each in known]
         counts = derived("file counts", files, lambda: np.array([file.max(initial=0) + 1 for file in files]))
-        counts = np.maximum(counts, [len(part.whole_sizes) for part in known])
+        counts = np.maximum(counts, [len(each.whole_sizes) for each in known])
         firsts = offsets_of(counts)[:-1]
         wholes = (
             np.pad(p.whole_sizes, (0, n - len(p.whole_sizes))) for p, n in zip(known, counts, strict=True)
         )
         return cls(
             derived(f"files {firsts.tolist()}", files, lambda: np.concatenate(files) + firsts.repeat(sizes)),
-            chained([part.offsets for part in known]),
-            chained([part.sizes for part in known]),
-            slow=any(part.slow for part in known),
+            chained([each.offsets for each in known]),
+            chained([each.sizes for each in known]),
+            slow=any(each.slow for each in known),
             whole_sizes=np.concatenate(list(wholes)),
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints, offsets_of, runs
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Memo, check_value
+from stoker.source.lengths import measured
 from stoker.source.table import Table
 
 T = TypeVar("T")
@@ -56,22 +57,12 @@ class Portion:
         return values
 
     def _frames(self, name: str) -> tuple[Array, Ints]:
-        column = self.table.columns[name]
-        if column.lengths is not None and column.exact:
-            pieces = column.whole(self.records, self.memo)
-            return column.gather(pieces)[0], pieces.counts
-        values = self._values(name)
-        frames = np.concatenate(values, dtype=column.stream.dtype, casting="unsafe")
-        return frames, np.array([*map(len, values)])
+        column, pieces = measured(self.table.columns[name], self.records, self.memo)
+        return column.gather(pieces)[0], pieces.counts
 
     def _rows(self, name: str) -> tuple[SparseRows, Ints]:
-        column = self.table.columns[name]
-        if column.lengths is not None and column.exact:
-            pieces = column.whole(self.records, self.memo)
-            return column.rows(pieces), pieces.counts
-        values = self._values(name)
-        counts = np.array([value.shape[0] for value in values])
-        return SparseRows.concat([*map(SparseRows.of, values)]), counts
+        column, pieces = measured(self.table.columns[name], self.records, self.memo)
+        return column.rows(pieces), pieces.counts
 
     def named(self, name: str, read: "Callable[[Portion], T]") -> T:
         """Return `read(self)`. If that fails, find the record to blame."""

@@ -87,10 +87,10 @@ class SequentialSource(Source):
         return self._first
 
 
-Records = Iterable[Mapping[str, Any]]
+_Dicts = Iterable[Mapping[str, Any]]
 
 
-def from_iterable(records: Records | Callable[[], Records], *, id_key: str | None = None) -> Source:
+def from_iterable(records: _Dicts | Callable[[], _Dicts], *, id_key: str | None = None) -> Source:
     """Return a sequential source of dicts of streams, as `from_arrays` takes them in lists.
 
     Give a list, any other iterable, or a function that returns one for each epoch. Every rank must get the same
@@ -105,14 +105,14 @@ def from_iterable(records: Records | Callable[[], Records], *, id_key: str | Non
 
 
 class _IterableTables:
-    def __init__(self, records: Records | Callable[[], Records], id_key: str | None) -> None:
+    def __init__(self, records: _Dicts | Callable[[], _Dicts], id_key: str | None) -> None:
         self.records, self.id_key = records, id_key
 
     def __call__(self) -> Iterator[Table]:
         records = self.records if isinstance(self.records, Iterable) else self.records()
         return tables_of_records(self._with_ids(records))
 
-    def _with_ids(self, records: Records) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    def _with_ids(self, records: _Dicts) -> Iterator[tuple[str, Mapping[str, Any]]]:
         for number, item in enumerate(records):
             record = dict(as_record(item, "the iterable"))
             key = self.id_key or ("id" if "id" in record else "__key__")

@@ -32,7 +32,7 @@ class Table:
     copies: Ints | None = None  # Which repeat of its record each is, in a mix that repeats some.
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
-    cut: bool = False  # Whether records are parts of longer ones, which a window should decode only once.
+    cut: bool = False  # Whether records are arrays of longer ones, which a window should decode only once.
     steps: int = 0  # The transforms applied so far. It keeps each one's random numbers apart.
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ class Table:
             )
         if not column.exact:
             raise ValueError(
-                f"a function may have changed the lengths of {by!r}. Count them before it, or declare them: "
+                f"a function changes the lengths of {by!r}, or may. Count them before it, or declare them: "
                 "stoker.transforms.Apply(function, length=lambda n: ...), or map(function, lengths={...})."
             )
         return by, lengths
@@ -172,11 +172,11 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     sizes = [len(table) for table in tables]
     firsts = offsets_of(np.array(sizes)).tolist()
 
-    def joined(parts: list[Array | None], default: np.generic) -> Array | None:
-        if all(part is None for part in parts):
+    def joined(arrays: list[Array | None], default: np.generic) -> Array | None:
+        if all(each is None for each in arrays):
             return None
         return np.concatenate(
-            [np.full(n, default) if part is None else part for part, n in zip(parts, sizes, strict=True)]
+            [np.full(n, default) if each is None else each for each, n in zip(arrays, sizes, strict=True)]
         )
 
     corpus, blank = None, Strings.of([""])

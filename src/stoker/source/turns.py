@@ -79,8 +79,8 @@ class Turns:
 
     def records(self, draw: EpochSeed) -> Ints:
         """Return the records of an epoch, in their own order."""
-        parts = spans(self._size, self._count, draw.epoch) if self._count else ()
-        turns = [self._round(draw._replace(epoch=number))[part] for number, part in parts]
+        wanted = spans(self._size, self._count, draw.epoch) if self._count else ()
+        turns = [self._round(draw._replace(epoch=number))[span] for number, span in wanted]
         chosen = np.sort(np.concatenate([np.zeros(0, np.int64), *turns]))
         return (
             readable(self._table, np.delete(np.arange(len(self._table)), chosen))
