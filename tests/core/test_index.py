@@ -25,8 +25,8 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], kaldi._KaldiTables._index
-    monkeypatch.setattr(kaldi._KaldiTables, "_index", lambda self: calls.append(1) or build(self))
+    calls, build = [], kaldi._ObjectFiles.build_index
+    monkeypatch.setattr(kaldi._ObjectFiles, "build_index", lambda self: calls.append(1) or build(self))
     return calls
 
 

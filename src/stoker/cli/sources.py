@@ -15,7 +15,7 @@ from stoker.core.urls import WEB, protocol
 from stoker.formats.kaldi.egs.folders import is_egs_folder
 from stoker.formats.kaldi.specifiers import is_specifier
 from stoker.formats.kaldi.tables.codes import KINDS
-from stoker.formats.kaldi.tables.objects import HoldsEgsError
+from stoker.formats.kaldi.tables.scanner import HoldsEgsError
 from stoker.formats.registry import BUILT_IN, format_named, format_names, formats
 from stoker.io.files import expand, is_folder, list_folder, open_lists
 from stoker.io.lines import mark_size

@@ -13,7 +13,6 @@ from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs import sparse
 from stoker.formats.kaldi.egs.indexes import decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
-    DENSE,
     SPARSE,
     WEIGHT,
     Eg,
@@ -23,6 +22,7 @@ from stoker.formats.kaldi.egs.outline import (
     outline_of,
 )
 from stoker.formats.kaldi.egs.relabel import output_places
+from stoker.formats.kaldi.tables.objects import DENSE
 
 _FLOAT = struct.Struct("<f")
 

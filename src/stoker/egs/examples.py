@@ -19,18 +19,17 @@ from stoker.formats.kaldi.egs import matrices, sparse
 from stoker.formats.kaldi.egs.folders import find_tables
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
-    DENSE,
-    PER_OUTPUT,
     SPARSE,
     Eg,
     IoOutline,
     Kind,
     OutputOutline,
     Payload,
-    outline_of,
+    assembled,
 )
 from stoker.formats.kaldi.egs.parse import output_problem
 from stoker.formats.kaldi.specifiers import decode_name, encode_name
+from stoker.formats.kaldi.tables.objects import DENSE
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def _unpack_io(io: IoOutline, payload: Payload) -> Io:
     if io.form == SPARSE:
         from scipy.sparse import csr_array
 
-        offsets, columns, values = matrices.sparse_arrays([payload], *shape)
+        offsets, columns, values = matrices.sparse_arrays(payload, *shape)
         matrix = csr_array((values, columns, offsets), shape)
     elif io.form == DENSE:
         matrix = np.frombuffer(payload, np.float32).reshape(shape).copy()
@@ -177,10 +176,7 @@ def _unpack_output(output: OutputOutline, payloads: Sequence[Payload]) -> ChainO
 def unpack(key: bytes, eg: Eg) -> Example:
     """Return a stored eg as objects that own their arrays."""
     outline, payloads = eg
-    outputs = [
-        _unpack_output(output, payloads[outline.first_payload(i) :][:PER_OUTPUT])
-        for i, output in enumerate(outline.outputs)
-    ]
+    outputs = list(map(_unpack_output, outline.outputs, outline.output_payloads(payloads)))
     return Example(decode_name(key), list(map(_unpack_io, outline.ios, payloads)), outputs)
 
 
@@ -243,12 +239,10 @@ def pack(example: Example) -> tuple[bytes, Eg]:
     try:
         if not example.ios:
             raise ValueError("an eg needs at least one Io")
-        ios, payloads = zip(*map(_pack_io, example.ios), strict=True)
-        outputs = [_pack_output(output) for output in example.outputs]
+        eg = assembled([*map(_pack_io, example.ios)], [*map(_pack_output, example.outputs)])
     except ValueError as error:
         raise ValueError(f"cannot write the eg {example.key!r}: {error}") from None
-    outline = outline_of(ios, tuple(output for output, _ in outputs))
-    return encode_name(_word(example.key)), (outline, [*payloads, *(p for _, own in outputs for p in own)])
+    return encode_name(_word(example.key)), eg
 
 
 def read(

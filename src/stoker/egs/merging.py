@@ -24,6 +24,7 @@ from stoker.formats.kaldi.egs.outline import (
     Outline,
     OutputOutline,
     Payload,
+    assembled,
     outline_of,
 )
 from stoker.formats.kaldi.egs.relabel import language_of
@@ -151,10 +152,8 @@ def merge_egs(egs: Sequence[Eg], *, compress: bool = False) -> Eg:
     outline = egs[0][0]
     stride = 1 + max((n for n, _, _ in decode_indexes(outline.ios[0].indexes)), default=0)
     by_name = sorted(range(len(outline.ios)), key=lambda i: encode_name(outline.ios[i].name))
-    ios, payloads = zip(*(_merge_io(egs, i, stride, compress) for i in by_name), strict=True)
-    outputs = [_merge_output(egs, i) for i in range(len(outline.outputs))]
-    merged = outline_of(ios, tuple(output for output, _ in outputs))
-    return merged, [*payloads, *(payload for _, own in outputs for payload in own)]
+    ios = [_merge_io(egs, i, stride, compress) for i in by_name]
+    return assembled(ios, [_merge_output(egs, i) for i in range(len(outline.outputs))])
 
 
 class _Queue:

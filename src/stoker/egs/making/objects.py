@@ -9,19 +9,18 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi.cursor import CUT_SHORT, MOST_BYTES, Cursor, shown
-from stoker.formats.kaldi.egs.matrices import dense, store_dense
-from stoker.formats.kaldi.egs.outline import DENSE, graphs_end
+from stoker.formats.kaldi.egs.matrices import dense
+from stoker.formats.kaldi.egs.outline import graphs_end
 from stoker.formats.kaldi.egs.parse import (
-    Matrix,
     ParsedSupervision,
-    read_matrix,
+    read_general_matrix,
     read_supervision,
-    read_vector,
 )
 from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.specifiers import Range
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, walk
+from stoker.formats.kaldi.tables.objects import DENSE, Matrix, read_vector
+from stoker.formats.kaldi.tables.scanner import walk
 
 log = logging.getLogger("stoker")
 
@@ -82,7 +81,7 @@ class PosteriorAt:
         while True:
             more = cursor.fill(self._size)
             data = np.frombuffer(bytearray(memoryview(cursor.data)[cursor.at :]), np.uint8)
-            found = walk(data, UNKNOWN_SIZE if more else len(data), c.POSTERIOR, 256, keyed=False)
+            found = walk(data, c.UNKNOWN_SIZE if more else len(data), c.POSTERIOR, 256, keyed=False)
             status, end = found[0, [c.STATUS, c.END]].tolist()
             if status != c.MORE or self._size > MOST_BYTES:
                 break
@@ -102,7 +101,7 @@ class PosteriorAt:
 
 def matrix_at(cursor: Cursor) -> Matrix:
     cursor.begin_object()
-    return read_matrix(cursor)
+    return read_general_matrix(cursor)
 
 
 def cropped(matrix: Matrix, ranges: Range) -> Matrix:
@@ -112,7 +111,6 @@ def cropped(matrix: Matrix, ranges: Range) -> Matrix:
         raise ValueError(f"the range does not fit a {rows} x {columns} matrix; both its ends are included")
     if last_row >= rows:
         log.warning("a range ends at row %d of %d rows, and is cut", last_row, rows)
-    part = dense(*matrix)[
-        max(first_row, 0) : last_row + 1 or None, max(first_column, 0) : last_column + 1 or None
-    ]
-    return DENSE, part.shape[0], part.shape[1], store_dense(part)[1]
+    part = dense(*matrix)[max(first_row, 0) : last_row + 1 or None]
+    part = part[:, max(first_column, 0) : last_column + 1 or None]
+    return Matrix(DENSE, len(part), part.shape[1], part.tobytes())

@@ -16,11 +16,12 @@ from stoker.egs.making.objects import Posterior
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import graphs, sparse
 from stoker.formats.kaldi.egs.matrices import dense
-from stoker.formats.kaldi.egs.outline import DENSE, GRAPH_HEADER, SPARSE
-from stoker.formats.kaldi.egs.parse import Matrix, ParsedSupervision
+from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, SPARSE
+from stoker.formats.kaldi.egs.parse import ParsedSupervision
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables import codes
-from stoker.formats.kaldi.tables.objects import read_objects
+from stoker.formats.kaldi.tables.objects import DENSE, Matrix
+from stoker.formats.kaldi.tables.scanner import read_objects
 
 _HEADER_WORDS = GRAPH_HEADER.size // 4
 _FEWEST_CM_ROWS = 8  # With fewer, the column headers would outweigh the data.
@@ -37,12 +38,12 @@ class Matrices:
     def __init__(
         self, keys: Sequence[bytes], matrices: Sequence[Matrix], *, compress: bool, as_floats: bool = False
     ) -> None:
-        if as_floats and matrices[0][0] == SPARSE:
-            matrices = [(DENSE, *matrix[1:3], dense(*matrix).tobytes()) for matrix in matrices]
+        if as_floats and matrices[0].form == SPARSE:
+            matrices = [each._replace(form=DENSE, payload=dense(*each).tobytes()) for each in matrices]
         self.keys, self.compress, self.as_floats = keys, compress, as_floats
         self.form, _, self.columns, _ = matrices[0]
-        self.rows = np.array([matrix[1] for matrix in matrices])
-        stored = [matrix[3] for matrix in matrices]
+        self.rows = np.array([matrix.rows for matrix in matrices])
+        stored = [matrix.payload for matrix in matrices]
         self.stored = Strings.of_bytes(
             [row for m in stored for row in sparse.split_rows(m)] if self.form == SPARSE else stored
         )

@@ -13,10 +13,11 @@ from stoker.egs.making.recipes import TOO_LARGE
 from stoker.egs.runs import Run
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.graphs import check_graphs, vector_graph_at
-from stoker.formats.kaldi.egs.parse import Matrix, ParsedSupervision, read_text_graph
+from stoker.formats.kaldi.egs.parse import ParsedSupervision, read_text_graph
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.reading import Lookup
 from stoker.formats.kaldi.specifiers import decode_name
+from stoker.formats.kaldi.tables.objects import Matrix
 
 _BATCH_BYTES, _BATCH_UTTERANCES = 1 << 22, 2048
 _MOST_ADJUSTED = 4  # Frames by which an utterance is cut or extended to an allowed length.
@@ -74,12 +75,12 @@ class Utterances:
             stored, labels = (
                 (targets.stored, 0) if isinstance(targets, Posterior) else (targets.graphs, targets.label_dim)
             )
-            shape = features[0], features[2], labels, ivectors and (ivectors[0], ivectors[2])
+            shape = features.form, features.columns, labels, ivectors and (ivectors.form, ivectors.columns)
             if batch and (shape != common or size > _BATCH_BYTES or len(batch) == _BATCH_UTTERANCES):
                 yield batch
                 batch, size = [], 0
             batch.append(found)
-            size += len(features[3]) + len(stored) + (len(ivectors[3]) if ivectors else 0)
+            size += len(features.payload) + len(stored) + (len(ivectors.payload) if ivectors else 0)
             common = shape
         if batch:
             yield batch
@@ -89,8 +90,8 @@ class Utterances:
             return None
         if (ivectors := self._ivectors.get(key)) is None:
             return "not in the table of ivectors"
-        excess = abs(frames - ivectors[1] * self._inputs.ivector_period)
-        if not ivectors[1] or excess > self._inputs.ivector_tolerance:
+        excess = abs(frames - ivectors.rows * self._inputs.ivector_period)
+        if not ivectors.rows or excess > self._inputs.ivector_tolerance:
             return "of another length than its ivectors (check --online-ivector-period)"
         return ivectors
 
@@ -104,7 +105,7 @@ class Utterances:
             yield key, self._match(key, features)
 
     def _match(self, key: bytes, features: Matrix) -> Utterance | str:
-        inputs, frames, table, deriv_weights = self._inputs, features[1], self._targets.table, None
+        inputs, frames, table, deriv_weights = self._inputs, features.rows, self._targets.table, None
         if (targets := self._targets.get(key)) is None:
             return "not in the table of targets"
         if isinstance(ivectors := self._ivectors_of(key, frames), str):
@@ -160,7 +161,7 @@ class WholeUtterances(Utterances):
                 raise error if error.file else graphs.locate(error, key) from None
 
     def _whole(self, key: bytes, features: Matrix, stored: bytes, place: tuple[str, int]) -> Utterance | str:
-        rows, factor, ids = features[1], self._inputs.subsampling, len(self._model.pdfs) - 1
+        rows, factor, ids = features.rows, self._inputs.subsampling, len(self._model.pdfs) - 1
         if isinstance(ivectors := self._ivectors_of(key, rows), str):
             return ivectors
         if not rows:

@@ -1,14 +1,26 @@
-"""The inputs of a source, as the index cache needs them: which are pipes, and their stamps."""
+"""What `read_kaldi` and `read_egs` share: telling pipes from files, and choosing the kind of source."""
 
-from collections.abc import Generator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
+from stoker.core.arrays import Array, Ints
+from stoker.core.strings import Strings
 from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor
+from stoker.formats.kaldi.script import ScriptBlock, read_scripts
 from stoker.formats.kaldi.specifiers import Place, parse_rxfilename
 from stoker.io import sequential
 from stoker.io.files import Files, expand
+from stoker.io.index import Index, Portable, cached_index
+from stoker.source.base import Indexed, Source
+from stoker.source.sequential import SequentialSource
+from stoker.source.table import Table
+
+_MOST_HEAD_BYTES = 4200  # A record's key and header.
 
 
 def is_command(name: str) -> bool:
@@ -50,12 +62,75 @@ def cursor_in(files: Files, file: int) -> AbstractContextManager[Cursor]:
 def stamped(names: Sequence[str]) -> Files:
     """Return the inputs as the index cache needs them. Pipes get a size but no stamp, so they are never cached."""
     files = Files.open(names)
-    pipes = [
-        i for i in np.flatnonzero(files.sizes < 0).tolist() if is_command(names[i]) or is_single_use(names[i])
-    ]
+    absent = np.flatnonzero(files.sizes < 0).tolist()
+    pipes = [i for i in absent if is_command(names[i]) or is_single_use(names[i])]
     return files.spooling(dict.fromkeys(pipes, ())).require()
 
 
 def spooled(files: Files) -> Files:
     """Return the inputs with all that is sequential read into the spool."""
     return files.spooling({i: blocks_from(name) for i, name in enumerate(files.paths) if is_sequential(name)})
+
+
+def record_starts(file: Array, offsets: Ints, sizes: Ints) -> Ints:
+    """Return a byte at or before the key of each object: the end of the one before it, if that is near."""
+    order, starts = np.lexsort((offsets, file)), np.empty_like(offsets)
+    ends_before = np.append(0, (offsets + sizes)[order[:-1]] * (np.diff(file[order]) == 0))
+    starts[order] = ends_before.clip(offsets[order] - _MOST_HEAD_BYTES, offsets[order])
+    return starts
+
+
+@dataclass(frozen=True, eq=False)
+class TableFiles(ABC):
+    """Archives, or scps, that are read as one source. A subclass knows the objects in them."""
+
+    portable: ClassVar[Portable]
+
+    form: str  # "ark" or "scp".
+    inputs: Files  # As `stamped` gives them.
+    permissive: bool = False
+    allow_commands: bool = False
+
+    @abstractmethod
+    def options(self) -> tuple[object, ...]:
+        """Return what else the index depends on. It holds no path."""
+
+    @abstractmethod
+    def build_index(self) -> Index: ...
+
+    @abstractmethod
+    def table(self, index: Index) -> Table: ...
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Table]:
+        """Yield the records of the archives from front to back, without an index."""
+
+    def listed(self) -> tuple[Strings, list[ScriptBlock]]:
+        """Return the distinct paths and commands that the scps name, and their lines."""
+        return read_scripts(spooled(self.inputs), self.allow_commands)
+
+    @property
+    def _is_sequential(self) -> bool:
+        return self.form == "ark" and any(map(is_sequential, self.inputs.paths))
+
+    def index(self) -> Index:
+        """Return the cached, saved or new index. One that took a command to build is never kept."""
+        portable = None if self._is_sequential else self.portable
+        if self.form == "scp":
+            portable = replace(self.portable, data_files=lambda: Files.open(self.listed()[0]))
+        options = (self.portable.name, self.form, self.permissive, *self.options())
+        return cached_index(options, self.inputs, self.build_index, portable=portable)
+
+    def whole(self) -> Table:
+        return self.table(self.index())
+
+    def source(self, name: str, others: Sequence[str] = ()) -> Source:
+        """Return the source, which errors call `name`. It also reads the files or commands `others`."""
+        names, reads = list(self.inputs.paths), [self.inputs, *others]
+        commands = any(map(is_command, [*names, *others]))
+        if self._is_sequential:
+            once = any(map(is_single_use, names))
+            return SequentialSource(name, self.blocks, self.whole, once=once, reads=reads, commands=commands)
+        index = self.index()
+        commands |= self.allow_commands and any(map(is_command, index.files.paths))
+        return Indexed(self.table(index), reads=[*reads, index.files], commands=commands)

@@ -30,6 +30,10 @@ class ScpPlaces(NamedTuple):
     bad: int | None  # The first that is malformed.
 
 
+def commands_among(paths: Strings) -> list[int]:
+    return [*np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()]
+
+
 def split_places(values: Strings) -> ScpPlaces:
     from stoker.formats.kaldi import _script
 

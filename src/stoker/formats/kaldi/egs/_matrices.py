@@ -3,12 +3,8 @@
 import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
-from stoker.core.jit import inline, kernel
-
-
-@inline
-def _cell(data: Bytes, at: int) -> np.int32:
-    return np.int32(data[at + 1] | data[at + 2] << 8 | data[at + 3] << 16 | data[at + 4] << 24)
+from stoker.core.jit import kernel
+from stoker.formats.kaldi.tables._objects import int32_at
 
 
 @kernel
@@ -19,12 +15,13 @@ def read_sparse_rows(data: Bytes, width: int, offsets: Ints, columns: Array, val
     for row in range(len(offsets) - 1):
         if at + 13 > len(data):
             return row
-        count = _cell(data, at + 8)
+        count = int32_at(data, at + 9)
         at += 13
         if not 0 <= count <= min((len(data) - at) // 10, len(columns) - used):
             return row
         for _ in range(count):
-            columns[used], values[used] = _cell(data, at), np.int32(_cell(data, at + 5)).view(np.float32)
+            columns[used] = int32_at(data, at + 1)
+            values[used] = np.int32(int32_at(data, at + 6)).view(np.float32)
             if not 0 <= columns[used] < width:
                 return row
             at, used = at + 10, used + 1

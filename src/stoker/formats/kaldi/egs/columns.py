@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, spread
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, ItemError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import OBJECT, Stream
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.outline import DERIV_WEIGHTS, GRAPHS
-from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, Shape, StreamShape
+from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, EgShape, StreamShape
 from stoker.formats.kaldi.egs.supervision import StoredSupervision, collate
 from stoker.io.index import Index
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, ones
@@ -25,16 +25,15 @@ class _Payloads(InFiles):
 
     count = 1
 
-    def __init__(self, index: Index, shapes: list[Shape], name: str) -> None:
+    def __init__(self, index: Index, shapes: list[EgShape], name: str) -> None:
         arrays = index.arrays
         self.files, self.shape, self.origin = index.files, arrays["shape"], (arrays["file"], arrays["byte"])
-        self.parts = [shape.parts[name] for shape in shapes]
-        self.by_shape = StreamShape(*np.array(self.parts, np.int64).T)  # An array for each field.
+        self.layouts = [shape.streams[name] for shape in shapes]
+        self.by_shape = StreamShape(*np.array(self.layouts, np.int64).T)  # An array for each field.
         first = self.field(self.by_shape.payload, slice(None))
         own = first[:, None] + np.arange(self.count)
-        ends = (
-            np.cumsum(arrays["sizes"], axis=1) + np.array([shape.fixed_ends for shape in shapes])[self.shape]
-        )
+        fixed_ends = np.array([shape.fixed_ends for shape in shapes])
+        ends = np.cumsum(arrays["sizes"], axis=1) + fixed_ends[self.shape]
         self.payload_sizes = np.take_along_axis(arrays["sizes"], own, 1)
         starts = np.take_along_axis(ends, own, 1) - self.payload_sizes
         self.payload_starts = (starts - starts[:, :1]).astype(np.int32)
@@ -56,9 +55,9 @@ class _Payloads(InFiles):
 class MatrixColumn(_Payloads, DenseColumn):
     """Dense or compressed matrices, of which some rows at the ends may be left out."""
 
-    def __init__(self, index: Index, shapes: list[Shape], name: str) -> None:
+    def __init__(self, index: Index, shapes: list[EgShape], name: str) -> None:
         super().__init__(index, shapes, name)
-        self.stream = Stream("dense", (self.parts[0].columns,))
+        self.stream = Stream("dense", (self.layouts[0].columns,))
         self.lengths = self.field(self.by_shape.rows, slice(None))
         self.first_rows = np.zeros(len(shapes), np.int64)  # By shape.
 
@@ -93,9 +92,9 @@ class MatrixColumn(_Payloads, DenseColumn):
 class SparseMatrixColumn(_Payloads, SparseColumn):
     """Sparse matrices, as wide as the widest."""
 
-    def __init__(self, index: Index, shapes: list[Shape], name: str) -> None:
+    def __init__(self, index: Index, shapes: list[EgShape], name: str) -> None:
         super().__init__(index, shapes, name)
-        self.stream = Stream("sparse", (max(part.columns for part in self.parts),))
+        self.stream = Stream("sparse", (max(part.columns for part in self.layouts),))
         self.lengths = self.field(self.by_shape.rows, slice(None))
 
     def rows(self, pieces: Pieces) -> SparseRows:
@@ -103,12 +102,11 @@ class SparseMatrixColumn(_Payloads, SparseColumn):
         firsts = offsets_of(self.field(self.by_shape.rows, pieces.records))
         try:
             whole = SparseRows(
-                *matrices.sparse_arrays([data.data], int(firsts[-1]), self.stream.frame_shape[0])
+                *matrices.sparse_arrays(data.data, int(firsts[-1]), self.stream.frame_shape[0])
             )
-        except matrices.BadRowError as error:
-            raise self.located(
-                error, pieces.records[np.searchsorted(firsts, error.item, "right") - 1]
-            ) from None
+        except ItemError as error:
+            record = pieces.records[np.searchsorted(firsts, error.item, "right") - 1]
+            raise self.located(error, record) from None
         if pieces.counts.sum() == firsts[-1]:
             return whole
         return whole.take(spread(firsts[:-1] + pieces.starts, pieces.counts))
@@ -120,13 +118,13 @@ class SupervisionColumn(_Payloads):
     count = DERIV_WEIGHTS + 1
     stream = replace(OBJECT, collate=collate)
 
-    def __init__(self, index: Index, shapes: list[Shape], name: str) -> None:
+    def __init__(self, index: Index, shapes: list[EgShape], name: str) -> None:
         super().__init__(index, shapes, name)
         self.lengths = ones(len(self.shape))
-        inputs = [shape.parts.get("input", next(iter(shape.parts.values()))) for shape in shapes]
+        inputs = [shape.streams.get("input", next(iter(shape.streams.values()))) for shape in shapes]
         self.facts = [
             (part.rows, part.columns, part.first_t - features.first_t, part.step or 1)
-            for part, features in zip(self.parts, inputs, strict=True)
+            for part, features in zip(self.layouts, inputs, strict=True)
         ]
 
     def with_less_context(self, rows: list[int]) -> Self:
@@ -152,8 +150,8 @@ class SupervisionColumn(_Payloads):
         ]
 
 
-def columns_of(index: Index, shapes: list[Shape]) -> dict[str, Column]:
+def columns_of(index: Index, shapes: list[EgShape]) -> dict[str, Column]:
     """Return a column for each stream, `input` first: it is the one whose frames count."""
     classes = {IN_SPARSE_ROWS: SparseMatrixColumn, IN_GRAPHS: SupervisionColumn}
-    parts = sorted(shapes[0].parts.items(), key=lambda item: item[0] != "input")
-    return {name: classes.get(part.form, MatrixColumn)(index, shapes, name) for name, part in parts}
+    streams = sorted(shapes[0].streams.items(), key=lambda item: item[0] != "input")
+    return {name: classes.get(part.form, MatrixColumn)(index, shapes, name) for name, part in streams}

@@ -8,22 +8,19 @@ from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
 from stoker.core.errors import ItemError
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import sparse
-from stoker.formats.kaldi.egs.outline import DENSE, SPARSE, Payload
+from stoker.formats.kaldi.egs.outline import SPARSE, Payload
+from stoker.formats.kaldi.tables.objects import DENSE
 
 
-class BadRowError(ItemError):
-    """A sparse row is damaged."""
-
-
-def sparse_arrays(payloads: Sequence[Payload], rows: int, columns: int) -> tuple[Ints, Array, Array]:
-    """Return the CSR offsets, int32 columns and float32 values of the `rows` rows in all the payloads."""
+def sparse_arrays(payload: Payload, rows: int, columns: int) -> tuple[Ints, Array, Array]:
+    """Return the CSR offsets, int32 columns and float32 values of `rows` sparse rows."""
     from stoker.formats.kaldi.egs._matrices import read_sparse_rows
 
-    data = np.frombuffer(b"".join(payloads), np.uint8)
+    data = np.frombuffer(bytes(payload), np.uint8)
     count = max(len(data) - sparse.ROW.size * rows, 0) // sparse.ENTRY.size
     arrays = np.empty(rows + 1, np.int64), np.empty(count, np.int32), np.empty(count, np.float32)
     if (bad := read_sparse_rows(data, columns, *arrays)) >= 0:
-        raise BadRowError(f"a sparse row of {columns} columns has an entry outside them", bad)
+        raise ItemError(f"a sparse row of {columns} columns has an entry outside them", bad)
     return arrays
 
 
@@ -42,7 +39,7 @@ def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload])
         if forms[i] == DENSE:
             out[i] = np.frombuffer(payloads[i], np.float32).reshape(rows, columns)
         elif forms[i] == SPARSE:
-            offsets, places, values = sparse_arrays([payloads[i]], rows, columns)
+            offsets, places, values = sparse_arrays(payloads[i], rows, columns)
             out[i] = 0
             np.add.at(out[i], (np.repeat(np.arange(rows), np.diff(offsets)), places), values)
 

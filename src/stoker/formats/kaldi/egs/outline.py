@@ -17,11 +17,12 @@ from typing import Literal, NamedTuple
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
 from stoker.formats.kaldi.specifiers import encode_name
+from stoker.formats.kaldi.tables.objects import DENSE
 
 Kind = Literal["plain", "chain"]
 Payload = bytes | memoryview
 
-DENSE, SPARSE = b"FM", b"SM"  # The other forms of a matrix are the keys of `compression.KINDS`.
+SPARSE = b"SM"  # The other forms of a matrix are `DENSE` and the keys of `compression.KINDS`.
 PER_OUTPUT = 4
 WEIGHT, GRAPHS, ALIGNMENT, DERIV_WEIGHTS = range(PER_OUTPUT)
 OPENING: dict[Kind, str] = {"plain": "<Nnet3Eg>", "chain": "<Nnet3ChainEg>"}
@@ -120,7 +121,7 @@ def _before_payload(slot: Slot) -> bytes:
 
 
 class _Run(NamedTuple):
-    """A stretch of a record in which all sizes are known, and the payload of unknown size after it."""
+    """A span of a record in which all sizes are known, and the payload of unknown size after it."""
 
     size: int
     read_fixed: Callable[[bytes, int], tuple[bytes, ...]]
@@ -154,6 +155,10 @@ class Outline:
         """Return the number of the first payload of a chain output."""
         return len(self.ios) + PER_OUTPUT * output
 
+    def output_payloads(self, payloads: Sequence[Payload]) -> list[Sequence[Payload]]:
+        """Return the payloads of each chain output."""
+        return [payloads[at : at + PER_OUTPUT] for at in range(len(self.ios), len(payloads), PER_OUTPUT)]
+
     def items(self) -> Iterator[Item]:
         """Yield the parts of an eg in the order in which they are written."""
         chain = bool(self.outputs)
@@ -183,12 +188,12 @@ class Outline:
 
     def template(self, spell: Callable[[Item], bytes]) -> list[Payload]:
         """Return the fixed bytes at the even places of a list, whose odd places await the payloads."""
-        parts = [bytearray()]
+        pieces = [bytearray()]
         for item in self.items():
-            parts[-1] += spell(item)
+            pieces[-1] += spell(item)
             if isinstance(item, Slot):
-                parts += bytearray(), bytearray()
-        return [bytes(part) for part in parts]
+                pieces += bytearray(), bytearray()
+        return [bytes(piece) for piece in pieces]
 
     @cached_property
     def binary(self) -> list[Payload]:
@@ -198,9 +203,9 @@ class Outline:
 
     def fill(self, payloads: Sequence[Payload]) -> list[Payload]:
         """Return the binary form of an eg, in pieces."""
-        parts = self.binary.copy()
-        parts[1::2] = payloads
-        return parts
+        pieces = self.binary.copy()
+        pieces[1::2] = payloads
+        return pieces
 
     @cached_property
     def _runs(self) -> list[_Run]:
@@ -271,3 +276,11 @@ def outline_of(ios: tuple[IoOutline, ...], outputs: tuple[OutputOutline, ...]) -
 
 
 Eg = tuple[Outline, Sequence[Payload]]
+
+
+def assembled(
+    ios: Sequence[tuple[IoOutline, Payload]], outputs: Sequence[tuple[OutputOutline, Sequence[Payload]]]
+) -> Eg:
+    """Return the eg of these parts, each with its payloads."""
+    outline = outline_of(tuple(io for io, _ in ios), tuple(output for output, _ in outputs))
+    return outline, [*(payload for _, payload in ios), *(payload for _, own in outputs for payload in own)]

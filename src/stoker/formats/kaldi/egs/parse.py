@@ -7,11 +7,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from stoker.core.errors import FormatError
-from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.cursor import Cursor, float32, shown
 from stoker.formats.kaldi.egs.indexes import ESCAPE, TRIPLE, Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
-    DENSE,
     GRAPH_ENTRY_BYTES,
     GRAPH_HEADER,
     GRAPH_MAGIC,
@@ -23,33 +21,27 @@ from stoker.formats.kaldi.egs.outline import (
     Outline,
     OutputOutline,
     Payload,
+    assembled,
     graphs_end,
-    outline_of,
 )
 from stoker.formats.kaldi.egs.sparse import store_row
 from stoker.formats.kaldi.specifiers import decode_name
-
-Matrix = tuple[bytes, int, int, Payload]  # Form, rows, columns and payload.
+from stoker.formats.kaldi.tables.objects import (
+    DENSE,
+    Matrix,
+    parse_numbers,
+    read_bracketed,
+    read_ints,
+    read_matrix,
+    read_vector,
+)
 
 _AFTER_INDEXES = re.compile(rb"[\[rS]")  # The first such byte is in "[", "rows=" or "<Supervision>".
 _NO_STEP = re.compile(rb"[\x7d-\x83]")  # Bytes that are no step in t.
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
-
-
-def _numbers(code: str, words: list[bytes], what: str) -> "array[int] | array[float]":
-    try:
-        return array("f", map(float, words)) if code == "f" else array("i", map(int, words))
-    except (ValueError, OverflowError) as error:
-        raise FormatError(f"{what} holds something other than its numbers: {error}") from None
-
-
-def _bracketed(cursor: Cursor, what: str) -> bytes:
-    if cursor.skip_space() != b"[":
-        raise FormatError(f"expected '[' to open {what}, but found {shown(cursor.peek(24))}")
-    cursor.at += 1
-    inside = cursor.until(b"]", what)
-    cursor.at += 1
-    return inside
+# So many bytes of an eg are never payload, and mostly reach the row count of its first input.
+_PREFIX_BYTES = {"plain": 51, "chain": 60}
+_MOST_PREFIXES, _MOST_PER_PREFIX = 4096, 64
 
 
 @lru_cache(256)
@@ -63,7 +55,7 @@ def _text_indexes(text: bytes, rows: int) -> Indexes:
     if len(words) != 4 * rows or words[::4].count(b"<I1>") != rows:
         raise FormatError(f"expected {rows} indexes of the form '<I1> n t x'")
     del words[::4]
-    numbers = [int(number) for number in _numbers("i", words, "the list of indexes")]
+    numbers = [int(number) for number in parse_numbers("i", words, "the list of indexes")]
     return encode_indexes(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True))
 
 
@@ -84,31 +76,6 @@ def _indexes(cursor: Cursor) -> Indexes:
     return _shortest(indexes) if _NO_STEP.search(indexes.data) else indexes
 
 
-def _floats(cursor: Cursor, count: int, double: bool, what: str) -> bytes:
-    data = cursor.take(count * (8 if double else 4), what)
-    return array("f", iter(array("d", data))).tobytes() if double else data
-
-
-def read_vector(cursor: Cursor) -> bytes:
-    """Return the values of a vector as float32 bytes."""
-    if cursor.text:
-        return _numbers("f", _bracketed(cursor, "a vector").split(), "a vector").tobytes()
-    if (token := cursor.word()) not in (b"FV", b"DV"):
-        raise FormatError(f"expected a vector, but found {shown(token)}")
-    return _floats(cursor, cursor.integer("the size of a vector"), token == b"DV", "a vector")
-
-
-def read_ints(cursor: Cursor, item_bytes: int = 4) -> bytes:
-    """Return a list of integers, of the kind found inside objects, as bytes."""
-    what = "a list of integers"
-    if cursor.text:
-        return _numbers("i", _bracketed(cursor, what).split(), what).tobytes()
-    size, count = struct.unpack("<Bi", cursor.take(5, what))
-    if size != item_bytes:
-        raise FormatError(f"expected integers of {item_bytes} bytes, but found the size {size}")
-    return cursor.take(count * size, what)
-
-
 def _assigned(cursor: Cursor, name: bytes) -> int:
     found = cursor.word()
     if not re.fullmatch(name + rb"=\d{1,9}", found):
@@ -119,10 +86,12 @@ def _assigned(cursor: Cursor, name: bytes) -> int:
 def _sparse_row(cursor: Cursor) -> tuple[int, bytes]:
     what = "a sparse row"
     if cursor.text:
-        columns, words = _assigned(cursor, b"dim"), _bracketed(cursor, what).split()
+        columns, words = _assigned(cursor, b"dim"), read_bracketed(cursor, what).split()
         if len(words) % 2:
             raise FormatError("a sparse row has a column without a value")
-        entries = list(zip(_numbers("i", words[::2], what), _numbers("f", words[1::2], what), strict=True))
+        entries = list(
+            zip(parse_numbers("i", words[::2], what), parse_numbers("f", words[1::2], what), strict=True)
+        )
     else:
         cursor.expect("SV")
         columns, count = cursor.integer("the size of a sparse row"), cursor.integer("a number of values")
@@ -130,40 +99,18 @@ def _sparse_row(cursor: Cursor) -> tuple[int, bytes]:
     return columns, store_row(columns, entries)
 
 
-def _sparse(cursor: Cursor, count: int) -> Matrix:
+def read_general_matrix(cursor: Cursor) -> Matrix:
+    """Return a matrix that may also be sparse."""
+    if cursor.text and cursor.skip_space() == b"r":
+        count = _assigned(cursor, b"rows")
+    elif not cursor.text and cursor.peek(3) == b"SM ":
+        count = _named_integer(cursor, "SM", 0)
+    else:
+        return read_matrix(cursor)
     rows = [_sparse_row(cursor) for _ in range(count)]
     if len(widths := {columns for columns, _ in rows}) > 1:
         raise FormatError(f"the rows of a sparse matrix differ in size: {sorted(widths)}")
-    return (SPARSE, count, widths.pop(), b"".join(row for _, row in rows)) if rows else (DENSE, 0, 0, b"")
-
-
-def read_matrix(cursor: Cursor) -> Matrix:
-    """Return a dense, compressed or sparse matrix. Doubles and text become float32."""
-    if cursor.text:
-        if cursor.skip_space() == b"r":
-            return _sparse(cursor, _assigned(cursor, b"rows"))
-        from stoker.formats.kaldi.egs.text import parse_matrix
-
-        return DENSE, *parse_matrix(_bracketed(cursor, "a matrix"))
-    form = cursor.word("a matrix")
-    if form == SPARSE:
-        return _sparse(cursor, cursor.integer("a number of rows"))
-    if form in (DENSE, b"DM"):
-        rows, columns = cursor.integer("a number of rows"), cursor.integer("a number of columns")
-        what = f"a {rows} x {columns} matrix"
-        return DENSE, rows, columns, _floats(cursor, rows * columns, form == b"DM", what)
-    if form not in compression.KINDS:
-        raise FormatError(f"expected a matrix, but found {shown(form)}")
-    header = cursor.take(compression.HEADER.size, "the header of a compressed matrix")
-    rows, columns = compression.HEADER.unpack(header)[2:]
-    if rows == columns == 0:  # Kaldi pads an empty one with four bytes.
-        cursor.at += 4 * (cursor.peek(4) == bytes(4))
-        return DENSE, 0, 0, b""
-    what = f"a {rows} x {columns} compressed matrix"
-    if min(rows, columns) < 1:
-        raise FormatError(f"there is no such thing as {what}; the file is damaged")
-    size = compression.stored_size(compression.KINDS[form], rows, columns)
-    return form, rows, columns, header + cursor.take(size - len(header), what)
+    return Matrix(SPARSE if rows else DENSE, count, max(widths, default=0), b"".join(row for _, row in rows))
 
 
 def read_text_graph(cursor: Cursor, *, acceptor: bool = True) -> bytes:
@@ -194,15 +141,14 @@ def _graph(cursor: Cursor) -> Payload:
     return data
 
 
-def _io(cursor: Cursor, payloads: list[Payload]) -> IoOutline:
+def _io(cursor: Cursor) -> tuple[IoOutline, Payload]:
     cursor.expect("<NnetIo>")
     name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
-    form, rows, columns, payload = read_matrix(cursor)
+    form, rows, columns, payload = read_general_matrix(cursor)
     if rows != indexes.rows:
         raise FormatError(f"{name!r} has {indexes.rows} indexes for {rows} rows")
     cursor.expect("</NnetIo>")
-    payloads.append(payload)
-    return IoOutline(name, indexes, form, columns)
+    return IoOutline(name, indexes, form, columns), payload
 
 
 def _named_integer(cursor: Cursor, token: str, least: int = 1) -> int:
@@ -257,18 +203,17 @@ def read_supervision(cursor: Cursor) -> ParsedSupervision:
     return ParsedSupervision(weight, sequences, frames, label_dim, end_to_end, graphs, alignment)
 
 
-def _output(cursor: Cursor, payloads: list[Payload]) -> OutputOutline:
+def _output(cursor: Cursor) -> tuple[OutputOutline, list[Payload]]:
     cursor.expect("<NnetChainSup>")
     name, indexes = decode_name(cursor.word("a name")), _indexes(cursor)
     supervision, derivs = read_supervision(cursor), _deriv_weights(cursor)
     cursor.expect("</NnetChainSup>")
-    payloads += supervision.weight, supervision.graphs, supervision.alignment, derivs
     output = OutputOutline(
         name, indexes, *supervision[1:5], len(supervision.alignment) // 4, len(derivs) // 4
     )
     if problem := output_problem(output):
         raise FormatError(problem)
-    return output
+    return output, [supervision.weight, supervision.graphs, supervision.alignment, derivs]
 
 
 def output_problem(output: OutputOutline) -> str | None:
@@ -290,21 +235,16 @@ def parse_eg(cursor: Cursor, kind: Kind | None) -> Eg:
         raise FormatError(f"expected an eg, but found {shown(token)}; is this a table of something else?")
     if kind not in (None, found):
         raise FormatError(f"expected a {kind} eg, but found a {found} one; keep the two kinds apart")
-    payloads: list[Payload] = []
     count = _named_integer(cursor, "<NumInputs>" if found == "chain" else "<NumIo>")
-    ios = tuple(_io(cursor, payloads) for _ in range(count))
+    ios = [_io(cursor) for _ in range(count)]
     count = _named_integer(cursor, "<NumOutputs>") if found == "chain" else 0
-    outputs = tuple(_output(cursor, payloads) for _ in range(count))
+    outputs = [_output(cursor) for _ in range(count)]
     cursor.expect(OPENING[found].replace("<", "</"))
-    return outline_of(ios, outputs), payloads
+    return assembled(ios, outputs)
 
 
 class EgParser:
     """Reads egs of one kind. An eg whose outline has been met before is matched whole, without parsing."""
-
-    # So many bytes of an eg are never payload, and mostly reach the row count of its first input.
-    _PREFIX_BYTES = (("plain", 51), ("chain", 60))
-    _MOST_PREFIXES, _MOST_PER_PREFIX = 4096, 64
 
     def __init__(self, kind: Kind | None = None) -> None:
         self.kind = kind
@@ -338,9 +278,9 @@ class EgParser:
         self._expected_bytes = max(self._expected_bytes * 63 // 64, size * 9 // 8)
 
     def _remember(self, outline: Outline) -> None:
-        self._prefix_bytes = dict(self._PREFIX_BYTES)[outline.kind]
-        if len(self._known) > self._MOST_PREFIXES:
+        self._prefix_bytes = _PREFIX_BYTES[outline.kind]
+        if len(self._known) > _MOST_PREFIXES:
             self._known.clear()
         prefix = bytes(outline.binary[0][: self._prefix_bytes])
         others = [other for other in self._known.get(prefix, ()) if other is not outline]
-        self._known[prefix] = [outline, *others[: self._MOST_PER_PREFIX]]
+        self._known[prefix] = [outline, *others[:_MOST_PER_PREFIX]]

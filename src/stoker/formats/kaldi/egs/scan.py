@@ -7,6 +7,7 @@ from a pipe, is converted to that form and spooled. So there is one way to read 
 import logging
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -21,12 +22,12 @@ from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.cursor import Cursor, placed
 from stoker.formats.kaldi.egs.folders import EgsTables
-from stoker.formats.kaldi.egs.outline import Eg, Outline
+from stoker.formats.kaldi.egs.outline import Eg
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.relabel import language_of
-from stoker.formats.kaldi.egs.shapes import Shapes
+from stoker.formats.kaldi.egs.shapes import EgShapes
 from stoker.formats.kaldi.egs.unmerging import unmerged
-from stoker.formats.kaldi.inputs import cursor_in, is_sequential, spooled, stamped
+from stoker.formats.kaldi.inputs import cursor_in, is_sequential
 from stoker.formats.kaldi.reading import (
     TableReader,
     is_damage,
@@ -35,11 +36,12 @@ from stoker.formats.kaldi.reading import (
     read_token,
     walk_archive,
 )
-from stoker.formats.kaldi.script import ScriptBlock, read_scripts
+from stoker.formats.kaldi.script import ScriptBlock, commands_among
 from stoker.formats.kaldi.specifiers import ReadSpecifier, decode_name, encode_name
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import Advance, map_scans
+from stoker.io.spool import spool
 
 T = TypeVar("T")
 log = logging.getLogger("stoker")
@@ -54,17 +56,20 @@ def _binary(eg: Eg) -> bytes:
     return b"".join(eg[0].fill(eg[1]))
 
 
-class Scan:
+class EgScan:
     """The egs met so far. `add` notes one, and returns its bytes if they are to be spooled."""
 
-    def __init__(self, shapes: Shapes, parser: EgParser, *, in_place: bool = True) -> None:
-        self.shapes, self.parser, self._in_place = shapes, parser, in_place
+    def __init__(self, *, in_place: bool = True) -> None:
+        self.shapes, self.parser, self._in_place = EgShapes(), EgParser(), in_place
+        self._parsed = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the egs, but not their shapes."""
         self.keys, self.key_sizes = bytearray(), array("q")
         self.places = array("q")  # Four for each eg: its shape, file, byte, and byte in the spool or -1.
         self.sizes = array("q")  # Of each payload.
-        self.faults: dict[int, FormatError] = {}
         self.left_out = self.spooled_bytes = 0
-        self._parsed = parser.parsed
 
     def __len__(self) -> int:
         return len(self.key_sizes)
@@ -96,10 +101,10 @@ class Scan:
         self.spooled_bytes += len(converted)
         return converted
 
-    def adopt(self, other: "Scan", outlines: list[Outline]) -> bool:
-        """Add the egs of another scan, whose shapes are those of `outlines`, and tell whether they fit in."""
+    def adopt(self, other: "EgScan") -> bool:
+        """Add the egs of another scan, and tell whether they fit in."""
         try:
-            numbers = np.array([*map(self.shapes.number, outlines)], np.int64)
+            numbers = np.array([*map(self.shapes.add, other.shapes.shapes)], np.int64)
         except FormatError:
             return False
         places = np.array(other.places).reshape(-1, 4)
@@ -116,7 +121,7 @@ class Scan:
         shape, file, byte, spooled = np.array(self.places).reshape(-1, 4).T.copy()
         sizes = np.array(self.sizes, np.int32).reshape(len(self), -1 if len(self) else 0)
         arrays = {"shape": shape, "file": file, "byte": byte, "spooled": spooled, "sizes": sizes}
-        facts: dict[str, Any] = {"shapes": self.shapes.facts(), "left_out": self.left_out}
+        facts: dict[str, Any] = {"shapes": list(self.shapes.shapes), "left_out": self.left_out}
         if b"lang=" in self.keys:  # Kaldi's merge names the output after it.
             named = zip(map(language_of, map(encode_name, ids)), shape.tolist(), strict=True)
             names = [f"output-{decode_name(own)}" if own else facts["shapes"][i].output for own, i in named]
@@ -128,36 +133,46 @@ class Scan:
         if self.left_out <= 10:
             log.warning("%s (going on, as the flag 'p' asks)", error)
 
+    def walk(self, files: Files, file: int, *, permissive: bool, number: int) -> Iterator[bytes]:
+        """Add the egs of an archive as those of file `number`, and yield for each what `add` returns."""
+        for key, eg, cursor in self._records(files, file, permissive):
+            yield self.add(key, eg, cursor, number)
 
-def walk(
-    files: Files, file: int, parser: EgParser, forgive: Callable[[StokerError], None] | None
-) -> Iterator[tuple[bytes, Eg, Cursor]]:
-    """Yield the egs of an archive. With `forgive`, damage is passed to it and ends the archive."""
-    try:
-        with cursor_in(files, file) as cursor:
-            for key, eg in walk_archive(cursor, parser):
-                yield key, eg, cursor
-    except StokerError as error:
-        if forgive is None or not is_damage(error, files.paths[file]):
-            raise
-        forgive(error)
+    def _records(self, files: Files, file: int, permissive: bool) -> Iterator[tuple[bytes, Eg, Cursor]]:
+        try:
+            with cursor_in(files, file) as cursor:
+                for key, eg in walk_archive(cursor, self.parser):
+                    yield key, eg, cursor
+        except StokerError as error:
+            if not (permissive and is_damage(error, files.paths[file])):
+                raise
+            self.forgive(error)
 
 
-def _scan_apart(inputs: Files, file: int, advance: Advance) -> tuple[Scan, list[Outline]] | None:
-    """Return the scan of one archive and an outline of each shape, if its egs are sound and can stay in place."""
-    if is_sequential(inputs.paths[file]):
-        return None
-    scan, outlines = Scan(Shapes(), EgParser()), dict[int, Outline]()
-    try:
-        for key, eg, cursor in walk(inputs, file, scan.parser, None):
-            if scan.add(key, eg, cursor, file):
-                return None
-            outlines[scan.places[-4]] = eg[0]
-    except StokerError:
-        return None
-    advance(1)
-    scan.shapes, scan.parser = Shapes(), EgParser()  # What these remember is not worth sending.
-    return scan, list(outlines.values())
+def _with_spool(files: Files, blocks: Iterable[bytes]) -> Files:
+    """Return the files and, if the blocks hold any bytes, one more with those. It is stamped as the last."""
+    if not len(data := spool(filter(None, blocks))):
+        return files
+    return replace(
+        files,
+        paths=Strings.concat([files.paths, files.paths[-1:]]),
+        stamps=np.concatenate([files.stamps, files.stamps[-1:]]),
+        sizes=np.append(files.sizes, len(data)),
+        spool=data,
+        spooled_at=np.append(files.spooled_at, 0),
+    )
+
+
+def _scan_apart(inputs: Files, file: int, advance: Advance) -> EgScan | None:
+    """Return the scan of one archive, if its egs are sound and can stay in place."""
+    scan = EgScan()
+    with suppress(StokerError):
+        if not (
+            is_sequential(inputs.paths[file]) or any(scan.walk(inputs, file, permissive=False, number=file))
+        ):
+            advance(1)
+            return scan
+    return None
 
 
 def _none_apart(_: object, archives: Sequence[int]) -> list[None]:
@@ -165,26 +180,25 @@ def _none_apart(_: object, archives: Sequence[int]) -> list[None]:
 
 
 def index_archives(inputs: Files, permissive: bool) -> Index:
-    """Index the egs of all inputs but the last, which is a spare for the spool."""
-    scan = Scan(Shapes(), EgParser())
+    scan = EgScan()
 
     def converted() -> Iterator[bytes]:
-        with progress("Indexing egs", len(inputs) - 1) as advance:
-            archives = range(len(inputs) - 1)
-            scans = map_scans(partial(_scan_apart, inputs), archives, inputs, advance, here=_none_apart)
+        with progress("Indexing egs", len(inputs)) as advance:
+            scans = map_scans(
+                partial(_scan_apart, inputs), range(len(inputs)), inputs, advance, here=_none_apart
+            )
             for file, apart in enumerate(scans):
-                if apart and scan.adopt(*apart):
-                    continue
-                for key, eg, cursor in walk(inputs, file, scan.parser, scan.forgive if permissive else None):
-                    if data := scan.add(key, eg, cursor, file):
-                        yield data
-                advance(1)
+                if not (apart and scan.adopt(apart)):
+                    yield from scan.walk(inputs, file, permissive=permissive, number=file)
+                    advance(1)
 
-    return scan.index(inputs.spooling({len(inputs) - 1: converted()}))
+    return scan.index(_with_spool(inputs, converted()))
 
 
-def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[int]") -> Iterator[bytes]:
-    """Read the entries in their order on disk. Note in `found` the entry of each eg, and faults in `scan`."""
+def _scan_entries(
+    scan: EgScan, lines: ScriptBlock, files: Files, found: "array[int]", faults: dict[int, FormatError]
+) -> Iterator[bytes]:
+    """Read the entries in their order on disk. Note in `found` the entry of each eg, and the others in `faults`."""
     order = np.lexsort((lines.offsets, lines.file))
     places = zip(order.tolist(), lines.file[order].tolist(), lines.offsets[order].tolist(), strict=True)
     cursor: Cursor | None = None
@@ -204,19 +218,18 @@ def _scan_entries(scan: Scan, lines: ScriptBlock, files: Files, found: "array[in
             except StokerError as error:
                 if not is_damage(error, files.paths[file]):
                     raise
-                scan.faults[entry] = error if isinstance(error, FormatError) else FormatError(str(error))
+                faults[entry] = error if isinstance(error, FormatError) else FormatError(str(error))
                 continue
             yield scan.add(key, eg, cursor, file)
             found.extend([entry] * (len(scan) - len(found)))
             advance(1)
 
 
-def index_scripts(tables: EgsTables, allow_commands: bool) -> Index:
+def index_scripts(paths: Strings, blocks: list[ScriptBlock], tables: EgsTables) -> Index:
     """Index the egs that scps list, with the names and weights that the tables beside those give them."""
-    paths, blocks = read_scripts(spooled(stamped(tables.names)), allow_commands)
     if paths.position("-") >= 0 or any(block.ranges is not None for block in blocks):
         raise FormatError("an eg cannot be read from '-', nor have a range", file=tables.names[0])
-    none, scan, found = np.zeros(0, np.int64), Scan(Shapes(), EgParser()), array("q")
+    none, scan, found, errors = np.zeros(0, np.int64), EgScan(), array("q"), dict[int, FormatError]()
     lines = ScriptBlock(
         0,
         Strings.concat([block.ids for block in blocks]),
@@ -224,13 +237,11 @@ def index_scripts(tables: EgsTables, allow_commands: bool) -> Index:
         np.concatenate([none, *(block.offsets for block in blocks)]),
         None,
     )
-    files = Files.open([*paths, *paths[-1:]] or tables.names[:1])
-    files = files.spooling({len(files) - 1: filter(None, _scan_entries(scan, lines, files, found))})
-    faults = Faults(lines.ids, lenient=tables.permissive).merge(scan.faults).checked()
-    if tables.permissive:
-        for error in scan.faults.values():
-            scan.forgive(error)
-        faults = {}
+    files = Files.open(paths).spooling(dict.fromkeys(commands_among(paths), ()))  # As in `stamped`.
+    files = _with_spool(files, _scan_entries(scan, lines, files, found, errors))
+    faults = {} if tables.permissive else Faults(lines.ids).merge(errors).checked()
+    for error in errors.values() if tables.permissive else ():
+        scan.forgive(error)
     index, faulty = scan.index(files), np.array(list(faults), np.int64)
     entries = np.append(np.array(found, np.int64), faulty)
     order = np.argsort(entries, kind="stable")

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs.indexes import decode_indexes, frame_step
-from stoker.formats.kaldi.egs.outline import DENSE, Outline
+from stoker.formats.kaldi.egs.outline import Outline
+from stoker.formats.kaldi.tables.objects import DENSE
 
 IN_FLOATS, IN_SPARSE_ROWS, IN_GRAPHS = 0, -1, -2  # The other forms are the kinds of compression.
 
@@ -23,18 +24,19 @@ class StreamShape(NamedTuple):
     step: int  # In t, or 0 for a single frame.
 
 
-class Shape(NamedTuple):
+class EgShape(NamedTuple):
     """`fixed_ends[p]` counts the bytes before payload `p` that are not payloads."""
 
-    parts: dict[str, StreamShape]
+    streams: dict[str, StreamShape]
     fixed_ends: list[int]
     group: int
-    output: str  # The stored name of the stream `output`.
+    output: str  # What the eg itself calls the stream `output`.
 
 
-def _shape_of(outline: Outline) -> Shape:
-    stored = outline.parts
-    outputs = [part.name for part in stored if part.name == "output" or part.name.startswith("output-")]
+def _shape_of(outline: Outline) -> EgShape:
+    outputs = [
+        part.name for part in outline.parts if part.name == "output" or part.name.startswith("output-")
+    ]
     language = outputs[0] if len(outputs) == 1 else "output"
     forms = [
         compression.KINDS.get(io.form, IN_FLOATS if io.form == DENSE else IN_SPARSE_ROWS)
@@ -44,53 +46,54 @@ def _shape_of(outline: Outline) -> Shape:
     places += [
         (outline.first_payload(i), IN_GRAPHS, output.label_dim) for i, output in enumerate(outline.outputs)
     ]
-    parts = {}
-    for each, (payload, form, columns) in zip(stored, places, strict=True):
+    streams = {}
+    for each, (payload, form, columns) in zip(outline.parts, places, strict=True):
         name, indexes = each.name, each.indexes
         first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
         part = StreamShape(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
-        parts["output" if name == language else name] = part
-    if len(parts) < len(stored) or any(output.num_sequences > 1 for output in outline.outputs):
+        streams["output" if name == language else name] = part
+    if len(streams) < len(outline.parts) or any(output.num_sequences > 1 for output in outline.outputs):
         raise FormatError("this eg has two parts of one name, or several sequences under one n")
     digest = hashlib.blake2b(repr(outline.shape).encode(), digest_size=7).digest()
-    return Shape(parts, list(accumulate(map(len, outline.binary[:-1:2]))), int.from_bytes(digest), language)
+    return EgShape(
+        streams, list(accumulate(map(len, outline.binary[:-1:2]))), int.from_bytes(digest), language
+    )
 
 
-def _streams(shape: Shape) -> dict[str, str]:
+def _streams(shape: EgShape) -> dict[str, str]:
     kinds = {IN_SPARSE_ROWS: "sparse", IN_GRAPHS: "supervision"}
-    return {name: kinds.get(part.form, f"{part.columns} columns") for name, part in shape.parts.items()}
+    return {name: kinds.get(part.form, f"{part.columns} columns") for name, part in shape.streams.items()}
 
 
-class Shapes:
+class EgShapes:
     """Numbers the outlines of one source, all of which must have the same streams."""
 
     def __init__(self) -> None:
+        self.shapes: list[EgShape] = []
         self._numbers: dict[Outline, int] = {}
-        self._shapes: list[Shape] = []
         self._by_value: dict[str, int] = {}
+
+    def add(self, shape: EgShape) -> int:
+        if self.shapes and _streams(shape) != _streams(self.shapes[0]):
+            raise FormatError(
+                f"this eg has the streams {_streams(shape)}, but an earlier one has "
+                f"{_streams(self.shapes[0])}. Read them as separate sources"
+            )
+        number = self._by_value.setdefault(repr(shape), len(self.shapes))
+        if number == len(self.shapes):
+            self.shapes.append(shape)
+        return number
 
     def number(self, outline: Outline) -> int:
         if (number := self._numbers.get(outline)) is None:
-            shape = _shape_of(outline)
-            if self._shapes and _streams(shape) != _streams(self._shapes[0]):
-                raise FormatError(
-                    f"this eg has the streams {_streams(shape)}, but an earlier one has "
-                    f"{_streams(self._shapes[0])}. Read them as separate sources"
-                )
-            number = self._by_value.setdefault(repr(shape), len(self._shapes))
-            if number == len(self._shapes):
-                self._shapes.append(shape)
             if len(self._numbers) > 4096:
                 self._numbers.clear()
-            self._numbers[outline] = number
+            number = self._numbers[outline] = self.add(_shape_of(outline))
         return number
 
-    def facts(self) -> list[Any]:
-        return list(self._shapes)
 
-
-def shapes_from(facts: list[Any]) -> list[Shape]:
-    """Return what `Shapes.facts` gave, after its way through JSON."""
+def shapes_from(facts: list[Any]) -> list[EgShape]:
+    """Return shapes after their way through JSON."""
     return [
-        Shape({name: StreamShape(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts
+        EgShape({name: StreamShape(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts
     ]

@@ -7,20 +7,21 @@ from functools import partial
 
 import numpy as np
 
+from stoker.core.arrays import Array
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.egs.columns import MatrixColumn, SupervisionColumn, columns_of
 from stoker.formats.kaldi.egs.folders import EgsTables, find_tables
-from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.relabel import output_shift
-from stoker.formats.kaldi.egs.scan import Scan, index_archives, index_scripts, walk
-from stoker.formats.kaldi.egs.shapes import Shapes, shapes_from
-from stoker.formats.kaldi.inputs import is_command, is_sequential, is_single_use, stamped
+from stoker.formats.kaldi.egs.scan import EgScan, index_archives, index_scripts
+from stoker.formats.kaldi.egs.shapes import shapes_from
+from stoker.formats.kaldi.inputs import TableFiles, record_starts, spooled, stamped
+from stoker.formats.kaldi.script import ScriptBlock, read_scripts
 from stoker.io.files import Files, PathLike
-from stoker.io.index import Index, cached_index
-from stoker.source.base import Derived, Indexed, Source
-from stoker.source.sequential import TABLE_BYTES, SequentialSource
+from stoker.io.index import Index, Portable
+from stoker.source.base import Derived, Source
+from stoker.source.sequential import TABLE_BYTES
 from stoker.source.table import Table
 from stoker.source.traits import Traits, Varies
 
@@ -48,70 +49,86 @@ def read_egs(
     if shifts == ():
         raise ValueError("frame_shifts needs at least one shift")
     tables = find_tables(egs, subset)
-    names = [*tables.names, *tables.outputs, *tables.weights]
-    opened = _Egs(tables, stamped([*names, names[0]]), allow_commands)  # The last is a spare, for the spool.
-    source: Source
-    if tables.form == "ark" and any(map(is_sequential, names)):
-        once, commands = any(map(is_single_use, names)), any(map(is_command, names))
-        source = SequentialSource(
-            names[0], opened.blocks, opened.whole, once=once, reads=opened.inputs, commands=commands
-        )
-    else:
-        index = opened.index()
-        commands = any(map(is_command, [*names, *(index.files.paths if allow_commands else ())]))
-        source = Indexed(_table(index), reads=(opened.inputs, index.files), commands=commands)
+    inputs = stamped([*tables.names, *tables.outputs, *tables.weights])
+    files = _EgFiles(
+        tables.form, inputs, permissive=tables.permissive, allow_commands=allow_commands, tables=tables
+    )
+    source = files.source(tables.names[0])
     traits = Traits(Varies.VALUES if len({*(shifts or ())}) > 1 else Varies.NOTHING)
     return Derived(partial(_shifted, shifts), source, traits) if shifts else source
 
 
-@dataclass(frozen=True, eq=False)
-class _Egs:
+def _extents(index: Index) -> tuple[Array, Array]:
+    fixed = np.array([shape.fixed_ends[-1] for shape in shapes_from(index.facts["shapes"])], np.int64)
+    file, sizes = index.arrays["file"], index.arrays["sizes"].sum(axis=1) + fixed[index.arrays["shape"]]
+    return file, record_starts(file, index.arrays["byte"], sizes)
+
+
+def _check(index: Index) -> None:
+    shapes, each = shapes_from(index.facts["shapes"]), (len(index.ids),)
+    left, payloads = index.require_places("byte"), len(shapes[0].fixed_ends)
+    index.require("shape", np.int64, each, 0, len(shapes) - 1)
+    index.require("spooled", np.int64, each, -1, -1)
+    index.require("sizes", np.int32, (*each, payloads), 0, left[:, None])
+    if "language" in index.arrays:
+        index.require("language", np.int64, each, 0, len(index.facts["languages"]) - 1)
+    if "weight" in index.arrays:
+        index.require("weight", np.float32, each)
+    for shape in shapes:
+        if not all(0 <= stream.rows <= index.files.sizes.max() for stream in shape.streams.values()):
+            raise ValueError("its egs have more rows than their files have bytes")
+    _table(index)  # Its lookups fail on any other damage.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _EgFiles(TableFiles):
+    """Tables of egs. Any tables of their names and weights follow them among the inputs."""
+
+    portable = Portable("egs", 1, _check, _extents)
+
     tables: EgsTables
-    inputs: Files
-    allow_commands: bool
 
-    def whole(self) -> Table:
-        return _table(self.index())
+    def options(self) -> tuple[object, ...]:
+        return len(self.tables.outputs), len(self.tables.weights)
 
-    def index(self) -> Index:
-        if self.tables.form == "ark":
-            build = partial(index_archives, self.inputs, self.tables.permissive)
+    def listed(self) -> tuple[Strings, list[ScriptBlock]]:
+        return read_scripts(spooled(stamped(self.tables.names)), self.allow_commands)
+
+    def build_index(self) -> Index:
+        if self.form == "ark":
+            index = index_archives(self.inputs, self.permissive)
         else:
-            build = partial(index_scripts, self.tables, self.allow_commands)
-        index = cached_index(("egs", self.tables, self.allow_commands), self.inputs, build)
+            index = index_scripts(*self.listed(), self.tables)
         if not len(index.ids):
             raise StokerError(f"{self.tables.names[0]} holds no egs that can be read")
         return index
 
+    def table(self, index: Index) -> Table:
+        return _table(index)
+
+    def _block_indexes(self) -> Iterator[Index]:
+        scan = EgScan(in_place=False)
+        for file, name in enumerate(self.inputs.paths):
+            egs = scan.walk(self.inputs, file, permissive=self.permissive, number=0)
+            while True:
+                block = bytearray()
+                while len(block) < TABLE_BYTES and (eg := next(egs, None)):
+                    block += eg
+                if not block:
+                    break
+                yield scan.index(Files.in_memory(name, np.frombuffer(block, np.uint8)))
+                scan.clear()
+
     def blocks(self) -> Iterator[Table]:
-        shapes, parser, streams = Shapes(), EgParser(), None
-        for file in range(len(self.tables.names)):
-            for index in _indexed_blocks(self.inputs, file, self.tables.permissive, shapes, parser):
-                table = _table(index)
-                if (streams := streams or table.streams) != table.streams:
-                    raise StokerError(
-                        f"{self.tables.names[file]} has wider targets from the eg {table.ids[0]!r} on than "
-                        "its first egs have. Write the egs to a file and read that."
-                    )
-                yield table
-
-
-def _indexed_blocks(
-    inputs: Files, file: int, permissive: bool, shapes: Shapes, parser: EgParser
-) -> Iterator[Index]:
-    """Yield the egs of one archive in blocks, each kept in memory."""
-    scan, kept = Scan(shapes, parser, in_place=False), bytearray()
-
-    def block() -> Index:
-        return scan.index(Files.in_memory(inputs.paths[file], np.frombuffer(kept, np.uint8)))
-
-    for key, eg, cursor in walk(inputs, file, parser, scan.forgive if permissive else None):
-        kept += scan.add(key, eg, cursor, 0)
-        if len(kept) >= TABLE_BYTES:
-            yield block()
-            scan, kept = Scan(shapes, parser, in_place=False), bytearray()
-    if kept:
-        yield block()
+        streams = None
+        for index in self._block_indexes():
+            table = _table(index)
+            if (streams := streams or table.streams) != table.streams:
+                raise StokerError(
+                    f"{index.files.paths[0]} has wider targets from the eg {table.ids[0]!r} on than "
+                    "its first egs have. Write the egs to a file and read that."
+                )
+            yield table
 
 
 def _table(index: Index) -> Table:
@@ -135,14 +152,14 @@ def _table(index: Index) -> Table:
     )
 
 
-def _shifted(shifts: tuple[int, ...], table: Table, draw: EpochSeed) -> Table:
+def _shifted(shifts: tuple[int, ...], table: Table, seed: EpochSeed) -> Table:
     """Return the egs with this epoch's shift. Kaldi moves the inputs' t, which here moves their window."""
     outputs = [column for column in table.columns.values() if isinstance(column, SupervisionColumn)]
     if not outputs:
         raise StokerError("frame_shifts is for chain egs: in plain egs, the targets move with the inputs")
     # How far the inputs move against the outputs, for each shape and shift.
     moves = np.array(
-        [[shift - output_shift(shift, part.step) for shift in shifts] for part in outputs[0].parts]
+        [[shift - output_shift(shift, part.step) for shift in shifts] for part in outputs[0].layouts]
     )
     latest, earliest = moves.max(axis=1), moves.min(axis=1)
     columns = dict(table.columns)
@@ -152,8 +169,8 @@ def _shifted(shifts: tuple[int, ...], table: Table, draw: EpochSeed) -> Table:
         elif name != "ivector":
             if not isinstance(column, MatrixColumn) or any(
                 part.step != 1 or part.rows <= lost
-                for part, lost in zip(column.parts, latest - earliest, strict=True)
+                for part, lost in zip(column.layouts, latest - earliest, strict=True)
             ):
                 raise StokerError(f"frame_shifts needs {name!r} to be dense, with a row for each frame")
-            columns[name] = column.cropped(latest - moves[:, draw.epoch % len(shifts)], latest - earliest)
+            columns[name] = column.cropped(latest - moves[:, seed.epoch % len(shifts)], latest - earliest)
     return replace(table, columns=columns)

@@ -14,27 +14,8 @@ from stoker.formats.kaldi.egs import _graphs, _text, graphs, matrices, sparse
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes
 from stoker.formats.kaldi.egs.outline import SPARSE, Item, Outline, Payload, Slot
 from stoker.formats.kaldi.specifiers import encode_name
-from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.objects import read_objects
 
 _LINE_BYTES = 4 * 11 + FLOAT_BYTES + 1  # Of a graph.
-
-
-def parse_matrix(text: bytes) -> tuple[int, int, Payload]:
-    """Return the rows, columns and float32 bytes of what stands between a matrix's brackets."""
-    data, numbers = (
-        np.frombuffer(bytearray().join((b"[", text, b"]")), np.uint8),
-        np.empty(len(text) // 2 + 1),
-    )
-    bounds = np.array([0, len(data)])
-    [found] = read_objects(data, bounds, bounds[1:], c.MATRIX, numbers).tolist()
-    status, end, rows, columns = (found[field] for field in (c.STATUS, c.END, c.ROWS, c.COLUMNS))
-    if status == c.BAD_ROW:
-        raise FormatError(f"row {rows} of a matrix does not have as many numbers as those before it")
-    if status != c.GOOD:
-        raise FormatError(f"row {rows + 1} of a matrix has {shown(text[end - 1 :].split()[0])} for a number")
-    with np.errstate(over="ignore", invalid="ignore"):
-        return rows, columns, numbers[: rows * columns].astype(np.float32).tobytes()
 
 
 def parse_graph(text: bytes, *, acceptor: bool) -> bytes:

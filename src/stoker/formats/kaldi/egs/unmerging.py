@@ -9,16 +9,15 @@ from stoker.core.errors import FormatError
 from stoker.formats.kaldi.egs import matrices, sparse
 from stoker.formats.kaldi.egs.indexes import Indexes, decode_indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import (
-    DENSE,
-    PER_OUTPUT,
     SPARSE,
     Eg,
     IoOutline,
     OutputOutline,
     Payload,
+    assembled,
     graphs_end,
-    outline_of,
 )
+from stoker.formats.kaldi.tables.objects import DENSE
 
 
 @lru_cache(256)
@@ -32,9 +31,9 @@ def _sequences(indexes: Indexes) -> list[tuple[Indexes, list[int]]]:
 
 def _split_io(io: IoOutline, payload: Payload) -> list[tuple[IoOutline, Payload]]:
     if io.form == SPARSE:
-        stored = sparse.split_rows(payload)
+        every = sparse.split_rows(payload)
         return [
-            (io._replace(indexes=indexes), b"".join([stored[row] for row in rows]))
+            (io._replace(indexes=indexes), b"".join([every[row] for row in rows]))
             for indexes, rows in _sequences(io.indexes)
         ]
     matrix = matrices.dense(io.form, io.indexes.rows, io.columns, payload)
@@ -49,16 +48,16 @@ def _split_output(
 ) -> list[tuple[OutputOutline, list[Payload]]]:
     from stoker.formats.kaldi.egs.graphs import split_joined
 
-    (weight, stored, _, derivs), sequences = payloads, _sequences(output.indexes)
+    (weight, joined, _, derivs), sequences = payloads, _sequences(output.indexes)
     frames = output.frames_per_sequence
     if any(indexes.rows != frames for indexes, _ in sequences):
         raise FormatError(f"the indexes of {output.name!r} do not give each sequence {frames} frames")
     if output.end_to_end:
         graphs, at = [], 0
         for _ in sequences:
-            graphs.append(bytes(stored[at : (at := graphs_end(1, stored, at))]))
+            graphs.append(bytes(joined[at : (at := graphs_end(1, joined, at))]))
     else:
-        graphs = split_joined(stored, len(sequences), frames)
+        graphs = split_joined(joined, len(sequences), frames)
     single = output._replace(num_sequences=1, alignment_size=0, deriv_size=frames if derivs else 0)
     weights = np.frombuffer(derivs, np.float32)
     return [
@@ -71,16 +70,7 @@ def unmerged(eg: Eg) -> list[Eg]:
     """Return an eg for each sequence. Compressed matrices are decoded."""
     outline, payloads = eg
     ios = list(map(_split_io, outline.ios, payloads))
-    outputs = [
-        _split_output(output, payloads[outline.first_payload(i) :][:PER_OUTPUT])
-        for i, output in enumerate(outline.outputs)
-    ]
+    outputs = list(map(_split_output, outline.outputs, outline.output_payloads(payloads)))
     if len({*map(len, ios), *map(len, outputs)}) > 1:
         raise FormatError("the inputs and outputs of this merged eg have different numbers of sequences")
-    return [
-        (
-            outline_of(tuple(io[n][0] for io in ios), tuple(output[n][0] for output in outputs)),
-            [*(io[n][1] for io in ios), *(payload for output in outputs for payload in output[n][1])],
-        )
-        for n in range(len(ios[0]))
-    ]
+    return [assembled([io[n] for io in ios], [output[n] for output in outputs]) for n in range(len(ios[0]))]

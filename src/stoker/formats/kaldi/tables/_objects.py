@@ -12,30 +12,20 @@ from stoker.core._numbers import parse_float
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 from stoker.formats.kaldi.tables import codes as c
+from stoker.formats.kaldi.tables.headers import Found, measure
 from stoker.io._line_kernels import MARK_BYTES, is_mark
 
 Numbers = NDArray[np.float64]
-Found = tuple[int, int, int, int, int, int]
 
 _OPEN, _CLOSE, _NEWLINE, _RETURN = 91, 93, 10, 13
+_measure = inline(measure)
 
 
 @inline
-def _int32(data: Bytes, at: int) -> int:
+def int32_at(data: Bytes, at: int) -> int:
     i = np.uint64(at)
     low = int(data[i]) | int(data[i + np.uint64(1)]) << 8
     return int(np.int32(low | int(data[i + np.uint64(2)]) << 16 | int(data[i + np.uint64(3)]) << 24))
-
-
-@inline
-def _float32(data: Bytes, at: int) -> np.float32:
-    return np.int32(_int32(data, at)).view(np.float32)
-
-
-@inline
-def _count(data: Bytes, at: int) -> int:
-    """Return the integer after a size byte, or a negative number if it is no count."""
-    return _int32(data, at + 1) if data[at] == 4 else -1
 
 
 @inline
@@ -110,62 +100,20 @@ def _posterior(data: Bytes, at: int, end: int, limit: int, numbers: Numbers, row
         if at + (10 if left else 5) > end:
             status = c.MORE if end < limit else c.CUT
             break
-        number = _count(data, at)
+        number = int32_at(data, at + 1) if data[at] == 4 else -1
         if number < 0 or (left and data[at + 5] != 4):
             status = c.BAD_SIZE
         elif rows < 0:
             rows, at = number, at + 5
         elif left:
             if count + 1 < len(numbers):
-                numbers[count], numbers[count + 1] = number, _float32(data, at + 6)
+                numbers[count], numbers[count + 1] = number, np.int32(int32_at(data, at + 6)).view(np.float32)
             left, count, width, at = left - 1, count + 2, max(width, number + 1), at + 10
         else:
             if row < len(row_ends):
                 row_ends[row] = count // 2 + number
             left, row, at = number, row + 1, at + 5
     return status, body, at, c.TAGGED, rows, width
-
-
-@inline
-def _fixed(data: Bytes, at: int, end: int, limit: int, kind: int) -> Found:
-    """Measure a binary object whose header tells its size."""
-    form, header, first = c.TAGGED, 0 if kind == c.INTEGER else 5, int(data[at])
-    if kind == c.FLOAT and first in (4, 8):
-        form, header = c.FLOATS if first == 4 else c.DOUBLES, 1
-    elif kind <= c.VECTOR and at + 4 > end:
-        return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
-    elif kind <= c.VECTOR:
-        token = _int32(data, at)
-        letter = 0x204D00 if kind == c.MATRIX else 0x205600
-        if token & 0xFFFF00 == letter and first in (70, 68):  # "FM ", "DV "
-            form, header = c.FLOATS if first == 70 else c.DOUBLES, 13 if kind == c.MATRIX else 8
-        elif kind == c.MATRIX and token & 0xFFFFFF == 0x204D43:  # "CM "
-            form, header = 1, 19
-        elif kind == c.MATRIX and token in (0x20324D43, 0x20334D43):  # "CM2 ", "CM3 "
-            form, header = int(data[at + 2]) - 48, 20
-        else:
-            return c.BAD_TYPE, at, at, 0, 0, 0
-    elif first != 4 or kind == c.TEXT:
-        return c.BAD_TYPE, at, at, 0, 0, 0
-    body, rows, columns = at + header, 1, 1
-    if body + 4 * (form == 1) > end and (end < limit or body > end):
-        return c.MORE if end < limit else c.CUT, at, at, 0, 0, 0
-    if form <= c.COMPRESSED:
-        body, rows, columns = body - 16, _int32(data, body - 8), _int32(data, body - 4)
-    elif kind == c.MATRIX:
-        rows, columns = _count(data, body - 10), _count(data, body - 5)
-    elif kind <= c.ALIGNMENT:
-        rows = _count(data, body - 5)
-    if min(rows, columns) < 0 or (rows and not columns) or rows * columns > c.MOST_RECORD_BYTES:
-        return c.BAD_SIZE, body, at, form, rows, columns
-    size = (
-        rows * columns * (8 if form == c.DOUBLES else 4 if form == c.FLOATS else 5 if form == c.TAGGED else 1)
-    )
-    if form <= c.COMPRESSED:
-        size += 16 + (8 * columns if form == 1 else size if form == 2 else 0)
-        if form == 1 and size == 16 and body + 20 <= end and _int32(data, body + 16) == 0:
-            size += 4  # Kaldi writes an empty one with four bytes too many.
-    return c.CUT if body + size > limit else c.GOOD, body, body + size, form, rows, columns
 
 
 @inline
@@ -179,7 +127,7 @@ def _object(data: Bytes, at: int, end: int, limit: int, kind: int, numbers: Numb
     if kind == c.POSTERIOR:
         status, _, stop, form, rows, columns = _posterior(data, at + 2, end, limit, numbers, row_ends)
         return status, at, stop, form, rows, columns
-    return _fixed(data, at + 2, end, limit, kind)
+    return _measure(data, at + 2, end, limit, kind)
 
 
 @inline
@@ -269,7 +217,7 @@ def hop(
         status, key, key_end = _key(data, int(np.int64(0)), end, limit)
         if status != c.GOOD or key_end + 4 > end or data[key_end + 1] != 0 or data[key_end + 2] != 66:
             return count
-        status, body, at, form, rows, columns = _fixed(data, key_end + 3, end, limit, kind)
+        status, body, at, form, rows, columns = _measure(data, key_end + 3, end, limit, kind)
         if status != c.GOOD or at < least:
             return count
         _note(found[count], status, key, key_end, body, at, form, rows, columns)

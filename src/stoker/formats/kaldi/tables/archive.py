@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +15,10 @@ from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings, decode
 from stoker.core.urls import is_url
+from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.kinds import detect_kind
-from stoker.formats.kaldi.tables.objects import UNKNOWN_SIZE, describe, is_keyless, walk
+from stoker.formats.kaldi.tables.scanner import describe, is_keyless, walk
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import map_scans
@@ -29,7 +31,10 @@ _SCAN_BYTES = 1 << 20
 _LARGE_RECORD = 1 << 13  # From here on it is quicker to read each header than to read through.
 _HEAD_BYTES = 256
 _HOPS = 2048
+
 Entries = dict[str, Array]
+# For an scp with ranges: where each record starts in its matrix, and the size of that.
+RANGE_ARRAYS = ("first_rows", "first_columns", "whole_rows", "whole_columns")
 
 
 def entries_of(found: Ints, file: Ints | int, base: Ints | int) -> Entries:
@@ -47,27 +52,41 @@ def entries_of(found: Ints, file: Ints | int, base: Ints | int) -> Entries:
 def index_of(
     ids: Strings, files: Files, blocks: Sequence[Entries], kind: int, faults: Mapping[int, FormatError] = {}
 ) -> Index:
-    """Return the index, whose facts spare each later opening a pass over the arrays.
-
-    The blocks are emptied on the way, which halves the peak memory.
-    """
+    """Return the index. The blocks are emptied on the way, which halves the peak memory."""
     blocks = blocks or [entries_of(np.zeros((0, c.FIELDS), np.int64), 0, 0)]
     arrays = {name: np.concatenate([block.pop(name) for block in blocks]) for name in list(blocks[0])}
+    return Index(ids, files, arrays, {**_facts_of(arrays, kind), "damage": []}, dict(faults))
+
+
+def _facts_of(arrays: Entries, kind: int) -> dict[str, Any]:
+    """Return what spares each later opening a pass over the arrays."""
     rows, columns, forms = arrays["rows"], arrays["columns"], arrays["forms"]
     sizes = columns[rows > 0] if kind == c.MATRIX else rows[forms > 0]  # Faults have form 0.
     usual, share = int(sizes.max(initial=0)), 1.0
     if kind <= c.VECTOR and sizes.min(initial=usual) < usual:
         values, firsts, counts = np.unique(sizes, return_index=True, return_counts=True)
         usual, share = int(values[np.lexsort((firsts, -counts))[0]]), int(counts.max()) / len(sizes)
-    facts = {
+    return {
         "kind": kind,
         "forms": (np.flatnonzero(np.bincount(forms)[1:]) + 1).tolist(),
         "most_columns": int(columns.max(initial=1)),
         "usual_size": usual,  # Of a matrix's rows, or of a vector.
         "usual_share": share,
-        "damage": [],
     }
-    return Index(ids, files, arrays, facts, dict(faults))
+
+
+def check_index(index: Index) -> None:
+    """Raise `ValueError` unless a saved index is one that `index_of` may have made."""
+    shape, facts = (len(index.ids),), dict(index.facts)
+    sizes = index.require("sizes", np.int64, shape, 0, index.require_places())
+    index.require("forms", np.uint8, shape, 0, c.PRINTED)
+    index.require("columns", np.uint32, shape, 0, 2**31)
+    for name in ("rows", *(RANGE_ARRAYS if index.arrays.keys() & {*RANGE_ARRAYS} else ())):
+        index.require(name, np.int64, shape, 0, sizes + 1 if name.endswith("rows") else 2**31)
+    del facts["damage"]
+    damage_of(index)
+    if facts["kind"] not in c.KINDS.values() or facts != _facts_of(index.arrays, facts["kind"]):
+        raise ValueError("its facts are not those of its records")
 
 
 def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
@@ -80,8 +99,18 @@ def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
         results = list(map_scans(partial(_index_file, files, kind, permissive), filled, files, advance))
     ids = Strings.concat([ids for runs, _ in results for ids, _ in runs])
     index = index_of(ids, files, [entries for runs, _ in results for _, entries in runs], kind)
-    index.facts["damage"] += [damage for _, damage in results if damage]
+    for file, (_, error) in zip(filled, results, strict=True):
+        if error:
+            index.facts["damage"].append([file, error.problem, error.byte, error.key])
     return index
+
+
+def damage_of(index: Index) -> list[FormatError]:
+    """Return the errors at which archives with the flag `p` have ended."""
+    return [
+        FormatError(problem, file=index.files.paths[file], byte=byte, key=key)
+        for file, problem, byte, key in index.facts["damage"]
+    ]
 
 
 def kind_in_file(files: Files, file: int, offset: int, *, keyed: bool) -> int:
@@ -93,7 +122,7 @@ def kind_in_file(files: Files, file: int, offset: int, *, keyed: bool) -> int:
 
 def _index_file(
     files: Files, kind: int, permissive: bool, file: int, advance: Callable[[int], None]
-) -> tuple[list[tuple[Strings, Entries]], str | None]:
+) -> tuple[list[tuple[Strings, Entries]], FormatError | None]:
     name, total = files.paths[file], int(files.sizes[file])
     runs, base, size = [], 0, _FIRST_BYTES
     while base < total:
@@ -108,7 +137,7 @@ def _index_file(
             error = describe(found[-1], data, total - base, kind, name, base)
             if not permissive:
                 raise error
-            return runs, str(error)
+            return runs, error
         step = int(good[-1, c.END]) if len(good) else 0
         size = _SCAN_BYTES if step else size * 4
         if kind <= c.ALIGNMENT and step > _LARGE_RECORD * len(good):
@@ -143,17 +172,13 @@ def _keys(data: Bytes, found: Ints, keyless_file: str | None) -> Strings:
     return Strings.of([PurePath(keyless_file).stem, *keys[1:]]) if keyless_file and len(keys) else keys
 
 
-def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permissive: bool) -> Iterator[Index]:
-    """Yield the index of each run of whole records in a stream, with their bytes in memory."""
-    pending, base, ended = bytearray(), 0, False
+def stream_archive(name: str, cursor: Cursor, kind: int | None, permissive: bool) -> Iterator[Index]:
+    """Yield the index of each run of whole records at a cursor, with their bytes in memory."""
 
     def read(size: int) -> tuple[Bytes, int]:
-        nonlocal ended
-        while len(pending) < size and not ended:
-            block = next(blocks, None)
-            ended = block is None
-            pending.extend(block or b"")
-        return np.frombuffer(pending[:size], np.uint8), len(pending) if ended else UNKNOWN_SIZE
+        more = cursor.fill(size)
+        data = np.frombuffer(cursor.data, np.uint8)[cursor.at :][:size].copy()
+        return data, c.UNKNOWN_SIZE if more else len(data)
 
     keyed, size = not is_keyless(read(64)[0]), TABLE_BYTES
     kind = detect_kind(read, name, keyed=keyed) if kind is None else kind
@@ -167,17 +192,14 @@ def stream_archive(name: str, blocks: Iterator[bytes], kind: int | None, permiss
         if not len(found):
             return
         if found[-1, c.STATUS] > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):
-            return _damaged(describe(found[-1], data, limit, kind, name, base), permissive)
+            error = describe(found[-1], data, limit, kind, name, cursor.tell())
+            if not permissive:
+                raise error
+            return warn_of_damage(error)
         step = int(good[-1, c.END]) if len(good) else 0
-        del pending[:step]
-        base, size, keyed = base + step, TABLE_BYTES if step else 4 * size, keyed or bool(step)
+        cursor.at += step
+        size, keyed = TABLE_BYTES if step else 4 * size, keyed or bool(step)
 
 
-def _damaged(error: FormatError, permissive: bool) -> None:
-    if not permissive:
-        raise error
-    warn_of_damage(str(error))
-
-
-def warn_of_damage(damage: str) -> None:
+def warn_of_damage(damage: FormatError) -> None:
     log.warning("the rest of a damaged archive is left out, as its 'p' flag asks: %s", damage)

@@ -30,3 +30,4 @@ GOOD, MORE, CUT, BAD_KEY, BAD_TYPE, BAD_SIZE, BAD_NUMBER, BAD_ROW = range(8)
 
 MOST_KEY_BYTES = 4096
 MOST_RECORD_BYTES = 1 << 33
+UNKNOWN_SIZE = 1 << 62  # Of a pipe that has not ended.

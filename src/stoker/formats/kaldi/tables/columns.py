@@ -15,7 +15,7 @@ from stoker.core.stream import Stream
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.objects import read_objects
+from stoker.formats.kaldi.tables.scanner import read_objects
 from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
@@ -50,10 +50,8 @@ class TableColumn(InFiles):
     def parse(self, records: Ints, count: int, rows: Ints) -> tuple[NDArray[np.float64], Ints]:
         """Return the numbers of whole records, of which there are at most `count`, and where their rows end."""
         data, bounds = self.files.read(*self.ranges(records))
-        numbers, row_ends = (
-            memory.empty((count,), np.float64),
-            np.zeros(rows.sum() * (self.kind == c.POSTERIOR) + 1, np.int64),
-        )
+        numbers = memory.empty((count,), np.float64)
+        row_ends = np.zeros(rows.sum() * (self.kind == c.POSTERIOR) + 1, np.int64)
         found = read_objects(data, bounds, bounds[1:], self.kind, numbers, row_ends[1:])
         if (i := first_true((found[:, c.STATUS] != c.GOOD) | (found[:, c.ROWS] != rows))) is not None:
             raise self.error(records[i], "the record is not what it was when indexed. Open the source again.")
@@ -67,7 +65,7 @@ class FloatColumn(TableColumn, DenseColumn):
         files, offsets, sizes = self.ranges(records)
         if "first_rows" in self.arrays:  # A range may be a small part of a long recording.
             plain = np.isin(self.forms[records], (c.FLOATS, c.DOUBLES))
-            row_bytes = sizes // np.maximum(self.arrays["stored_rows"][records], 1)
+            row_bytes = sizes // np.maximum(self.arrays["whole_rows"][records], 1)
             offsets = offsets + plain * row_bytes * self.arrays["first_rows"][records]
             sizes = np.where(plain, row_bytes * self.arrays["rows"][records], sizes)
         return [Need(self.files, files, offsets, sizes)]
@@ -82,12 +80,8 @@ class FloatColumn(TableColumn, DenseColumn):
         if not pieces.counts.all():  # An empty matrix has no columns.
             pieces, at = pieces.take(pieces.counts > 0), at[pieces.counts > 0]
         if "first_rows" in self.arrays:
-            pieces = Pieces(
-                pieces.records,
-                pieces.starts + self.arrays["first_rows"][pieces.records],
-                pieces.counts,
-                pieces.memo,
-            )
+            starts = pieces.starts + self.arrays["first_rows"][pieces.records]
+            pieces = Pieces(pieces.records, starts, pieces.counts, pieces.memo)
         for form, part, places in self.by_form(pieces, at):
             if form <= c.COMPRESSED:
                 self._decompress(form, part, out, places)
@@ -95,7 +89,7 @@ class FloatColumn(TableColumn, DenseColumn):
                 self._copy(form, part, out.shape[1], 0, out, places)
             else:
                 shapes = np.stack(
-                    [self.arrays[key][part.records] for key in ("stored_columns", "first_columns")], 1
+                    [self.arrays[key][part.records] for key in ("whole_columns", "first_columns")], 1
                 )
                 for width, first in np.unique(shapes, axis=0).tolist():
                     alike = (shapes == (width, first)).all(axis=1)
@@ -120,18 +114,15 @@ class FloatColumn(TableColumn, DenseColumn):
         """Copy columns from `first` of matrices that are stored `width` wide."""
         records, counts = pieces.records, pieces.counts
         if form == c.PRINTED:
-            rows = self.arrays.get("stored_rows", self.arrays["rows"])[records]
+            rows = self.arrays.get("whole_rows", self.arrays["rows"])[records]
             frames = self.parse(records, int(rows.sum()) * width, rows)[0].reshape(-1, width)
             if counts.sum() < len(frames) or pieces.starts.any():
                 frames = frames[spread(offsets_of(rows)[:-1] + pieces.starts, counts)]
         else:
             dtype = np.dtype(np.float32 if form == c.FLOATS else np.float64)
             size = width * dtype.itemsize
-            ranges = (
-                self.file[records].astype(np.int64),
-                self.offsets[records] + pieces.starts * size,
-                counts * size,
-            )
+            files, offsets, _ = self.ranges(records)
+            ranges = files, offsets + pieces.starts * size, counts * size
             if dtype == out.dtype and width == out.shape[1]:
                 return self.files.read_into(*ranges, out, at * size)
             frames = self.files.read(*ranges)[0].view(dtype).reshape(-1, width)
@@ -180,17 +171,14 @@ class AlignmentColumn(_Labels, DenseColumn):
             if form == c.PRINTED:
                 rows = self.arrays["rows"][records]
                 numbers, _ = self.parse(records, int(rows.sum()), rows)
-                out[spread(places, part.counts)] = numbers[
-                    spread(offsets_of(rows)[:-1] + part.starts, part.counts)
-                ]
+                firsts = offsets_of(rows)[:-1] + part.starts
+                out[spread(places, part.counts)] = numbers[spread(firsts, part.counts)]
                 continue
             files = self.file[records].astype(np.int64)
             data, _ = self.files.read(files, self.offsets[records] + part.starts * 5, part.counts * 5)
             if (bad := unpack_integers(data, part.counts, out, places)) >= 0:
-                raise self.error(
-                    records[bad],
-                    "this is not an alignment, or it is damaged. Check kind=, or write it again.",
-                )
+                problem = "this is not an alignment, or it is damaged. Check kind=, or write it again."
+                raise self.error(records[bad], problem)
         self.to_classes(pieces.records, out, at, pieces.counts)
 
 
@@ -219,7 +207,6 @@ class LineColumn(TableColumn):
             try:
                 lines.append(text[start:end].decode().strip(" \t"))
             except UnicodeDecodeError:
-                raise self.error(
-                    record, "this line is not UTF-8. Convert the file, with iconv for one."
-                ) from None
+                problem = "this line is not UTF-8. Convert the file, with iconv for one."
+                raise self.error(record, problem) from None
         return lines

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.objects import refusal_of_other, walk
+from stoker.formats.kaldi.tables.scanner import refusal_of_other, walk
 
 _SAMPLE_BYTES = 1 << 14
 _SAMPLE_LINES = 64

@@ -11,13 +11,13 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
-from stoker.core.threads import map_threads
+from stoker.core.threads import default_threads, map_on_threads
 from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.inputs import blocks_from
-from stoker.formats.kaldi.script import ScriptBlock
+from stoker.formats.kaldi.script import ScriptBlock, commands_among
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import Entries, entries_of, index_of, kind_in_file
-from stoker.formats.kaldi.tables.objects import describe, read_objects
+from stoker.formats.kaldi.tables.scanner import describe, read_objects
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import map_scans
@@ -33,8 +33,7 @@ _KEY_BYTES = 64  # Enough to see past a number that stands where the key should.
 
 def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, permissive: bool) -> Index:
     """Return the index of the objects that scps point to. Those that cannot be read are its faults."""
-    commands = np.flatnonzero(paths.data[paths.ends - 1] == ord("|")).tolist()
-    files = Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands})
+    files = Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands_among(paths)})
     kind = _kind_of_first(files, blocks) if kind is None else kind
     ranged = any(block.ranges is not None for block in blocks)
     ids = Strings.concat([block.ids for block in blocks])
@@ -75,18 +74,18 @@ def _measure(
             faults[i] = FormatError(problem, file=files.paths[file], byte=offset)
         else:
             faults[i] = explained[file] = explained.get(file) or files.fault(file, 0, 0)
-    for part, data, bounds, rows in _read_objects(files, lines, left, kind):
+    for group, data, bounds, rows in _read_objects(files, lines, left, kind):
         rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
         good = rows[:, c.STATUS] == c.GOOD
         for j in np.flatnonzero(rows[:, c.STATUS] > c.MORE).tolist():
-            i, own = int(part[j]), data[bounds[j] : bounds[j + 1]]
+            i, own = int(group[j]), data[bounds[j] : bounds[j + 1]]
             name, offset = files.paths[lines.file[i]], int(lines.offsets[i])
             faults[i] = describe(rows[j], own, int(left[i]), kind, name, offset)
-        found[part[good]] = rows[good]
+        found[group[good]] = rows[good]
         advance(int(good.sum()))
-    for i, error in misplaced(files, lines.file, lines.offsets, found, kind).items():
+    for i, error in _misplaced(files, lines.file, lines.offsets, found, kind).items():
         found[i], faults[i] = 0, error
-    entries = entries_of(found, lines.file, lines.offsets)
+    entries = entries_of(found, lines.file, np.where(left > 0, lines.offsets, 0))
     if ranged:
         faults = {**_apply_ranges(entries, lines, files, kind), **faults}
     return entries, faults
@@ -97,27 +96,29 @@ def _read_objects(
 ) -> Iterator[tuple[Ints, Bytes, Ints, Ints]]:
     """Yield groups of entries with their bytes, the bounds in those, and their rows, until none needs more."""
 
-    def read(part: Ints) -> tuple[Ints, Bytes, Ints, Ints]:
-        data, bounds = files.read(lines.file[part], lines.offsets[part], np.minimum(left[part], sizes[part]))
-        rows = read_objects(data, bounds, bounds[:-1] + left[part], kind)
-        rows[(rows[:, c.STATUS] == c.MORE) & (sizes[part] > c.MOST_RECORD_BYTES), c.STATUS] = c.BAD_SIZE
-        return part, data, bounds, rows
+    def read(group: Ints) -> tuple[Ints, Bytes, Ints, Ints]:
+        data, bounds = files.read(
+            lines.file[group], lines.offsets[group], np.minimum(left[group], sizes[group])
+        )
+        rows = read_objects(data, bounds, bounds[:-1] + left[group], kind)
+        rows[(rows[:, c.STATUS] == c.MORE) & (sizes[group] > c.MOST_RECORD_BYTES), c.STATUS] = c.BAD_SIZE
+        return group, data, bounds, rows
 
     pending, sizes = np.flatnonzero(left > 0), np.full(len(left), _HEADER_BYTES)
     while len(pending):
         costs = np.cumsum(np.minimum(left, sizes)[pending] + _BYTES_PER_READ) // _READ_BYTES
         groups, again = np.split(pending, runs(costs)[1:-1]), []
-        for first in range(0, len(groups), _GROUPS_AT_ONCE):
-            for result in map_threads(read, groups[first : first + _GROUPS_AT_ONCE]):
-                again.append(result[0][result[3][:, c.STATUS] == c.MORE])
-                yield result
+        threads = default_threads() if len(groups) > 1 else 0
+        for group, data, bounds, rows in map_on_threads(read, groups, threads, ahead=_GROUPS_AT_ONCE):
+            again.append(group[rows[:, c.STATUS] == c.MORE])
+            yield group, data, bounds, rows
         pending = np.concatenate(again)
         # Text and posteriors must be read to their end, which is most likely where the next entry starts.
         likely = np.append(np.diff(lines.offsets) * (np.diff(lines.file) == 0), 0) + _HEADER_BYTES
         sizes = np.where((sizes < likely) & (likely <= _READ_BYTES), likely, np.maximum(sizes * 4, 1 << 14))
 
 
-def misplaced(files: Files, file: Ints, offsets: Ints, found: Ints, kind: int) -> dict[int, FormatError]:
+def _misplaced(files: Files, file: Ints, offsets: Ints, found: Ints, kind: int) -> dict[int, FormatError]:
     """Return an error for each text record that follows no key, and each binary one that goes on too far."""
     from stoker.formats.kaldi.tables._kernels import follow_keys
 
@@ -139,25 +140,20 @@ def misplaced(files: Files, file: Ints, offsets: Ints, found: Ints, kind: int) -
 
 
 def _apply_ranges(entries: Entries, lines: ScriptBlock, files: Files, kind: int) -> dict[int, FormatError]:
-    """Add the part of each stored matrix that its record is, and return the ranges that do not fit."""
+    """Add the part of each matrix that its record is, and return the ranges that do not fit."""
     rows, columns = entries["rows"], entries["columns"].astype(np.int64)
     ranges = np.full((4, len(rows)), -1) if lines.ranges is None else lines.ranges
     first_row, last_row, first_column, last_column = ranges
     bad = ~range_fits(rows, columns, first_row, last_row, last_column)
     bad |= (kind != c.MATRIX) & (ranges >= 0).any(axis=0)
-    faults = {
-        i: FormatError(
-            f"the range (rows {first_row[i]}:{last_row[i]}, columns {first_column[i]}:{last_column[i]}) does not "
-            f"fit a matrix of {rows[i]} x {columns[i]}. Both ends of a range are included.".replace(
-                "-1:-1", ":"
-            ),
-            file=files.paths[lines.file[i]],
-            byte=lines.offsets[i],
-        )
-        for i in np.flatnonzero(bad).tolist()
-    }
-    entries["first_rows"], entries["first_columns"] = np.maximum(first_row, 0), np.maximum(first_column, 0)
-    entries["stored_rows"], entries["stored_columns"] = rows, columns
+    faults = {}
+    for i in np.flatnonzero(bad).tolist():
+        asked = "rows {}:{}, columns {}:{}".format(*ranges[:, i]).replace("-1:-1", ":")
+        problem = f"the range ({asked}) does not fit a matrix of {rows[i]} x {columns[i]}. "
+        problem += "Both ends of a range are included."
+        faults[i] = FormatError(problem, file=files.paths[lines.file[i]], byte=lines.offsets[i])
+    entries["first_rows"], entries["first_columns"] = ranges[::2].clip(0) * ~bad
+    entries["whole_rows"], entries["whole_columns"] = rows, columns
     entries["rows"] = np.where(last_row < 0, rows, np.minimum(last_row + 1, rows) - first_row) * ~bad
-    entries["columns"] = np.where(last_column < 0, columns, last_column + 1 - first_column) * ~bad
+    entries["columns"][:] = np.where(last_column < 0, columns, last_column + 1 - first_column) * ~bad
     return faults

@@ -1,116 +1,82 @@
-"""Calling the object scanner, and wording what is wrong with a record."""
+"""Reading one matrix or vector at a cursor, as commands do. Only a matrix in text loads NumPy."""
 
-import re
+import struct
+from array import array
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.core.strings import decode
-from stoker.formats.kaldi.cursor import GZIP_MAGIC
+from stoker.formats.kaldi import compression
+from stoker.formats.kaldi.cursor import CUT_SHORT, Cursor, shown
 from stoker.formats.kaldi.tables import codes as c
-from stoker.io.lines import mark_size
+from stoker.formats.kaldi.tables.headers import HEADER_BYTES, measure
 
-_NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
-_NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
-UNKNOWN_SIZE = 1 << 62
-
-_FST = rb"\xd6\xfd\xb2\x7e"
-_OTHER_TYPES = {
-    _FST + rb".{,32}lattice|\r?\n(\d+\t[^\n]*\n)*?\d+\t[^\n]*\d,[-\d]": (
-        "lattices, which stoker does not read. Make posteriors or alignments of them with Kaldi's "
-        "lattice-to-post or lattice-best-path."
-    ),
-    _FST + rb"|\r?\n0(\t\d+){3}": (
-        "FSTs, such as training graphs. Make egs of them with nnet3-chain-e2e-get-egs, and read those."
-    ),
-    rb"(\0B|\s*)<Supervision>": (
-        "chain supervisions. Make egs of them with 'stoker egs get', and read those with read_egs."
-    ),
-}
+DENSE = b"FM"
 
 
-class HoldsEgsError(FormatError):
-    """The table is no plain one."""
+class Matrix(NamedTuple):
+    """A matrix as Kaldi stores it: its token, and in `payload` its float32 values or its compressed form."""
+
+    form: bytes
+    rows: int
+    columns: int
+    payload: bytes | memoryview
 
 
-def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -> Ints:
-    """Return a row for each of the first records of an archive that goes on to byte `limit`.
-
-    The last row may have a bad status. Unless `keyed`, the first object has no key.
-    """
-    from stoker.formats.kaldi.tables._objects import scan_archive
-
-    found = np.empty((most, c.FIELDS), np.int64)
-    return found[: scan_archive(data, limit, kind, bool(keyed), found)]
+def parse_numbers(code: str, words: list[bytes], what: str) -> "array[int] | array[float]":
+    """Return words as float32 if `code` is "f", and else as int32."""
+    try:
+        return array("f", map(float, words)) if code == "f" else array("i", map(int, words))
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"{what} holds something other than its numbers: {error}") from None
 
 
-def read_objects(
-    data: Bytes,
-    bounds: Ints,
-    limits: Ints,
-    kind: int,
-    numbers: NDArray[np.float64] = _NO_NUMBERS,
-    row_ends: Ints = _NO_ROWS,
-) -> Ints:
-    """Return a row for the object at the start of each range of `data`, and keep their numbers if there is room."""
-    from stoker.formats.kaldi.tables._objects import scan_objects
-
-    found = np.empty((len(limits), c.FIELDS), np.int64)
-    scan_objects(data, bounds, limits, kind, found, numbers, row_ends)
-    return found
+def read_bracketed(cursor: Cursor, what: str) -> bytes:
+    if cursor.skip_space() != b"[":
+        raise FormatError(f"expected '[' to open {what}, but found {shown(cursor.peek(24))}")
+    cursor.at += 1
+    inside = cursor.until(b"]", what)
+    cursor.at += 1
+    return inside
 
 
-def is_keyless(data: Bytes) -> bool:
-    """Tell whether a file starts with an object, as global CMVN statistics do, and not with a key."""
-    start = data[:64].tobytes()
-    return start.startswith(b"\0B") or start.split()[:1] == [b"["]
+def _read_binary(cursor: Cursor, kind: int, what: str) -> Matrix:
+    head = cursor.peek(HEADER_BYTES)
+    status, body, end, form, rows, columns = measure(head, 0, len(head), c.UNKNOWN_SIZE, kind)
+    if status == c.MORE:
+        raise FormatError(f"the data ends in the header of a {what}. {CUT_SHORT}")
+    if status != c.GOOD:
+        raise FormatError(f"expected a {what}, but found {shown(head)}")
+    cursor.at += body
+    payload = cursor.take(end - body, f"a {rows} x {columns} {what}")
+    if form == c.DOUBLES:
+        payload = array("f", iter(array("d", payload))).tobytes()
+    if form <= c.COMPRESSED and not rows:
+        return Matrix(DENSE, 0, 0, b"")
+    return Matrix(compression.TOKENS.get(form, DENSE), rows, columns, payload)
 
 
-def refusal_of_other(head: bytes, file: str, key: str | None = None) -> FormatError | None:
-    """Return the error for an object that starts with `head`, if it is of a type that no source reads."""
-    for pattern, what in _OTHER_TYPES.items():
-        if re.match(pattern, head, re.DOTALL):
-            return FormatError(f"this table holds {what}", file=file, key=key)
-    return None
+def read_matrix(cursor: Cursor) -> Matrix:
+    """Return a dense or compressed matrix. Doubles and text become float32."""
+    if not cursor.text:
+        return _read_binary(cursor, c.MATRIX, "matrix")
+    from stoker.formats.kaldi.tables.scanner import parse_matrix
+
+    return Matrix(DENSE, *parse_matrix(read_bracketed(cursor, "a matrix")))
 
 
-def describe(row: Ints, data: Bytes, limit: int, kind: int, file: str, base: int) -> FormatError:
-    """Return the error for a bad row of a scan over `data`, which starts at byte `base` of its file."""
-    status, key, key_end, body, end, _, rows, columns = row.tolist()
-    name = decode(data[key:key_end]) if key < key_end and status != c.BAD_KEY else None
-    near, again = data[end : end + 24].tobytes(), "copy or write it again."
-    if base == 0:
-        try:
-            mark_size(data, file)
-        except FormatError as error:
-            return error
-        if data[:2].tobytes() == GZIP_MAGIC:
-            return FormatError("this is gzipped; give it a name that ends in .gz.", file=file)
-    start = key_end + (key < key_end)
-    if other := refusal_of_other(data[start : start + 256].tobytes(), file, name):
-        return other
-    if status == c.CUT and end > limit:
-        shape = f"{rows} x {columns} " if kind == c.MATRIX else ""
-        what = _NAMES[kind].replace(" ", f" {shape}", 1)
-        problem = f"{what} needs {end - body} bytes, but only {limit - body} remain. The file looks cut short; {again}"
-        end = body
-    elif status in (c.CUT, c.MORE):
-        problem = f"the file ends inside this record. It looks cut short; {again}"
-    elif status == c.BAD_KEY:
-        problem = f"expected a key and a space, but found {data[key : key + 24].tobytes()!r}. "
-        problem += "This is no Kaldi archive, or it is damaged."
-    elif status == c.BAD_SIZE:
-        problem = f"the sizes in {_NAMES[kind]} are impossible. The file is damaged; {again}"
-    elif status == c.BAD_ROW:
-        problem = f"row {rows} is of the wrong length for {_NAMES[kind]}." if kind == c.MATRIX else ""
-        problem = problem or f"this line or bracket cannot end here in {_NAMES[kind]}."
-    elif b"<Nnet3" in near:
-        return HoldsEgsError("this archive holds egs. Read it with read_egs.", file=file, key=name)
-    else:
-        expected = _NAMES[kind] if status == c.BAD_TYPE else f"a number that fits {_NAMES[kind]}"
-        problem = (
-            f"expected {expected}, but found {near!r}. If the table holds something else, say so with kind=."
-        )
-    return FormatError(problem, file=file, byte=base + end, key=name)
+def read_vector(cursor: Cursor) -> bytes:
+    """Return the values of a vector as float32 bytes."""
+    if cursor.text:
+        return parse_numbers("f", read_bracketed(cursor, "a vector").split(), "a vector").tobytes()
+    return bytes(_read_binary(cursor, c.VECTOR, "vector").payload)
+
+
+def read_ints(cursor: Cursor, item_bytes: int = 4) -> bytes:
+    """Return a list of integers, of the kind found inside objects, as bytes."""
+    what = "a list of integers"
+    if cursor.text:
+        return parse_numbers("i", read_bracketed(cursor, what).split(), what).tobytes()
+    size, count = struct.unpack("<Bi", cursor.take(5, what))
+    if size != item_bytes:
+        raise FormatError(f"expected integers of {item_bytes} bytes, but found the size {size}")
+    return cursor.take(count * size, what)

@@ -1,40 +1,38 @@
-"""`read_kaldi`."""
+"""`read_kaldi`: from the names of tables to their index, stream and column."""
 
 import hashlib
 import itertools
+import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from stoker.core.arrays import first_true
+import numpy as np
+
+from stoker.core.arrays import Array, first_true
 from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
-from stoker.core.stream import Stream
+from stoker.core.faults import Faults
+from stoker.core.stream import TEXT, Stream
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.grammar import EXPECTED
-from stoker.formats.kaldi.inputs import (
-    blocks_from,
-    inputs_named,
-    is_command,
-    is_sequential,
-    is_single_use,
-    spooled,
-    stamped,
-)
-from stoker.formats.kaldi.model import read_transition_model
-from stoker.formats.kaldi.script import ScriptBlock, read_scripts, split_places
+from stoker.formats.kaldi.inputs import TableFiles, cursor_in, inputs_named, record_starts, spooled, stamped
+from stoker.formats.kaldi.model import TransitionModel, read_transition_model
+from stoker.formats.kaldi.script import ScriptBlock, split_places
 from stoker.formats.kaldi.specifiers import specifier_of
+from stoker.formats.kaldi.tables import archive, columns
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.archive import index_archives, stream_archive
 from stoker.formats.kaldi.tables.listed import index_listed
-from stoker.formats.kaldi.tables.streams import Reading
 from stoker.io.files import Files, PathLike
-from stoker.io.index import Index, cached_index
-from stoker.source.base import Indexed, Source
+from stoker.io.index import Index, Portable, cached_index
+from stoker.source.base import Source
 from stoker.source.compose import concat
-from stoker.source.sequential import SequentialSource
 from stoker.source.table import Table
+
+log = logging.getLogger("stoker")
+
+_ALIKE_SHARE = 0.9  # If this many vectors have one size, the others are more likely faults than frames.
 
 
 def read_kaldi(
@@ -56,31 +54,22 @@ def read_kaldi(
         check_choice("kind", kind, c.KINDS)
     if classes is not None and (pdfs_from is not None or operator.index(classes) < 1):
         raise ValueError("classes must be positive, and cannot be given with pdfs_from")
-    specifiers = [
-        specifier_of(table) for table in ([tables] if isinstance(tables, str | os.PathLike) else tables)
-    ]
+    specifiers = map(specifier_of, [tables] if isinstance(tables, str | os.PathLike) else tables)
     model = None if pdfs_from is None else read_transition_model(pdfs_from)
     sources: list[Source] = []
     for (form, permissive), group in itertools.groupby(specifiers, lambda s: (s.kind, s.permissive)):
         patterns = [specifier.name for specifier in group]
-        names = [name for pattern in patterns for name in inputs_named(pattern)]
-        reading = Reading(kind, model, classes, permissive=permissive, allow_commands=allow_commands)
-        opened = _KaldiTables(form, names, stamped(names), reading)
-        reads, commands = (
-            [opened.inputs, pdfs_from],
-            any(map(is_command, [*names, os.fspath(pdfs_from or "")])),
+        inputs = stamped([name for pattern in patterns for name in inputs_named(pattern)])
+        files = _ObjectFiles(
+            form,
+            inputs,
+            permissive=permissive,
+            allow_commands=allow_commands,
+            kind=kind,
+            model=model,
+            classes=classes,
         )
-        if form == "ark" and any(map(is_sequential, names)):
-            once = any(map(is_single_use, names))
-            sources.append(
-                SequentialSource(
-                    patterns[0], opened.blocks, opened.whole, once=once, reads=reads, commands=commands
-                )
-            )
-        else:
-            index = opened.index()
-            commands |= allow_commands and any(map(is_command, index.files.paths))
-            sources.append(Indexed(reading.table(index), reads=[reads, index.files], commands=commands))
+        sources.append(files.source(patterns[0], [os.fspath(pdfs_from)] if pdfs_from else []))
     return sources[0] if len(sources) == 1 else concat(sources)
 
 
@@ -95,49 +84,108 @@ def read_places(places: Strings, ids: Strings, inputs: Files) -> Table:
         block = ScriptBlock(0, ids, numbers, split.offsets, split.ranges)
         return index_listed(paths, [block], c.MATRIX, permissive=False)
 
-    content = [
-        hashlib.sha256(array.data).hexdigest() for strings in (places, ids) for array in strings.pack()
-    ]
-    return Reading("matrix").table(cached_index(("kaldi places", *content), inputs, index))
+    arrays = (*places.pack(), *ids.pack())
+    options = ("kaldi places", *(hashlib.sha256(array.data).hexdigest() for array in arrays))
+    return _ObjectFiles("scp", inputs, kind="matrix").table(cached_index(options, inputs, index))
+
+
+def _extents(index: Index) -> tuple[Array, Array]:
+    file, offsets, sizes = (index.arrays[name] for name in ("file", "offsets", "sizes"))
+    return file, record_starts(file, offsets, sizes)
 
 
 @dataclass(frozen=True, eq=False)
-class _KaldiTables:
-    """Archives, or lists, that are read as one table."""
+class _ObjectFiles(TableFiles):
+    """Tables of anything but egs, and how the user has asked for them to be read."""
 
-    form: str
-    names: list[str]
-    inputs: Files
-    reading: Reading
+    portable = Portable("kaldi", 1, archive.check_index, _extents)
 
-    def whole(self) -> Table:
-        return self.reading.table(self.index())
+    kind: c.Kind | None = None
+    model: TransitionModel | None = None
+    classes: int | None = None
 
-    def index(self) -> Index:
-        reading = self.reading
-        options = ("kaldi", self.form, reading.code, reading.permissive, reading.allow_commands)
-        return cached_index(options, self.inputs, self._index)
+    @property
+    def _code(self) -> int | None:
+        return None if self.kind is None else c.KINDS[self.kind]
 
-    def _index(self) -> Index:
-        files, reading = spooled(self.inputs), self.reading
+    def options(self) -> tuple[object, ...]:
+        return (self._code,)
+
+    def build_index(self) -> Index:
         if self.form == "ark":
-            return index_archives(files, reading.code, reading.permissive)
-        return index_listed(*read_scripts(files, reading.allow_commands), reading.code, reading.permissive)
+            return archive.index_archives(spooled(self.inputs), self._code, self.permissive)
+        return index_listed(*self.listed(), self._code, self.permissive)
+
+    def _block_indexes(self) -> Iterator[Index]:
+        kind = self._code
+        for file, name in enumerate(self.inputs.paths):
+            with cursor_in(self.inputs, file) as cursor:
+                for index in archive.stream_archive(name, cursor, kind, self.permissive):
+                    kind = index.facts["kind"]
+                    yield index
 
     def blocks(self) -> Iterator[Table]:
-        reading, kind = self.reading, self.reading.code
         stream: Stream | None = None
         unsized: list[Index] = []
-        for name in self.names:
-            for index in stream_archive(name, blocks_from(name), kind, reading.permissive):
-                kind = index.facts["kind"]
-                if kind == c.POSTERIOR and not (reading.model or reading.classes):
-                    unsized.append(index)  # Their dimension is known only at the end.
-                    continue
-                table = reading.table(index, stream)
-                stream = table.streams["data"]
-                yield table
+        for index in self._block_indexes():
+            if index.facts["kind"] == c.POSTERIOR and not (self.model or self.classes):
+                unsized.append(index)  # Their dimension is known only at the end.
+            else:
+                stream = stream or self._stream(index)
+                yield self.table(index, stream)
         if unsized:
-            classes = max(index.facts["most_columns"] for index in unsized)
-            stream = replace(reading.table(unsized[0]).streams["data"], shape=(classes,))
-            yield from (reading.table(index, stream) for index in unsized)
+            stream = self._stream(max(unsized, key=lambda index: index.facts["most_columns"]))
+            yield from (self.table(index, stream) for index in unsized)
+
+    def table(self, index: Index, stream: Stream | None = None) -> Table:
+        """Return the records of an index. By default their stream is the one that fits most of them."""
+        kind, stream = index.facts["kind"], stream or self._stream(index)
+        column: columns.TableColumn
+        if stream.kind in ("integer", "sparse"):
+            labels = columns.AlignmentColumn if stream.kind == "integer" else columns.PosteriorColumn
+            column = labels(index, stream, self.model, self.classes)
+        elif (self.model or self.classes) and len(index.ids):
+            problem = "pdfs_from and classes are for alignments and posteriors, but this table holds neither."
+            raise FormatError(problem, file=index.files.paths[0])
+        else:
+            column = (columns.LineColumn if kind == c.TEXT else columns.FloatColumn)(index, stream)
+        table = Table(index.ids, {"data": column}, faults={**_misfits(index, column), **index.faults})
+        for damage in archive.damage_of(index):
+            archive.warn_of_damage(damage)
+        if self.permissive and table.faults:
+            first = min(table.faults)
+            message = "%d unreadable records are left out, as the 'p' flag asks. The first is %r: %s"
+            readable = column.forms > 0
+            readable[list(table.faults)] = False
+            log.warning(message, np.count_nonzero(~readable), table.ids[first], table.faults[first])
+            return table.take(np.flatnonzero(readable), "unreadable")
+        return table
+
+    def _stream(self, index: Index) -> Stream:
+        kind, usual = index.facts["kind"], index.facts["usual_size"]
+        classes = self.model.pdf_count if self.model else self.classes
+        if kind == c.TEXT:
+            return TEXT
+        if kind in (c.ALIGNMENT, c.INTEGER):
+            return replace(Stream.of_arrays((), np.int64, timed=kind == c.ALIGNMENT), classes=classes)
+        if kind == c.POSTERIOR:
+            return Stream("sparse", (classes or max(index.facts["most_columns"], 1),))
+        dtype = np.float64 if index.facts["forms"] == [c.DOUBLES] else np.float32
+        alike = index.facts["usual_share"] > _ALIKE_SHARE
+        if kind == c.VECTOR and (self.kind == "frame_values" or not (alike or self.kind)):
+            return Stream.of_arrays((), dtype)
+        return Stream.of_arrays(() if kind == c.FLOAT else (usual,), dtype, timed=kind == c.MATRIX)
+
+
+def _misfits(index: Index, column: columns.TableColumn) -> dict[int, FormatError]:
+    """Return an error for each matrix or vector whose dimension is not the stream's."""
+    if column.stream.kind != "dense" or not column.stream.shape:
+        return {}
+    rows, wanted = index.arrays["rows"], column.stream.shape[0]
+    if (index.facts["usual_size"], index.facts["usual_share"]) == (wanted, 1):
+        return {}
+    sizes = index.arrays["columns"] if column.kind == c.MATRIX else rows
+    misfits = np.flatnonzero((sizes != wanted) & ((rows if column.kind == c.MATRIX else column.forms) > 0))
+    advice = "" if column.kind == c.MATRIX else " For a value on each frame, pass kind='frame_values'."
+    problem = "this record has dimension {}, but the others have " + f"{wanted}.{advice}"
+    return Faults(index.ids).add(misfits, lambda record: column.error(record, problem.format(sizes[record])))
