@@ -34,7 +34,7 @@ def test_a_list_names_a_file_for_each_id(tmp_path, kaldi_bin):
     (tmp_path / "a.scp").write_text("".join(f"{key} {tmp_path}/{key}.vec\n" for key in "ab"))
     with st.write_kaldi(f"scp:{tmp_path}/a.scp") as writer:
         writer.write(["b", "a"], np.eye(2, dtype=np.float32))
-        with pytest.raises(st.StokerError, match="names no file for 'c'"):
+        with pytest.raises(st.StokerError, match="no line for the key 'c'"):
             writer.write(["c"], np.eye(1))
     text = subprocess.check_output([kaldi_bin / "copy-vector", f"scp:{tmp_path}/a.scp", "ark,t:-"], text=True)
     assert text.split() == "a [ 0 1 ] b [ 1 0 ]".split()  # noqa: SIM905

@@ -4,6 +4,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from stoker.core.errors import ItemError
 from stoker.formats.kaldi import compression as c
 
 f32, f64 = np.float32, np.float64
@@ -80,7 +81,7 @@ def test_an_item_that_does_not_fit_is_named(field, value):
     kind, data = c.encode(np.arange(40.0).reshape(10, 4))
     items = np.array([[0, kind, 0, 10, 0, 0]] * 2).T.copy()
     items[field, 1] = value
-    with pytest.raises(c.BadMatrixError) as caught:
+    with pytest.raises(ItemError) as caught:
         c.decode(data, *items[:5], np.empty((10, 4), f32), items[5])
     assert caught.value.item == 1
 
@@ -88,8 +89,8 @@ def test_an_item_that_does_not_fit_is_named(field, value):
 def test_a_cut_matrix_and_one_that_is_not_finite_are_refused():
     kind, stored = c.encode(np.eye(9))
     for size in range(len(stored)):
-        with pytest.raises(c.BadMatrixError):
+        with pytest.raises(ItemError):
             c.decode_matrix(stored.data[:size], kind)
     for value in (np.nan, -np.nan, np.inf, -np.inf):
-        with pytest.raises(c.BadMatrixError, match="NaN or infinity"):
+        with pytest.raises(ItemError, match="NaN or infinity"):
             c.encode(np.array([[0, value, 1]]))

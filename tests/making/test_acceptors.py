@@ -31,7 +31,7 @@ def costs_in(graph):
     if isinstance(graph, Acceptor):
         if not graph.states:
             return {}
-        graph = Graph(0, *flatten(check_graphs([graph.stored()], 1))[3:])
+        graph = Graph(0, *flatten(check_graphs([graph.payload()], 1))[3:])
     count, found = len(graph.final_costs), {}
     for frames in range(5):  # One more label, to a new end, lets a path finish with epsilons.
         finals = np.flatnonzero(np.isfinite(graph.final_costs))

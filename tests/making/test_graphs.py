@@ -14,7 +14,7 @@ import stoker as st
 from benchmarks import chain_corpus
 from stoker import egs
 from stoker.cli.egs import main
-from stoker.egs.making import acceptors, getting, normalizing, recipes
+from stoker.egs.making import acceptors, normalizing, recipes
 from tests.making.conftest import PHONES
 
 FRAMES = 5
@@ -124,8 +124,7 @@ def test_kaldi_makes_graphs_of_the_same_meaning(corpus, kaldi_bin, options):
 
 @pytest.mark.parametrize("model", [None, "final.mdl"])
 def test_one_step_or_two_on_any_number_of_processes_give_the_same_bytes(corpus, monkeypatch, model):
-    for module in (getting, normalizing):
-        monkeypatch.setattr(module, "GRAPHS_PER_TASK", 7)
+    monkeypatch.setattr(normalizing, "EGS_PER_TASK", 7)
     get("raw", num_frames=6, transition_model=model)
     egs.normalize("normalization.fst", "ark:raw", "ark:alone")
     Path("twice").write_bytes(Path("raw").read_bytes() * 2)

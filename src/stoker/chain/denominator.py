@@ -47,7 +47,7 @@ class _SparseMatrix(NamedTuple):
         )
 
 
-class _Tables(NamedTuple):
+class _GraphTensors(NamedTuple):
     """The graph on one device, in one precision."""
 
     initial: Tensor  # (states, 1)
@@ -76,24 +76,21 @@ class Denominator:
             )
         self.pdfs = int(graph.labels.max())
         self.initial_probabilities = _initial_probabilities(graph, self.path)
-        self._tables: dict[tuple[torch.device, torch.dtype], _Tables] = {}
+        self._tables: dict[tuple[torch.device, torch.dtype], _GraphTensors] = {}
 
     def __repr__(self) -> str:
         states, arcs = len(self._graph.final_costs), len(self._graph.labels)
         return f"<Denominator of {states:,} states, {arcs:,} arcs and {self.pdfs:,} pdfs>"
 
-    def _tables_for(self, like: Tensor) -> _Tables:
+    def _tables_for(self, like: Tensor) -> _GraphTensors:
         if (key := (like.device, like.dtype)) not in self._tables:
             graph, states = self._graph, len(self.initial_probabilities)
             pairs = graph.targets.astype(np.int64) * self.pdfs + graph.labels - 1
             pairs, bundles = np.unique(pairs, return_inverse=True)
-            (targets, pdfs), each, ones = (
-                np.divmod(pairs, self.pdfs),
-                np.arange(len(pairs)),
-                np.ones(len(pairs)),
-            )
+            targets, pdfs = np.divmod(pairs, self.pdfs)
+            each, ones = np.arange(len(pairs)), np.ones(len(pairs))
             weights = np.exp(-graph.costs.astype(np.float64))
-            self._tables[key] = _Tables(
+            self._tables[key] = _GraphTensors(
                 initial=like.new_tensor(self.initial_probabilities[:, None]),
                 unused=indices(np.setdiff1d(np.arange(self.pdfs), pdfs), like),
                 pdfs=indices(pdfs, like),

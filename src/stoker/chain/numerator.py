@@ -57,13 +57,13 @@ class Numerator:
 
 def _without_epsilons(supervision: Supervision) -> Supervision:
     """Return unnormalized graphs as Kaldi's loss gets them: its merging removes the arcs without a pdf."""
-    given, stored = Supervision(*(torch.as_tensor(values).numpy(force=True) for values in supervision)), []
+    given, payloads = Supervision(*(torch.as_tensor(values).numpy(force=True) for values in supervision)), []
     for eg, start in enumerate(given.start_states):
         arcs, states = slice(*given.arc_offsets[eg : eg + 2]), slice(*given.state_offsets[eg : eg + 2])
         ends, labels = (given.sources[arcs], given.targets[arcs]), given.pdfs[arcs] + 1
         graph = graphs.store_graph(start, *ends, labels, given.costs[arcs], given.final_costs[states])
-        stored.append(graphs.join([graph]))
-    fields = graphs.flatten(graphs.check_graphs(stored, len(stored)))._asdict()
+        payloads.append(graphs.join([graph]))
+    fields = graphs.flatten(graphs.check_graphs(payloads, len(payloads)))._asdict()
     return supervision._replace(pdfs=fields.pop("labels") - 1, **fields)
 
 

@@ -15,7 +15,6 @@ from stoker.formats.kaldi.specifiers import (
     parse_rspecifier,
     parse_rxfilename,
     parse_wspecifier,
-    parse_wxfilename,
     split_entry,
 )
 from stoker.io.publishing import refuse_overwriting
@@ -52,9 +51,8 @@ def outputs_of(wspecifiers: Iterable[str]) -> list[str]:
     """Return the files that these tables are written to."""
     paths = []
     for wspecifier in wspecifiers:
-        table = parse_wspecifier(wspecifier)
-        places = [parse_wxfilename(name) for name in (table.archive, table.script) if name is not None]
-        if table.archive is None or any(place.kind == "standard" for place in places):
+        places = parse_wspecifier(wspecifier).places
+        if not places or any(place.kind == "standard" for place in places):
             raise ValueError(f"tasks cannot write {wspecifier!r}; name an archive, as in ark:egs.JOB.ark")
         paths += [place.target if place.kind == "file" else _UNKNOWN for place in places]
     return paths
@@ -64,8 +62,8 @@ def check_outputs(wspecifiers: Sequence[str], parts: int, inputs: Iterable[Stamp
     """Raise if a part would overwrite another part or an input. Make the folders that the parts need."""
     if operator.index(parts) < 1:
         raise ValueError(f"{parts=} must be at least 1")
-    for name in (name for text in wspecifiers for name in parse_wspecifier(text)[:2] if parts > 1):
-        if isinstance(name, str) and "JOB" not in name:
+    for name in (place.target for text in wspecifiers for place in parse_wspecifier(text).places):
+        if parts > 1 and name and "JOB" not in name:
             raise ValueError(f"every part would write {name!r}; put JOB in the name, as in ark:egs.JOB.ark")
     paths = [outputs_of(numbered(text, part) for text in wspecifiers) for part in range(1, parts + 2)]
     written = [path for each in paths[:-1] for path in each]

@@ -10,8 +10,9 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.egs.runs import Summary, log
 from stoker.formats.kaldi.egs.folders import archive_count
 from stoker.formats.kaldi.egs.outline import Kind
+from stoker.formats.kaldi.reading import read_script
 from stoker.formats.kaldi.specifiers import decode_name
-from stoker.io.lines import decode_text, numbered_lines
+from stoker.io.lines import decode_text
 from stoker.io.output import Outputs
 from stoker.io.publishing import refuse_overwriting
 
@@ -19,6 +20,7 @@ _PREFIXES: dict[Kind, str] = {"plain": "egs", "chain": "cegs"}
 _SUBSETS = ("combine", "train_diagnostic", "valid_diagnostic")
 _CONTEXTS = ("left_context", "right_context", "left_context_initial", "right_context_final")
 
+Entries = list[tuple[bytes, bytes]]
 Lines = tuple[int, int, int]  # A language, and the first and stop of its lines.
 
 
@@ -51,15 +53,14 @@ def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
     return settings
 
 
-def _read_lists(paths: list[Path]) -> list[list[bytes]]:
-    """Return each language's lines, once it is sure that no key is in two languages."""
-    lists, owners = [], dict[bytes, int]()
+def _read_lists(paths: list[Path]) -> list[Entries]:
+    """Return each language's keys and places, once it is sure that no key is in two languages."""
+    lists, owners = (
+        [[(key, place) for _, key, place in read_script(str(path))] for path in paths],
+        dict[bytes, int](),
+    )
     for language, path in enumerate(paths):
-        lines = [line for _, line in numbered_lines([_read(path)], str(path))]
-        for line in lines:
-            key, *place = line.split(None, 1)
-            if not place:
-                raise FormatError("this key has no file name", file=str(path), key=decode_name(key))
+        for key, _ in lists[language]:
             if owners.setdefault(key, language) != language:
                 raise FormatError(
                     f"{paths[owners[key]]} has this key too, so both egs would get one output and weight; "
@@ -67,7 +68,6 @@ def _read_lists(paths: list[Path]) -> list[list[bytes]]:
                     file=str(path),
                     key=decode_name(key),
                 )
-        lists.append(lines)
     return lists
 
 
@@ -111,16 +111,19 @@ def _spell_weights(weights: Sequence[float | str] | None, count: int) -> list[by
 
 
 def _list_files(
-    names: tuple[str, str, str], blocks: list[Lines], lists: list[list[bytes]], weights: list[bytes]
+    stem: str, number: str, blocks: list[Lines], lists: list[Entries], weights: list[bytes]
 ) -> dict[str, bytes]:
-    scp, outputs, weighted = [], [], []
-    for language, first, stop in blocks:
-        for line in lists[language][first:stop]:
-            key = line.split(None, 1)[0]
-            scp.append(line + b"\n")
-            outputs.append(b"%s output-%d\n" % (key, language))
-            weighted.append(b"%s %s\n" % (key, weights[language]))
-    return dict(zip(names, map(b"".join, (scp, outputs, weighted)), strict=True))
+    """Return one list of egs, and its tables of outputs and weights, by their names."""
+    chosen = [(*entry, language) for language, first, stop in blocks for entry in lists[language][first:stop]]
+    return {
+        f"{stem}{number}.scp": b"".join(b"%s %s\n" % (key, place) for key, place, _ in chosen),
+        f"{stem}.output{number}.ark": b"".join(
+            b"%s output-%d\n" % (key, language) for key, _, language in chosen
+        ),
+        f"{stem}.weight{number}.ark": b"".join(
+            b"%s %s\n" % (key, weights[language]) for key, _, language in chosen
+        ),
+    }
 
 
 def combine(
@@ -148,7 +151,8 @@ def combine(
     prefix = _PREFIXES[kind or ("chain" if (sources[0] / "cegs.scp").exists() else "plain")]
     archives, languages = sum(map(archive_count, sources)), b"%d\n" % len(sources)
     files = _shared_settings(sources) | {"info/num_archives": b"%d\n" % archives, "info/num_tasks": languages}
-    inputs = [f"{source}/{name}.scp" for source in sources for name in (prefix, *_SUBSETS)]
+    paths = {name: [source / f"{name}.scp" for source in sources] for name in (prefix, *_SUBSETS)}
+    every = {name: _read_lists(own) for name, own in paths.items()}
     with Outputs() as outputs:
 
         def write(contents: dict[str, bytes]) -> None:
@@ -156,28 +160,20 @@ def combine(
                 (target / "info").mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise StokerError(f"cannot make {target / 'info'}: {error.strerror}") from None
+            inputs = map(str, itertools.chain(*paths.values()))
             refuse_overwriting([str(target / name) for name in contents], inputs)
             for name, content in contents.items():
                 with outputs.open(target / name) as stream:
                     stream.write(content)
 
-        every = {
-            name: _read_lists([source / f"{name}.scp" for source in sources]) for name in (prefix, *_SUBSETS)
-        }
         for name, lists in every.items():
             totals = [len(lines) for lines in lists]
             if name != prefix:
-                (blocks,) = _allot(totals, 1, block_size)
-                write(
-                    _list_files(
-                        (f"{name}.scp", f"{name}.output.ark", f"{name}.weight.ark"), blocks, lists, weights
-                    )
-                )
+                write(_list_files(name, "", _allot(totals, 1, block_size)[0], lists, weights))
                 files |= {f"info/{name}.num_archives": b"1\n", f"info/{name}.num_tasks": languages}
             elif stage <= 0:
                 for i, blocks in enumerate(_allot_to_all(totals, archives, block_size, name), 1):
-                    names = f"{name}.{i}.scp", f"{name}.output.{i}.ark", f"{name}.weight.{i}.ark"
-                    write(_list_files(names, blocks, lists, weights))
+                    write(_list_files(name, f".{i}", blocks, lists, weights))
                 summary.read = summary.written = sum(totals)
         write(files)
     return summary

@@ -8,13 +8,10 @@ from stoker.core.errors import FormatError
 from stoker.egs import editing
 from stoker.egs.draws import Rand
 from stoker.egs.runs import Run, Summary, log
-from stoker.formats.kaldi.cursor import float32, placed
-from stoker.formats.kaldi.egs.outline import Eg, Kind, Outline
+from stoker.formats.kaldi.cursor import float32
+from stoker.formats.kaldi.egs.outline import Kind, Outline
 from stoker.formats.kaldi.egs.relabel import renamed, shifted
-from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import read_float, read_token
-
-_WAITING_BYTES = 1 << 19  # Of the inputs of trimmed egs that are decoded together.
 
 
 class _Framing:
@@ -25,17 +22,16 @@ class _Framing:
     ) -> None:
         self.frame, self.left, self.right, self.shift, self.rand = frame, left, right, shift, rand
         self.trims = not (frame is None and left is None and right is None)
-        self.trimmer, self.warned = editing.Trimmer(), set[str]()
+        self.warned: set[str] = set()
         self._plan = lru_cache(4096)(self._make_plan)
 
-    def __call__(self, eg: Eg) -> Eg | None:
-        """Return the eg as it is to be written once the trimmer has decoded, or `None` if it lacks the frame."""
+    def __call__(self, outline: Outline) -> tuple[Outline | None, list[editing.Cut]]:
+        """Return an eg's new outline, or `None` if it lacks the frame, and how its payloads are to be cut."""
         frame = self.frame
-        if frame == "random" and not eg[0].outputs:
-            _, _, first, last = editing.times_of(eg[0])
+        if frame == "random" and not outline.outputs:
+            _, _, first, last = editing.times_of(outline)
             frame = self.rand.integer(first, last)
-        outline, cuts = self._plan(eg[0], frame)
-        return None if outline is None else (outline, self.trimmer.cut(eg[1], cuts) if cuts else eg[1])
+        return self._plan(outline, frame)
 
     def _make_plan(
         self, outline: Outline, frame: int | str | None
@@ -102,18 +98,7 @@ def copy(
         weight_of = run.look_up(weights, read_float) if weights else None
         name_of = run.look_up(outputs, read_token) if outputs else None
         summary, writers, egs = run.summary, run.writers, run.egs(source, kind)
-        waiting: list[tuple[EgsWriter, bytes, Eg]] = []
-        size = 0
-
-        def write_waiting() -> None:
-            framing.trimmer.decode()
-            for writer, key, eg in waiting:
-                try:
-                    writer.write(key, eg)
-                except FormatError as error:  # Printing an eg looks inside its graphs.
-                    raise placed(error, key, egs.name) from None
-            waiting.clear()
-
+        trimmer = editing.Trimmer()
         for key, eg in egs:
             summary.read += 1
             count = copies + rand.chance(chance_of_more) if chance_of_more else copies
@@ -128,24 +113,18 @@ def copy(
             for _ in range(count):
                 writer = writers[(rand() if random else summary.written) % len(writers)]
                 try:
-                    edited: Eg | None = editing.weigh(eg, weight) if weight_of else eg
-                    if edited and reframes:
-                        edited = framing(edited)
-                    if edited and name:
-                        edited = renamed(edited[0], name), edited[1]
-                    if edited and framing.trims:
-                        waiting.append((writer, key, edited))
-                        size += len(eg[1][0]) + 256
-                    elif edited:
-                        writer.write(key, edited)
+                    whole, payloads = editing.weigh(eg, weight) if weight_of else eg
+                    outline, cuts = framing(whole) if reframes else (whole, [])
+                    if outline is None:
+                        summary.skipped[f"without the frame {frame}"] += 1
+                        continue
+                    edited = renamed(outline, name) if name else outline, payloads
                 except FormatError as error:
                     raise egs.locate(error, key) from None
-                if edited:
-                    summary.written += 1
+                if framing.trims:
+                    trimmer.write(writer, key, edited, cuts)
                 else:
-                    summary.skipped[f"without the frame {frame}"] += 1
-                if size > _WAITING_BYTES:
-                    write_waiting()
-                    size = 0
-        write_waiting()
+                    writer.write(key, edited)
+                summary.written += 1
+        trimmer.flush()
     return summary.finish()

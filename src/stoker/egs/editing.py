@@ -2,7 +2,7 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,9 +22,11 @@ from stoker.formats.kaldi.egs.outline import (
     outline_of,
 )
 from stoker.formats.kaldi.egs.relabel import output_places
+from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.tables.objects import DENSE
 
 _FLOAT = struct.Struct("<f")
+_WAITING_BYTES, _EG_BYTES = 1 << 19, 256  # Of the egs that are decoded together; what one costs besides.
 
 
 class Times(NamedTuple):
@@ -37,8 +39,8 @@ class Times(NamedTuple):
 
 
 @lru_cache(1024)
-def _scale_weight(stored: Payload, factor: float) -> bytes:
-    return _FLOAT.pack(float32(_FLOAT.unpack(stored)[0] * factor))
+def _scale_weight(weight: Payload, factor: float) -> bytes:
+    return _FLOAT.pack(float32(_FLOAT.unpack(weight)[0] * factor))
 
 
 def _scale_matrix(form: bytes, payload: Payload, factor: float) -> Payload:
@@ -118,36 +120,47 @@ def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[Cut]]:
 
 
 class Trimmer:
-    """Cuts payloads. Compressed ones stay as they are until `decode`, which is quicker for many at once."""
+    """Cuts egs and writes them. They wait for `flush`, since many are decoded far quicker at once."""
 
     def __init__(self) -> None:
-        self._waiting: defaultdict[int, list[tuple[list[Payload], int]]] = defaultdict(list)  # By columns.
-        self._items: defaultdict[int, list[int]] = defaultdict(list)
+        self._egs: list[tuple[EgsWriter, bytes, Eg]] = []
+        self._bytes = 0
+        # By columns: the payloads that are still compressed, and the `run` of each, end to end.
+        self._compressed: defaultdict[int, list[tuple[list[Payload], int]]] = defaultdict(list)
+        self._runs: defaultdict[int, list[int]] = defaultdict(list)
 
-    def cut(self, stored: Sequence[Payload], cuts: list[Cut]) -> list[Payload]:
-        payloads = list(stored)
+    def write(self, writer: EgsWriter, key: bytes, eg: Eg, cuts: list[Cut]) -> None:
+        """Write an eg whose outline is trimmed already, but whose payloads are not."""
+        payloads = list(eg[1])
+        self._bytes += len(payloads[0]) + _EG_BYTES
         for number, pick, columns, run in cuts:
             if pick:
                 payloads[number] = pick(payloads[number])
             else:
-                self._waiting[columns].append((payloads, number))
-                self._items[columns] += run
-        return payloads
+                self._compressed[columns].append((payloads, number))
+                self._runs[columns] += run
+        self._egs.append((writer, key, (eg[0], payloads)))
+        if self._bytes > _WAITING_BYTES:
+            self.flush()
 
-    def decode(self) -> None:
-        while self._waiting:
-            import numpy as np
+    def flush(self) -> None:
+        while self._compressed:
+            self._decode(*self._compressed.popitem())
+        for writer, key, eg in self._egs:
+            writer.write(key, eg)
+        self._egs, self._bytes = [], 0
 
-            from stoker.core.arrays import as_bytes, offsets_of
-            from stoker.core.strings import Strings
+    def _decode(self, columns: int, places: list[tuple[list[Payload], int]]) -> None:
+        import numpy as np
 
-            columns, waiting = self._waiting.popitem()
-            kinds, firsts, stops = np.array(self._items.pop(columns)).reshape(-1, 3).T
-            stored = Strings.of_bytes([payloads[i] for payloads, i in waiting])
-            out = compression.decode_all(stored.data, stored.starts, kinds, firsts, stops, columns)
-            decoded, bounds = (
-                as_bytes(out).data,
-                pairwise(offsets_of(4 * columns * (stops - firsts)).tolist()),
-            )
-            for (payloads, i), (start, end) in zip(waiting, bounds, strict=True):
-                payloads[i] = decoded[start:end]
+        from stoker.core.arrays import as_bytes, offsets_of
+        from stoker.core.strings import Strings
+
+        kinds, firsts, stops = np.array(self._runs.pop(columns)).reshape(-1, 3).T
+        packed = Strings.of_bytes([payloads[i] for payloads, i in places])
+        decoded = as_bytes(
+            compression.decode_all(packed.data, packed.starts, kinds, firsts, stops, columns)
+        ).data
+        bounds = pairwise(offsets_of(4 * columns * (stops - firsts)).tolist())
+        for (payloads, i), (start, end) in zip(places, bounds, strict=True):
+            payloads[i] = decoded[start:end]

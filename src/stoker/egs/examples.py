@@ -151,8 +151,8 @@ def _unpack_io(io: IoOutline, payload: Payload) -> Io:
 def _unpack_output(output: OutputOutline, payloads: Sequence[Payload]) -> ChainOutput:
     from stoker.formats.kaldi.egs.graphs import check_graphs, flatten
 
-    weight, stored, alignment, derivs = payloads
-    flat = flatten(check_graphs([stored], output.graph_count))
+    weight, joined, alignment, derivs = payloads
+    flat = flatten(check_graphs([joined], output.graph_count))
     arc_columns = flat.sources, flat.targets, flat.labels, flat.costs
     graphs = []
     for start, arcs, states in zip(
@@ -264,7 +264,7 @@ def read(
 
 def write(destination: str, examples: Iterable[Example]) -> int:
     """Write egs to a wspecifier, and return how many. A file appears only when all are written."""
-    with Run(destination) as run:
+    with Run(destination, allow_commands=True) as run:
         for example in examples:
             run.writers[0].write(*pack(example))
             run.summary.written += 1

@@ -32,9 +32,10 @@ from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.egs.parse import EgParser
-from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import walk_archive
 from stoker.formats.kaldi.specifiers import is_specifier, parse_rspecifier, parse_rxfilename, specifier_of
+from stoker.formats.kaldi.writing import TableOutputs
 from stoker.io.files import expand
 from stoker.io.output import open_output
 from stoker.jobs.executors import executor_for
@@ -83,7 +84,7 @@ def shuffle_all(
     ]
     version = digest_of(versions, destination) if all(versions) else None
     targets = [numbered(destination, part + 1) for part in range(parts)]
-    folder = os.path.dirname(outputs_of(targets[:1])[0])
+    folder = os.path.dirname(outputs_of(targets)[0])
     scratch = os.path.join(folder, f".shuffle.{digest_of(destination)[:12]}")
 
     def merges(found: Runs, skipped: dict[str, int]) -> list[Task]:
@@ -161,7 +162,7 @@ def _sort(
     tickets, waiting, size = _tickets(f"{srand} {number}", parts), list[bytes](), 0
     with open_output(path) as file, Run(allow_commands=allow_commands) as run:
         for key, (outline, payloads) in run.egs(table, kind):
-            found = "chain" if outline.outputs else "plain"
+            found = outline.kind
             waiting.append(b"".join([key, b" ", *outline.fill(payloads)]))
             size += len(waiting[-1]) + _EG_BYTES
             if size >= memory:
@@ -207,16 +208,14 @@ def _merged(scratch: str, found: Runs, parts: int, memory: int, part: int) -> It
     order = np.argsort(rows["ticket"], kind="stable")
     bounds = runs(offsets_of(rows["size"][order] + _EG_BYTES)[:-1] // memory).tolist() if len(rows) else []
     for start, stop in itertools.pairwise(bounds):
-        stored = np.sort(order[start:stop])  # Those of one run lie together.
-        offsets, at = rows["offset"][stored], offsets_of(rows["size"][stored]).tolist()
+        chosen = np.sort(order[start:stop])  # Those of one run lie together.
+        offsets, at = rows["offset"][chosen], offsets_of(rows["size"][chosen]).tolist()
         egs: list[memoryview] = []
-        for first, end in itertools.pairwise(runs(run_of[stored]).tolist()):
-            base = at[first]
-            data = memoryview(
-                _read(scratch, inputs[run_of[stored[first]]], int(offsets[first]), at[end] - base)
-            )
+        for first, end in itertools.pairwise(runs(run_of[chosen]).tolist()):
+            base, number = at[first], inputs[run_of[chosen[first]]]
+            data = memoryview(_read(scratch, number, int(offsets[first]), at[end] - base))
             egs += (data[at[i] - base : at[i + 1] - base] for i in range(first, end))
-        yield from map(egs.__getitem__, np.searchsorted(stored, order[start:stop]).tolist())
+        yield from map(egs.__getitem__, np.searchsorted(chosen, order[start:stop]).tolist())
 
 
 def _merge(
@@ -224,7 +223,8 @@ def _merge(
 ) -> Counts:
     """Write one output. `skipped` is handed back, so that it is still reported when the task is not run again."""
     count, parser = 0, EgParser()
-    with open_writers([target]) as [writer]:
+    with TableOutputs() as outputs:
+        writer = EgsWriter(target, outputs)
         archive = writer.verbatim
         for data in _merged(scratch, found, parts, memory, part):
             if archive:

@@ -86,17 +86,11 @@ def _in_language(outline: Outline, language: bytes) -> Outline:
     return outline_of(outline.ios, (first._replace(name=f"output-{decode_name(language)}"), *rest))
 
 
-def _language(key: bytes) -> bytes:
-    if language := language_of(key):
-        return language
-    raise FormatError("a multilingual eg needs a key that ends like '?lang=en'")
-
-
 @lru_cache(256)
 def _stacked_indexes(indexes: Indexes, count: int, stride: int) -> Indexes:
     triples = decode_indexes(indexes)
     if triples and triples[0][0] == 0:
-        rest = indexes.data[len(encode_indexes(triples[:1]).data) :]
+        rest = indexes.data[len(encode_indexes([triples[0]]).data) :]
         if len(rest) < len(triples):  # All but the first are steps in t, and so the same in every eg.
             firsts = [encode_indexes([(k * stride, *triples[0][1:])]).data for k in range(count)]
             return Indexes(count * indexes.rows, rest.join(firsts) + rest)
@@ -198,15 +192,16 @@ def merge(
         summary, [writer], egs = run.summary, run.writers, run.egs(source, kind)
 
         def write(queue: _Queue, count: int) -> None:
-            writer.write(
-                b"merged-%d-%d%s" % (summary.written, count, queue.suffix), queue.pop(count, compress)
-            )
+            key = b"merged-%d-%d%s" % (summary.written, count, queue.suffix)
+            writer.write(key, queue.pop(count, compress))
             summary.written += 1
 
         for key, (outline, payloads) in egs:
             summary.read += 1
             try:
-                language = _language(key) if multilingual_eg and outline.outputs else b""
+                language = language_of(key) if multilingual_eg and outline.outputs else b""
+                if language is None:
+                    raise FormatError("a multilingual eg needs a key that ends like '?lang=en'")
                 outline = _in_language(outline, language) if language else outline
                 shape, size, weights = _shape(outline)
             except FormatError as error:
@@ -221,8 +216,6 @@ def merge(
         for queue in queues.values():
             while count := queue.rules.largest(queue.eg_size, most=len(queue.egs)):
                 write(queue, count)
-            if queue.egs:
-                summary.skipped["too few to fill a minibatch (a size such as 1:64 keeps all)"] += len(
-                    queue.egs
-                )
+            if left := len(queue.egs):
+                summary.skipped["too few to fill a minibatch (a size such as 1:64 keeps all)"] += left
     return summary.finish()

@@ -10,15 +10,14 @@ from typing import Any, Self, TypeVar
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.parse import EgParser
-from stoker.formats.kaldi.egs.writer import open_writers
+from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import Lookup, TableReader
 from stoker.formats.kaldi.specifiers import (
     Range,
     ReadSpecifier,
     parse_rxfilename,
-    parse_wspecifier,
-    parse_wxfilename,
 )
+from stoker.formats.kaldi.writing import TableOutputs
 from stoker.io.publishing import refuse_overwriting
 
 T = TypeVar("T")
@@ -58,25 +57,25 @@ class Run(ExitStack):
 
     def __init__(self, *destinations: str, allow_commands: bool = False) -> None:
         super().__init__()
-        self.summary, self._allow_commands, self._destinations = Summary(), allow_commands, destinations
+        self.summary, self._allow_commands = Summary(), allow_commands
         self._tables: list[TableReader[Any]] = []
         self._files: list[str] = []
-
-    def __enter__(self) -> Self:
-        self.writers = self.enter_context(open_writers(self._destinations, self.summary.skipped))
+        with ExitStack() as opening:  # If one cannot be opened, the others are dropped.
+            outputs = opening.enter_context(TableOutputs(len(destinations)))
+            self.writers = [
+                EgsWriter(name, outputs, allow_commands=allow_commands, skipped=self.summary.skipped)
+                for name in destinations
+            ]
+            self.push(opening.pop_all())
         self.push(lambda kind, *_: None if kind else self._guard())
-        return self
 
     def _guard(self) -> None:
-        tables = map(parse_wspecifier, map(str, self._destinations))
-        names = [name for table in tables if table.archive for name in (table.archive, table.script) if name]
-        outputs = [place.target for place in map(parse_wxfilename, names) if place.kind == "file"]
+        places = [place for writer in self.writers for place in writer.specifier.places]
+        outputs = [place.target for place in places if place.kind == "file"]
         replaced = {*map(os.path.realpath, outputs)}
         refuse_overwriting(outputs, self._files)
         for table in self._tables:
-            whole = isinstance(table.parse, EgParser) and replaced.issuperset(
-                map(os.path.realpath, table.paths)
-            )
+            whole = isinstance(table.parse, EgParser) and {*map(os.path.realpath, table.paths)} <= replaced
             refuse_overwriting(outputs, () if whole else table.paths)
 
     def file(self, name: str) -> str:
@@ -107,4 +106,7 @@ class Run(ExitStack):
     def egs(self, table: str | ReadSpecifier, kind: Kind | None) -> TableReader[Eg]:
         if kind not in (None, "plain", "chain"):
             raise ValueError(f"kind must be 'plain', 'chain' or None, not {kind!r}")
-        return self.read(table, EgParser(kind))
+        reader = self.read(table, EgParser(kind))
+        for writer in self.writers:
+            writer.origin = reader.name
+        return reader

@@ -3,12 +3,10 @@
 from array import array
 from collections.abc import Iterable, Iterator
 
-from stoker.core.errors import FormatError
 from stoker.egs.draws import Rand, shuffle_in_place
 from stoker.egs.runs import Run, Summary
-from stoker.formats.kaldi.cursor import float32, placed
+from stoker.formats.kaldi.cursor import float32
 from stoker.formats.kaldi.egs.outline import Eg, Kind
-from stoker.formats.kaldi.egs.writer import EgsWriter
 from stoker.formats.kaldi.reading import TableReader, read_script
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
@@ -53,17 +51,6 @@ def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
         yield (key, egs.read_at(place.path, offsets[i], key)) if offsets else piped[i]
 
 
-def _write_all(records: Iterable[Record], egs: TableReader[Eg], writer: EgsWriter) -> int:
-    count = 0
-    for key, eg in records:
-        try:
-            writer.write(key, eg)
-        except FormatError as error:  # Printing an eg looks inside its graphs.
-            raise placed(error, key, egs.name) from None
-        count += 1
-    return count
-
-
 def shuffle(
     source: str,
     destination: str,
@@ -86,7 +73,9 @@ def shuffle(
             records = _through_slots(egs, buffer_size, Rand(srand))
         else:
             records = (_shuffled_archive if egs.specifier.kind == "ark" else _shuffled_script)(egs, srand)
-        summary.read = summary.written = _write_all(records, egs, writer)
+        for key, eg in records:
+            writer.write(key, eg)
+            summary.read = summary.written = summary.written + 1
     return summary.finish()
 
 
@@ -114,5 +103,7 @@ def subset(
                 chosen[rand.integer(0, n - 1)] = record
         if randomize_order:
             shuffle_in_place(chosen, srand)
-        summary.written = _write_all(chosen, egs, writer)
+        for key, eg in chosen:
+            writer.write(key, eg)
+        summary.written = len(chosen)
     return summary.finish()

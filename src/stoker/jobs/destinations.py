@@ -1,12 +1,10 @@
 """From a destination's name to the writers of each part, and what must not be in their way."""
 
-import io
 import mmap
 import os
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from stoker.core.errors import StokerError
@@ -20,10 +18,9 @@ from stoker.formats.kaldi.specifiers import (
     parse_wxfilename,
 )
 from stoker.formats.kaldi.tables.writer import KaldiWriter
+from stoker.formats.kaldi.writing import TableOutputs
 from stoker.formats.registry import format_named, formats
 from stoker.formats.writing import Part, Writer
-from stoker.io.output import NamedOutput, Outputs
-from stoker.io.pipes import write_command
 from stoker.io.publishing import PLACEHOLDER, refuse_overwriting
 from stoker.jobs.tasks import refuse_leftover
 
@@ -143,20 +140,11 @@ class Destination:
     @contextmanager
     def opened(self, writers: Sequence[Writer]) -> Iterator[None]:
         """Open the writers' files and pipes. The files appear when the block ends without error."""
-        with Outputs() as outputs, ExitStack() as pipes:
-
-            def create(name: str) -> io.BufferedWriter:
-                place = parse_wxfilename(name) if self.table else Place("file", name)
-                if place.kind == "file":
-                    return outputs.open(name)
-                if place.kind == "command":
-                    return pipes.enter_context(write_command(place.target))
-                sys.stdout.flush()
-                standard = NamedOutput(sys.stdout.fileno(), "w", "standard output")
-                return pipes.enter_context(io.BufferedWriter(standard))
-
+        with TableOutputs(len(writers)) as outputs:
             for writer in writers:
-                writer.open(create)
+                writer.open(
+                    lambda name: outputs.open(parse_wxfilename(name) if self.table else Place("file", name))
+                )
             yield
             for writer in writers:
                 writer.finish()

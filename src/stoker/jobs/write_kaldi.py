@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from stoker.core.arrays import Array, first_true
-from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT
-from stoker.formats.kaldi.reading import read_script
-from stoker.formats.kaldi.specifiers import parse_wspecifier
+from stoker.formats.kaldi.specifiers import encode_name, parse_wspecifier
 from stoker.formats.kaldi.tables.writer import KaldiWriter
-from stoker.jobs.destinations import Destination
+from stoker.formats.kaldi.writing import TableOutputs, TableWriter
 from stoker.source.arrays import from_arrays
 from stoker.source.base import table_of
 from stoker.source.portions import Portion
@@ -26,20 +24,18 @@ def write_kaldi(wspecifier: str, *, compress: bool = False) -> Iterator["BatchWr
     A command gets each batch at once, and the block waits for it to end. `compress` stores matrices as `CM`.
     """
     table = parse_wspecifier(wspecifier)
-    if table.archive is None:
-        yield _ListedWriter(table.script or "", table.text, table.permissive, compress)
-        return
-    target, streams = Destination.parse(wspecifier, None, 1, compress), {"data": OBJECT}
-    target.prepare(streams, ())
-    [writer] = target.writers(streams)
-    assert isinstance(writer, KaldiWriter)
-    with target.opened([writer]):
-        yield BatchWriter(writer)
+    if compress and table.text:
+        raise ValueError("a text archive cannot be compressed")
+    for folder in {os.path.dirname(place.target) for place in table.places if place.kind == "file"} - {""}:
+        os.makedirs(folder, exist_ok=True)
+    with TableOutputs() as outputs:
+        encoder = KaldiWriter({"data": OBJECT}, {}, "", text=table.text, compress=compress)
+        yield BatchWriter(TableWriter(wspecifier, outputs), encoder)
 
 
 class BatchWriter:
-    def __init__(self, writer: KaldiWriter) -> None:
-        self._writer = writer
+    def __init__(self, table: TableWriter, encoder: KaldiWriter) -> None:
+        self._table, self._encoder = table, encoder
 
     def write(self, ids: Iterable[str], data: Any, lengths: Any = None) -> None:
         """Write `data[i][: lengths[i]]` under `ids[i]`: a matrix, vector or number, of floats or integers.
@@ -65,36 +61,10 @@ class BatchWriter:
         table = table_of(from_arrays(data=records, ids=ids))
         if len(table):
             KaldiWriter.check(table)
-            self._send(Portion(table, np.arange(len(table))))
-
-    def _send(self, portion: Portion) -> None:
-        self._writer.write(self._writer.encode(portion))
-        self._writer.out["data"].flush()
-
-
-class _ListedWriter(BatchWriter):
-    """For `scp:LIST`, where the list names a file for each id."""
-
-    def __init__(self, script: str, text: bool, permissive: bool, compress: bool) -> None:
-        self._places = {os.fsdecode(key): os.fsdecode(place) for _, key, place in read_script(script)}
-        self._script, self._permissive, self._compress = script, permissive, compress
-        self._flags = "ark,t" if text else "ark"
-
-    def _send(self, portion: Portion) -> None:
-        for record, key in enumerate(portion.ids):
-            if key not in self._places:
-                if self._permissive:
-                    continue
-                raise StokerError(f"{self._script} names no file for {key!r}")
-            if self._places[key].startswith("|"):
-                raise StokerError(
-                    f"{self._script} names a command for {key!r}; write an archive into it instead"
-                )
-            target = Destination.parse(f"{self._flags}:{self._places[key]}", None, 1, self._compress)
-            [writer] = target.writers(portion.table.streams)
-            with target.opened([writer]):
-                _, entry = writer.encode(Portion(portion.table, np.array([record])))
-                writer.out["data"].write(entry.data.tobytes().partition(b" ")[2])
+            keys, encoded = self._encoder.encode(Portion(table, np.arange(len(table))))
+            for key, start, end in zip(map(encode_name, keys), encoded.starts, encoded.ends, strict=True):
+                self._table.write_object(key, [encoded.data.data[start + len(key) + 1 : end]])
+            self._table.flush()
 
 
 def _on_host(values: Any) -> Array:

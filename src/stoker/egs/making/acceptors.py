@@ -13,7 +13,7 @@ from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
 from stoker.egs.making import _acceptors
 from stoker.formats.kaldi.egs import _graphs
-from stoker.formats.kaldi.egs.graphs import StoredGraphs, joined, seal
+from stoker.formats.kaldi.egs.graphs import CheckedGraphs, joined, seal
 
 MOST_STATES = 200_000
 _MOST_COST = 1e30  # Sums must not overflow.
@@ -30,7 +30,7 @@ class Acceptor(NamedTuple):
     entries: Array
 
     @classmethod
-    def of(cls, graph: StoredGraphs) -> "Acceptor":
+    def of(cls, graph: CheckedGraphs) -> "Acceptor":
         """Return one checked graph without its epsilons."""
         made = cls(*joined(graph)) if graph.states[0] else cls(np.zeros(1, np.int32), np.zeros(0, np.int32))
         if not np.abs(made.costs).max(initial=0) < _MOST_COST:
@@ -52,7 +52,7 @@ class Acceptor(NamedTuple):
     def in_time_order(self) -> bool:
         return bool(((self.entries[2::3] > self.sources) | (self.entries[::3] < 0)).all())
 
-    def stored(self) -> bytes:
+    def payload(self) -> bytes:
         return seal(self.offsets, self.entries, 0)
 
     def sorted(self) -> "Acceptor":

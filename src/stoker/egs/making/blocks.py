@@ -1,8 +1,8 @@
 """Many egs held by columns, and writing them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.strings import Strings
 from stoker.core.threads import map_on_threads
 from stoker.formats.kaldi.egs.graphs import seal_all
-from stoker.formats.kaldi.egs.outline import Outline
+from stoker.formats.kaldi.egs.outline import Eg, Outline
 from stoker.formats.kaldi.egs.writer import EgsWriter
 
 _MOST_WAITING = 3
@@ -30,12 +30,13 @@ class EgBlock:
     payloads: Sequence[Strings]
     unsealed: tuple[Array, Ints] | None = None
 
-    def take(self, egs: Ints) -> "EgBlock":
-        payloads = [column.take(egs) for column in self.payloads]
-        return replace(self, keys=self.keys.take(egs), shapes=self.shapes[egs], payloads=payloads)
+    def egs(self) -> Iterator[tuple[bytes, Eg]]:
+        columns = map(_items_of, (self.keys, *self.payloads))
+        for shape, key, *payloads in zip(self.shapes.tolist(), *columns, strict=True):
+            yield key, (self.outlines[shape], payloads)
 
 
-def items_of(column: Strings) -> list[bytes]:
+def _items_of(column: Strings) -> list[bytes]:
     data, spans = column.data.data, zip(column.starts.tolist(), column.ends.tolist(), strict=True)
     return [bytes(data[start:end]) for start, end in spans]
 
@@ -49,7 +50,7 @@ def _sealed(block: EgBlock) -> EgBlock:
 def _records(block: EgBlock) -> memoryview:
     """Return the binary records of a block, end to end."""
     templates = [[b" " + outline.binary[0], *outline.binary[2::2]] for outline in block.outlines]
-    fixed, count = Strings.of_bytes([part for parts in templates for part in parts]), len(templates[0])
+    fixed, count = Strings.of_bytes([piece for pieces in templates for piece in pieces]), len(templates[0])
     addresses, sizes = np.empty((2, len(block.keys), 2 * count), np.int64)
     for i, column in enumerate((block.keys, *block.payloads)):
         addresses[:, 2 * i] = column.starts + column.data.ctypes.data
@@ -68,9 +69,8 @@ def write_blocks(blocks: Iterable[EgBlock], writer: EgsWriter) -> int:
     if archive is None:
         for block in map(_sealed, blocks):
             count += len(block.keys)
-            columns = map(items_of, (block.keys, *block.payloads))
-            for shape, key, *payloads in zip(block.shapes.tolist(), *columns, strict=True):
-                writer.write(key, (block.outlines[shape], payloads))
+            for key, eg in block.egs():
+                writer.write(key, eg)
         return count
     is_file = archive.seekable()  # A pipe may block for ever, and only this thread can be interrupted.
 

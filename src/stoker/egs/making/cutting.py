@@ -1,26 +1,23 @@
 """Turning batches of utterances into blocks of egs, with Kaldi's own draws."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core.errors import ItemError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.egs.draws import Rand
 from stoker.egs.making.blocks import EgBlock
-from stoker.egs.making.objects import Posterior
 from stoker.egs.making.payloads import Matrices, Posteriors, Supervisions, WholeGraphs, floats
 from stoker.egs.making.utterances import Inputs, Utterance
 from stoker.egs.runs import log
-from stoker.formats.kaldi.egs.graphs import BadGraphError
 from stoker.formats.kaldi.egs.indexes import Indexes, encode_indexes
 from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputOutline, outline_of
-from stoker.formats.kaldi.egs.parse import ParsedSupervision
 from stoker.plan.splitting import MOST_WIDTHS, Cuts, Splitter
 
 _MOST_CONTEXT = 1 << 16
@@ -60,20 +57,20 @@ class Cutter:
         long_key: bool = False,
     ) -> None:
         self.inputs, self.splitter, self.contexts = inputs, splitter, contexts
-        self.compress, self.long_key, self.rand, self.draw = compress, long_key, Rand(seed), EpochSeed(seed)
+        self.compress, self.long_key, self.rand, self.seed = compress, long_key, Rand(seed), EpochSeed(seed)
         self.totals: Counter[str] = Counter()
         self.widths: Counter[int] = Counter()
 
-    def blocks(self, utterances: Sequence[Utterance], most_egs: int) -> Iterator[Callable[[], EgBlock]]:
+    def blocks(self, utterances: Sequence[Utterance]) -> Iterator[Callable[[], EgBlock]]:
         """Yield what makes each block, on any thread."""
-        batch = _Batch(self, utterances)
+        batch = _UtteranceBatch(self, utterances)
         cuts, frames = batch.cuts, sum(utterance.frames for utterance in utterances)
         overlaps = (cuts.starts + cuts.widths)[:-1] - cuts.starts[1:]
         overlap = int(overlaps[np.diff(cuts.utterances) == 0].clip(0).sum())
         self.totals.update(utterances=len(utterances), frames=frames, overlap=overlap)
         widths, counts = np.unique(cuts.widths, return_counts=True)
         self.widths.update(dict(zip(widths.tolist(), counts.tolist(), strict=True)))
-        for first in range(0, len(batch.cuts), step := min(batch.egs_per_block(), most_egs)):
+        for first in range(0, len(batch.cuts), step := batch.egs_per_block()):
             yield partial(batch.block, np.arange(first, min(first + step, len(batch.cuts))))
 
     def log_totals(self) -> None:
@@ -108,7 +105,7 @@ class Cutter:
             picks.append(integer(0, options - 1))
             falling.append(integer(0, 1) == 0)
             frames += self._draw_for_chunks(sizes[first + picks[-1]] + repeats, length)
-        gaps = keys.hashes(self.draw.key("gaps"))  # Kaldi takes these from the system's entropy.
+        gaps = keys.hashes(self.seed.key("gaps"))  # Kaldi takes these from the system's entropy.
         return splitter.cut(choices, np.array(picks), np.array(falling), gaps), np.array(frames, np.int64)
 
     def _draw_for_chunks(self, count: int, length: int) -> list[int]:
@@ -121,7 +118,7 @@ class Cutter:
         return frames
 
 
-class _Batch:
+class _UtteranceBatch:
     """Utterances laid end to end, and their chunks."""
 
     def __init__(self, cutter: Cutter, utterances: Sequence[Utterance]) -> None:
@@ -132,22 +129,19 @@ class _Batch:
             keys, [u.features for u in utterances], compress=cutter.compress, as_floats=self.whole
         )
         ivectors = [u.ivectors for u in utterances if u.ivectors]
-        self.ivectors = (
-            Matrices(keys, ivectors, compress=cutter.compress, as_floats=True) if ivectors else None
-        )
+        self.ivectors = None
+        if ivectors:
+            self.ivectors = Matrices(keys, ivectors, compress=cutter.compress, as_floats=True)
         deriv_weights = [u.deriv_weights for u in utterances if u.deriv_weights is not None]
         self.deriv_weights = Strings.of_bytes(deriv_weights) if deriv_weights else None
         self.targets: Posteriors | Supervisions | WholeGraphs
+        targets: list[Any] = [utterance.targets for utterance in utterances]
         if self.num_pdfs:
-            self.targets = Posteriors(
-                [u.targets for u in utterances if isinstance(u.targets, Posterior)], self.num_pdfs
-            )
+            self.targets = Posteriors(targets, self.num_pdfs)
         else:
             try:
-                self.targets = (WholeGraphs if self.whole else Supervisions)(
-                    [u.targets for u in utterances if isinstance(u.targets, ParsedSupervision)]
-                )
-            except BadGraphError as error:
+                self.targets = (WholeGraphs if self.whole else Supervisions)(targets)
+            except ItemError as error:
                 raise utterances[error.item].error(error.problem) from None
         lengths = np.array([u.frames for u in utterances])
         self.cuts, self.ivector_frames = cutter.split(self.keys, lengths, self.features.rows)
@@ -185,10 +179,8 @@ class _Batch:
         contexts = self.cutter.contexts
         kinds = widths * 4 + (lefts != contexts.left) * 2 + (rights != contexts.right)
         _, examples, shapes = np.unique(kinds, return_index=True, return_inverse=True)
-        sizes = (column[examples].tolist() for column in (lefts, widths, rights))
-        return EgBlock(
-            keys, list(itertools.starmap(self._outline, zip(*sizes, strict=True))), shapes, payloads, unsealed
-        )
+        outlines = list(map(self._outline, *(sizes[examples].tolist() for sizes in (lefts, widths, rights))))
+        return EgBlock(keys, outlines, shapes, payloads, unsealed)
 
     def _outline(self, left: int, width: int, right: int) -> Outline:
         rows, frames = left + width + right, width // self.factor

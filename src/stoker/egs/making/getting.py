@@ -8,8 +8,8 @@ from contextlib import closing
 from stoker.core.threads import map_on_threads
 from stoker.egs.making.blocks import write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
-from stoker.egs.making.normalizing import Finisher
-from stoker.egs.making.recipes import GRAPHS_PER_TASK
+from stoker.egs.making.normalizing import write_remade
+from stoker.egs.making.recipes import GraphRecipe, PlacedEg
 from stoker.egs.making.utterances import Inputs, Utterances, WholeUtterances
 from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.model import read_transition_model
@@ -91,15 +91,13 @@ def get(
             utterances, model = WholeUtterances(run, inputs, read_transition_model(model), widths), None
         else:
             utterances = Utterances(run, inputs)
-        most = GRAPHS_PER_TASK if graph or model else 1 << 16
-        tasks = (task for batch in utterances.batches() for task in cutter.blocks(batch, most))
+        tasks = (task for batch in utterances.batches() for task in cutter.blocks(batch))
         if graph or model:
-            finisher = Finisher(graph, normalization_fst_scale, model, srand)
-            blocks = finisher.finished(map(operator.call, tasks), processes, run.summary)
+            recipe = GraphRecipe(graph or None, normalization_fst_scale, model=model, seed=srand)
+            write_remade((PlacedEg(*eg) for task in tasks for eg in task().egs()), recipe, run, processes)
         else:
-            blocks = map_on_threads(operator.call, tasks, 1, ahead=2, name="stoker-cutter")
-        run.enter_context(closing(blocks))
-        run.summary.written = write_blocks(blocks, run.writers[0])
+            with closing(map_on_threads(operator.call, tasks, 1, ahead=2, name="stoker-cutter")) as blocks:
+                run.summary.written = write_blocks(blocks, run.writers[0])
     cutter.log_totals()
     return run.summary.finish()
 

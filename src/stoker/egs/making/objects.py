@@ -29,7 +29,7 @@ _MOST_OPENINGS = 1 << 14
 
 
 class Posterior(NamedTuple):
-    stored: bytes
+    payload: bytes
     frames: int
     classes: int  # The largest id, plus 1.
 
@@ -39,7 +39,7 @@ def vector_at(cursor: Cursor) -> bytes:
     return read_vector(cursor)
 
 
-class SupervisionAt:
+class SupervisionParser:
     """Reads supervisions. One whose opening has been met before is matched whole, without parsing."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class SupervisionAt:
         return supervision
 
 
-class PosteriorAt:
+class PosteriorParser:
     """Reads posteriors, whose size shows only at their end. All that are at hand are measured at once."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, ItemError
 from stoker.core.strings import Strings
 from stoker.egs.making import _kernels
 from stoker.egs.making.objects import Posterior
@@ -43,49 +43,47 @@ class Matrices:
         self.keys, self.compress, self.as_floats = keys, compress, as_floats
         self.form, _, self.columns, _ = matrices[0]
         self.rows = np.array([matrix.rows for matrix in matrices])
-        stored = [matrix.payload for matrix in matrices]
-        self.stored = Strings.of_bytes(
-            [row for m in stored for row in sparse.split_rows(m)] if self.form == SPARSE else stored
+        payloads = [matrix.payload for matrix in matrices]
+        self.payloads = Strings.of_bytes(
+            [row for m in payloads for row in sparse.split_rows(m)] if self.form == SPARSE else payloads
         )
-        self.row_bytes = len(self.stored.data) // int(self.rows.sum())
+        self.row_bytes = len(self.payloads.data) // int(self.rows.sum())
 
     def form_of(self, rows: int) -> bytes:
         """Return the form that a piece of so many rows gets."""
         if self.form == DENSE or self.as_floats:
-            return (
-                DENSE if not (self.compress and self.columns) else b"CM" if rows > _FEWEST_CM_ROWS else b"CM2"
-            )
+            compressed = b"CM" if rows > _FEWEST_CM_ROWS else b"CM2"
+            return compressed if self.compress else DENSE
         return b"CM2" if self.form == b"CM" and rows < _FEWEST_CM_ROWS else self.form
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
         """Return `counts` rows from `firsts` of the matrices `which`, repeating their edges."""
         if self.form == SPARSE:
             rows = spread(firsts, counts).clip(0, np.repeat(self.rows[which] - 1, counts))
-            data, offsets = self.stored.take(rows + np.repeat(offsets_of(self.rows)[which], counts)).pack()
+            data, offsets = self.payloads.take(rows + np.repeat(offsets_of(self.rows)[which], counts)).pack()
             return Strings.packed(data, offsets[offsets_of(counts)])
         pieces = self._copied(which, firsts, counts)
         if self.form == DENSE or self.as_floats:
-            return self._restored(pieces, which, counts, self.compress)
+            return self._recoded(pieces, which, counts, compress=self.compress)
         if self.form == b"CM" and len(few := np.flatnonzero(counts < _FEWEST_CM_ROWS)):
             order = np.arange(len(counts))
             order[few] = len(counts) + np.arange(len(few))
-            return Strings.concat(
-                [pieces, self._restored(pieces.take(few), which[few], counts[few], True)]
-            ).take(order)
+            small = self._recoded(pieces.take(few), which[few], counts[few], compress=True)
+            return Strings.concat([pieces, small]).take(order)
         return pieces
 
     def _copied(self, which: Ints, firsts: Ints, counts: Ints) -> Strings:
         kind, columns = compression.KINDS.get(self.form), self.columns
-        header = 0 if kind is None else compression.stored_size(kind, 0, columns)
-        step = 4 * columns if kind is None else compression.stored_size(kind, 1, columns) - header
+        header = 0 if kind is None else compression.payload_size(kind, 0, columns)
+        step = 4 * columns if kind is None else compression.payload_size(kind, 1, columns) - header
         offsets = offsets_of(header + counts * step)
         out = memory.empty((int(offsets[-1]),))
-        places = np.array((self.stored.starts[which], self.rows[which], firsts, counts))
+        places = np.array((self.payloads.starts[which], self.rows[which], firsts, counts))
         lines, step = (columns, 1) if kind == compression.CM else (1, step)
-        _kernels.cut_matrices(self.stored.data, places, header, lines, step, out, offsets)
+        _kernels.cut_matrices(self.payloads.data, places, header, lines, step, out, offsets)
         return Strings.packed(out, offsets)
 
-    def _restored(self, pieces: Strings, which: Ints, counts: Ints, compress: bool) -> Strings:
+    def _recoded(self, pieces: Strings, which: Ints, counts: Ints, *, compress: bool) -> Strings:
         """Return the pieces decoded, and compressed anew if asked."""
         if self.form == DENSE:
             frames = pieces.data.view(np.float32).reshape(int(counts.sum()), self.columns)
@@ -94,24 +92,24 @@ class Matrices:
             frames = compression.decode_all(
                 pieces.data, pieces.starts, kinds, 0 * counts, counts, self.columns
             )
-        if not (compress and self.columns):
+        if not compress:
             return floats(frames, counts * self.columns)
         try:
             return Strings.packed(*compression.encode_all(frames, counts)[1:])
-        except compression.BadMatrixError as error:
+        except ItemError as error:
             raise FormatError(error.problem, key=decode_name(self.keys[which[error.item]])) from None
 
 
 class Posteriors:
     def __init__(self, posteriors: Sequence[Posterior], columns: int) -> None:
-        stored = Strings.of_bytes([posterior.stored for posterior in posteriors])
+        packed = Strings.of_bytes([posterior.payload for posterior in posteriors])
         self.columns = columns
         self.firsts = offsets_of(np.array([posterior.frames for posterior in posteriors]))
-        room = len(stored.data) // 2 + 2  # A number takes two bytes or more.
+        room = len(packed.data) // 2 + 2  # A number takes two bytes or more.
         self.pairs = memory.empty((room,), np.float64)
         self.row_ends = np.zeros(self.firsts[-1] + 1, np.int64)
-        bounds = np.append(0, stored.ends)
-        read_objects(stored.data, bounds, bounds[1:], codes.POSTERIOR, self.pairs, self.row_ends[1:])
+        bounds = np.append(0, packed.ends)
+        read_objects(packed.data, bounds, bounds[1:], codes.POSTERIOR, self.pairs, self.row_ends[1:])
         self.frame_bytes = sparse.ROW.size + sparse.ENTRY.size * int(self.row_ends[-1]) // len(self.row_ends)
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints, weights: Array) -> Strings:
@@ -137,14 +135,14 @@ class WholeGraphs:
 
 
 class Supervisions:
-    """Constrained supervisions of one label dimension. A bad one raises `BadGraphError`."""
+    """Constrained supervisions of one label dimension. A bad one raises `ItemError`."""
 
     def __init__(self, supervisions: Sequence[ParsedSupervision]) -> None:
-        stored = [supervision.graphs for supervision in supervisions]
+        payloads = [supervision.graphs for supervision in supervisions]
         frames = np.array([supervision.frames_per_sequence for supervision in supervisions])
         self.label_dim = supervisions[0].label_dim
         self.weights = Strings.of_bytes([supervision.weight for supervision in supervisions])
-        checked = graphs.check_graphs(stored, len(stored), self.label_dim)
+        checked = graphs.check_graphs(payloads, len(payloads), self.label_dim)
         self.words, self.starts = checked.words, checked.starts
         self.layers, self.bases = graphs.find_layers(checked, frames)
         self.frame_bytes = self.words.nbytes // int(frames.sum())

@@ -8,7 +8,14 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.egs.making.acceptors import Acceptor, TooLargeError
-from stoker.egs.making.objects import Posterior, PosteriorAt, SupervisionAt, cropped, matrix_at, vector_at
+from stoker.egs.making.objects import (
+    Posterior,
+    PosteriorParser,
+    SupervisionParser,
+    cropped,
+    matrix_at,
+    vector_at,
+)
 from stoker.egs.making.recipes import TOO_LARGE
 from stoker.egs.runs import Run
 from stoker.formats.kaldi.cursor import Cursor
@@ -72,15 +79,16 @@ class Utterances:
                 self._run.summary.skip(key, found)
                 continue
             features, targets, ivectors = found.features, found.targets, found.ivectors
-            stored, labels = (
-                (targets.stored, 0) if isinstance(targets, Posterior) else (targets.graphs, targets.label_dim)
-            )
+            if isinstance(targets, Posterior):
+                labels, target_bytes = 0, len(targets.payload)
+            else:
+                labels, target_bytes = targets.label_dim, len(targets.graphs)
             shape = features.form, features.columns, labels, ivectors and (ivectors.form, ivectors.columns)
             if batch and (shape != common or size > _BATCH_BYTES or len(batch) == _BATCH_UTTERANCES):
                 yield batch
                 batch, size = [], 0
             batch.append(found)
-            size += len(features.payload) + len(stored) + (len(ivectors.payload) if ivectors else 0)
+            size += len(features.payload) + target_bytes + (len(ivectors.payload) if ivectors else 0)
             common = shape
         if batch:
             yield batch
@@ -99,7 +107,9 @@ class Utterances:
         """Yield each utterance, or the reason to skip it."""
         run, inputs = self._run, self._inputs
         self._targets: Lookup[Posterior | ParsedSupervision]
-        self._targets = run.look_up(inputs.targets, PosteriorAt() if inputs.num_pdfs else SupervisionAt())
+        self._targets = run.look_up(
+            inputs.targets, PosteriorParser() if inputs.num_pdfs else SupervisionParser()
+        )
         self._deriv_weights = run.look_up(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
         for key, features in run.read(inputs.features, matrix_at, cropped):
             yield key, self._match(key, features)
@@ -160,7 +170,7 @@ class WholeUtterances(Utterances):
             except FormatError as error:
                 raise error if error.file else graphs.locate(error, key) from None
 
-    def _whole(self, key: bytes, features: Matrix, stored: bytes, place: tuple[str, int]) -> Utterance | str:
+    def _whole(self, key: bytes, features: Matrix, payload: bytes, place: tuple[str, int]) -> Utterance | str:
         rows, factor, ids = features.rows, self._inputs.subsampling, len(self._model.pdfs) - 1
         if isinstance(ivectors := self._ivectors_of(key, rows), str):
             return ivectors
@@ -172,7 +182,7 @@ class WholeUtterances(Utterances):
                 f"the utterance has {rows} frames, but the nearest of --num-frames is {width}; "
                 "bring the audio to the allowed lengths, or pass --num-frames=-1"
             )
-        graph = Acceptor.of(check_graphs([stored], 1)).trimmed()
+        graph = Acceptor.of(check_graphs([payload], 1)).trimmed()
         labels = graph.entries[::3]
         if labels.max(initial=0) > ids:
             raise FormatError(f"the graph has the transition id {labels.max()}, but the model only {ids}")
@@ -180,6 +190,6 @@ class WholeUtterances(Utterances):
             return "too short for the phones of its graph"
         labels[:] = self._labels[labels]
         targets = ParsedSupervision(
-            _WEIGHT, 1, width // factor, self._model.pdf_count, True, graph.stored(), b""
+            _WEIGHT, 1, width // factor, self._model.pdf_count, True, graph.payload(), b""
         )
         return Utterance(key, width, features, targets, ivectors, None, *place)

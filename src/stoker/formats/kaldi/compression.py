@@ -7,11 +7,8 @@ value, by rows.
 
 from __future__ import annotations
 
-import functools
-import importlib
 import itertools
 import struct
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 from stoker.core.errors import ItemError
@@ -25,16 +22,7 @@ TOKENS = {kind: token for token, kind in KINDS.items()}
 HEADER = struct.Struct("<ffii")
 
 
-class BadMatrixError(ItemError):
-    """A matrix cannot be decoded or encoded."""
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    return importlib.import_module("stoker.formats.kaldi._compression")
-
-
-def stored_size(kind: int, rows: int, columns: int) -> int:
+def payload_size(kind: int, rows: int, columns: int) -> int:
     """Return the number of bytes after the token, header included."""
     return HEADER.size + columns * (rows + 8 if kind == CM else 2 * rows if kind == CM2 else rows)
 
@@ -52,7 +40,7 @@ def decode(
     """Decode parts of many matrices into `out`, which is C-contiguous float32 (frames, columns).
 
     Item `i` has its header at `data[headers[i]]`. Its rows `first_rows[i]:stop_rows[i]`, from column
-    `first_columns[i]`, go to `out[destinations[i]:]`. Sizes that do not fit raise `BadMatrixError`.
+    `first_columns[i]`, go to `out[destinations[i]:]`. Sizes that do not fit raise `ItemError`.
     """
     import numpy as np
 
@@ -75,7 +63,9 @@ def decode_all(data: Bytes, headers: Ints, kinds: Ints, firsts: Ints, stops: Int
 
 
 def _decode(data: Bytes, items: Ints, out: Array) -> None:
-    item = _kernels().decode_matrices(data, items, out.reshape(-1), *out.shape)
+    from stoker.formats.kaldi._compression import decode_matrices
+
+    item = decode_matrices(data, items, out.reshape(-1), *out.shape)
     if item < 0:
         return
     header, kind, first, stop, column, destination = items[:, item].tolist()
@@ -83,25 +73,25 @@ def _decode(data: Bytes, items: Ints, out: Array) -> None:
         problem = "the file ends inside the header of a compressed matrix; copy or write it again"
     else:
         rows, columns = HEADER.unpack_from(data.data, header)[2:]
-        needed, left = stored_size(kind, rows, columns), len(data) - header
+        needed, left = payload_size(kind, rows, columns), len(data) - header
         problem = f"a {rows} x {columns} compressed matrix " + (
             f"needs {needed} bytes, but only {left} remain. The file looks cut short; copy or write it again"
             if needed > left
             else f"cannot give rows {first}:{stop} and columns {column}:{column + out.shape[1]} "
             f"for row {destination} of {len(out)}"
         )
-    raise BadMatrixError(problem, item)
+    raise ItemError(problem, item)
 
 
-def decode_matrix(stored: bytes | memoryview, kind: int, first: int = 0, stop: int | None = None) -> Array:
-    """Return as float32 the rows `first:stop` of the matrix whose header starts `stored`."""
+def decode_matrix(payload: bytes | memoryview, kind: int, first: int = 0, stop: int | None = None) -> Array:
+    """Return as float32 the rows `first:stop` of the matrix whose header starts `payload`."""
     import numpy as np
 
-    rows, columns = HEADER.unpack_from(stored)[2:] if len(stored) >= HEADER.size else (0, 0)
+    rows, columns = HEADER.unpack_from(payload)[2:] if len(payload) >= HEADER.size else (0, 0)
     stop = rows if stop is None else stop
-    sound = 0 <= first <= stop <= rows and columns >= 0 and stored_size(kind, rows, columns) <= len(stored)
+    sound = 0 <= first <= stop <= rows and columns >= 0 and payload_size(kind, rows, columns) <= len(payload)
     out = np.empty((stop - first, columns) if sound else (0, 0), np.float32)
-    data = np.frombuffer(memoryview(stored).toreadonly(), np.uint8)
+    data = np.frombuffer(memoryview(payload).toreadonly(), np.uint8)
     _decode(data, np.array((0, kind, first, stop, 0, 0), np.int64).reshape(6, 1), out)
     return out
 
@@ -112,23 +102,25 @@ def encode(matrix: Array, kind: int | None = None) -> tuple[int, Bytes]:
     The matrix must not be empty: Kaldi cannot read an empty compressed one back, so write that as `FM`.
 
     >>> import numpy as np
-    >>> kind, stored = encode(np.array([[0.0, 1.0], [0.25, 0.5]]))
-    >>> TOKENS[kind], decode_matrix(stored.data, kind).round(3).tolist()
+    >>> kind, payload = encode(np.array([[0.0, 1.0], [0.25, 0.5]]))
+    >>> TOKENS[kind], decode_matrix(payload.data, kind).round(3).tolist()
     (b'CM2', [[0.0, 1.0], [0.25, 0.5]])
     """
     import numpy as np
 
-    kinds, stored, _ = encode_all(matrix, np.array([len(matrix)]), kind)
-    return int(kinds[0]), stored
+    kinds, payload, _ = encode_all(matrix, np.array([len(matrix)]), kind)
+    return int(kinds[0]), payload
 
 
 def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[Ints, Bytes, Ints]:
     """Encode matrices of `counts` rows that lie end to end in `frames`, each as `encode` does.
 
     Return their kinds, their bytes, and where each starts in those, followed by the total. A matrix with a
-    value that is not finite raises `BadMatrixError`.
+    value that is not finite raises `ItemError`.
     """
     import numpy as np
+
+    from stoker.formats.kaldi._compression import encode_matrices
 
     if frames.ndim != 2 or kind not in (None, *TOKENS):
         raise ValueError(f"cannot compress an array of shape {frames.shape} as kind {kind}")
@@ -136,14 +128,12 @@ def encode_all(frames: Array, counts: Ints, kind: int | None = None) -> tuple[In
     if sum(sizes) != len(frames) or not min([columns, *sizes]) > 0:
         raise ValueError(f"cannot compress an empty matrix, or cut {frames.shape} into {sum(sizes)} rows")
     kinds = [kind or (CM if rows > 8 else CM2) for rows in sizes]
-    ends = itertools.accumulate(map(stored_size, kinds, sizes, itertools.repeat(columns)))
+    ends = itertools.accumulate(map(payload_size, kinds, sizes, itertools.repeat(columns)))
     items = np.array([[0, *kinds], [0, *sizes], [0, *ends]], np.int64)
     values = np.ascontiguousarray(frames, np.float32).reshape(-1)
     values.flags.writeable = False
-    stored = np.empty(items[2, -1], np.uint8)
-    item = _kernels().encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], stored)
+    payload = np.empty(items[2, -1], np.uint8)
+    item = encode_matrices(values, columns, items[0, 1:], items[1, 1:], items[2], payload)
     if item >= 0:
-        raise BadMatrixError(
-            "cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38", item
-        )
-    return items[0, 1:], stored, items[2]
+        raise ItemError("cannot compress a matrix that holds NaN or infinity, or spans over 3.4e38", item)
+    return items[0, 1:], payload, items[2]

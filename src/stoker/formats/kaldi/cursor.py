@@ -21,7 +21,7 @@ CUT_SHORT = "The file looks cut short; copy or write it again"
 
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:[ \t]|(?=[\r\n]))" % _MOST_WORD_BYTES)
-_PAIRS = rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}"
+_PAIRS = re.compile(rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}")
 GZIP_MAGIC = b"\x1f\x8b"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
@@ -173,7 +173,7 @@ class Cursor:
     def pairs(self) -> list[bytes]:
         """Return the words of as many of the next lines as hold just a key and a word, up to a windowful."""
         self.fill(2 * _MOST_WORD_BYTES)
-        found = re.compile(_PAIRS).match(self.data, self.at)
+        found = _PAIRS.match(self.data, self.at)
         return self.take(found.end() - self.at, "lines").split() if found else []
 
     def expect(self, token: str) -> None:
@@ -218,7 +218,7 @@ class Cursor:
         return placed(error, key, self.name, self.tell())
 
 
-def placed(error: FormatError, key: bytes | None, file: str, byte: int | None = None) -> FormatError:
+def placed(error: FormatError, key: bytes | None, file: str | None, byte: int | None = None) -> FormatError:
     """Return `error` with a record's key and place in it."""
     return FormatError(error.problem, file=file, byte=byte, key=(key or b"").decode(errors="replace"))
 

@@ -28,7 +28,7 @@ _MOST_OPEN_FILES = 64
 _KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 
 
-class Word(Generic[T]):
+class WordParser(Generic[T]):
     """Parses objects whose text is one word, which lets an archive's lines be split many at a time."""
 
     def __init__(self, from_text: Callable[[bytes], T], from_binary: Callable[[Cursor], T]) -> None:
@@ -51,8 +51,8 @@ class Word(Generic[T]):
                 yield key, values[word]
 
 
-read_float = Word(written_real, lambda cursor: cursor.real("a number"))
-read_token = Word(decode_name, lambda cursor: decode_name(cursor.word("a name")))
+read_float = WordParser(written_real, lambda cursor: cursor.real("a number"))
+read_token = WordParser(decode_name, lambda cursor: decode_name(cursor.word("a name")))
 
 
 def read_script(name: str) -> Iterator[tuple[int, bytes, bytes]]:
@@ -75,7 +75,7 @@ def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple
     """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
     size = mark_size(cursor.peek(3), cursor.name)
     cursor.at += size
-    if isinstance(parse, Word):
+    if isinstance(parse, WordParser):
         yield from parse.plain_lines(cursor)
     while True:
         key = None
@@ -101,10 +101,6 @@ def read_object(cursor: Cursor, parse: Callable[[Cursor], T], key: bytes) -> T:
 def is_damage(error: Exception, name: str) -> bool:
     """Tell a fault of an input, or its failed command, from one of the network, which no flag may forgive."""
     return isinstance(error, FormatError | ValueError) or name.endswith("|")
-
-
-class _RefusedError(Exception):
-    """A command may not run, which no flag forgives."""
 
 
 class TableReader(Generic[T]):
@@ -178,25 +174,22 @@ class TableReader(Generic[T]):
 
     def read_entry(self, line: int, key: bytes, entry: bytes) -> T | None:
         """Return the object that a line of the scp names, or `None` if the flag `p` forgives its absence."""
+        if b"|" in entry and not self.allow_commands:  # No flag forgives this.
+            problem = command_refusal(decode_name(entry))
+            raise FormatError(problem, file=self.name, line=line, key=decode_name(key))
         try:
             name, offset, ranges = split_entry(entry)
             if offset > 0:
                 value = self.read_at(name, offset, key)
-            elif self.allow_commands or not name.endswith("|"):
+            else:
                 self.paths.add(name)
                 with open_cursor(parse_rxfilename(name)) as self.cursor:
                     value = read_object(self.cursor, self.parse, key)
-            else:
-                raise _RefusedError
             if ranges is None:
                 return value
             if self._crop is None:
                 raise ValueError("only a matrix can have a range")
             return self._crop(value, ranges)
-        except _RefusedError:
-            raise FormatError(
-                command_refusal(name), file=self.name, line=line, key=decode_name(key)
-            ) from None
         except (StokerError, ValueError) as error:
             if not is_damage(error, decode_name(entry)):
                 raise
@@ -232,7 +225,7 @@ class Lookup(Generic[T]):
         self._archive: Cursor | None = None  # Where to read on, after going back.
         self._last_read = self._last_asked = b""
         self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
-        self._keeps_places = not (self._forgets or isinstance(table.parse, Word))
+        self._keeps_places = not (self._forgets or isinstance(table.parse, WordParser))
         self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
         if self._flags.kind == "ark":
             self._place = parse_rxfilename(self._flags.name)

@@ -52,6 +52,12 @@ class WriteSpecifier(NamedTuple):
     flush: bool = False
     permissive: bool = False
 
+    @property
+    def places(self) -> list[Place]:
+        """Where the archive, and then its scp if it has one, are written."""
+        names = () if self.archive is None else (self.archive, self.script)
+        return [parse_wxfilename(name) for name in names if name is not None]
+
 
 def _file(name: str, offset: int = 0) -> Place:
     if name != name.strip():
@@ -171,17 +177,19 @@ def parse_wspecifier(text: str) -> WriteSpecifier:
     ('egs.ark', 'egs.scp', True)
     """
     flags, name = _flags_and_name(text, {"ark", "scp", "t", "b", "f", "nf", "p"})
-    as_text = [flag for flag in flags if flag in ("t", "b")][-1:] == ["t"]
-    flush = [flag for flag in flags if flag in ("f", "nf")][-1:] == ["f"]
-    switches = as_text, flush, "p" in flags
+    switches = {
+        "text": [flag for flag in flags if flag in ("t", "b")][-1:] == ["t"],
+        "flush": [flag for flag in flags if flag in ("f", "nf")][-1:] == ["f"],
+        "permissive": "p" in flags,
+    }
     kinds = [flag for flag in flags if flag in ("ark", "scp")]
     if kinds == ["ark"]:
-        return WriteSpecifier(name, None, *switches)
+        return WriteSpecifier(name, None, **switches)
     if kinds == ["scp"]:
-        return WriteSpecifier(None, name, *switches)
+        return WriteSpecifier(None, name, **switches)
     archive, comma, script = name.partition(",")
     if kinds != ["ark", "scp"] or not comma:
         raise ValueError(f"cannot write {text!r}: for both files, say 'ark,scp:ARCHIVE,LIST'")
     if parse_wxfilename(archive).kind != "file":
         raise ValueError(f"cannot write {text!r}: an scp can only point into an archive that is a file")
-    return WriteSpecifier(archive, script, *switches)
+    return WriteSpecifier(archive, script, **switches)

@@ -14,7 +14,7 @@ from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import matrices
 from stoker.formats.kaldi.egs.outline import DERIV_WEIGHTS, GRAPHS
 from stoker.formats.kaldi.egs.shapes import IN_FLOATS, IN_GRAPHS, IN_SPARSE_ROWS, EgShape, StreamShape
-from stoker.formats.kaldi.egs.supervision import StoredSupervision, collate
+from stoker.formats.kaldi.egs.supervision import RawSupervision, collate
 from stoker.io.index import Index
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
@@ -85,7 +85,7 @@ class MatrixColumn(_Payloads, DenseColumn):
                 compression.decode(
                     data, headers[which], forms[packed], first, stop, 0 * first, out, at[packed]
                 )
-            except compression.BadMatrixError as error:
+            except ItemError as error:
                 raise self.located(error, records[which[error.item]]) from None
 
 
@@ -145,7 +145,7 @@ class SupervisionColumn(_Payloads):
             (at[:-1], starts[:, GRAPHS], ends[:, GRAPHS], starts[:, -1], at[1:], self.shape[records]), 1
         )
         return [
-            StoredSupervision(data[b:c], data[a : a + 4], data[d:e], self.facts[shape], names[file], place)
+            RawSupervision(data[b:c], data[a : a + 4], data[d:e], self.facts[shape], names[file], place)
             for (a, b, c, d, e, shape), file, place in zip(spans.tolist(), files, places, strict=True)
         ]
 

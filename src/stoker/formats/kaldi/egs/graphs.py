@@ -22,11 +22,7 @@ _AT_ZERO = np.zeros(1, np.int64)
 _MOST_GROWTH = 64  # By removing epsilons.
 
 
-class BadGraphError(ItemError):
-    """A graph is damaged, or does not suit."""
-
-
-class StoredGraphs(NamedTuple):
+class CheckedGraphs(NamedTuple):
     """Checked graphs: the words of all, and for each its first word and its numbers of states and arcs."""
 
     words: Array
@@ -34,9 +30,9 @@ class StoredGraphs(NamedTuple):
     states: Ints
     arcs: Ints
 
-    def only(self, graph: int) -> "StoredGraphs":
+    def only(self, graph: int) -> "CheckedGraphs":
         own = slice(graph, graph + 1)
-        return StoredGraphs(self.words, self.starts[own], self.states[own], self.arcs[own])
+        return CheckedGraphs(self.words, self.starts[own], self.states[own], self.arcs[own])
 
 
 class FlatGraphs(NamedTuple):
@@ -52,16 +48,16 @@ class FlatGraphs(NamedTuple):
     final_costs: Array
 
 
-def check_graphs(payloads: Sequence[Payload], count: int, most_label: int = ANY_LABEL) -> StoredGraphs:
+def check_graphs(payloads: Sequence[Payload], count: int, most_label: int = ANY_LABEL) -> CheckedGraphs:
     """Return the `count` graphs in `payloads`, once it is sure that kernels can follow their numbers."""
     words = np.frombuffer(b"".join(payloads), np.int32)
     starts, states, arcs = np.empty((3, count), np.int64)
     if (bad := _graphs.find_graphs(words, most_label, starts, states, arcs)) >= 0:
-        raise BadGraphError("a graph has a state or a label that is out of range; the file is damaged", bad)
-    return StoredGraphs(words, starts, states, arcs)
+        raise ItemError("a graph has a state or a label that is out of range; the file is damaged", bad)
+    return CheckedGraphs(words, starts, states, arcs)
 
 
-def flatten(graphs: StoredGraphs) -> FlatGraphs:
+def flatten(graphs: CheckedGraphs) -> FlatGraphs:
     """Return the arcs and final costs of all the graphs, end to end."""
     arc_offsets, state_offsets = offsets_of(graphs.arcs), offsets_of(graphs.states)
     sources, targets, labels = np.empty((3, arc_offsets[-1]), np.int32)
@@ -71,12 +67,12 @@ def flatten(graphs: StoredGraphs) -> FlatGraphs:
     return FlatGraphs(arc_offsets, state_offsets, start_states, sources, targets, labels, costs, finals)
 
 
-def find_layers(graphs: StoredGraphs, frames: Ints) -> tuple[Ints, Ints]:
+def find_layers(graphs: CheckedGraphs, frames: Ints) -> tuple[Ints, Ints]:
     """Return `layers` and `bases`: the first state of time `t` in graph `g` is `layers[bases[g] + t]`."""
     bases = offsets_of(np.minimum(frames, graphs.states) + 1)
     layers = np.empty(bases[-1], np.int64)
     if (bad := _graphs.find_layers(graphs.words, graphs.starts, frames, bases, layers)) >= 0:
-        raise BadGraphError(
+        raise ItemError(
             f"expected a graph whose paths all have {frames[bad]} labels, with no epsilons and its "
             "states in time order, as chain-get-supervision makes it",
             bad,
@@ -130,11 +126,11 @@ def join(payloads: Sequence[Payload]) -> bytes:
     """Return the graph whose paths run through each of these in turn, as Kaldi's merge makes it."""
     graphs = check_graphs(payloads, len(payloads))
     if not graphs.states.all():
-        raise BadGraphError("an empty graph cannot be merged", int(graphs.states.argmin()))
+        raise ItemError("an empty graph cannot be merged", int(graphs.states.argmin()))
     return seal(*joined(graphs), 0)
 
 
-def joined(graphs: StoredGraphs) -> tuple[Array, Array]:
+def joined(graphs: CheckedGraphs) -> tuple[Array, Array]:
     """Return the offsets and entries of graphs in a row, without epsilons. None may be empty."""
     bases = offsets_of(graphs.states)
     offsets, size = np.empty(bases[-1] + 1, np.int32), len(graphs.words) // 3
@@ -188,7 +184,7 @@ def vector_graph_at(cursor: Cursor) -> bytes:
         size *= 4
 
 
-def read_graph(name: str | os.PathLike[str]) -> StoredGraphs:
+def read_graph(name: str | os.PathLike[str]) -> CheckedGraphs:
     """Return the one graph, checked and not empty, in a file such as `normalization.fst`."""
     with open_cursor(parse_rxfilename(os.fspath(name))) as cursor:
         try:

@@ -29,9 +29,9 @@ def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload])
     count, rows, columns = out.shape
     compressed = [i for i, form in enumerate(forms) if form in compression.KINDS]
     if compressed:
-        stored = [payloads[i] for i in compressed]
-        data = np.frombuffer(b"".join(stored), np.uint8)
-        headers = offsets_of(np.fromiter(map(len, stored), np.int64))[:-1]
+        chosen = [payloads[i] for i in compressed]
+        data = np.frombuffer(b"".join(chosen), np.uint8)
+        headers = offsets_of(np.fromiter(map(len, chosen), np.int64))[:-1]
         kinds = np.array([compression.KINDS[forms[i]] for i in compressed])
         zeros, places = np.zeros_like(headers), np.array(compressed) * rows
         compression.decode(data, headers, kinds, zeros, zeros + rows, zeros, out.reshape(-1, columns), places)
@@ -57,6 +57,6 @@ def dense(form: bytes, rows: int, columns: int, payload: Payload) -> Array:
 def store_dense(matrix: Array, *, compress: bool = False) -> tuple[bytes, Payload]:
     """Return the form and payload of a matrix. The payload may share the matrix's memory."""
     if compress and matrix.size:
-        kind, stored = compression.encode(matrix)
-        return compression.TOKENS[kind], stored.data
+        kind, payload = compression.encode(matrix)
+        return compression.TOKENS[kind], payload.data
     return DENSE, as_bytes(np.ascontiguousarray(matrix, np.float32)).data

@@ -224,7 +224,7 @@ class Outline:
                 runs.append(_Run(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end))
                 fixed, fixed_format, payload_format = [], "<", "<"
             elif slot.form in compression.KINDS:  # Its header holds its shape, after the min and range.
-                size = compression.stored_size(compression.KINDS[slot.form], slot.rows, slot.columns)
+                size = compression.payload_size(compression.KINDS[slot.form], slot.rows, slot.columns)
                 fixed.append(struct.pack("<ii", slot.rows, slot.columns))
                 fixed_format += f"8x8s{size - compression.HEADER.size}x"
                 payload_format += f"{size}s"

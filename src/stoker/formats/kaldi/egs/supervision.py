@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, ItemError
 
 
 class Supervision(NamedTuple):
@@ -31,7 +31,7 @@ class Supervision(NamedTuple):
     subsampling: Ints  # (B,) Input rows for each output frame.
 
 
-class StoredSupervision(NamedTuple):
+class RawSupervision(NamedTuple):
     """One eg's supervision, undecoded. `unpack()` gives it as a batch of one."""
 
     graph: bytes
@@ -48,16 +48,16 @@ class StoredSupervision(NamedTuple):
         return f"<supervision of {self.sizes[0]} frames; unpack() gives its arrays>"
 
 
-def collate(stored: list[StoredSupervision]) -> Supervision:
-    from stoker.formats.kaldi.egs.graphs import BadGraphError, check_graphs, flatten
+def collate(egs: list[RawSupervision]) -> Supervision:
+    from stoker.formats.kaldi.egs.graphs import check_graphs, flatten
 
-    if None in stored:
+    if None in egs:
         raise ValueError("a chain supervision cannot be cut into pieces; pack egs with Sequences or Buckets")
-    graphs, weights, derivs, sizes, files, places = zip(*stored, strict=True) if stored else [()] * 6
+    graphs, weights, derivs, sizes, files, places = zip(*egs, strict=True) if egs else [()] * 6
     frames, label_dims, left_contexts, subsampling = np.array(sizes, np.int64).reshape(-1, 4).T.copy()
     try:
-        flat = flatten(check_graphs(graphs, len(stored), int(label_dims.max(initial=0))))
-    except BadGraphError as error:
+        flat = flatten(check_graphs(graphs, len(egs), int(label_dims.max(initial=0))))
+    except ItemError as error:
         raise FormatError(error.problem, file=files[error.item], byte=places[error.item]) from None
     longest = int(frames.max(initial=0))
     ones = np.ones(longest, np.float32).tobytes()
@@ -69,7 +69,7 @@ def collate(stored: list[StoredSupervision]) -> Supervision:
         np.subtract(flat.labels, 1, out=flat.labels),
         flat.costs,
         flat.final_costs,
-        np.frombuffer(bytearray().join(rows), np.float32).reshape(len(stored), longest),
+        np.frombuffer(bytearray().join(rows), np.float32).reshape(len(egs), longest),
         np.frombuffer(bytearray().join(weights), np.float32),
         frames,
         label_dims,

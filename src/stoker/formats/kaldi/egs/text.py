@@ -35,13 +35,13 @@ def parse_graph(text: bytes, *, acceptor: bool) -> bytes:
 
 def _print_graphs(payload: Payload, count: int) -> bytes:
     words, starts, states, _ = graphs.check_graphs([payload], count)
-    parts: list[Payload] = []
+    pieces: list[Payload] = []
     for at, size in zip(starts.tolist(), states.tolist(), strict=True):
         offsets, entries = words[at + _graphs.OFFSETS :][: size + 1], words[at + _graphs.OFFSETS + size + 1 :]
         out = np.empty(int(offsets[-1]) * _LINE_BYTES, np.uint8)
         end = _text.print_graph(int(words[at + _graphs.START]), offsets, entries, out)
-        parts += b"\n", out.data[:end], b"\n"
-    return b"".join(parts)
+        pieces += b"\n", out.data[:end], b"\n"
+    return b"".join(pieces)
 
 
 def _print_numbers(pattern: bytes, payload: Payload, code: type[np.generic]) -> bytes:
@@ -97,6 +97,6 @@ def _template(outline: Outline) -> list[Payload]:
 
 def print_eg(outline: Outline, payloads: Sequence[Payload]) -> list[Payload]:
     """Return the text of an eg, in pieces."""
-    parts = _template(outline).copy()
-    parts[1::2] = map(_print_payload, outline.slots, payloads)
-    return parts
+    pieces = _template(outline).copy()
+    pieces[1::2] = map(_print_payload, outline.slots, payloads)
+    return pieces

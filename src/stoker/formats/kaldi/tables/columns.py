@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
-from stoker.core.errors import FormatError
+from stoker.core.errors import FormatError, ItemError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
 from stoker.formats.kaldi import compression
@@ -105,7 +105,7 @@ class FloatColumn(TableColumn, DenseColumn):
         try:
             places = at if direct else offsets_of(counts)[:-1]
             compression.decode(data, bounds[:-1], np.full(len(records), form), *rows, first, target, places)
-        except compression.BadMatrixError as error:
+        except ItemError as error:
             raise self.error(records[error.item], error.problem) from None
         if not direct:
             out[spread(at, counts)] = target

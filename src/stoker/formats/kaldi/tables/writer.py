@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
-from stoker.core.errors import StokerError
+from stoker.core.errors import ItemError, StokerError
 from stoker.core.printing import print_rows
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
@@ -18,16 +18,15 @@ from stoker.formats.kaldi.specifiers import WriteSpecifier
 from stoker.formats.writing import Part, Paths, Writer, glued, is_labels, merged, narrowed, raw
 from stoker.source.portions import Portion
 
-_TOKENS = Strings.of(
-    ["\0BFM \4\0\0\0\0\4\0\0\0\0", "\0BCM ", "\0BCM2 ", "\0BCM3 "]
-)  # By kind; first, an empty matrix.
+# By kind of compression; first, an empty matrix.
+_TOKENS = Strings.of(["\0BFM \4\0\0\0\0\4\0\0\0\0", "\0BCM ", "\0BCM2 ", "\0BCM3 "])
 
 
 def _tagged(values: Array, dtype: str = "<i4") -> Array:
     """Return each number after its size byte."""
-    stored = np.empty(values.shape, [("size", "u1"), ("value", dtype)])
-    stored["size"], stored["value"] = np.dtype(dtype).itemsize, values
-    return stored
+    tagged = np.empty(values.shape, [("size", "u1"), ("value", dtype)])
+    tagged["size"], tagged["value"] = np.dtype(dtype).itemsize, values
+    return tagged
 
 
 class KaldiWriter(Writer):
@@ -81,19 +80,19 @@ class KaldiWriter(Writer):
         name = self.stream_name
         stream = portion.table.columns[name].stream
         if stream.kind == "text":
-            parts = self._lines(portion)
+            pieces = self._lines(portion)
         elif stream.kind == "sparse":
-            parts = self._posteriors(*portion.rows(name))
+            pieces = self._posteriors(*portion.rows(name))
         elif is_labels(stream) or (
             stream.kind == "integer" and not stream.timed and len(stream.frame_shape) == 1
         ):
-            parts = self._integers(stream, *narrowed(portion, name, np.int32))
+            pieces = self._integers(stream, *narrowed(portion, name, np.int32))
         else:
             double = stream.dtype == np.float64 and not self.text
-            parts = self._floats(
+            pieces = self._floats(
                 portion, stream, *narrowed(portion, name, np.float64 if double else np.float32)
             )
-        return portion.ids, glued(portion.ids, b" ", *parts)
+        return portion.ids, glued(portion.ids, b" ", *pieces)
 
     def write(self, encoded: tuple[Strings, Strings]) -> None:
         ids, records = encoded
@@ -156,6 +155,6 @@ class KaldiWriter(Writer):
             if len(filled):
                 kinds[filled], data, offsets = compression.encode_all(frames, counts[filled])
                 sizes[filled] = np.diff(offsets)
-        except compression.BadMatrixError as error:
+        except ItemError as error:
             raise StokerError(f"record {portion.ids[filled[error.item]]!r}: {error.problem}") from None
         return [_TOKENS.take(kinds), raw(data, sizes)]
