@@ -168,3 +168,22 @@ def test_what_only_a_later_epoch_would_meet_is_refused_at_once():
         st.Reader(source, st.Buckets(max_frames=20))
     with pytest.raises(st.StokerError, match="batches of one"):
         st.Reader(corpus([8, 8]).chunks(4), st.Sequences(1), rank=0, world_size=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"order": "blocks"}])
+def test_no_later_epoch_lacks_the_records_for_equal_steps(options):
+    source, packer = corpus([9, 9, 9, 4, 4, 4, 4]), st.Sequences(max_frames=10)
+    group = [st.Reader(source, packer, rank=rank, world_size=2, threads=0, **options) for rank in range(2)]
+    for _ in range(100):
+        first, second = ([batch.ids for batch in reader] for reader in group)
+        assert len(first) == len(second) and all(first + second)
+        assert sorted(key for ids in first + second for key in ids) == list(source.ids)
+    sampled = st.mix({"a": corpus([9] * 6 + [2] * 6)}, epoch_records=5)
+    for seed in range(6):
+        with pytest.raises(st.StokerError, match="equal steps"):
+            st.Reader(sampled, packer, rank=0, world_size=3, seed=seed, **options)
+
+
+def test_an_epoch_that_drops_everything_is_reported(caplog):
+    assert len(st.Reader(corpus([3, 3]), st.Sequences(4), remainder="drop")) == 0
+    assert "no steps" in caplog.text

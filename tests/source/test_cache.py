@@ -14,7 +14,7 @@ import pytest
 import stoker as st
 from stoker.core.seeds import EpochSeed
 from stoker.source.base import table_of
-from stoker.source.caching import steady
+from stoker.source.caching import arenas, steady
 from tests.reader.corpora import Counting, bits, corpus, stream
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares a cache between ranks")
@@ -126,8 +126,10 @@ def test_text_and_objects_are_cached_if_they_can_be_and_belong_to_the_caller():
 def test_the_default_bound_follows_the_machine(monkeypatch):
     assert 0 < steady._memory_limit() <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     monkeypatch.setattr(steady, "_memory_limit", lambda: 4 * 5 * 8 * 10)
-    counted = Counting([10] * 20)
-    reader = st.Reader(counted.select("y").cache(), st.Sequences(2), threads=0)
+    monkeypatch.setattr(arenas, "_pool", [])
+    counted = Counting([10] * 10)
+    two_caches = st.concat(counted.select("y").cache(), counted.select("y").cache())
+    reader = st.Reader(two_caches, st.Sequences(2), threads=0)
     list(reader)
     counted.reads.clear()
     list(reader)

@@ -16,10 +16,10 @@ import numpy as np
 from stoker.core.arrays import Ints, offsets_of, runs
 from stoker.core.seeds import EpochSeed
 from stoker.plan.blocks import Blocks
-from stoker.plan.layout import Plan, Remainder, Schedule, Turn, WholePlan
+from stoker.plan.layout import Plan, Remainder, Schedule, Turn
 from stoker.plan.order import Records, interleaved
 from stoker.plan.packers import Buckets, Frames, Packer, Truncated
-from stoker.plan.shares import Piece, Regrouped, Shares
+from stoker.plan.shares import PlanForRanks, SharePlan, StepRun, plan_all
 
 # A checkpoint within an epoch relies on these: a change needs a new checkpoint version.
 _MOST_COUNTED = 1 << 18  # With so few records, it is quick to plan every share just to count its steps.
@@ -48,7 +48,7 @@ def costs_of(packer: Packer, records: Records, blocks: Blocks) -> Ints:
 
 
 @dataclass(frozen=True, eq=False)
-class BlockPlan(Regrouped):
+class BlockPlan(PlanForRanks):
     packer: Packer
     records: Records
     blocks: Blocks
@@ -81,11 +81,11 @@ class BlockPlan(Regrouped):
             steps[:] = steps.max()
             if (items < steps).any():  # Such as with batches of one. Dealing single batches may yet do it.
                 return self._whole()
-        pieces = partial(line.pieces, steps, only_full=only_full)
-        return Shares(packer, steps, pieces, {packer.unit: dropped} if dropped else {})
+        planned = partial(line.planned, steps, only_full=only_full)
+        return SharePlan(packer, steps, planned, {packer.unit: dropped} if dropped else {})
 
-    def _whole(self) -> WholePlan:
-        return self.packer.plan(replace(self.records, window_frames=None))
+    def _whole(self) -> Plan:
+        return plan_all(self.packer, replace(self.records, window_frames=None))
 
     def _enough_steps(self, world_size: int, windows: int) -> int | None:
         """Return steps that every share fits in, and that are the same in every epoch; or leave it to counting.
@@ -169,7 +169,7 @@ class _Line:
         draw = self.draw.branch("share", number)
         return numbers, replace(plan.records.take(numbers), draw=draw, windows=window_of, trim=trim)
 
-    def pieces(self, steps: Ints, rank: int, *, only_full: bool) -> list[Piece]:
+    def planned(self, steps: Ints, rank: int, *, only_full: bool) -> list[StepRun]:
         """Plan a share in so many steps. In the rare case that it needs more, plan tightly, in larger windows."""
         if not steps[rank]:
             return []
@@ -178,7 +178,7 @@ class _Line:
             numbers, records = self.share(rank, windows)
             plan = self.plan.packer.plan(replace(records, tight=tight))
             if only_full or (tight and windows == 1) or plan.steps_alone() <= steps[rank]:
-                return [Piece(numbers, plan.alone(int(steps[rank]), only_full=only_full))]
+                return [StepRun(numbers, plan.alone(int(steps[rank]), only_full=only_full))]
             windows, tight = windows * 3 // 4 if tight else windows, True
 
 

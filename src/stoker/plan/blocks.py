@@ -64,9 +64,9 @@ def cut_blocks(shards: Array, offsets: Ints, weights: Array, size: int) -> Ints:
         differs = np.append(True, (shard[1:] != shard[:-1]) | (offset[1:] != offset[:-1]))[before:]
         shard, totals = shard[before:], offsets_of(np.maximum(weights[start : start + _PORTION], 1))
         edges = totals[runs(shard) if apart else [0, -1]]
-        parts = np.maximum(np.diff(edges) // size, 1)
-        steps = spread(np.zeros_like(parts), parts) * (np.diff(edges) // parts).repeat(parts)
-        wanted = np.searchsorted(totals, edges[:-1].repeat(parts) + steps)
+        counts = np.maximum(np.diff(edges) // size, 1)
+        steps = spread(np.zeros_like(counts), counts) * (np.diff(edges) // counts).repeat(counts)
+        wanted = np.searchsorted(totals, edges[:-1].repeat(counts) + steps)
         allowed = np.flatnonzero(differs)
         nearest = np.searchsorted(allowed, wanted, "right") - 1
         cuts = allowed[np.unique(nearest[nearest >= 0])]

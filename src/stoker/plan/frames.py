@@ -11,9 +11,9 @@ import numpy as np
 
 from stoker.core.arrays import Hashes, Ints, offsets_of, runs
 from stoker.core.seeds import hashed
+from stoker.plan.batches import Batches, BatchPlan
 from stoker.plan.layout import Fetch, Layout
 from stoker.plan.order import Records, permutation, stable_order
-from stoker.plan.sharing import Batches, BatchPlan
 
 _FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is kept decoded.
 

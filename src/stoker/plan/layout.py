@@ -42,8 +42,10 @@ class Layout:
         def taken(values: Array | None) -> Array | None:
             return None if values is None else values[which]
 
-        parts = {"starts": taken(self.starts), "counts": taken(self.counts), "resets": taken(self.resets)}
-        return replace(self, records=self.records[which], bounds=bounds, **parts)  # type: ignore[arg-type]
+        starts, counts, resets = map(taken, (self.starts, self.counts, self.resets))
+        return replace(
+            self, records=self.records[which], bounds=bounds, starts=starts, counts=counts, resets=resets
+        )
 
     def batch(self, k: int) -> "Layout":
         start, stop = self.bounds[k : k + 2]

@@ -66,9 +66,7 @@ class Records:
     max_decoded_frames: int | None = None  # The most that may be mixed, where whole records must be decoded.
     capped: Mapping[str, Ints] = field(default_factory=dict)  # The lengths of other streams that have a cap.
     originals: Hashes | None = None  # Equal for the repeats of a record, which should not share a batch.
-    shuffle_groups: bool = (
-        False  # Where groups follow each other, whether each epoch has a new order of them.
-    )
+    shuffle_groups: bool = False  # Whether groups that follow each other get a new order in each epoch.
 
     # A rank's share of the blocks has these too.
     windows: Ints | None = None  # The window of each record. They are in their final order already.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stoker.core.arrays import Hashes, Ints, offsets_of, runs, spread
+from stoker.plan.batches import Batches, BatchPlan
 from stoker.plan.layout import Fetch, Layout, PerStream, Plan, fetches_of
 from stoker.plan.order import Records, fractions, permutation, shuffle_within, stable_order
-from stoker.plan.sharing import Batches, BatchPlan
 
 _POOL_SPREAD = 0.02  # How far the lengths may differ that `Buckets` shuffles together. Less pads less.
 _LEAST_ROUND_BATCHES = 6  # Keeping repeats apart sorts fewer records at a time, but no fewer than this.
@@ -103,19 +103,19 @@ def plan_buckets(records: Records, lengths: Ints, rooms: Ints, quadratic: float 
     from stoker.plan._kernels import cut_sorted
 
     order, windows = records.ordered(fixed_windows=True)
-    parts = windows  # Each is sorted on its own.
+    sorted_apart = windows
     if records.originals is not None and not records.tight:
-        parts = _rounds(records.originals[order], windows, rooms[order])
+        sorted_apart = _rounds(records.originals[order], windows, rooms[order])
     moved = stable_order(int(lengths.max(initial=0)) - lengths[order])
     if records.capped:  # Another stream may leave less room than the length does.
         moved = moved[stable_order(rooms[order[moved]])]
-    if parts is not None:
-        moved = moved[stable_order(parts[moved])]
+    if sorted_apart is not None:
+        moved = moved[stable_order(sorted_apart[moved])]
     grouped, segments = records.by_group(order[moved])
     moved = moved if grouped is None else moved[grouped]
     order, windows = order[moved], None if windows is None else windows[moved]
-    if parts is not None:
-        segments = np.union1d(segments, runs(parts[moved]))
+    if sorted_apart is not None:
+        segments = np.union1d(segments, runs(sorted_apart[moved]))
 
     stops, pools = moved, np.zeros(len(order) + 1, np.int64)
     pool_spread = -1.0 if records.tight else _POOL_SPREAD

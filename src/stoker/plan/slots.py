@@ -11,9 +11,9 @@ import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
+from stoker.plan.batches import UNEVEN_ADVICE
 from stoker.plan.layout import Fetch, Layout, Plan, Remainder, Schedule, Turn, WholePlan, fetches_of
 from stoker.plan.order import Records, permutation, stable_order
-from stoker.plan.sharing import UNEVEN_ADVICE
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class _Queues:
     def end(self) -> int:
         return int((self.firsts + self.steps).max(initial=0))
 
-    def stretch_to(self, goal: int) -> None:
+    def extend_to(self, goal: int) -> None:
         """Keep some slot busy until step `goal`, by starting last records later or cutting them finer."""
         end = self.end()
         queues = [np.flatnonzero(self.slots == slot) for slot in np.unique(self.slots)] if end < goal else []
@@ -62,7 +62,7 @@ class SlotPlan(WholePlan):
     windows: Ints | None  # Of each record, if there are any.
 
     def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
-        parts, steps, lost, all_steps = [], [], 0, 0
+        by_group, steps, lost, all_steps = [], [], 0, 0
         for records in self.groups:
             queues = self._queue(records, world_size)
             ranks = queues.slots % world_size
@@ -82,31 +82,31 @@ class SlotPlan(WholePlan):
                         f"{world_size} ranks cannot take equal steps: one needs {goal:,}, and another has fewer "
                         f"frames than that. {UNEVEN_ADVICE}"
                     )
-                own.stretch_to(goal)
-            parts.append(own)
+                own.extend_to(goal)
+            by_group.append(own)
             steps.append(int(ends[rank]) if remainder == "uneven" else goal)
             all_steps += goal
         return replace(
-            self._in_a_row(parts, steps), all_steps=all_steps, dropped={"frames": lost} if lost else {}
+            self._in_a_row(by_group, steps), all_steps=all_steps, dropped={"frames": lost} if lost else {}
         )
 
     def steps_alone(self, *, only_full: bool = False) -> int:
         return sum(self._queue(records, 1).end() for records in self.groups)
 
     def alone(self, steps: int, *, only_full: bool = False) -> Schedule:
-        parts = [self._queue(records, 1) for records in self.groups]
-        missing = steps - sum(part.end() for part in parts)
-        for part in reversed(parts):
-            more = min(missing, int(part.lengths.sum()) - part.end())
-            part.stretch_to(part.end() + more)
+        by_group = [self._queue(records, 1) for records in self.groups]
+        missing = steps - sum(queues.end() for queues in by_group)
+        for queues in reversed(by_group):
+            more = min(missing, int(queues.lengths.sum()) - queues.end())
+            queues.extend_to(queues.end() + more)
             missing -= more
-        return self._in_a_row(parts, [part.end() for part in parts])
+        return self._in_a_row(by_group, [queues.end() for queues in by_group])
 
-    def _in_a_row(self, parts: list[_Queues], steps: list[int]) -> Schedule:
+    def _in_a_row(self, by_group: list[_Queues], steps: list[int]) -> Schedule:
         """Return the schedule in which each group's queues have so many steps, one group after another."""
-        for part, first in zip(parts, offsets_of(np.array(steps)), strict=False):
-            part.firsts[:] += first
-        arrays = zip(*(vars(part).values() for part in parts), strict=True)
+        for queues, first in zip(by_group, offsets_of(np.array(steps)), strict=False):
+            queues.firsts[:] += first
+        arrays = zip(*(vars(queues).values() for queues in by_group), strict=True)
         own, total = _Queues(*map(np.concatenate, arrays)), sum(steps)
         own = own.take(stable_order(own.slots))
         return _SlotSchedule(total, total, self, own, own.slots * total + own.firsts)

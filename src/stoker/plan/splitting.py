@@ -121,8 +121,8 @@ class Splitter:
         repeats = np.maximum(-((self._longest - lengths) // step), 0)
         rests = lengths - repeats * step
         distinct = np.flatnonzero(np.bincount(rests))
-        parts = np.array_split(distinct, len(distinct) * len(self.sizes) // _COSTS_AT_ONCE + 1)
-        counts, splits = (np.concatenate(arrays) for arrays in zip(*map(self._best, parts), strict=True))
+        portions = np.array_split(distinct, len(distinct) * len(self.sizes) // _COSTS_AT_ONCE + 1)
+        counts, splits = (np.concatenate(arrays) for arrays in zip(*map(self._best, portions), strict=True))
         which = np.zeros(int(rests.max(initial=0)) + 1, np.int64)
         which[distinct] = np.arange(len(distinct))
         which = which[rests]

@@ -15,11 +15,11 @@ import numpy as np
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
-from stoker.plan.layout import Turn
+from stoker.plan.layout import Plan, Turn
 from stoker.reader.checkpoint import Position, digest
 from stoker.reader.ordering import Order
-from stoker.reader.packing import NO_RECORDS, Options, check_table, counted, plan_table
 from stoker.reader.prefetch import read_ahead
+from stoker.reader.table_plan import NO_RECORDS, PlanOptions, counted, plan_table
 from stoker.reader.tasks import RankPlan
 from stoker.source.base import Source, tables_of
 from stoker.source.caching.columns import cached_bytes
@@ -31,7 +31,7 @@ _TABLES_AHEAD = 2  # Seen before a buffer is cut, so that the last buffer is nev
 
 
 def buffer_plans(
-    source: Source, options: Options, position: Position, rank: int, world_size: int
+    source: Source, options: PlanOptions, position: Position, rank: int, world_size: int
 ) -> Generator[RankPlan, None, None]:
     """Yield the plan of each buffer of an epoch from `position`, replaying the plans of those before it."""
     order, within = position.order or Order(), replace(options, window_frames=None)
@@ -45,9 +45,10 @@ def buffer_plans(
         for number, (fresh, last) in enumerate(buffers):
             tables = [*carried, *fresh]
             table = chain(tables, [f"the records from {t.ids[:1]}" for t in tables])
-            planned = plan_table(check_table(table, within), within, order, draw.branch(number))
+            planned = plan_table(table, within, order, draw.branch(number))
             seen = digest(seen, *(part for t in fresh for part in (t.ids, counted(t, options.packer)[1])))
-            plan, kept, remainder = planned.plan, [], options.remainder if last else midway
+            plan: Plan = planned.packer.plan(planned.records)
+            kept, remainder = [], options.remainder if last else midway
             while True:
                 size = earlier[0].world_size if earlier else world_size
                 if not last:
@@ -69,14 +70,14 @@ def buffer_plans(
                 break
             if kept:
                 good = np.setdiff1d(np.arange(sum(map(len, tables))), list(planned.faults))
-                carried = _parts(tables, np.sort(good[np.concatenate(kept)]))
+                carried = _carried(tables, np.sort(good[np.concatenate(kept)]))
     if not matched or earlier:
         raise StokerError(
             "the checkpoint does not fit: the source's ids or lengths differ from when it was saved"
         )
 
 
-def _parts(tables: list[Table], records: Ints) -> list[Table]:
+def _carried(tables: list[Table], records: Ints) -> list[Table]:
     """Return these records of the chained tables, so that only the tables that hold them stay in memory."""
     firsts = offsets_of(np.array([len(table) for table in tables]))
     shares = zip(tables, firsts, np.split(records, np.searchsorted(records, firsts[1:-1])), strict=False)
@@ -84,7 +85,7 @@ def _parts(tables: list[Table], records: Ints) -> list[Table]:
 
 
 def _buffers(
-    source: Source, options: Options, draw: EpochSeed, stop: threading.Event
+    source: Source, options: PlanOptions, draw: EpochSeed, stop: threading.Event
 ) -> Iterator[tuple[list[Table], bool]]:
     """Yield the tables of each buffer, and whether it is the last."""
     tables: list[Table] = []
@@ -108,7 +109,7 @@ def _buffers(
     yield tables, True
 
 
-def _at_most_one_buffer(table: Table, options: Options) -> Iterator[Table]:
+def _at_most_one_buffer(table: Table, options: PlanOptions) -> Iterator[Table]:
     count = min(int(np.ceil(_share(table, options))), len(table))
     if count <= 1:
         yield table
@@ -117,7 +118,7 @@ def _at_most_one_buffer(table: Table, options: Options) -> Iterator[Table]:
         yield replace(table.take(records), left_out={} if i else table.left_out)
 
 
-def _share(table: Table, options: Options) -> float:
+def _share(table: Table, options: PlanOptions) -> float:
     """Return how much of a buffer the table fills."""
     if options.window_frames:
         return int(counted(table, options.packer)[1].sum()) / options.window_frames

@@ -14,7 +14,7 @@ from stoker.io.index_cache import remembered
 from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Turn
 from stoker.reader.ordering import ORDER_NAMES, VERSION_1, Order
-from stoker.reader.packing import Options, TablePlan
+from stoker.reader.table_plan import PlanOptions, TablePlan
 
 VERSION = 2  # Version 1 has no "order".
 _MOST_RANKS = 1 << 20
@@ -41,15 +41,15 @@ class Position:
         return Position(self.epoch, (*earlier, Turn(world_size, current.steps + steps)), seen, self.order)
 
 
-def digest(*parts: str | Strings | Ints | None) -> str:
+def digest(*values: str | Strings | Ints | None) -> str:
     """Return a short digest that is the same on every machine."""
     result = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, str):
-            result.update(part.encode())
-        elif part is not None:
-            for start in range(0, len(part), _HASHED_AT_ONCE):
-                some = part[start : start + _HASHED_AT_ONCE]
+    for value in values:
+        if isinstance(value, str):
+            result.update(value.encode())
+        elif value is not None:
+            for start in range(0, len(value), _HASHED_AT_ONCE):
+                some = value[start : start + _HASHED_AT_ONCE]
                 result.update(
                     np.ascontiguousarray(
                         some.hashes(np.uint64(0)) if isinstance(some, Strings) else some
@@ -58,17 +58,17 @@ def digest(*parts: str | Strings | Ints | None) -> str:
     return result.hexdigest()[:16]
 
 
-def _stored_digest(part: Strings | Ints) -> str:
-    arrays: list[Array] = [part.data, part.starts, part.ends] if isinstance(part, Strings) else [part]
-    return decode(remembered("digest", arrays, lambda: encode(digest(part))))
+def _cached_digest(value: Strings | Ints) -> str:
+    arrays: list[Array] = [value.data, value.starts, value.ends] if isinstance(value, Strings) else [value]
+    return decode(remembered("digest", arrays, lambda: encode(digest(value))))
 
 
-def options_fingerprint(options: Options) -> dict[str, Any]:
+def options_fingerprint(options: PlanOptions) -> dict[str, Any]:
     names = ("shuffle", "seed", "window_frames", "remainder")
     return {"packer": repr(options.packer), **{name: getattr(options, name) for name in names}}
 
 
-def fingerprint(options: Options, first_epoch: TablePlan | None) -> dict[str, Any]:
+def fingerprint(options: PlanOptions, first_epoch: TablePlan | None) -> dict[str, Any]:
     """Return all that plans depend on. A sequential source has no first epoch to look at."""
     if first_epoch is None:
         return {**options_fingerprint(options), "records": "streamed"}
@@ -81,8 +81,8 @@ def fingerprint(options: Options, first_epoch: TablePlan | None) -> dict[str, An
     return {
         **options_fingerprint(options),
         "records": len(records),
-        "ids": _stored_digest(first_epoch.table.ids),
-        "lengths": "".join(map(_stored_digest, [records.lengths, *records.capped.values()])),
+        "ids": _cached_digest(first_epoch.table.ids),
+        "lengths": "".join(map(_cached_digest, [records.lengths, *records.capped.values()])),
         "layout": layout,
     }
 

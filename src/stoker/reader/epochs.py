@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import logging
+import math
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -10,16 +12,16 @@ from typing import Any
 from stoker.core import urls
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
+from stoker.plan.batches import UNEVEN_ADVICE
 from stoker.plan.block_plan import BlockPlan
-from stoker.plan.sharing import UNEVEN_ADVICE
 from stoker.reader import checkpoint
 from stoker.reader.buffers import buffer_plans
 from stoker.reader.checkpoint import Position
 from stoker.reader.fetching import Fetcher
 from stoker.reader.fill import Filler
 from stoker.reader.ordering import VERSION_1, Order, choose_order
-from stoker.reader.packing import NO_RECORDS, Checked, Options, TablePlan, check_table, counted, plan_table
 from stoker.reader.ranks import Share
+from stoker.reader.table_plan import NO_RECORDS, PlanOptions, TablePlan, counted, plan_table
 from stoker.reader.tasks import RankPlan, Task
 from stoker.source.base import (
     Source,
@@ -32,26 +34,30 @@ from stoker.source.base import (
 from stoker.source.table import Table
 from stoker.source.traits import Varies
 
+log = logging.getLogger("stoker")
+
+_TOO_SMALL_TO_SPLIT = (
+    f"batches of one cannot be split to give ranks equal steps in every epoch. {UNEVEN_ADVICE}"
+)
 _EPOCHS_KEPT = 2  # The loop may ask about one while the next is being filled.
 
 
 class Epochs:
     """`order` is that of every epoch, unless a checkpoint has begun one in another."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: Source, options: PlanOptions) -> None:
         self.source, self.options, self.sequential = source, options, is_sequential(source)
         self.order, self._sampled = Order(), Varies.SAMPLE in traits_of(source).varies
         if not self.sequential:
             table = table_of(source, EpochSeed(options.seed))
             if not len(table):
                 raise StokerError(NO_RECORDS)
-            windowed = options.shuffle and options.window_frames is not None
             self.order = choose_order(
-                table, counted(table, options.packer)[0], options.order, windowed=windowed
+                table, counted(table, options.packer)[0], options.order, windowed=options.windowed
             )
-        self._checked: tuple[Table, Checked] | None = None
+        self._checked: tuple[Table, TablePlan] | None = None  # The last table, which may come again.
         self._planned: dict[tuple[int, Order], TablePlan] = {}
-        self._dealt: dict[tuple[int, Order], tuple[object, RankPlan, RankPlan]] = {}
+        self._rank_plans: dict[tuple[int, Order], tuple[object, RankPlan, RankPlan]] = {}
         self._fingerprints: dict[Order, dict[str, Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,17 +73,35 @@ class Epochs:
     def check(self, share: Share) -> list[FormatError]:
         """Raise for whatever would stop any epoch, and return the bad records that the first leaves out."""
         options, faults = self.options, []
-        varies = traits_of(self.source).varies
-        count_varies = Varies.IDS in varies or (Varies.RECORDS in varies and not self._sampled)
         splits = share.world_size > 1 and options.remainder == "split"
-        if splits and getattr(options.packer, "size", None) == 1 and (self.sequential or count_varies):
-            raise StokerError(f"batches of one cannot be split to give ranks equal steps. {UNEVEN_ADVICE}")
-        if not self.sequential:
+        if self.sequential:
+            if splits and getattr(options.packer, "size", None) == 1:
+                raise StokerError(_TOO_SMALL_TO_SPLIT)
+        else:
+            longest = None
             if plan_varies(self.source):
-                check_table(bounding_table(self.source), options)
-            faults = list(self.dealt(Position(), share)[0].planned.faults.values())
+                longest = plan_table(bounding_table(self.source), options, Order(), EpochSeed())
+            first = self.rank_plans(Position(), share)[0]
+            if splits and longest and self._may_lack_records(first, longest, share.world_size):
+                raise StokerError(_TOO_SMALL_TO_SPLIT)
+            if not first.schedule.all_steps:
+                log.warning(
+                    "an epoch has no steps: the source does not fill a batch of %s for each rank",
+                    options.packer,
+                )
+            faults = list(first.planned.faults.values())
         self._fingerprint(self.order)
         return faults
+
+    def _may_lack_records(self, first: RankPlan, longest: TablePlan, world_size: int) -> bool:
+        """Tell whether another epoch may have too many batches for its records to be split into equal steps."""
+        count, packer, varies = len(first.planned.table), longest.packer, traits_of(self.source).varies
+        if packer.cuts_records or count >= (first.schedule.all_steps + 1) * world_size:
+            return False
+        count_varies = Varies.IDS in varies or (Varies.RECORDS in varies and not self._sampled)
+        most = int(packer.costs(longest.records).max())
+        batches = math.ceil(count * most / packer.capacity(most, most).step - 1e-3)
+        return batches > count - (world_size - 1 if count_varies else count % world_size)
 
     def to_state(self, position: Position) -> dict[str, Any]:
         order = position.order or self.order
@@ -105,27 +129,26 @@ class Epochs:
 
     def _plan(self, epoch: int, order: Order) -> TablePlan:
         if (epoch, order) not in self._planned:
-            alike = [plan for plan in self._planned.values() if plan.order == order]
+            alike = [other.plan for other in self._planned.values() if other.order == order]
             if len(self._planned) == _EPOCHS_KEPT:
                 oldest = next(iter(self._planned))
                 del self._planned[oldest]
-                self._dealt.pop(oldest, None)
+                self._rank_plans.pop(oldest, None)
             draw = order.draw(self.options.seed, epoch, shuffle=self.options.shuffle)
             table = table_of(self.source, draw)
             if self._checked is None or self._checked[0] is not table:
-                self._checked = table, check_table(table, self.options)
-            if not len((checked := self._checked[1]).table):
+                self._checked = table, plan_table(table, self.options, order, draw)
+            if not len(self._checked[1].table):
                 raise StokerError(NO_RECORDS)
-            if alike and not plan_varies(self.source) and isinstance(plan := alike[0].plan, BlockPlan):
-                plan = replace(plan, records=replace(plan.records, draw=draw))  # The blocks are the same.
-                self._planned[epoch, order] = replace(
-                    alike[0], table=checked.table, records=plan.records, plan=plan
-                )
-            else:
-                self._planned[epoch, order] = plan_table(checked, self.options, order, draw)
+            like = (
+                None
+                if plan_varies(self.source)
+                else next((p for p in alike if isinstance(p, BlockPlan)), None)
+            )
+            self._planned[epoch, order] = replace(self._checked[1], order=order, draw=draw, like=like)
         return self._planned[epoch, order]
 
-    def dealt(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:
+    def rank_plans(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:
         """Return a rank's whole epoch, and what was left of it when this world size took over."""
         if self.sequential:
             raise TypeError(
@@ -134,14 +157,14 @@ class Epochs:
         key = position.epoch, position.order or self.order
         planned, remainder = self._plan(*key), self.options.remainder
         earlier = position.turns_for(share.world_size)[:-1]
-        if key not in self._dealt or self._dealt[key][0] != (earlier, share):
+        if key not in self._rank_plans or self._rank_plans[key][0] != (earlier, share):
             plan = planned.plan
             for turn in earlier:
                 plan = plan.after(turn, remainder)
             whole = RankPlan(planned, planned.plan.schedule(*share, remainder))
             rest = RankPlan(planned, plan.schedule(*share, remainder, strict=False)) if earlier else whole
-            self._dealt[key] = (earlier, share), whole, rest
-        return self._dealt[key][1:]
+            self._rank_plans[key] = (earlier, share), whole, rest
+        return self._rank_plans[key][1:]
 
     def tasks(
         self, position: Position, share: Share, filler: Filler, *, runs_on: bool = False
@@ -153,7 +176,7 @@ class Epochs:
         def begin(position: Position) -> None:
             if position not in begun:
                 first = position.turns_for(share.world_size)[-1].steps
-                plan = replace(self.dealt(position, share)[1], first=first)
+                plan = replace(self.rank_plans(position, share)[1], first=first)
                 begun[position] = plan, plan.fetcher(filler)
 
         for current in itertools.chain([position], later):
@@ -170,4 +193,4 @@ class Epochs:
     def steps_left(self, position: Position, share: Share) -> int:
         """Return how many batches this rank still gets in the epoch."""
         taken = position.turns_for(share.world_size)[-1].steps
-        return max(self.dealt(position, share)[1].schedule.steps - taken, 0)
+        return max(self.rank_plans(position, share)[1].schedule.steps - taken, 0)

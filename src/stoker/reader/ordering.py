@@ -128,9 +128,8 @@ def _blocks_at(places: Places, copies: Ints | None, records: Records) -> Blocks:
         if records.shuffle:
             order = np.lexsort((offsets, shards))
             shards, offsets, weights = (array[order] for array in arrays)
-        elif (
-            not places.whole_sizes.any()
-        ):  # The order must stay, so no two records are known to lie together.
+        elif not places.whole_sizes.any():
+            # The order must stay, so no two records are known to lie together.
             shards, offsets = np.zeros(count, np.int64), np.arange(count)
     label = f"blocks of {size}, {records.shuffle}"
     firsts, shard, weight = remembered(label, arrays, lambda: cut_blocks(shards, offsets, weights, size))

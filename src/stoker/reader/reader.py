@@ -29,13 +29,13 @@ from stoker.reader.epochs import Epochs
 from stoker.reader.fill import Filler, Step
 from stoker.reader.handover import hand_over
 from stoker.reader.ordering import OrderOption
-from stoker.reader.packing import Options
 from stoker.reader.prefetch import prefetch
 from stoker.reader.progress import Progress
 from stoker.reader.ranks import Share
 from stoker.reader.stats import Stats, check_max_errors
+from stoker.reader.table_plan import PlanOptions
 from stoker.reader.tasks import Task
-from stoker.source.base import Source, is_single_pass
+from stoker.source.base import Source, check_source, is_single_pass
 
 log = logging.getLogger("stoker")
 
@@ -82,8 +82,7 @@ class Reader:
         on_error: Literal["raise", "skip"] = "raise",
         max_errors: int | None = 100,
     ) -> None:
-        if not isinstance(source, Source):
-            raise TypeError(f"expected a source, such as read_kaldi() returns; got {source!r:.60}")
+        check_source(source)
         if not isinstance(packer, Packer):
             raise TypeError(
                 f"expected a packer, such as Sequences(32) or Buckets(max_frames=20_000); got {packer!r}"
@@ -93,7 +92,7 @@ class Reader:
         check_choice("on_error", on_error, ("raise", "skip"))
         window, skip = _at_least(1, window_frames=window_frames), on_error == "skip"
         self._epochs = Epochs(
-            source, Options(packer, bool(shuffle), operator.index(seed), window, remainder, skip, order)
+            source, PlanOptions(packer, bool(shuffle), operator.index(seed), window, remainder, skip, order)
         )
         self._threads, self._max_errors = _at_least(0, threads=threads), _at_least(0, max_errors=max_errors)
         self._given = _at_least(0, rank=rank), _at_least(1, world_size=world_size)
@@ -141,7 +140,7 @@ class Reader:
         progress = self._progress
         if progress.step is None:
             share = ranks.for_counting(*self._given)
-            earlier = (self._epochs.dealt(Position(epoch), share)[0] for epoch in range(self.epoch))
+            earlier = (self._epochs.rank_plans(Position(epoch), share)[0] for epoch in range(self.epoch))
             progress.step = sum(plan.schedule.all_steps for plan in earlier)
             progress.step += sum(turn.steps for turn in progress.position.turns)
         return progress.step
@@ -174,12 +173,14 @@ class Reader:
         if not (step is None or (isinstance(step, int) and step >= 0)):
             raise StokerError(f"this is not a state from Reader.state_dict(): its step is {step!r:.60}")
         if position.turns and not self._epochs.sequential:  # A refusal comes now.
-            self._epochs.dealt(position, ranks.for_counting(*self._given))
+            self._epochs.rank_plans(position, ranks.for_counting(*self._given))
         self._progress.move_to(position, step)
 
     def __len__(self) -> int:
         """Return this rank's steps in a whole epoch: the one in progress, or else the next."""
-        return self._epochs.dealt(self._progress.position, ranks.for_counting(*self._given))[0].schedule.steps
+        return self._epochs.rank_plans(self._progress.position, ranks.for_counting(*self._given))[
+            0
+        ].schedule.steps
 
     def __bool__(self) -> bool:
         return True
@@ -189,7 +190,7 @@ class Reader:
         if wrappers.called_from(wrappers.PYTORCH_INDEXING):
             raise TypeError(wrappers.NO_DATA_LOADER)
         self._hand_over.begin()
-        whole, rest = self._epochs.dealt(self._progress.position, self._share)
+        whole, rest = self._epochs.rank_plans(self._progress.position, self._share)
         k = range(whole.schedule.steps)[operator.index(k)]
         taken = whole.schedule.steps - rest.schedule.steps
         step = whole.fill(self._filler, k) if k < taken else rest.fill(self._filler, k - taken)

@@ -12,7 +12,7 @@ from stoker.core.threads import wait_for
 from stoker.plan.layout import Fetch, Schedule
 from stoker.reader.fetching import FetchedWindow, Fetcher
 from stoker.reader.fill import Filler, Step
-from stoker.reader.packing import TablePlan
+from stoker.reader.table_plan import TablePlan
 from stoker.reader.windows import Window
 
 Task = Callable[[], list[Step]]
@@ -117,7 +117,7 @@ class RankPlan:
         return steps
 
     def _fill(self, filler: Filler, window: Window | None, start: int, stop: int) -> list[Step]:
-        layout, draw, reseed = self.schedule.layout(start, stop), self.planned.records.draw, filler.reseed
+        layout, draw, reseed = self.schedule.layout(start, stop), self.planned.draw, filler.reseed
         if window:  # A record's values must not depend on the worker or the batch that needs it first.
             window.prepare(layout.records, reseed and (lambda record: reseed(draw.key("record", record))))
         if reseed:  # Its first rows name a step, on whichever rank and world size it is taken.

@@ -271,7 +271,7 @@ class Source:
         """Return the same source, with decoded records kept in memory that a machine's ranks and workers share.
 
         Only what is the same in every epoch is kept: of a source that is random, the steps before that. By default
-        the cache takes at most a quarter of the machine's memory. Records that do not fit are decoded each time.
+        all caches together take a quarter of the machine's memory. Records that do not fit are decoded each time.
         """
         if max_bytes is not None and not max_bytes >= 0:
             raise ValueError(f"{max_bytes=} cannot be negative")

@@ -30,6 +30,9 @@ os.register_at_fork(
     after_in_child=_among_threads.release,
 )
 
+_USED, _FULL = range(2)  # The first words of a shared memory.
+_pool: "list[weakref.ref[SharedMemory]]" = []
+
 
 class Arena(ABC):
     """Some bytes for each record of a column. Once they are there, they never change or move."""
@@ -85,23 +88,31 @@ class SharedMemory:
     """`capacity` bytes, and an arena for each of `counts`, in common with all processes that give this `name`.
 
     It is a file without a path, so it takes memory only as it fills, does not count against /dev/shm, and is
-    gone with the last process that has it open, however that ends.
+    gone with the last process that has it open, however that ends. What other `pooled` ones of this process
+    have taken counts against the capacity of a pooled one.
     """
 
-    def __init__(self, name: str, counts: Sequence[int], capacity: int) -> None:
-        self._arguments = name, counts, capacity
-        self.firsts = 1 + 2 * offsets_of(np.array(counts))  # Word 0 counts the bytes in use.
+    def __init__(self, name: str, counts: Sequence[int], capacity: int, pooled: bool) -> None:
+        self._arguments = name, counts, capacity, pooled
+        self.firsts = 2 + 2 * offsets_of(np.array(counts))
         self._header, self._capacity = 8 * int(self.firsts[-1]), capacity
         self._file = _open_shared(self, name, self._header + capacity)
         self.bytes = np.frombuffer(mmap.mmap(self._file, self._header + capacity), np.uint8)
         self.words = self.bytes[: self._header].view(np.int64)
+        self._pooled = pooled
+        if pooled:
+            with _among_threads:
+                _pool[:] = [*(other for other in _pool if other()), weakref.ref(self)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedMemory, self._arguments
 
     @property
     def room(self) -> int:
-        return self._capacity - int(self.words[0])
+        if self.words[_FULL]:
+            return 0
+        sharing = filter(None, (other() for other in _pool[:])) if self._pooled else [self]
+        return max(self._capacity - sum(int(each.words[_USED]) for each in sharing), 0)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -114,14 +125,13 @@ class SharedMemory:
 
     def allot(self, sizes: Ints) -> Ints:
         """Return a place for each of these items, up to the first that does not fit. Hold the lock for this."""
-        used, ends = int(self.words[0]), offsets_of(sizes)
-        count = int(np.searchsorted(ends, self.room, "right")) - 1
-        if count < len(sizes) and self.room:
-            log.info(
-                "the cache is full at %d bytes; other records are decoded in every epoch", used + ends[count]
-            )
-        # Once one is refused so are all, or each later batch would decode its records twice.
-        self.words[0] = used + ends[count] if count == len(sizes) else self._capacity
+        used, room, ends = int(self.words[_USED]), self.room, offsets_of(sizes)
+        count = int(np.searchsorted(ends, room, "right")) - 1
+        self.words[_USED] = used + ends[count]
+        if count < len(sizes) and room:
+            # Once one is refused so are all, or each later batch would decode its records twice.
+            self.words[_FULL] = True
+            log.info("the cache is full at %d bytes; other records are decoded each time", used + ends[count])
         return self._header + used + ends[:count]
 
 

@@ -75,7 +75,8 @@ def caches(found: Sequence[Steady], max_bytes: float | None) -> list[Cache]:
     counts = [_arena_counts(each.table) for each in found]
     digest = Digester().of([_job(), capacity, counts, [each.digest for each in found]])
     _made[digest] += 1
-    shared = SharedMemory(f"{digest.hex()[:40]}-{_made[digest]}", [*itertools.chain(*counts)], capacity)
+    name = f"{digest.hex()[:40]}-{_made[digest]}"
+    shared = SharedMemory(name, [*itertools.chain(*counts)], capacity, pooled=max_bytes is None)
     arenas = (SharedArena(shared, number) for number in itertools.count())
     return [Cache([next(arenas) for _ in own], each.watch) for each, own in zip(found, counts, strict=True)]
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from stoker.core.arrays import Hashes, Ints, first_true
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.io.index_cache import remembered
+from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer
+from stoker.plan.shares import plan_all
 from stoker.reader.ordering import Order, OrderOption, plan_by_blocks
 from stoker.reader.windows import most_decoded_frames
 from stoker.source.column import ones
@@ -22,7 +25,7 @@ NO_RECORDS = "the source has no records, so an epoch would have no steps. Check 
 
 
 @dataclass(frozen=True)
-class Options:
+class PlanOptions:
     """All that decides the plan, besides the source and the epoch."""
 
     packer: Packer
@@ -33,28 +36,54 @@ class Options:
     skip: bool  # Whether bad records are left out.
     order: OrderOption = "auto"
 
+    @property
+    def windowed(self) -> bool:
+        return self.shuffle and self.window_frames is not None
+
 
 @dataclass(frozen=True, eq=False)
-class Checked:
-    """The good records of a table, which suit the packer."""
+class TablePlan:
+    """One pass over the good records of a table, for all ranks. It is planned when first needed."""
 
     table: Table
     by: str
     lengths: Ints
     packer: Packer  # It knows `by`, and counts in frames.
     faults: dict[int, FormatError]  # The records that were left out, by their old numbers.
-
-
-@dataclass(frozen=True, eq=False)
-class TablePlan(Checked):
+    options: PlanOptions
     order: Order
-    records: Records
-    plan: Plan
+    draw: EpochSeed
+    like: BlockPlan | None = None  # That of another epoch with the same records, and so the same blocks.
 
     @property
     def fetches_ahead(self) -> bool:
-        windowed = self.records.shuffle and self.records.window_frames is not None
-        return windowed or self.order.name == "blocks"
+        return self.options.windowed or self.order.name == "blocks"
+
+    @cached_property
+    def records(self) -> Records:
+        """All that the packer needs to know."""
+        table, packer, options = self.table, self.packer, self.options
+        capped = {name: table.counted(name)[1] for name in packer.longest_records() if name != self.by}
+        records = Records(
+            self.lengths, self.draw, options.shuffle, table.groups, options.window_frames, capped=capped
+        )
+        if isinstance(packer, Frames) and any(
+            c.stream.timed and not c.sliceable for c in table.columns.values()
+        ):
+            records = replace(records, max_decoded_frames=max(most_decoded_frames(table) - packer.size, 1))
+        if options.shuffle and not self.order.is_version_1:
+            records = replace(records, shuffle_groups=True, originals=_originals(table))
+        if options.windowed and not self.order.by_blocks:
+            records = replace(records, on_disk=self.order.on_disk(table.columns[self.by].places()))
+        return records
+
+    @cached_property
+    def plan(self) -> Plan:
+        if self.like:
+            return replace(self.like, records=self.records)
+        if self.order.by_blocks:
+            return plan_by_blocks(self.table, self.order, self.packer, self.records)
+        return plan_all(self.packer, self.records)
 
 
 def counted(table: Table, packer: Packer) -> tuple[str, Ints]:
@@ -67,7 +96,8 @@ def counted(table: Table, packer: Packer) -> tuple[str, Ints]:
     return table.counted(packer.by)
 
 
-def check_table(table: Table, options: Options) -> Checked:
+def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed) -> TablePlan:
+    """Return a pass over a table, or raise if its records do not suit the packer."""
     by, lengths = counted(table, options.packer)
     packer = options.packer.for_stream(by, table.columns[by].stream.rate)
     faults = {record: table.fault(record) for record in table.faults}
@@ -87,27 +117,7 @@ def check_table(table: Table, options: Options) -> Checked:
     for name, cap in packer.longest_records().items():
         _check_cap(table, name, cap, options.packer)
     _check_rates(table)
-    return Checked(table, by, lengths, packer, faults)
-
-
-def plan_table(checked: Checked, options: Options, order: Order, draw: EpochSeed) -> TablePlan:
-    """Plan one pass over a table."""
-    table, packer = checked.table, checked.packer
-    capped = {name: table.counted(name)[1] for name in packer.longest_records() if name != checked.by}
-    records = Records(
-        checked.lengths, draw, options.shuffle, table.groups, options.window_frames, capped=capped
-    )
-    if isinstance(packer, Frames) and any(c.stream.timed and not c.sliceable for c in table.columns.values()):
-        records = replace(records, max_decoded_frames=max(most_decoded_frames(table) - packer.size, 1))
-    if options.shuffle and not order.is_version_1:
-        records = replace(records, shuffle_groups=True, originals=_originals(table))
-    if order.by_blocks:
-        plan: Plan = plan_by_blocks(table, order, packer, records)
-    else:
-        if options.window_frames and options.shuffle:
-            records = replace(records, on_disk=order.on_disk(table.columns[checked.by].places()))
-        plan = packer.plan(records)
-    return TablePlan(table, checked.by, checked.lengths, packer, checked.faults, order, records, plan)
+    return TablePlan(table, by, lengths, packer, faults, options, order, draw)
 
 
 def _originals(table: Table) -> Hashes | None:

@@ -67,19 +67,19 @@ class Batches:
         """
         if not needed:
             return self
-        parts = np.ones(len(self), np.int64)
+        splits = np.ones(len(self), np.int64)
         largest = len(self) - 1 - np.argsort(-self.counts[::-1][:reach], kind="stable")[:needed]
         heap = [(-float(self.counts[k]), -k) for k in largest.tolist() if self.counts[k] > 1]
         heapq.heapify(heap)
         while needed and heap:
             k = -heapq.heappop(heap)[1]
-            parts[k], needed = parts[k] + 1, needed - 1
-            if parts[k] < self.counts[k]:
-                heapq.heappush(heap, (-float(self.counts[k] / parts[k]), -k))
-        shares = parts.copy()
-        parts[-1] += needed
-        whole = np.repeat(np.arange(len(self)), parts)
-        split, part, shares = self.take(whole), spread(np.zeros_like(parts), parts), shares[whole]
+            splits[k], needed = splits[k] + 1, needed - 1
+            if splits[k] < self.counts[k]:
+                heapq.heappush(heap, (-float(self.counts[k] / splits[k]), -k))
+        shares = splits.copy()
+        splits[-1] += needed
+        whole = np.repeat(np.arange(len(self)), splits)
+        split, part, shares = self.take(whole), spread(np.zeros_like(splits), splits), shares[whole]
         first, last = (split.counts * np.minimum(part + i, shares) // shares for i in (0, 1))
         return replace(split, starts=split.starts + first, counts=last - first)
 
