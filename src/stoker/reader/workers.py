@@ -103,17 +103,13 @@ def in_workers(
             "multiprocessing_context": context,
             "generator": torch.Generator().manual_seed(key),
         }
-        results, seen = iter(DataLoader(work, batch_size=None, num_workers=workers, **options)), ""
-        try:
-            for steps in results:
-                if steps[0].left_out is not None:  # A new buffer begins.
-                    seen = steps[0].seen
-                elif steps[0].seen != seen and not steps[0].error:
-                    raise StokerError(
-                        "the workers get different records from the source; it must repeat exactly"
-                    )
-                yield partial(filler.handed_over, steps)
-        finally:
-            del results  # Its workers end with it, and a traceback would keep this frame alive.
+        seen = ""
+        # The workers end with the loader's iterator. It has no name, by which a traceback or profiler could keep it.
+        for steps in DataLoader(work, batch_size=None, num_workers=workers, **options):
+            if steps[0].left_out is not None:  # A new buffer begins.
+                seen = steps[0].seen
+            elif steps[0].seen != seen and not steps[0].error:
+                raise StokerError("the workers get different records from the source; it must repeat exactly")
+            yield partial(filler.handed_over, steps)
 
     return prefetch(arrivals(), 1)
