@@ -12,7 +12,7 @@ from benchmarks.chain_corpus import write_corpus
 from benchmarks.harness import KALDI, STOKER, Call, Command, Job, once
 
 DISTINCT, PDFS = 500, 3000
-SIZES_MB = {"40": 40, "140": 140, "500": 500, "1150": 1150}
+SIZES_MB = {"140": 140, "250": 250, "1150": 1150}
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
 
 
@@ -81,33 +81,29 @@ def jobs(work):
     three = " ".join(f"ark:{OUT}/{i}.ark" for i in (1, 2, 3))
     one, none = f"ark:{OUT}/out.ark", "ark:/dev/null"  # Decoded egs are too large to keep; recipes pipe them.
     pipe = (
-        f"{copy} --frame-shift=1 ark:500.ark ark:- | {shuffle} --buffer-size=5000 ark:- ark:- | "
+        f"{copy} --frame-shift=1 ark:250.ark ark:- | {shuffle} --buffer-size=5000 ark:- ark:- | "
         f"{merge} --minibatch-size=64 ark:- {none}"
     )
-    trim, frame = (
-        "--left-context=10 --right-context=10",
-        "--frame=random --left-context=19 --right-context=14",
-    )
-    yield job("split", "Split 1.15 GB three ways, shifted", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
-    yield job("shuffle", "Shuffle 500 MB", f"{shuffle} ark:500.ark {one}", 4)
-    yield job("to-text", "40 MB to text", f"{copy} ark:40.ark ark,t:{OUT}/out.txt", 4)
-    yield job("from-text", "140 MB from text", f"{copy} ark:140.txt {none}", 4)
-    yield job("merge", "Merge 1.15 GB", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
-    yield job("pipe", "copy | shuffle | merge on 500 MB", pipe, 2)
-    yield job("context", "Trim the context of 1.15 GB", f"{copy} {trim} ark:1150.ark {none}", 2)
+    trim = "--left-context=10 --right-context=10"
+    frame = "--frame=random --left-context=19 --right-context=14"
+    yield job("split", "Split 1.15 GB of egs three ways", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
+    yield job("from-text", "Copy 140 MB of egs from text", f"{copy} ark:140.txt {none}", 4)
+    yield job("merge", "Merge 1.15 GB of chain egs", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
+    yield job("pipe", "Copy, shuffle and merge 250 MB of egs", pipe, 2)
     yield job("plain-merge", "Merge ten hours of plain egs", f"nnet3-merge-egs ark:plain.ark {none}", 2)
-    yield job("plain-context", "Trim their context", f"nnet3-copy-egs {trim} ark:plain.ark {none}", 2)
-    yield job("plain-frame", "Keep a random frame of each", f"nnet3-copy-egs {frame} ark:plain.ark {none}", 2)
-    yield job("start-up", "Start-up: copy 10 egs", f"{copy} ark:ten.ark {one}")
     yield job(
-        "start-up-kernels", "With kernels: merge 10 egs", f"{merge} --minibatch-size=10 ark:ten.ark {one}"
+        "plain-context", "Trim ten hours of plain egs", f"nnet3-copy-egs {trim} ark:plain.ark {none}", 2
     )
+    yield job(
+        "plain-frame", "Keep a random frame of plain egs", f"nnet3-copy-egs {frame} ark:plain.ark {none}", 2
+    )
+    yield job("start-up", "Start-up: copy 10 egs", f"{copy} ark:ten.ark {one}")
     yield Job(
         "batches",
-        "500 MB through read_egs into batches of 64",
-        Call("egs.py", "batches", {"path": work / "500.ark"}, {"path": work / "ten.ark"}),
+        "250 MB through read_egs into batches of 64",
+        Call("egs.py", "batches", {"path": work / "250.ark"}, {"path": work / "ten.ark"}),
         {"Kaldi's copy | shuffle | merge": Command(pipe, work)},
         10,
         prepare,
-        [work / "500.ark"],
+        [work / "250.ark"],
     )

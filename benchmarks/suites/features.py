@@ -18,7 +18,7 @@ PIPES = {
 
 
 def make_kaldi(lengths, folder):
-    make_corpus(lengths, 40, [], folder)
+    make_corpus(lengths, 40, folder)
     lines = (folder / "fm.scp").read_text().splitlines(keepends=True)
     for half in (0, 1):
         (folder / f"{half}.scp").write_text("".join(lines[half::2]))
