@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core._bits import WIDTH, lowest_bit, matches
+from stoker.core._bits import WIDTH, lowest_bit, matches, word_at
 from stoker.core._numbers import parse_float, parse_int
 from stoker.core._rows import SCRATCH_WORDS, count_tokens, is_blank, parse_floats, short_int
 from stoker.core.arrays import Array, Bytes, Ints
@@ -26,6 +26,7 @@ from stoker.formats.ctf.grammar import (
 from stoker.io._line_kernels import MARK_BYTES, is_mark
 
 _NEWLINE, _HASH, _COLON, _BAR = b"\n#:|"
+_COLON_ONE = int.from_bytes(b":1", "little")
 
 
 @inline
@@ -45,6 +46,17 @@ def _find(text: Bytes, at: int, end: int, wanted: tuple[int, ...]) -> int:
 
 
 @inline
+def _next_stop(text: Bytes, block: int, stops: int, end: int) -> tuple[int, int, int]:
+    """Return the position of the next bar or newline, or `end`, and the next call's `block` and `stops`.
+
+    `stops` has a bit for each that is left in the `WIDTH` bytes before `block`.
+    """
+    while not stops and block < end:
+        block, stops = block + WIDTH, matches(text, block, (_BAR, _NEWLINE))
+    return min(block - WIDTH + lowest_bit(stops), end), block, stops & (stops - 1)
+
+
+@inline
 def _skip_blanks(text: Bytes, at: int, end: int) -> int:
     while at < end and is_blank(_byte(text, at)):
         at += 1
@@ -53,10 +65,10 @@ def _skip_blanks(text: Bytes, at: int, end: int) -> int:
 
 @inline
 def _same(text: Bytes, at: int, other: Bytes, other_at: int, size: int) -> bool:
-    i = 0
-    while i < size and _byte(text, at + i) == _byte(other, other_at + i):
-        i += 1
-    return i == size
+    """Compare at least one byte, eight at a time."""
+    while size > 8 and word_at(text, at) == word_at(other, other_at):
+        at, other_at, size = at + 8, other_at + 8, size - 8
+    return size <= 8 and (word_at(text, at) ^ word_at(other, other_at)) << (64 - 8 * size) == 0
 
 
 @inline
@@ -94,6 +106,10 @@ def _pair(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, float, in
 @inline
 def _check_sparse(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, int, bool]:
     """Return a sample's problem, its position, the highest index, and whether the sample is a single 1."""
+    index, colon = short_int(text, at + 1)  # Most are a blank, an index and ":1", and are done in half the time.
+    is_one = word_at(text, colon) & 0xFFFF == _COLON_ONE and _skip_blanks(text, colon + 2, end) == end
+    if is_one and colon > at + 1 and index < dim and is_blank(_byte(text, at)):
+        return FINE, end, index, True
     at, count, top, value = _skip_blanks(text, at, end), 0, -1, 0.0
     while at < end:
         problem, index, value, at = _pair(text, at, end, dim)
@@ -193,8 +209,9 @@ def scan(
     """
     nowhere = np.empty(0, np.int64)
     run, line, last, known_start, known_size = -1, 0, -1, 0, 0
+    block, stops = at, 0
     while at < end:
-        bar = _find(text, at, end, (_BAR, _NEWLINE))
+        bar, block, stops = _next_stop(text, block, stops, end)
         id_start, id_end, stray = _read_id(text, at, bar, mode)
         if bar == end or _byte(text, bar) == _NEWLINE:
             id_end = stray = id_start
@@ -216,7 +233,8 @@ def scan(
             errors += 1
             _note(fault, STRAY_TEXT, stray, line, -1)
         while bar < end and _byte(text, bar) == _BAR:
-            name, bar = bar + 1, _find(text, bar + 1, end, (_BAR, _NEWLINE))
+            name = bar + 1
+            bar, block, stops = _next_stop(text, block, stops, end)
             if name == bar or is_blank(_byte(text, name)):
                 errors += 1
                 _note(fault, NO_NAME, name - 1, line, -1)
@@ -256,9 +274,12 @@ def locate(
         cursors[which] = firsts[which, 0]
     for record in range(len(bounds) - 1):
         end = bounds[record + 1]
-        bar = _find(text, bounds[record], end, (_BAR,))
+        bar, block, stops = _next_stop(text, bounds[record], 0, end)
         while bar < end:
-            name, bar = bar + 1, _find(text, bar + 1, end, (_BAR, _NEWLINE))
+            name = bar + 1
+            bar, block, stops = _next_stop(text, block, stops, end)
+            if _byte(text, name - 1) == _NEWLINE:
+                continue
             which, values = _which_field(text, name, bar, names, fields, last)
             if which >= 0 and not (
                 check[record] and _survey(text, values, bar, fields, which, True, nowhere)[0]
@@ -268,8 +289,6 @@ def locate(
                     return record
                 spans[np.uint64(cursor), 0], spans[np.uint64(cursor), 1] = values, bar
                 cursors[np.uint64(which)] = cursor + 1
-            if bar < end and _byte(text, bar) == _NEWLINE:
-                bar = _find(text, bar + 1, end, (_BAR,))
         for which in range(len(fields)):
             if cursors[which] != firsts[which, record + 1]:
                 return record

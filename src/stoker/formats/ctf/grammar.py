@@ -55,4 +55,4 @@ def pack_fields(names: list[str], kinds: list[int], dims: list[int]) -> tuple[By
     fields["name_start"], fields["name_end"] = spelt.starts, spelt.ends
     fields["kind"], fields["dim"] = kinds, dims
     fields["narrowest"], fields["top"], fields["one_hot"] = MOST_DIM, -1, 1
-    return spelt.data, fields
+    return np.pad(spelt.data, (0, MARGIN)), fields
