@@ -90,7 +90,7 @@ def test_a_copy_opens_without_a_scan(corpus, name, monkeypatch, caplog):
     expected = records(native(corpus)), minibatches(deserializer(corpus))
     copy = saved_copy(corpus, native)
     shutil.rmtree(corpus)
-    monkeypatch.setattr(f"stoker.formats.{scan}", None)
+    monkeypatch.setattr(f"stoker.formats.{scan}", lambda *_, **__: pytest.fail("it scanned"))
     assert (records(native(copy)), minibatches(deserializer(copy))) == expected and not caplog.records
 
 
@@ -115,7 +115,7 @@ def test_indexes_of_version_1_are_still_used(corpus, name, monkeypatch, caplog):
     """saved-v1 is the folder of `corpus`, after `stoker index --save` of each format."""
     native, _, scan = FORMATS[name]
     expected = records(native(corpus))
-    monkeypatch.setattr(f"stoker.formats.{scan}", None)
+    monkeypatch.setattr(f"stoker.formats.{scan}", lambda *_, **__: pytest.fail("it scanned"))
     assert records(native(Path(__file__).with_name("saved-v1"))) == expected and not caplog.records
 
 
@@ -124,7 +124,7 @@ def test_indexes_of_version_1_are_still_used(corpus, name, monkeypatch, caplog):
 def test_a_remote_copy_is_read_by_blocks(corpus, name, monkeypatch, web):  # noqa: F811
     native, _, scan = FORMATS[name]
     expected, url = native(corpus), Address(f"{web.url}/{saved_copy(corpus, native).name}")
-    monkeypatch.setattr(f"stoker.formats.{scan}", None)
+    monkeypatch.setattr(f"stoker.formats.{scan}", lambda *_, **__: pytest.fail("it scanned"))
     reader = st.Reader(native(url), st.Sequences(1))
     web.requests.clear()
     assert sorted(key for batch in reader for key in batch.ids) == sorted(expected.ids)

@@ -219,7 +219,7 @@ def test_blocks_of_any_size_give_what_a_plain_parser_does(ctf, text, block, runs
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scanning, "BLOCK_BYTES", block)
         patch.setattr(text_blocks, "_SEARCH_BYTES", 4)
-        patch.setattr(scanning, "_PART_RUNS", runs)
+        patch.setattr(scanning, "_RUNS_AT_ONCE", runs)
         source = ctf(text, max_errors=max_errors)
     dims = {name: dim_of(stream) for name, stream in source.streams.items()}
     expected = [
@@ -262,7 +262,7 @@ def test_parts_of_records(sentences):
 
 def test_memory_does_not_grow_with_the_text(write, monkeypatch):
     monkeypatch.setattr(scanning, "BLOCK_BYTES", 1 << 16)
-    monkeypatch.setattr(scanning, "_PART_RUNS", 100)
+    monkeypatch.setattr(scanning, "_RUNS_AT_ONCE", 100)
     line = "|x" + " 0.12345678901234" * 1000 + "\n"
     contents(st.read_ctf(write(line * 9)))  # Loads the kernels.
     path = write(line * 4000)

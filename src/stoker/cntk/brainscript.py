@@ -112,22 +112,20 @@ def _parse(text: str, file: str | None) -> tuple[_Text, list[_Node]]:
 
 
 def _split(nodes: Sequence[_Node], kind: str) -> list[list[_Node]]:
-    parts: list[list[_Node]] = [[]]
+    groups: list[list[_Node]] = [[]]
     for node in nodes:
         if node.kind == kind:
-            parts.append([])
+            groups.append([])
         else:
-            parts[-1].append(node)
-    return parts
+            groups[-1].append(node)
+    return groups
 
 
 def _statements(nodes: Sequence[_Node]) -> list[list[_Node]]:
     statements: list[list[_Node]] = []
     for statement in filter(None, _split(nodes, "END")):
-        awaits_value = statements and [node.kind for node in statements[-1][:3]] in (
-            ["WORD"],
-            ["WORD", "EQUALS"],
-        )
+        before = [node.kind for node in statements[-1][:3]] if statements else []
+        awaits_value = before in (["WORD"], ["WORD", "EQUALS"])
         if awaits_value and statement[0].kind in "[{(":  # The bracket is on the line after its name.
             statements[-1] += statement
         else:
@@ -149,8 +147,14 @@ class ParsedBlock(dict[str, Any]):
         """Set a name. The last assignment wins, but a `[ ]` block adds to an earlier block."""
         name = self._names.setdefault(name.lower(), name)
         earlier = self.get(name)
-        if isinstance(value, Value) and isinstance(earlier, Value) and value.is_("[") and earlier.is_("[{"):
-            value.earlier = earlier
+        if (
+            isinstance(value, Expression)
+            and isinstance(earlier, Expression)
+            and value.is_("[")
+            and earlier.is_("[{")
+        ):
+            value.earlier = earlier.earlier  # Only the last of them is ever used, so they share one list.
+            value.earlier.append(earlier)
         self[name] = value
 
     def read(self, text: _Text, nodes: Sequence[_Node]) -> None:
@@ -159,7 +163,7 @@ class ParsedBlock(dict[str, Any]):
             name, rest = statement[0], statement[1:]
             assigns = bool(rest) and rest[0].kind == "EQUALS"
             if name.kind == "WORD" and (assigns or (len(rest) == 1 and rest[0].kind in "[{(")):
-                self.assign(text.of([name]), Value(text, rest[assigns:], name.line))
+                self.assign(text.of([name]), Expression(text, rest[assigns:], name.line))
             elif not _is_other_language(text, statement):
                 self.strays.append((name.line, text.of(statement)))
 
@@ -167,47 +171,37 @@ class ParsedBlock(dict[str, Any]):
 def _is_other_language(text: _Text, statement: Sequence[_Node]) -> bool:
     """Tell whether a statement is a comment, an include or a function in the networks' language."""
     word, kinds = text.of(statement[:1]), [node.kind for node in statement[:3]]
-    return (
-        word == "include"
-        or word.startswith("//")
-        or kinds in (["WORD", "(", "EQUALS"], ["WORD", "{", "EQUALS"])
-    )
+    is_function = kinds in (["WORD", "(", "EQUALS"], ["WORD", "{", "EQUALS"])
+    return is_function or word == "include" or word.startswith("//")
 
 
 @dataclass
 class _Expansion:
     """What working out one value has cost so far."""
 
-    within: list["Value"] = field(default_factory=list)
+    within: list["Expression"] = field(default_factory=list)
     substitutions: int = 0
     characters: int = 0
 
 
 @dataclass(eq=False)
-class Value:
+class Expression:
     """The right side of an assignment."""
 
     text: _Text
     nodes: Sequence[_Node]
     line: int | None
-    earlier: "Value | None" = None  # The block that this one adds to.
+    earlier: list["Expression"] = field(default_factory=list)  # The blocks that this one adds to.
 
     def is_(self, brackets: str) -> bool:
         return len(self.nodes) == 1 and self.nodes[0].kind in brackets
-
-    def parts(self) -> list["Value"]:
-        """Return this value, and the earlier blocks that it adds to."""
-        parts = [self]
-        while parts[-1].earlier is not None:
-            parts.append(parts[-1].earlier)
-        return parts
 
     def is_block(self, scope: OptionBlock) -> bool:
         value = self
         for _ in range(MOST_DEPTH):
             match = _VARIABLE.fullmatch(value.text.of(value.nodes).strip('"'))
             entry = scope.find(match[1]) if match else None
-            if entry is None or not isinstance(entry.value, Value):
+            if entry is None or not isinstance(entry.value, Expression):
                 break
             value, scope = entry.value, entry.owner
         return value.is_("[{")
@@ -226,8 +220,7 @@ class Value:
     def _array(
         self, nodes: Sequence[_Node], scope: OptionBlock, spent: _Expansion, *, listed: bool = False
     ) -> Any:
-        parts = _split(nodes, "COLON")
-        items = [self._item(part, scope, spent) for part in parts]
+        items = [self._item(item, scope, spent) for item in _split(nodes, "COLON")]
         plain = all(node.kind in ("WORD", "COLON", "EQUALS") for node in nodes)
         if not listed and (len(items) == 1 or (plain and all(isinstance(item, str) for item in items))):
             return items[0] if len(items) == 1 else ":".join(items)  # A path may have a colon too.
@@ -254,9 +247,9 @@ class Value:
         return _VARIABLE.sub(lambda match: self._as_text(match[1], scope, spent), text)
 
     def _block(self, node: _Node) -> ParsedBlock:
-        bodies = [(self.text, node), *((part.text, part.nodes[0]) for part in self.parts()[1:])]
-        block = ParsedBlock(bodies[-1][1].line)
-        for text, body in reversed(bodies):
+        bodies = [*((value.text, value.nodes[0]) for value in self.earlier), (self.text, node)]
+        block = ParsedBlock(bodies[0][1].line)
+        for text, body in bodies:
             block.read(text, body.items)
         return block
 
@@ -275,8 +268,8 @@ class Value:
         if len(spent.within) > MOST_DEPTH or spent.substitutions > MOST_SUBSTITUTIONS:
             limits = f"{MOST_DEPTH} levels or {MOST_SUBSTITUTIONS:,} substitutions"
             raise self._error(f"${name}$ takes a value over the limit of {limits}")
-        if isinstance(value, Value):
-            spent.characters += sum(len(part.text.of(part.nodes)) for part in value.parts())
+        if isinstance(value, Expression):
+            spent.characters += sum(len(each.text.of(each.nodes)) for each in (*value.earlier, value))
             value = value.resolve(entry.owner, spent)
         else:
             spent.characters += len(str(value))
@@ -298,10 +291,9 @@ def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> OptionBl
     top.read(*_parse(text, file))
     for name, value in variables.items():
         if isinstance(value, str) and value.lstrip()[:1] in ("[", "{", "(", '"'):
-            value = Value(*_parse(value.strip(), f"the variable {name}"), None)
+            value = Expression(*_parse(value.strip(), f"the variable {name}"), None)
         elif isinstance(value, str):  # Only `$Name$` has a meaning in it, so that any path will do.
-            value = Value(
-                _Text(value, f"the variable {name}", frozenset()), [_Node("WORD", 0, len(value), 1)], None
-            )
+            word = _Node("WORD", 0, len(value), 1)
+            value = Expression(_Text(value, f"the variable {name}", frozenset()), [word], None)
         top.assign(name, value)
     return OptionBlock(top, "the top level", file=file)

@@ -1,4 +1,4 @@
-"""CNTK's bundler: the parts of all deserializers, joined by key into one native source."""
+"""CNTK's bundler: the streams of all deserializers, joined by key into one native source."""
 
 import logging
 from collections import Counter
@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from stoker.cntk import images, members, speech
-from stoker.cntk.custom import Types, custom_source
-from stoker.cntk.members import BundleMember
+from stoker.cntk.members import BundleMember, Types, custom_source
 from stoker.cntk.minibatch import StreamForm, StreamInformation
 from stoker.cntk.options import OptionBlock, OptionError
 from stoker.core.arrays import Ints, first_true
@@ -19,6 +18,7 @@ from stoker.core.errors import FormatError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.core.urls import is_url
+from stoker.formats.images import ten_views
 from stoker.source.base import Derived, Source, table_of, traits_of
 from stoker.source.column import ones
 from stoker.source.combined import Chained
@@ -102,8 +102,6 @@ def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *,
     if not len(source):
         raise reader.error(f"there are no sequences of {', '.join(names)}")
     if any(member.ten_views for member in opened):
-        from stoker.formats.images import ten_views
-
         source = ten_views(source)
     steps = {name: steps for member in opened for name, steps in member.steps.items()}
     for name, stream in inputs.items():
@@ -115,20 +113,16 @@ def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *,
         whole = [name for member in opened if not member.splits for name in member.source.streams]
         source = Derived(partial(single_samples, whole), source, Traits())
 
-    table, forms = table_of(source), dict[str, StreamForm]()
-    dtype = members.precision(reader)
+    table, forms, counted = table_of(source), dict[str, StreamForm](), list[str]()
+    dtype = np.dtype(members.precision(reader))
     for member in opened:
+        counted += [member.sizes] if member.sizes else member.source.streams
         for name in member.source.streams:
             if name != member.sizes and name not in member.boundaries.values():
-                shape, sparse, one_hot = _sample(table, name, member)
-                info = StreamInformation(
-                    name, len(forms), "sparse" if sparse else "dense", dtype, shape, name in defining
-                )
+                shape, storage, one_hot = _sample(table, name, member)
+                info = StreamInformation(name, len(forms), storage, dtype, shape, name in defining)
                 timed = table.columns[name].stream.timed and not frame_mode
-                forms[name] = StreamForm(info, timed, one_hot, member.boundaries.get(name), dtype=info.dtype)
-    counted = [
-        name for member in opened for name in ([member.sizes] if member.sizes else member.source.streams)
-    ]
+                forms[name] = StreamForm(info, timed, one_hot, member.boundaries.get(name), dtype=dtype)
     counted = [name for name in defining or counted if table.columns[name].lengths is not None]
     return Bundle(source, forms, counted, opened[0].chunks)
 
@@ -137,9 +131,7 @@ def _joined(opened: Sequence[BundleMember], reader: OptionBlock) -> Source:
     if len(opened) == 1:
         return opened[0].source
     numeric = reader.flag("useNumericSequenceKeys", not any(member.text_keys for member in opened))
-    sources = [
-        Derived(_numeric_keys, member.source, Traits()) if numeric else member.source for member in opened
-    ]
+    sources = [Derived(_numeric_keys, each.source, Traits()) if numeric else each.source for each in opened]
     broadcast = [name for member in opened for name in member.broadcast]
     return Joined([(None, source) for source in sources], drop=True, broadcast=broadcast, first_wins=True)
 
@@ -180,25 +172,23 @@ def single_samples(names: Sequence[str], table: Table, draw: EpochSeed) -> Table
     return replace(table, columns=columns)
 
 
-def _sample(table: Table, name: str, member: BundleMember) -> tuple[Any, bool, bool]:
-    """Return the shape of a stream's samples, whether they are sparse, and whether they are class numbers."""
+def _sample(table: Table, name: str, member: BundleMember) -> tuple[Any, str, bool]:
+    """Return the shape of a stream's samples, their storage format, and whether they are class numbers."""
     stream, given = table.columns[name].stream, member.shapes.get(name)
     if stream.kind in ("text", "object"):
         raise OptionError(f"stream {name!r} holds {stream.kind}, but a minibatch holds only numbers")
     if stream.kind == "integer" and stream.shape == () and (given or stream.classes):
-        return given or stream.classes, name not in member.dense, True
+        return given or stream.classes, "dense" if name in member.dense else "sparse", True
     if stream.shape is None:
-        return table.probe(lambda record: table.value(name, record)).shape, False, False
+        return table.probe(lambda record: table.value(name, record)).shape, "dense", False
     fits = given is not None and np.prod(given) == np.prod(stream.shape)  # A transform may have changed it.
-    return given if fits else stream.shape, stream.kind == "sparse", False
+    return given if fits else stream.shape, "sparse" if stream.kind == "sparse" else "dense", False
 
 
 def invalid_sequences(table: Table, *, frame_mode: bool, truncated: bool) -> dict[int, FormatError]:
     """Return an error for each sequence that is known to be invalid before it is read."""
     faults = {record: table.fault(record) for record in table.faults}
-    names = [
-        name for name, column in table.columns.items() if truncated or (frame_mode and column.stream.timed)
-    ]
+    names = [name for name, stream in table.streams.items() if truncated or (frame_mode and stream.timed)]
     for name in names[1:]:
         first, other = table.counted(names[0])[1], table.counted(name)[1]
         for record in np.setdiff1d(np.flatnonzero(first != other), list(faults)).astype(int).tolist():

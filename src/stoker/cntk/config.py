@@ -10,8 +10,7 @@ from typing import Any
 
 from stoker.cntk import brainscript, images, members, speech
 from stoker.cntk.bundle import DESERIALIZER, OPTIONS_OF, Bundle, bundle, open_deserializer
-from stoker.cntk.custom import Types, custom_source
-from stoker.cntk.members import BundleMember
+from stoker.cntk.members import BundleMember, Types, custom_source
 from stoker.cntk.options import OptionBlock, OptionError
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
 from stoker.cntk.sweeps import FileSweeps, SourceSettings
@@ -50,9 +49,12 @@ def from_config(
     options. `allow_commands` lets `Kaldi2Reader` run the pipes that its files name.
     """
     reader = ConfiguredReader(path, section, variables, types=types, allow_commands=allow_commands)
-    source = MinibatchSource.__new__(MinibatchSource)
-    source._start(lambda: FileSweeps(reader.bundle(), reader.settings), reader.settings)
-    return source
+    return _ConfiguredSource(reader)
+
+
+class _ConfiguredSource(MinibatchSource):
+    def __init__(self, reader: "ConfiguredReader") -> None:
+        self._start(lambda: FileSweeps(reader.bundle(), reader.settings), reader.settings)
 
 
 class ConfiguredReader:
@@ -68,9 +70,8 @@ class ConfiguredReader:
         allow_commands: bool = False,
     ) -> None:
         text = read_text(path, 4 * brainscript.MOST_CHARACTERS + 4)
-        top = brainscript.parse(
-            text, str(path), {"ConfigDir": Path(path).absolute().parent, **(variables or {})}
-        )
+        variables = {"ConfigDir": Path(path).absolute().parent, **(variables or {})}
+        top = brainscript.parse(text, str(path), variables)
         self._types, self._allow_commands = types or {}, allow_commands
         self._block = reader = _find_reader(top, section)
         if "verbosity" in reader:
@@ -98,9 +99,8 @@ class ConfiguredReader:
         reader, kind, types = self._block, self.kind, self._types
         if not kind:
             reader.expect(_READER, ["deserializers"], *OPTIONS_OF.values())
-            return [
-                each for block in reader.blocks("deserializers") for each in open_deserializer(block, types)
-            ]
+            blocks = reader.blocks("deserializers")
+            return [member for block in blocks for member in open_deserializer(block, types)]
         if kind in types:
             return [custom_source(types[kind], reader)]
         if kind in (_TEXT, _BINARY):
@@ -133,16 +133,13 @@ def _find_reader(top: OptionBlock, section: str | None) -> OptionBlock:
     )
     if not paths and section is not None and top.owns(section):  # It has the reader of the top level.
         return top.block(section).block("reader")
-    paths = paths or list(readers) * (section is None)
-    if (
-        len(paths := [path for path in paths if path.count(".") == paths[0].count(".")]) != 1
-    ):  # The outermost.
-        problem = (
-            "there are several readers" if paths else "there is no reader" + f" {section!r}" * bool(section)
-        )
-        raise OptionError(
-            problem + f"; name one of {', '.join(paths or readers)}" * bool(readers), file=top.file
-        )
+    if section is None:
+        paths = paths or list(readers)
+    paths = [path for path in paths if path.count(".") == paths[0].count(".")]  # The outermost.
+    if len(paths) != 1:
+        missing = f"there is no reader {section!r}" if section else "there is no reader"
+        advice = f"; name one of {', '.join(paths or readers)}" if readers else ""
+        raise OptionError(("there are several readers" if paths else missing) + advice, file=top.file)
     holder, name = readers[paths[0]]
     holder.check_syntax()
     return holder.block(name)
@@ -152,9 +149,9 @@ def _readers_in(top: OptionBlock) -> Iterator[tuple[str, tuple[OptionBlock, str]
     """Yield the path of each reader, with the block that holds it and its name there."""
     queue = [("", top)]
     for path, holder in queue:
-        yield from (
-            (path + name, (holder, name)) for name in holder if name.lower() in ("reader", "cvreader")
-        )
+        for name in holder:
+            if name.lower() in ("reader", "cvreader"):
+                yield path + name, (holder, name)
         for block in holder.children():
             if block.owns("readerType") or block.owns("deserializers"):
                 yield path + block.name, (holder, block.name)
@@ -213,5 +210,5 @@ def _image_reader(reader: OptionBlock) -> BundleMember:
     kinds = ["Crop", "Scale", "Color", "Intensity", "Mean"]
     if picture.choice("mbFormat", ("nchw", "nhwc", "cudnn", "legacy"), "nchw") in ("nchw", "cudnn"):
         kinds.append("Transpose")
-    member = images.image_part(reader, picture, labels, [(kind, picture) for kind in kinds], base64=False)
+    member = images.image_member(reader, picture, labels, [(kind, picture) for kind in kinds], base64=False)
     return replace(member, dense=[label.name for label in labels])

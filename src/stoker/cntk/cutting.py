@@ -46,9 +46,8 @@ def cut_sequences(at: TimelinePosition, request: MinibatchRequest, count: int) -
     full = np.add.reduceat(sizes, bounds[:-1]) >= request.share
     following = np.concatenate((items.starts, [items.end or 0]))[bounds[1:]]
     positions = np.where(full, starts[lasts] + sizes[lasts], following)
-    seen = positions + (
-        ~full & (bounds[1:] < len(items.starts))
-    )  # The item that did not fit has been loaded.
+    turned_down = ~full & (bounds[1:] < len(items.starts))  # Then the next item has been loaded.
+    seen = positions + turned_down
 
     def after(k: int) -> TimelinePosition:
         return TimelinePosition(at.window.reaching(seen[k]), int(positions[k]))
@@ -109,13 +108,10 @@ def cut_slots(at: TimelinePosition, request: MinibatchRequest, count: int) -> Mi
         busy = np.flatnonzero((stops[:joined] > boundary) & some[:joined])
         given = boundary - starts[busy]
         facts = np.stack([slot[busy], items.starts[busy], done[busy] + given, closes[busy], given == 0], 1)
-        unfinished = [
-            *map(Unfinished._make, facts.tolist()),
-            *(each._replace(slot=-1) for each in queue[joined:]),
-        ]
-        return TimelinePosition(
-            at.window, int(positions[joined - 1]) if joined > old else at.sample, unfinished
-        )
+        unfinished = [Unfinished(*row) for row in facts.tolist()]
+        unfinished += [each._replace(slot=-1) for each in queue[joined:]]
+        sample = int(positions[joined - 1]) if joined > old else at.sample
+        return TimelinePosition(at.window, sample, unfinished)
 
     ends_sweep = np.isin(np.arange(steps), lasts[closes[:taken]]).tolist()
     bounds = offsets_of(np.bincount(step, minlength=steps))

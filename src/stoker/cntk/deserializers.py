@@ -120,9 +120,8 @@ class CBFDeserializer(_Deserializer):
         super().__init__(streams, file=filename)
 
     def _options(self, name: str, stream: Mapping[str, Any]) -> dict[str, Any]:
-        return {"alias": stream.get("stream_alias") or name} | (
-            {"dim": stream["dim"]} if "dim" in stream else {}
-        )
+        alias = {"alias": stream.get("stream_alias") or name}
+        return alias | {"dim": stream["dim"]} if "dim" in stream else alias
 
 
 class HTKFeatureDeserializer(_Deserializer):
@@ -196,9 +195,7 @@ class ImageDeserializer(_Deserializer):
 
     def ignore_labels(self) -> None:
         """Have no label stream."""
-        self["input"] = {
-            name: options for name, options in self["input"].items() if "labelDim" not in options
-        }
+        self["input"] = {name: block for name, block in self["input"].items() if "labelDim" not in block}
 
 
 class Base64ImageDeserializer(ImageDeserializer):

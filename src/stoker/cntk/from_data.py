@@ -97,9 +97,8 @@ class MinibatchSourceFromData(UserMinibatchSource):
             if (firsts := self._firsts.get(name)) is not None:
                 lengths = firsts[own + 1] - firsts[own]
                 rows = spread(firsts[own], lengths)
-            minibatch[form.info] = MinibatchData._of_samples(
-                form, _rows_of(self._samples[name], rows), lengths, ends
-            )
+            samples = _rows_of(self._samples[name], rows)
+            minibatch[form.info] = MinibatchData._of_samples(form, samples, lengths, ends)
         return minibatch
 
     def _size(self, start: int, stop: int) -> int:

@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stoker.cntk.custom import Types, custom_transform
-from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, inputs_of, renamed
+from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, Types, custom_transform, inputs_of, renamed
 from stoker.cntk.options import OptionBlock
+from stoker.formats.images import read_images
 from stoker.source.transform import Transform
 from stoker.transforms import images as native
 
@@ -35,10 +35,10 @@ def image_files(options: OptionBlock, types: Types, *, base64: bool) -> BundleMe
         stream.expect(INPUT, LABELS)
     if len(images) != 1 or len(labels) > 1:
         raise options.error("expected one stream with transforms, and at most one with labelDim", "input")
-    return image_part(options, images[0], labels, steps_of(images[0], types), base64=base64)
+    return image_member(options, images[0], labels, steps_of(images[0], types), base64=base64)
 
 
-def image_part(
+def image_member(
     options: OptionBlock,
     image: OptionBlock,
     labels: Sequence[OptionBlock],
@@ -46,23 +46,19 @@ def image_part(
     *,
     base64: bool,
 ) -> BundleMember:
-    from stoker.formats.images import read_images
-
-    file, grey = options.path("file"), _is_grey(options, steps)
-    classes = None
+    file, classes = options.path("file"), None
     for label in labels:
         label.choice("labelType", ("classification", "category"), "classification")
         classes = label.integer("labelDim", least=1)
-    source = read_images(
-        file, color="gray" if grey else "bgr", labels=bool(labels), classes=classes, base64=base64
-    )
+    color: Any = "gray" if _is_grey(options, steps) else "bgr"
+    source = read_images(file, color=color, labels=bool(labels), classes=classes, base64=base64)
     transforms = native_transforms(steps)
     if all(kind in TRANSFORMS for kind, _ in steps):
         transforms.append(native.Normalize())  # The cast to float32, as part of the write to the batch.
     return BundleMember(
         renamed(source, {image.name: "image"} | {label.name: "label" for label in labels}),
         {stream.name: stream for stream in (image, *labels)},
-        os.path.getsize(file) // CHUNK_BYTES + 1 if base64 and os.path.isfile(file) else None,
+        chunks=os.path.getsize(file) // CHUNK_BYTES + 1 if base64 and os.path.isfile(file) else None,
         steps={image.name: transforms},
         ten_views=options.flag("multiViewCrop")
         or any(kind == "Crop" and _position(block) == "ten_views" for kind, block in steps),
@@ -75,9 +71,7 @@ def steps_of(stream: OptionBlock, types: Types) -> list[TransformStep]:
     for item in stream.array("transforms") if stream.owns("transforms") else ():
         if not isinstance(item, Mapping):
             if not (isinstance(item, Transform) or callable(item)):
-                raise stream.error(
-                    f"transforms must be an array of blocks, but has {item!r:.60}", "transforms"
-                )
+                raise stream.error(f"transforms must be blocks, but one is {item!r:.60}", "transforms")
             steps.append(("", item))
             continue
         block = OptionBlock(item, "transforms", stream)
@@ -140,17 +134,12 @@ def _crop(block: OptionBlock) -> list[Transform]:
 
 
 def _scale(block: OptionBlock) -> list[Transform]:
-    size, pad = (
-        (block.integer("width", least=1), block.integer("height", least=1)),
-        block.integer("padValue", -1, least=-1),
-    )
+    width, height = block.integer("width", least=1), block.integer("height", least=1)
     mode: Any = block.choice("scaleMode", ("fill", "crop", "pad"), "fill")
     method: Any = block.choice("interpolations", ("nearest", "linear", "cubic", "lanczos"), "linear")
-    return [
-        native.Scale(
-            *size, mode=mode, interpolation=method, pad_value=pad if pad >= 0 and mode == "pad" else None
-        )
-    ]
+    pad = block.integer("padValue", -1, least=-1)
+    pad_value = pad if pad >= 0 and mode == "pad" else None
+    return [native.Scale(width, height, mode=mode, interpolation=method, pad_value=pad_value)]
 
 
 def _color(block: OptionBlock) -> list[Transform]:

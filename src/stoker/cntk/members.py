@@ -1,5 +1,6 @@
-"""Translating the options of each built-in deserializer into native sources."""
+"""Translating the options of the CTF and CBF deserializers, and of users' own types, into native sources."""
 
+import inspect
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,18 @@ import numpy as np
 from stoker.cntk.options import OptionBlock
 from stoker.core.arrays import Array, offsets_of
 from stoker.core.seeds import EpochSeed
+from stoker.formats.cbf.columns import CbfColumn
+from stoker.formats.cbf.source import read_cbf
+from stoker.formats.cntk_streams import MOST_DIM
+from stoker.formats.ctf.source import is_field_name, read_ctf
 from stoker.source.base import Derived, Indexed, Source, table_of, traits_of
 from stoker.source.column import ones
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits
+from stoker.source.transform import Transform
+
+Types = Mapping[str, Any]  # Users' own sources and transforms, by the `type` that names them in a config.
 
 CHUNK_BYTES = 32 << 20
 
@@ -71,8 +79,6 @@ def _select(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
 
 
 def _shape(stream: OptionBlock, *, sparse: bool) -> tuple[int, ...]:
-    from stoker.formats.cntk_streams import MOST_DIM
-
     most = MOST_DIM - 1 if sparse else _MOST_DENSE_DIM
     shape = tuple(stream.integers("dim", least=1, most=most))
     if math.prod(shape) > most:
@@ -81,20 +87,15 @@ def _shape(stream: OptionBlock, *, sparse: bool) -> tuple[int, ...]:
 
 
 def text_format(options: OptionBlock) -> BundleMember:
-    from stoker.formats.ctf.source import is_field_name, read_ctf
-
     inputs = inputs_of(options)
-    fields: dict[str, str] = {}
+    fields, sparse = dict[str, str](), dict[str, bool]()
     for name, stream in inputs.items():
         stream.expect(INPUT, FIELD)
         if (alias := stream.text("alias", name)) in fields.values():
             raise stream.error(f"two streams cannot share the field {alias!r}", "alias")
         if not is_field_name(alias):
             raise stream.error(f"{alias!r:.60} cannot be the name of a field", "alias")
-        fields[name] = alias
-    sparse = {
-        name: stream.choice("format", ("dense", "sparse")) == "sparse" for name, stream in inputs.items()
-    }
+        fields[name], sparse[name] = alias, stream.choice("format", ("dense", "sparse")) == "sparse"
     shapes = {name: _shape(stream, sparse=sparse[name]) for name, stream in inputs.items()}
     sizing = [name for name, stream in inputs.items() if stream.flag("definesMBSize")]
     source = read_ctf(
@@ -126,9 +127,6 @@ def _count_chunks(sizes: Array, chunk_bytes: int) -> int:
 
 
 def binary_format(options: OptionBlock) -> BundleMember:
-    from stoker.formats.cbf.columns import CbfColumn
-    from stoker.formats.cbf.source import read_cbf
-
     inputs = inputs_of(options, needed=False)
     for stream in inputs.values():
         stream.expect(INPUT, FIELD)
@@ -148,3 +146,37 @@ def binary_format(options: OptionBlock) -> BundleMember:
     sizes = ArrayColumn(np.empty((int(counts.sum()), 0), np.float32), counts)
     with_sizes = Indexed(replace(table, columns={**table.columns, name: sizes}), reads=traits_of(source))
     return BundleMember(with_sizes, inputs, chunks, shapes=shapes, sizes=name)
+
+
+def _made(given: Any, options: OptionBlock) -> Any:
+    """Return what a value of `types` stands for. A callable that takes one argument gets the options."""
+    options.check_syntax()
+    if isinstance(given, Source | Transform) or not callable(given):
+        return given
+    try:
+        inspect.signature(given).bind(options)
+    except TypeError:
+        return given() if isinstance(given, type) else given
+    return given(options)
+
+
+def custom_source(given: Any, options: OptionBlock) -> BundleMember:
+    source, kind = _made(given, options), options.text("type", options.name)
+    if not isinstance(source, Source):
+        raise TypeError(f"types[{kind!r}] must be or return a stoker.Source, not {source!r:.60}")
+    inputs = inputs_of(options, needed=False) if options.owns("input") else {}
+    own = list(source.streams)
+    lone = own[0] if len(own) == len(inputs) == 1 else None
+    names = {name: stream.text("alias", lone or name) for name, stream in inputs.items()}
+    for name, alias in names.items():
+        if alias not in own:
+            raise inputs[name].error(f"{kind} has no stream {alias!r}; it has {own}")
+    labels = {name: stream for name, stream in inputs.items() if stream.owns("labelDim")}
+    classes = {name: (stream.integer("labelDim", least=1),) for name, stream in labels.items()}
+    inputs = inputs or {name: OptionBlock({}, name, options) for name in own}
+    return BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
+
+
+def custom_transform(given: Any, options: OptionBlock) -> list[Any]:
+    made = _made(given, options)
+    return list(made) if isinstance(made, list | tuple) else [made]

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
@@ -47,8 +46,7 @@ class StreamInformation:
         return f"{self.m_name}({list(self.sample_shape)})"
 
 
-@dataclass(frozen=True)
-class StreamForm:
+class StreamForm(NamedTuple):
     """How the data of a native batch is shown as a CNTK stream."""
 
     info: StreamInformation
@@ -56,7 +54,7 @@ class StreamForm:
     one_hot: bool = False  # Whether they hold class numbers.
     boundaries: str | None = None  # The native stream that marks the frames whose one-hot value is 2.
     shows_time: bool = True  # Whether results have a time axis.
-    dtype: np.dtype[Any] = field(default=np.dtype(np.float32))
+    dtype: np.dtype[Any] = np.dtype(np.float32)
 
 
 class SlotRows(NamedTuple):
@@ -80,33 +78,34 @@ def form_of(data: Any, name: str, number: int) -> StreamForm:
     first = data[0] if listed else data
     if not (isinstance(first, np.ndarray) or is_sparse(first)) or not first.ndim:
         raise TypeError(f"{name!r} must be a NumPy array or a CSR matrix, or a list of those")
-    info = StreamInformation(
-        name, number, "sparse" if is_sparse(first) else "dense", np.float32, first.shape[1:]
-    )
-    return StreamForm(info, listed, shows_time=listed)
+    storage = "sparse" if is_sparse(first) else "dense"
+    info = StreamInformation(name, number, storage, np.float32, first.shape[1:])
+    return StreamForm(info, timed=listed, shows_time=listed)
 
 
 def samples_of(data: Any, info: StreamInformation) -> tuple[Any, Ints]:
     """Return a copy of the samples of one stream, end to end as float32, and the length of each sequence."""
     listed, size = isinstance(data, list | tuple), math.prod(info.sample_shape)
-    parts = list(data) if listed else [data]
+    blocks = list(data) if listed else [data]
     if info.storage_format == "sparse":
         from scipy.sparse import csr_matrix
 
-        parts = [part if is_sparse(part) else csr_matrix(np.reshape(part, (-1, size))) for part in parts]
+        blocks = [
+            block if is_sparse(block) else csr_matrix(np.reshape(block, (-1, size))) for block in blocks
+        ]
     else:
-        parts = [part.toarray() if is_sparse(part) else np.asarray(part) for part in parts]
-    for part in parts:
-        if not part.ndim or math.prod(part.shape[1:]) != size:
+        blocks = [block.toarray() if is_sparse(block) else np.asarray(block) for block in blocks]
+    for block in blocks:
+        if not block.ndim or math.prod(block.shape[1:]) != size:
             raise StokerError(
                 f"stream {info.name!r} has samples of shape {info.sample_shape}, so its data must be "
-                f"(samples, {', '.join(map(str, info.sample_shape))}), not {part.shape}"
+                f"(samples, {', '.join(map(str, info.sample_shape))}), not {block.shape}"
             )
-    counts = [part.shape[0] for part in parts]
+    counts = [block.shape[0] for block in blocks]
     lengths = np.array(counts, np.int64) if listed else np.ones(counts[0], np.int64)
     if info.storage_format == "sparse":
-        return SparseRows.concat([SparseRows.of(part) for part in parts]), lengths
-    flat = [part.reshape(len(part), size) for part in parts]
+        return SparseRows.concat([SparseRows.of(block) for block in blocks]), lengths
+    flat = [block.reshape(len(block), size) for block in blocks]
     return np.concatenate(flat or [np.zeros((0, size))], dtype=np.float32), lengths
 
 
@@ -117,9 +116,9 @@ class MinibatchData:
     of such sequences, or an array (sequences, samples, ...).
     """
 
-    __slots__ = ("_boundaries", "_form", "_lengths", "_slot_rows", "_values", "end_of_sweep")
-    _slot_rows: SlotRows | None
-    _boundaries: Array | None
+    _values: Any = None  # A padded array, or a CSR matrix with a row for each sample.
+    _slot_rows: SlotRows | None = None
+    _boundaries: Array | None = None
 
     def __init__(self, value: Any, num_sequences: int, num_samples: int, sweep_end: bool) -> None:
         if isinstance(value, np.ndarray) and value.ndim > 1 and num_samples != num_sequences:
@@ -140,8 +139,6 @@ class MinibatchData:
     def _set_samples(self, form: StreamForm, samples: Any, lengths: Ints, end_of_sweep: bool) -> None:
         """Hold what `samples_of` returns."""
         self._form, self._lengths, self.end_of_sweep = form, lengths, end_of_sweep
-        self._values: Any = None
-        self._slot_rows = self._boundaries = None
         if isinstance(samples, SparseRows):
             self._values = samples.matrix(math.prod(form.info.sample_shape))
         else:
@@ -202,15 +199,11 @@ class MinibatchData:
         Sparse rows of a `MinibatchSourceFromData` come as a CSR matrix, as they were given.
         """
         form, values = self._form, self._values
-        if isinstance(values, np.ndarray) and not form.one_hot:
-            values, shape = values.astype(self.dtype, copy=False), self.shape
-            if form.timed or self._slot_rows is None:
-                return values.reshape(shape)
-        elif not form.shows_time:
-            return values
-        else:
-            return self._expanded()
-        return self._padded(values, 0)
+        if form.one_hot or not isinstance(values, np.ndarray):
+            return self._expanded() if form.shows_time else values
+        if self._slot_rows is not None and not form.timed:
+            values = self._padded(values, 0)
+        return values.astype(self.dtype, copy=False).reshape(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         values = self.asarray()
@@ -234,9 +227,9 @@ class MinibatchData:
             return self._slot_rows.width
         if not self._form.timed:
             return 1
-        return int(
-            self._values.shape[1] if isinstance(self._values, np.ndarray) else self._lengths.max(initial=0)
-        )
+        if isinstance(self._values, np.ndarray):
+            return int(self._values.shape[1])
+        return int(self._lengths.max(initial=0))
 
     def _real(self) -> NDArray[np.bool_]:
         return np.arange(self._width()) < self._lengths[:, None]
@@ -269,28 +262,29 @@ class MinibatchData:
     def _as_native(self, *, label: bool) -> StreamData:
         """Return the stream as in a batch of `stoker.Reader`; a `label` always as class numbers."""
         form, values = self._form, self._values
-        dense = isinstance(values, np.ndarray)
         if form.one_hot:
             values = values.astype(np.int64, copy=False)
         elif label:
-            from scipy.sparse import csr_matrix
-
-            rows = csr_matrix(
-                self._samples(values).reshape(self.num_samples, -1) if dense else values, copy=True
-            )
-            rows.sum_duplicates()
-            rows.eliminate_zeros()
-            if (np.diff(rows.indptr) != 1).any() or (rows.data != 1).any():
-                raise StokerError(
-                    f"stream {form.info.name!r} has samples that are not one-hot, so they have no class"
-                )
-            values = rows.indices.astype(np.int64)
-            values = self._padded(values, IGNORED_CLASS) if form.timed else values
+            values = self._padded(self._classes(), IGNORED_CLASS) if form.timed else self._classes()
         else:
             values = values.astype(self.dtype, copy=False)
-            if dense:
+            if isinstance(values, np.ndarray):
                 values = values.reshape(*values.shape[: 1 + form.timed], *form.info.sample_shape)
         return StreamData(values, self._lengths)
+
+    def _classes(self) -> Ints:
+        """Return the place of the single 1 in each sample."""
+        from scipy.sparse import csr_matrix
+
+        values, info = self._values, self._form.info
+        if isinstance(values, np.ndarray):
+            values = self._samples(values).reshape(self.num_samples, math.prod(info.sample_shape))
+        rows = csr_matrix(values, copy=True)
+        rows.sum_duplicates()
+        rows.eliminate_zeros()
+        if (np.diff(rows.indptr) != 1).any() or (rows.data != 1).any():
+            raise StokerError(f"stream {info.name!r} has samples that are not one-hot, so they have no class")
+        return np.asarray(rows.indices, np.int64)
 
 
 class Minibatch(dict[Any, MinibatchData]):
@@ -305,9 +299,7 @@ class Minibatch(dict[Any, MinibatchData]):
         """Return a native batch as CNTK shows it. One-hot vectors stay class numbers until they are asked for."""
         if rows and not (lengths := next(iter(batch.values())).lengths).all():  # Some could not be read.
             kept = np.flatnonzero(lengths)
-            streams = batch.map_arrays(
-                lambda values: values[kept] if isinstance(values, np.ndarray) else values
-            )
+            streams = batch.map_arrays(lambda x: x[kept] if isinstance(x, np.ndarray) else x)
             batch, rows = Batch(dict(streams), [batch.ids[row] for row in kept]), rows.take(kept)
         minibatch = cls()
         minibatch._native = batch

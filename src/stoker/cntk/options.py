@@ -18,6 +18,7 @@ from stoker.core.errors import FormatError
 log = logging.getLogger("stoker")
 
 MOST_ITEMS = 100_000  # In one array.
+_LARGEST = 2**64 - 1
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 _AS_CTF = "Write the data as CTF ({}), and use CNTKTextFormatReader."
 _NOT_PROVIDED = {
@@ -116,11 +117,9 @@ class OptionBlock(Mapping[str, Any]):
 
     def error(self, problem: str, name: str | None = None) -> OptionError:
         """Return an error about this block, or about one of its options."""
-        return OptionError(f"in {self.name!r}: {problem}", file=self.file, line=self._line_of(name))
-
-    def _line_of(self, name: str | None) -> int | None:
         entry = self.find(name) if name else None
-        return self.line if entry is None else getattr(entry.value, "line", None)
+        line = self.line if entry is None else getattr(entry.value, "line", None)
+        return OptionError(f"in {self.name!r}: {problem}", file=self.file, line=line)
 
     def value(self, name: str, default: Any = None) -> Any:
         """Return an option as it was given. Without a default it is required."""
@@ -129,9 +128,8 @@ class OptionBlock(Mapping[str, Any]):
             return entry.value.resolve(entry.owner) if isinstance(entry.value, Deferred) else entry.value
         if default is None:
             like = closest(name, self)
-            raise self.error(
-                f"{name} is missing." + (f" Is {like!r} a misspelling of it?" if like else ""), like
-            )
+            hint = f" Is {like!r} a misspelling of it?" if like else ""
+            raise self.error(f"{name} is missing.{hint}", like)
         return default
 
     def _single(self, name: str, default: Any) -> Any:
@@ -156,10 +154,8 @@ class OptionBlock(Mapping[str, Any]):
         if value.lower() not in known:
             if instead := _NOT_PROVIDED.get(value.lower()):
                 raise self.error(f"stoker has no {value}. {instead}", name)
-            hint = suggestion(value, known.values())
-            raise self.error(
-                f"{name} is {value!r}, but must be one of {', '.join(known.values())}.{hint}", name
-            )
+            listed, hint = ", ".join(known.values()), suggestion(value, known.values())
+            raise self.error(f"{name} is {value!r}, but must be one of {listed}.{hint}", name)
         return known[value.lower()]
 
     def kind(self, choices: Iterable[str]) -> str:
@@ -178,14 +174,14 @@ class OptionBlock(Mapping[str, Any]):
     def number(self, name: str, default: float | None = None) -> float:
         return self._number(name, self._single(name, default))
 
-    def integer(self, name: str, default: int | None = None, *, least: int = 0, most: int = 2**64 - 1) -> int:
+    def integer(self, name: str, default: int | None = None, *, least: int = 0, most: int = _LARGEST) -> int:
         return self._integer(name, self._single(name, default), least, most)
 
     def numbers(self, name: str, default: float | None = None) -> list[float]:
         return [self._number(name, item) for item in self.array(name, default)]
 
     def integers(
-        self, name: str, default: int | None = None, *, least: int = 0, most: int = 2**64 - 1
+        self, name: str, default: int | None = None, *, least: int = 0, most: int = _LARGEST
     ) -> list[int]:
         return [self._integer(name, item, least, most) for item in self.array(name, default)]
 
@@ -243,7 +239,8 @@ class OptionBlock(Mapping[str, Any]):
 
     def check_syntax(self) -> None:
         """Raise if the block holds anything but assignments."""
-        for line, text in getattr(self.values_given, "strays", ()):
+        if strays := getattr(self.values_given, "strays", None):
+            line, text = strays[0]
             raise OptionError(f"expected name = value, but found {text!r:.60}", file=self.file, line=line)
 
     def expect(self, *known: Sequence[str]) -> None:
@@ -253,12 +250,8 @@ class OptionBlock(Mapping[str, Any]):
         harmless = {name.lower() for name in (*names, *getattr(self.values_given, "variables", ()))}
         for name in self:
             if name.lower() not in harmless:
-                log.warning(
-                    "%s",
-                    self.error(
-                        f"the option {name!r} is unknown, and ignored.{suggestion(name, names)}", name
-                    ),
-                )
+                problem = f"the option {name!r} is unknown, and ignored.{suggestion(name, names)}"
+                log.warning("%s", self.error(problem, name))
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:

@@ -65,9 +65,8 @@ class HasStreams(ABC):
 
 def checked_request(size: int, workers: int | None, rank: int | None) -> tuple[int, Partition]:
     """Return the arguments of a `next_minibatch` as Python's integers."""
-    worker = Partition(
-        _whole(partition=0 if rank is None else rank), _whole(partitions=1 if workers is None else workers)
-    )
+    rank, workers = 0 if rank is None else rank, 1 if workers is None else workers
+    worker = Partition(_whole(partition=rank), _whole(partitions=workers))
     if worker.rank >= worker.workers:
         raise ValueError(f"there is no partition {worker.rank} of {worker.workers}; they count from 0")
     if (size := _whole(minibatch_size=size)) == 0:
@@ -123,25 +122,33 @@ class MinibatchSource(HasStreams):
             max_errors=_whole(max_errors=max_errors),
         )
         given = _snapshot(deserializers if isinstance(deserializers, list | tuple) else [deserializers])
-        self._start(partial(_sweeps, given, settings), settings)
+        self._start(partial(_open_sweeps, given, settings), settings)
 
     def _start(self, open_sweeps: Callable[[], Sweeps], settings: SourceSettings) -> None:
-        self._open_sweeps, self._sweeps, self._settings = open_sweeps, open_sweeps(), settings
-        super().__init__()
-        self._invalid: set[str] = set()
-        self._count_invalid(self._sweeps.faults.values())
+        self._open_sweeps, self._settings = open_sweeps, settings
         self._position: Callable[[], TimelinePosition] | None = None  # It is worked out when it is needed.
         self._asked: tuple[Any, ...] | None = None
         self._ahead: Generator[list[MinibatchStep], None, None] | None = None
         self._steps: Iterator[MinibatchStep] = iter(())
-        self._tasks = MinibatchTasks(self._sweeps.forms, skip=settings.max_errors > 0)
-        self._threaded, self._pid = False, os.getpid()
+        self._invalid: set[str] = set()
+        self._threaded = False
+        self._use(open_sweeps())
+        super().__init__()
+        self._count_invalid(self._sweeps.faults.values())
+
+    def _use(self, sweeps: Sweeps) -> None:
+        """Read from this timeline, at the place reached so far."""
+        state = self._position and self.get_checkpoint_state()
+        self._sweeps, self._pid = sweeps, os.getpid()
+        self._tasks = MinibatchTasks(sweeps.forms, skip=self._settings.max_errors > 0)
+        if state:
+            self.restore_from_checkpoint(state)
 
     def stream_infos(self) -> list[StreamInformation]:
         return [form.info for form in self._sweeps.forms.values()]
 
     def __del__(self) -> None:
-        if hasattr(self, "_ahead"):
+        if hasattr(self, "_sweeps"):
             self.close()
 
     def close(self) -> None:
@@ -172,12 +179,15 @@ class MinibatchSource(HasStreams):
         """
         wanted = {key: self[stream.m_name] for key, stream in input_map.items()} if input_map else None
         asked = minibatch_size_in_samples, num_data_partitions, partition_index
-        if self._pid != os.getpid():
-            self._after_fork()
+        if self._pid != os.getpid():  # After a fork the threads are gone, and their work may be half done.
+            self._use(self._open_sweeps() if self._position else self._sweeps)
         try:
             minibatch = self._take(asked)
         except ChangedFileError as error:
-            self._reopen(error)
+            if not (sweeps := self._open_sweeps()).same_as(self._sweeps):
+                raise
+            log.warning("%s was written again, with the same keys and lengths. Reading goes on.", error.file)
+            self._use(sweeps)
             minibatch = self._take(asked)
         if wanted and minibatch:
             streams = dict(minibatch)
@@ -207,24 +217,6 @@ class MinibatchSource(HasStreams):
             self._sweeps.close()
             memory.release()
         return minibatch
-
-    def _after_fork(self) -> None:
-        """Start afresh from the same place: the threads are gone, and may have left their work half done."""
-        self._pid = os.getpid()
-        if self._position is not None:
-            state = self.get_checkpoint_state()
-            self._sweeps = self._open_sweeps()
-            self._tasks = MinibatchTasks(self._sweeps.forms, skip=self._settings.max_errors > 0)
-            self.restore_from_checkpoint(state)
-
-    def _reopen(self, error: ChangedFileError) -> None:
-        """Index the files anew and go on from the same place, unless they now hold other sequences."""
-        state, sweeps = self.get_checkpoint_state(), self._open_sweeps()
-        if not sweeps.same_as(self._sweeps):
-            raise error
-        log.warning("%s was written again, with the same keys and lengths. Reading goes on.", error.file)
-        self._sweeps = sweeps
-        self.restore_from_checkpoint(state)
 
     def _next(self) -> Minibatch:
         ends_sweep = 0
@@ -276,9 +268,7 @@ class MinibatchSource(HasStreams):
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Go on from a state of this source, or of one with the same arguments."""
         if "slots" in checkpoint and not self._settings.truncated:
-            raise StokerError(
-                "the checkpoint has unfinished sequences, so it needs a source in truncated mode"
-            )
+            raise StokerError("the checkpoint has unfinished sequences, so it needs truncated mode")
         self._stop()
         self._position, self._asked = self._sweeps.restored(checkpoint).settled, None
 
@@ -302,20 +292,16 @@ def _snapshot(value: Any) -> Any:
     return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _sweeps(deserializers: Sequence[Any], settings: SourceSettings) -> Sweeps:
-    if any(isinstance(deserializer, UserDeserializer) for deserializer in deserializers):
-        if len(deserializers) > 1:
-            raise OptionError(
-                "a UserDeserializer has no keys, so it cannot be combined with another deserializer"
-            )
-        return UserSweeps(deserializers[0], settings)
+def _open_sweeps(deserializers: Sequence[Any], settings: SourceSettings) -> Sweeps:
     if not deserializers:
         raise OptionError("expected at least one deserializer")
+    if len(deserializers) == 1 and isinstance(deserializers[0], UserDeserializer):
+        return UserSweeps(deserializers[0], settings)
     reader, members = OptionBlock({"maxErrors": settings.max_errors}, "MinibatchSource"), list[BundleMember]()
-    for deserializer in deserializers:
-        if not isinstance(deserializer, Mapping):
-            raise TypeError(
-                f"expected a deserializer, such as CTFDeserializer returns; got {deserializer!r:.60}"
-            )
-        members += open_deserializer(OptionBlock(deserializer, str(deserializer.get("type")), reader), {})
+    for given in deserializers:
+        if isinstance(given, UserDeserializer):
+            raise OptionError("a UserDeserializer has no keys, so it cannot be combined with another")
+        if not isinstance(given, Mapping):
+            raise TypeError(f"expected a deserializer, such as CTFDeserializer returns; got {given!r:.60}")
+        members += open_deserializer(OptionBlock(given, str(given.get("type")), reader), {})
     return FileSweeps(bundle(members, reader, {}, frame_mode=settings.frame_mode), settings)

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,11 +13,13 @@ from stoker.core.arrays import Array, Ints, first_true, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.formats.htk import read_htk
 from stoker.formats.htk.labels import read_mlf_with_boundaries, read_states
 from stoker.io.files import open_lists
 from stoker.io.lines import split_lines
 from stoker.source.base import Indexed, Source, table_of, traits_of
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
+from stoker.transforms.features import Context
 
 log = logging.getLogger("stoker")
 
@@ -31,21 +32,19 @@ _MOST_CONTEXT = 4096
 
 
 def htk_features(stream: OptionBlock) -> BundleMember:
-    from stoker.formats.htk import read_htk
-
     stream.expect(INPUT, HTK)
-    source = read_htk(stream.path("scpFile"), prefix=stream.text("prefixPathInSCP", "") or None)
+    listing = stream.path("scpFile")
+    source = read_htk(listing, prefix=stream.text("prefixPathInSCP", "") or None)
     table = table_of(source)
     if len(repeats := table.ids.take(table.ids.repeats()).unique()[0]):  # CNTK drops them all.
         if not len(kept := np.flatnonzero(repeats.find(table.ids) < 0)):
-            problem = (
-                f"every key occurs more than once, such as {repeats[:3]}. Give each record its own name."
-            )
-            raise FormatError(problem, file=stream.path("scpFile"))
+            problem = f"every key occurs more than once, such as {repeats[:3]}."
+            raise FormatError(f"{problem} Give each record its own name.", file=listing)
         message = "%s: %d records are left out because they share a key with another, such as %s."
-        log.warning(message, stream.path("scpFile"), len(table) - len(kept), repeats[:3])
+        log.warning(message, listing, len(table) - len(kept), repeats[:3])
         source = Indexed(table.take(kept, "duplicate key"), reads=traits_of(source))
-    return _member(_in_context(source, stream), stream, [stream.name] * stream.flag("expandToUtterance"))
+    member = _member(_in_context(source, stream), stream)
+    return replace(member, broadcast=[stream.name]) if stream.flag("expandToUtterance") else member
 
 
 def htk_labels(stream: OptionBlock) -> BundleMember:
@@ -97,9 +96,8 @@ def kaldi_labels(stream: OptionBlock, allow_commands: bool) -> BundleMember:
         states = read_states(open_lists([mapping]), 0)[:classes]
         numbers = np.array([int(name) if name.isdecimal() and len(name) < 10 else -1 for name in states])
     column = _KaldiClasses(table.columns["data"], numbers, classes, reads[0])
-    return _member(
-        Indexed(replace(table, columns={"data": column}), reads=[traits_of(source), reads]), stream
-    )
+    source = Indexed(replace(table, columns={"data": column}), reads=[traits_of(source), reads])
+    return _member(source, stream)
 
 
 class _KaldiClasses(Computed, DenseColumn):
@@ -128,11 +126,8 @@ def _kaldi_table(stream: OptionBlock, option: str, allow_commands: bool) -> Sour
     """Return the table whose rspecifier is the content of an option's file."""
     from stoker.formats.kaldi.tables.source import read_kaldi
 
-    lines = _lines(stream.path(option))
-    if len(lines) != 1:
-        raise stream.error(
-            f"the file of {option} must hold one rspecifier, but has {len(lines)} lines", option
-        )
+    if len(lines := _lines(stream.path(option))) != 1:
+        raise stream.error(f"the file of {option} must hold one rspecifier, not {len(lines)} lines", option)
     if "|" in lines[0] and not allow_commands:
         problem = f"{option} names the command {lines[0]!r:.200}. To run it, pass allow_commands=True."
         raise stream.error(problem, option)
@@ -146,35 +141,29 @@ def _lines(path: str) -> Strings:
 def _classes(stream: OptionBlock) -> int:
     stream.expect(INPUT, MLF)
     stream.choice("labelType", ("category",), "category")
-    by_dim = (
-        not stream.owns("labelDim") if stream.owns("dim") else "dim" in stream and "labelDim" not in stream
-    )
-    return stream.integer("dim" if by_dim else "labelDim", least=1)
+    named = [*filter(stream.owns, ("labelDim", "dim")), *filter(stream.find, ("labelDim", "dim")), "labelDim"]
+    return stream.integer(named[0], least=1)
 
 
 def _in_context(source: Source, stream: OptionBlock) -> Source:
-    from stoker.transforms.features import Context
-
     match stream.integers("contextWindow", 1, most=_MOST_CONTEXT):
         case [left, right]:
             pass
         case [width] if width % 2:
             left = right = width // 2
         case _:
-            raise stream.error(
-                "contextWindow must be an odd number of frames, or left:right", "contextWindow"
-            )
-    dim, stored = stream.integer("dim", least=1), math.prod(source.streams["data"].frame_shape)
-    if left == right == 0 and dim % stored == 0 and dim // stored % 2:
-        left = right = stream.integer("dim", most=stored * _MOST_CONTEXT) // stored // 2
-    elif dim != stored:
+            raise stream.error("contextWindow must be an odd number, or left:right", "contextWindow")
+    dim, actual = stream.integer("dim", least=1), math.prod(source.streams["data"].frame_shape)
+    if left == right == 0 and dim % actual == 0 and dim // actual % 2:
+        left = right = stream.integer("dim", most=actual * _MOST_CONTEXT) // actual // 2
+    elif dim != actual:
         rule = "With a context, give exactly that" if left or right else "Give that, or an odd multiple of it"
-        problem = f"the dimension is {dim}, but the frames in {stream.path('scpFile')} have {stored} values"
+        problem = f"the dimension is {dim}, but the frames in {stream.path('scpFile')} have {actual} values"
         raise stream.error(f"{problem}. {rule}.", "dim")
     return source.transform(data=Context(left, right)) if left or right else source
 
 
-def _member(source: Source, stream: OptionBlock, broadcast: Collection[str] = ()) -> BundleMember:
+def _member(source: Source, stream: OptionBlock) -> BundleMember:
     chunks = int(table_of(source).counted("data")[1].sum()) // _CHUNK_FRAMES + 1
     source, inputs = renamed(source, {stream.name: "data"}), {stream.name: stream}
-    return BundleMember(source, inputs, chunks, splits=True, text_keys=True, broadcast=broadcast)
+    return BundleMember(source, inputs, chunks, splits=True, text_keys=True)

@@ -80,17 +80,12 @@ class Sweeps(ABC):
         for each in unfinished:
             window = earliest.reaching(each.start + 1)
             item = window.items_at(each.start)
-            if (
-                window.samples_of(item) != each.start
-                or not 0 <= each.done < window.samples_of(item + 1) - each.start
-            ):
-                raise StokerError(
-                    "the checkpoint does not fit: the data or its order changed since it was saved"
-                )
+            start_there, stop_there = window.samples_of(np.array([item, min(item + 1, len(window))]))
+            if start_there != each.start or not 0 <= each.done < stop_there - start_there:
+                raise StokerError("the checkpoint does not fit: the data or its order has changed")
         window = earliest.reaching(sample)
-        return TimelinePosition(
-            earliest, int(window.samples_of(window.items_at(sample))), unfinished
-        ).settled()
+        sample = int(window.samples_of(window.items_at(sample)))
+        return TimelinePosition(earliest, sample, unfinished).settled()
 
     def same_as(self, other: "Sweeps") -> bool:
         """Tell whether the sequences are known to be those of another timeline."""
@@ -105,10 +100,9 @@ class FileSweeps(Sweeps):
 
     def __init__(self, bundle: Bundle, settings: SourceSettings) -> None:
         self._bundle, self._settings, self.forms = bundle, settings, bundle.forms
+        frame_mode, truncated = settings.frame_mode, settings.truncated
         self._table, self._first_sizes = bundle.sweep(EpochSeed(settings.seed))
-        self.faults = invalid_sequences(
-            self._table, frame_mode=settings.frame_mode, truncated=settings.truncated
-        )
+        self.faults = invalid_sequences(self._table, frame_mode=frame_mode, truncated=truncated)
         timed = [name for name, stream in self._table.streams.items() if stream.timed]
         self._split = timed[0] if settings.frame_mode and timed else None
         self._sizes, empty = self._first_sizes, np.zeros(0, np.int64)
@@ -152,16 +146,9 @@ class FileSweeps(Sweeps):
         if self._bundle.varies and sweep:
             table, sizes = self._bundle.sweep(EpochSeed(settings.seed, sweep))
             if not np.array_equal(sizes, self._first_sizes):
-                raise StokerError(
-                    f"the sequences of sweep {sweep} differ in number or length from the first's"
-                )
-        records = Records(
-            self._sizes,
-            settings.order(sweep),
-            settings.randomize,
-            window_frames=self._window,
-            block_frames=self._block,
-        )
+                raise StokerError(f"sweep {sweep} differs from the first in its sequences' number or lengths")
+        draw, shuffle = settings.order(sweep), settings.randomize
+        records = Records(self._sizes, draw, shuffle, window_frames=self._window, block_frames=self._block)
         if not self._split:
             order, windows = records.ordered()
             return sweep, table, [0, len(order)] if windows is None else runs(windows).tolist(), order

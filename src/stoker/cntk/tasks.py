@@ -18,6 +18,8 @@ from stoker.reader.fill import Filler, Step
 from stoker.reader.windows import Window
 from stoker.source.table import Table, chain
 
+Decoded = Mapping[ShuffleWindow, Window | None]  # What holds the decoded records of each, if anything.
+
 _TASKS_PER_PLAN = 16  # Planning has a cost for each call, so several tasks share it.
 
 
@@ -56,7 +58,7 @@ class MinibatchTasks:
                 yield partial(self._fill, filler, plan, numbers, reads)
             at, tasks = plan.after(count - 1), min(2 * tasks, _TASKS_PER_PLAN)
 
-    def _reads_of_slots(self, plan: MinibatchPlan) -> dict[ShuffleWindow, Window | None]:
+    def _reads_of_slots(self, plan: MinibatchPlan) -> Decoded:
         assert plan.slot_rows
         if self._steps_left <= 0:
             self._decoded, self._steps_left = {}, int(plan.windows[0].table.counted()[1].max(initial=0))
@@ -66,11 +68,7 @@ class MinibatchTasks:
         return {window: self._decoded[window.table] for window in plan.windows}
 
     def _fill(
-        self,
-        filler: Filler,
-        plan: MinibatchPlan,
-        numbers: range,
-        reads: Mapping[ShuffleWindow, Window | None],
+        self, filler: Filler, plan: MinibatchPlan, numbers: range, reads: Decoded
     ) -> list[MinibatchStep]:
         bounds = plan.bounds[numbers.start : numbers.stop + 1]
         if bounds[0] == bounds[-1]:
@@ -92,9 +90,7 @@ class MinibatchTasks:
         return done
 
 
-def _layout(
-    plan: MinibatchPlan, bounds: Ints, reads: Mapping[ShuffleWindow, Window | None]
-) -> tuple[Table, Layout]:
+def _layout(plan: MinibatchPlan, bounds: Ints, reads: Decoded) -> tuple[Table, Layout]:
     """Return a table that has the rows between these bounds, and their layout in its numbers."""
     rows = slice(bounds[0], bounds[-1])
     starts, bounds = plan.starts[rows], bounds - bounds[0]
@@ -110,16 +106,14 @@ def _layout(
         tables.append((near.table if near else window.table, which))
     table = tables[0][0]
     if any(other is not table for other, _ in tables):
-        parts, count = [], 0
+        taken, count = [], 0
         for other, which in tables:
             own, numbers = np.unique(records[which], return_inverse=True)
-            parts.append(other.take(own))
+            taken.append(other.take(own))
             records[which], count = numbers + count, count + len(own)
-        table = chain(parts)
-    if pieces := plan.slot_rows and plan.slot_rows.take(rows):
-        return table, Layout(
-            records, bounds, pieces.starts, pieces.counts, pieces.width, resets=pieces.resets
-        )
+        table = chain(taken)
+    if cut := plan.slot_rows and plan.slot_rows.take(rows):
+        return table, Layout(records, bounds, cut.starts, cut.counts, width=cut.width, resets=cut.resets)
     if plan.windows[0].firsts is None:
         return table, Layout(records, bounds, frames, np.ones_like(frames), width=1, single_frames=True)
     return table, Layout(records, bounds)

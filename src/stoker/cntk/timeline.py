@@ -27,7 +27,7 @@ class WindowStart(NamedTuple):
     sweep: int = 0
     window: int = 0
     sample: int = 0
-    item: int = 0  # The number of its first item, for dealing to workers.
+    item: int = 0  # The number of its first item, which tells the worker that gets it.
 
 
 class ReadLimit(NamedTuple):
@@ -49,12 +49,8 @@ class Partition(NamedTuple):
 class ShuffleWindow:
     start: WindowStart
     end: WindowStart  # Where the next starts.
-    firsts: (
-        Ints | None
-    )  # The first sample of each item, from 0, and then their total. `None`: items are frames.
-    locate: Callable[
-        [Ints], tuple[Ints, Ints | None]
-    ]  # Gives each item's record and, if it is a frame, which.
+    firsts: Ints | None  # Each item's first sample, from 0, and then their total. `None` for frames.
+    locate: Callable[[Ints], tuple[Ints, Ints | None]]  # Gives each item's record, and its frame if any.
     table: Table
     load: "Callable[[WindowStart], ShuffleWindow]"
     reads: Window | None = None  # Holds the decoded records, if they should be.
@@ -138,10 +134,8 @@ class Upcoming:
         self.windows, self.end = [window], None
         while at.sample > window.end.sample:
             self.windows.append(window := window.following())
-        starts, item = (
-            [np.array([sequence.start for sequence in at.unfinished], np.int64)],
-            window.items_at(at.sample),
-        )
+        item = window.items_at(at.sample)
+        starts = [np.array([sequence.start for sequence in at.unfinished], np.int64)]
         sizes = [self._sizes(starts[0]) if at.unfinished else starts[0]]
         while samples > 0 or count > 0:
             start, end = window.start, window.end

@@ -49,9 +49,9 @@ class UserDeserializer(ABC):
         """
 
 
-def _column_of(info: StreamInformation, parts: Sequence[tuple[Any, Ints]]) -> Column:
+def _column_of(info: StreamInformation, chunks: Sequence[tuple[Any, Ints]]) -> Column:
     """Return the results of `samples_of`, one after another."""
-    samples, lengths = [samples for samples, _ in parts], np.concatenate([lengths for _, lengths in parts])
+    samples, lengths = [samples for samples, _ in chunks], np.concatenate([lengths for _, lengths in chunks])
     if info.storage_format == "sparse":
         return SparseArrayColumn(SparseRows.concat(samples), math.prod(info.sample_shape), lengths)
     return ArrayColumn(samples[0] if len(samples) == 1 else np.concatenate(samples), lengths)
@@ -119,9 +119,7 @@ class _ChunkLoader:
         return chunk
 
     def _table(self, chunks: Sequence[Mapping[str, tuple[Any, Ints]]]) -> tuple[Table, Ints]:
-        columns = {
-            info.name: _column_of(info, [chunk[info.name] for chunk in chunks]) for info in self._infos
-        }
+        columns = {info.name: _column_of(info, [each[info.name] for each in chunks]) for info in self._infos}
         counted = [info.name for info in self._infos if info.m_defines_mb_size] or list(columns)
         lengths = [np.concatenate([chunk[name][1] for chunk in chunks]) for name in counted]
         sizes: Ints = np.max(lengths, axis=0, initial=1)

@@ -53,6 +53,6 @@ def _read_header(data: Bytes, facts: Ints) -> int:
 
 @kernel
 def read_headers(data: Bytes, bounds: Ints, facts: Ints) -> None:
-    """Note each file's problem and then the arguments of `OpenJpeg` in a row of zeros."""
+    """Note each file's problem and then its `JpegHeader` in a row of zeros."""
     for i in range(len(facts)):
         facts[i, 0] = _read_header(data[bounds[i] : bounds[i + 1]], facts[i])

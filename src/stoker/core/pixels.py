@@ -13,7 +13,8 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -55,20 +56,15 @@ def _simplejpeg() -> Any:
     return simplejpeg
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class EncodedImage:
     """The bytes of an image file. `file`, `byte` and `line` say where they came from, for errors."""
 
-    __slots__ = ("byte", "color", "data", "file", "line")
-
-    def __init__(
-        self,
-        data: Bytes,
-        color: ColorMode = "rgb",
-        file: str | None = None,
-        byte: int | None = None,
-        line: int | None = None,
-    ) -> None:
-        self.data, self.color, self.file, self.byte, self.line = data, color, file, byte, line
+    data: Bytes
+    color: ColorMode = "rgb"
+    file: str | None = None
+    byte: int | None = None
+    line: int | None = None
 
     @property
     def channels(self) -> int:
@@ -140,10 +136,8 @@ def open_images(images: Sequence[EncodedImage]) -> Iterator["Bytes | OpenJpeg"]:
 
     is_jpeg = [image.data[:3].tobytes() == b"\xff\xd8\xff" for image in images]
     jpegs = [image.data for image in itertools.compress(images, is_jpeg)]
-    bounds, facts = (
-        offsets_of(np.array([len(jpeg) for jpeg in jpegs], np.int64)),
-        np.zeros((len(jpegs), 7), np.int64),
-    )
+    bounds = offsets_of(np.array([len(jpeg) for jpeg in jpegs], np.int64))
+    facts = np.zeros((len(jpegs), 1 + len(JpegHeader._fields)), np.int64)
     if jpegs:  # They are copied, because decoding changes their headers.
         data = np.concatenate(jpegs, out=memory.empty((int(bounds[-1]),))).data
         read_headers(np.asarray(data), bounds, facts)
@@ -155,7 +149,7 @@ def open_images(images: Sequence[EncodedImage]) -> Iterator["Bytes | OpenJpeg"]:
         (start, stop), (problem, *header) = next(headers)
         if problem:
             raise image.unreadable(PROBLEMS[problem])
-        yield OpenJpeg(image, data[start:stop], *header)
+        yield OpenJpeg(image, data[start:stop], JpegHeader(*header))
 
 
 def decoded(opened: "Bytes | OpenJpeg") -> Bytes:
@@ -186,63 +180,39 @@ def _high_bytes(image: Any) -> Bytes:
     return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # There, 0 is white.
 
 
+class JpegHeader(NamedTuple):
+    height: int
+    width: int
+    height_at: int  # Where the height is written.
+    top_down: int  # Whether the data runs once from top to bottom.
+    exif_start: int  # 0 without an EXIF block.
+    exif_stop: int
+
+
 class OpenJpeg:
-    """A JPEG whose header has been read. `shape` is that of the upright pixels, after any `reduce`.
+    """A JPEG whose header has been read. `shape` is that of the upright pixels, after any `reduce`."""
 
-    `height_at` is where its height is written, `top_down` whether its data runs once from top to bottom, and
-    `exif` the bounds of its EXIF block.
-    """
-
-    __slots__ = (
-        "_data",
-        "_height",
-        "_height_at",
-        "_image",
-        "_orientation",
-        "_scale",
-        "_stops",
-        "_width",
-        "shape",
-    )
-
-    def __init__(
-        self,
-        image: EncodedImage,
-        data: memoryview,
-        height: int,
-        width: int,
-        height_at: int,
-        top_down: int,
-        *exif: int,
-    ) -> None:
-        image._check_size(width, height)
-        self._image, self._data, self._height, self._width, self._height_at = (
-            image,
-            data,
-            height,
-            width,
-            height_at,
-        )
-        self._orientation = _orientation(data[exif[0] : exif[1]]) if exif[0] else 1
-        self._stops, self._scale = top_down and self._orientation == 1, 1
-        self.shape = (
-            (width, height, image.channels) if self._orientation > 4 else (height, width, image.channels)
-        )
+    def __init__(self, image: EncodedImage, data: memoryview, header: JpegHeader) -> None:
+        image._check_size(header.width, header.height)
+        self._image, self._data, self._header, self._scale = image, data, header, 1
+        exif = header.exif_start
+        self._orientation = _orientation(data[exif : header.exif_stop]) if exif else 1
+        height, width = (header.width, header.height) if self._orientation > 4 else header[:2]
+        self.shape = height, width, image.channels
 
     def reduce(self, scale: int) -> None:
         """Decode at a half, a quarter or an eighth of the size, which spares most of the inverse transform."""
-        self._scale, self.shape = (
-            scale,
-            (-(-self.shape[0] // scale), -(-self.shape[1] // scale), self.shape[2]),
-        )
+        height, width, channels = self.shape
+        self._scale, self.shape = scale, (-(-height // scale), -(-width // scale), channels)
 
     def top_rows(self, rows: int) -> Bytes:
         """Return at least the first `rows` rows. They have the same bits however many are asked for."""
-        image, scale = self._image, self._scale
-        height = min((rows + _CONTEXT_ROWS) * scale, self._height) if self._stops else self._height
+        image, header, scale = self._image, self._header, self._scale
+        stops = header.top_down and self._orientation == 1
+        height = min((rows + _CONTEXT_ROWS) * scale, header.height) if stops else header.height
         # Told that the image ends here, the decoder stops, and then warns of the data that is left.
-        struct.pack_into(">H", self._data, self._height_at, height)
-        height, width = -(-height // scale), -(-self._width // scale)
+        struct.pack_into(">H", self._data, header.height_at, height)
+        height, width = -(-height // scale), -(-header.width // scale)
         pixels, least = np.empty((height, width, self.shape[2]), np.uint8), height if scale > 1 else 0
         end = pixels.data.cast("B")[-len(_UNWRITTEN) :]
         end[:] = mark = _UNWRITTEN[: len(end)]
@@ -257,9 +227,7 @@ class OpenJpeg:
             if end == mark or not stopped_early:
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
                 cv2 = opencv()
-                reduced = getattr(
-                    cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0
-                )  # It says nothing of the colours.
+                reduced = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # It only sets the scale.
                 pixels = image.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
         return pixels if self._orientation == 1 else _upright(pixels, self._orientation)
 
@@ -267,7 +235,7 @@ class OpenJpeg:
 def _orientation(exif: memoryview) -> int:
     """Return the orientation in the first directory of an EXIF block. 1 is upright."""
     order = "<" if bytes(exif[:2]) == b"II" else ">"
-    with suppress(struct.error):  # Broken metadata is common, and viewers show such an image as it is stored.
+    with suppress(struct.error):  # Broken metadata is common, and viewers show such an image unturned.
         (first,) = struct.unpack_from(order + "I", exif, 4)
         (count,) = struct.unpack_from(order + "H", exif, first)
         for at in range(first + 2, first + 2 + 12 * count, 12):

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.io.index import Index
 
 MOST_DIM = 2**31 - 1
 
@@ -63,15 +61,6 @@ def unknown_field(name: str, present: list[str], file: str) -> FormatError:
     close = difflib.get_close_matches(name, present, 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     return FormatError(f"there is no field {name!r}; the file has {present}.{hint}", file=file)
-
-
-def require_ranges(index: Index, name: str) -> Ints:
-    """Raise unless a saved index has a `file` and an offset in it for each record. Return the bytes that follow."""
-    shape, stored = (len(index.ids),), index.arrays["file"].dtype
-    file = index.require("file", stored if stored.kind in "iu" else np.int64, shape, 0, len(index.files) - 1)
-    sizes = np.maximum(index.files.sizes, 0)[file]
-    left: Ints = sizes - index.require(name, np.int64, shape, 0, sizes)
-    return left
 
 
 def stream_type(dim: int, *, sparse: bool, classes: bool, timed: bool, dtype: np.dtype[Any]) -> Stream:

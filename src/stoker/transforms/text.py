@@ -33,19 +33,15 @@ class Tokenize(Transform):
 
     def __init__(self, function: Callable[[str], Any]) -> None:
         if not callable(function):
-            raise TypeError(
-                f"expected a function from text to tokens, such as sp.encode; got {function!r:.60}"
-            )
+            raise TypeError(f"expected a function of text, such as sp.encode; got {function!r:.60}")
         self._function = function
         self._last: tuple[Column, Ints] | None = None
         # The sorted hashes of texts, and their lengths. They spare a mix from tokenizing in every epoch.
         self._known: tuple[Hashes, Ints] = np.zeros(0, np.uint64), np.zeros(0, np.int64)
 
     def wrap(self, column: Column, scope: Scope) -> Column:
-        if column.stream.kind not in (
-            "text",
-            "object",
-        ):  # A column with nulls stays an object stream once they are gone.
+        # A column with nulls stays an object stream once they are gone.
+        if column.stream.kind not in ("text", "object"):
             raise ValueError(f"Tokenize needs text, but stream {scope.name!r} is {column.stream}")
         if (last := self._last) is None or last[0] is not column:
             last = self._last = column, self._lengths(column, scope)
@@ -93,16 +89,13 @@ def _texts(column: Column, records: Ints) -> list[str]:
 def _tokens(function: Callable[[str], Any], text: str) -> Ints:
     result = function(text)
     tokens = as_array(result)
-    if (
-        not isinstance(tokens, np.ndarray)
-        or tokens.ndim != 1
-        or (tokens.size and tokens.dtype.kind not in "iu")
-    ):
+    is_list = isinstance(tokens, np.ndarray) and tokens.ndim == 1
+    if not is_list or (tokens.size and tokens.dtype.kind not in "iu"):
         raise TypeError(
             f"the function of Tokenize must return a list of whole numbers, but returned {result!r:.60}. "
             "For a Hugging Face tokenizer, pass tokenizer.encode."
         )
-    return tokens.astype(np.int64)
+    return np.asarray(tokens, np.int64)
 
 
 class _Tokens(Computed):

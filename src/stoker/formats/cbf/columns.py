@@ -8,7 +8,7 @@ from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.formats.cbf.header import StoredStream
+from stoker.formats.cbf.header import CbfStream
 from stoker.formats.cntk_streams import canonical
 from stoker.io.checksums import CheckedFiles
 from stoker.io.index import Index
@@ -23,20 +23,20 @@ class CbfColumn(InFiles):
     lengths: Ints
 
     def __init__(self, index: Index, number: int, stream: Stream) -> None:
-        self.stream, self.stored = stream, StoredStream(*index.facts["streams"][number])
+        self.stream, self.declared = stream, CbfStream(*index.facts["streams"][number])
         self.index, self.files, self.file = index, index.files, index.arrays["file"]
         self.offsets = index.arrays[f"offsets {number}"]
         self.lengths = index.arrays.get(f"lengths {number}", ones(len(index.ids)))
         self.entries = index.arrays.get(f"entries {number}", self.lengths)
         self.classes = index.arrays.get(f"classes {number}")
-        self.value_type = np.dtype(f"<f{self.stored.value_bytes}")
+        self.value_type = np.dtype(f"<f{self.declared.value_bytes}")
         self.sliceable = stream.kind != "sparse" or not stream.timed
 
     @cached_property
     def sizes(self) -> Ints:  # type: ignore[override]
-        if self.stored.sparse:
-            return self.entries.astype(np.int64) * (self.stored.value_bytes + 4) + self.lengths * 4
-        return self.lengths * (self.stored.dim * self.stored.value_bytes)
+        if self.declared.sparse:
+            return self.entries.astype(np.int64) * (self.declared.value_bytes + 4) + self.lengths * 4
+        return self.lengths * (self.declared.dim * self.declared.value_bytes)
 
     def needs(self, records: Ints) -> list[Need]:
         listed = self.classes is not None and not isinstance(self.files, CheckedFiles)  # Those confirm them.
@@ -52,42 +52,39 @@ class CbfColumn(InFiles):
 
     def _fault(self, record: int, problem: str) -> FormatError:
         return FormatError(
-            f"stream {self.stored.name!r} {problem}. The file looks damaged; copy or write it again.",
+            f"stream {self.declared.name!r} {problem}. The file looks damaged; copy or write it again.",
             file=self.files.paths[self.file[record]],
             byte=self.offsets[record],
         )
 
     def _check_indices(self, indices: Array, records: Ints, counts: Array) -> None:
         """Raise unless the unsigned `indices`, `counts` from each record, are below the dimension."""
-        if indices.max(initial=0) >= self.stored.dim:
+        if indices.max(initial=0) >= (dim := self.declared.dim):
             entry = indices.argmax()
-            problem = (
-                f"has the index {indices[entry].astype(np.int32)}, but its dimension is {self.stored.dim}"
-            )
+            problem = f"has the index {indices[entry].astype(np.int32)}, but its dimension is {dim}"
             raise self._fault(np.repeat(records, counts)[entry], problem)
 
 
-class DenseStream(CbfColumn, DenseColumn):
+class CbfDenseColumn(CbfColumn, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        size = self.stored.dim * self.stored.value_bytes
+        size = self.declared.dim * self.declared.value_bytes
         ranges = self._files(pieces.records), self.offsets[pieces.records] + pieces.starts * size
         if self.value_type == out.dtype:
             self.files.read_into(*ranges, pieces.counts * size, out, at * size)
         else:
             data, _ = self.files.read(*ranges, pieces.counts * size)
             with np.errstate(over="ignore", invalid="ignore"):
-                out[spread(at, pieces.counts)] = data.view(self.value_type).reshape(-1, self.stored.dim)
+                out[spread(at, pieces.counts)] = data.view(self.value_type).reshape(-1, self.declared.dim)
 
 
-class ClassStream(CbfColumn, DenseColumn):
+class CbfClassColumn(CbfColumn, DenseColumn):
     """A one-hot stream. Only its indices are read; where each record has one, the index holds them."""
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         records, counts = pieces.records, pieces.counts
         if self.classes is None:
-            starts = (
-                self.offsets[records] + self.lengths[records] * self.stored.value_bytes + pieces.starts * 4
-            )
+            firsts = self.offsets[records] + self.lengths[records] * self.declared.value_bytes
+            starts = firsts + pieces.starts * 4
             indices = self.files.read(self._files(records), starts, counts * 4)[0].view("<u4")
         else:
             indices = self._listed_classes(records[counts > 0])
@@ -95,7 +92,7 @@ class ClassStream(CbfColumn, DenseColumn):
         out[spread(at, counts)] = indices
 
 
-class SparseStream(CbfColumn, SparseColumn):
+class CbfSparseColumn(CbfColumn, SparseColumn):
     def rows(self, pieces: Pieces) -> SparseRows:
         if np.array_equal(pieces.counts, self.lengths[pieces.records]):
             return self._whole(pieces.records)
@@ -107,26 +104,18 @@ class SparseStream(CbfColumn, SparseColumn):
         lengths, entries = self.lengths[records], self.entries[records].astype(np.int64)
         if self.classes is None:
             data, at = self.files.read(*self.ranges(records))
-            words, firsts, value_words = (
-                data.view("<u4"),
-                at[:-1] // 4,
-                entries * (self.value_type.itemsize // 4),
-            )
+            words, firsts = data.view("<u4"), at[:-1] // 4
+            value_words = entries * (self.declared.value_bytes // 4)
             values = words[spread(firsts, value_words)].view(self.value_type)
             indices = words[spread(firsts + value_words, entries)]
             counts = words[spread(firsts + value_words + entries, lengths)]
         else:
-            values, indices, counts = (
-                np.ones(len(records), np.float32),
-                self._listed_classes(records),
-                lengths,
-            )
+            values, indices, counts = np.ones(len(records), "f4"), self._listed_classes(records), lengths
         indptr = offsets_of(counts)
         if (i := first_true(np.diff(indptr[offsets_of(lengths)]) != entries)) is not None:
-            raise self._fault(
-                records[i], f"has {entries[i]} entries, but the counts of its samples give another sum"
-            )
+            problem = f"has {entries[i]} entries, but the counts of its samples give another sum"
+            raise self._fault(records[i], problem)
         self._check_indices(indices, records, entries)
         with np.errstate(over="ignore", invalid="ignore"):
             rows = SparseRows(indptr, indices.view(np.int32), values.astype(np.float32, copy=False))
-        return canonical(rows, self.stored.dim)
+        return canonical(rows, self.declared.dim)

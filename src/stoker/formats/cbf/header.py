@@ -15,31 +15,30 @@ MOST_STREAMS = 1000
 MOST_NAME_BYTES = 1 << 12
 
 
-class StoredStream(NamedTuple):
+class CbfStream(NamedTuple):
     name: str
     sparse: bool
     value_bytes: int
     dim: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.name!r} ({'sparse' if self.sparse else 'dense'}, {self.dim} float{8 * self.value_bytes})"
-        )
+        storage = "sparse" if self.sparse else "dense"
+        return f"{self.name!r} ({storage}, {self.dim} float{8 * self.value_bytes})"
 
 
 class CbfHeader(NamedTuple):
-    streams: list[StoredStream]
+    streams: list[CbfStream]
     bounds: Ints  # Where each chunk starts, and the last one ends.
     sequences: Ints  # In each chunk.
 
 
 def read_header(files: Files, file: int) -> CbfHeader:
     """Return a header whose chunks lie in the file, and are large enough for their sequences."""
-    size, at = int(files.sizes[file]), 0
+    path, size, at = files.paths[file], int(files.sizes[file]), 0
 
     def damaged(problem: str) -> FormatError:
         advice = "The file looks damaged or cut short; copy or write it again."
-        return FormatError(f"{problem}. {advice}", file=files.paths[file], byte=at)
+        return FormatError(f"{problem}. {advice}", file=path, byte=at)
 
     def take(count: int) -> bytes:
         nonlocal at
@@ -49,14 +48,10 @@ def read_header(files: Files, file: int) -> CbfHeader:
         return files.read_range(file, at - count, count).tobytes()
 
     if (start := files.read_range(file, 0, len(layout.MAGIC)).tobytes()) != layout.MAGIC:
-        raise FormatError(
-            f"expected CBF, which starts with {layout.MAGIC!r}, but found {start!r}. For text, use read_ctf.",
-            file=files.paths[file],
-        )
+        problem = f"expected CBF, which starts with {layout.MAGIC!r}, but found {start!r}."
+        raise FormatError(f"{problem} For text, use read_ctf.", file=path)
     if (version := layout.START.unpack(take(layout.START.size))[1]) != layout.VERSION:
-        raise FormatError(
-            f"expected version {layout.VERSION} of CBF, but found {version}.", file=files.paths[file]
-        )
+        raise FormatError(f"expected version {layout.VERSION} of CBF, but found {version}.", file=path)
     at = size - layout.END.size
     [header_at] = layout.END.unpack(files.read_range(file, at).tobytes())
     if not layout.START.size <= header_at < at:
@@ -74,15 +69,12 @@ def read_header(files: Files, file: int) -> CbfHeader:
             raise damaged(f"a stream's name has {name_bytes} bytes, above the limit of {MOST_NAME_BYTES}")
         name = decode(np.frombuffer(take(name_bytes), np.uint8))
         kind, dim = layout.STREAM_TAIL.unpack(take(layout.STREAM_TAIL.size))
-        if (
-            storage not in (layout.DENSE, layout.SPARSE)
-            or kind not in layout.VALUE_TYPES
-            or not 0 < dim < MOST_DIM
-        ):
+        known = storage in (layout.DENSE, layout.SPARSE) and kind in layout.VALUE_TYPES
+        if not (known and 0 < dim < MOST_DIM):
             raise damaged(f"stream {name!r} cannot have storage {storage}, type {kind} and dimension {dim}")
         if name in streams:
             raise damaged(f"two streams are called {name!r}")
-        streams[name] = StoredStream(name, storage == layout.SPARSE, layout.VALUE_TYPES[kind].itemsize, dim)
+        streams[name] = CbfStream(name, storage == layout.SPARSE, layout.VALUE_TYPES[kind].itemsize, dim)
     chunks = np.frombuffer(take(chunk_count * layout.CHUNK.itemsize), layout.CHUNK)
     bounds, sequences = np.append(chunks["offset"], header_at), chunks["sequences"].astype(np.int64)
     inside = bounds[0] == layout.START.size and ((bounds >= 0) & (bounds <= header_at)).all()

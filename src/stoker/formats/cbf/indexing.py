@@ -9,8 +9,8 @@ from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
-from stoker.formats.cbf.header import CbfHeader, StoredStream, read_header
-from stoker.formats.cntk_streams import MOST_DIM, require_ranges
+from stoker.formats.cbf.header import CbfHeader, CbfStream, read_header
+from stoker.formats.cntk_streams import MOST_DIM
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable
 
@@ -83,13 +83,13 @@ def build_index(files: Files) -> Index:
 
 
 def _check(index: Index) -> None:
-    shape, streams = (len(index.ids),), [StoredStream(*stream) for stream in index.facts["streams"]]
+    shape, streams = (len(index.ids),), [CbfStream(*stream) for stream in index.facts["streams"]]
     for number, (_, sparse, value_bytes, dim) in enumerate(streams):
         typed = list(map(type, streams[number])) == [str, bool, int, int]
         single = f"classes {number}" not in index.arrays or f"lengths {number}" not in index.arrays
         if not (typed and single and value_bytes in (4, 8) and 0 < dim < MOST_DIM):
             raise ValueError("its streams are damaged")
-        room = require_ranges(index, f"offsets {number}") // (4 if sparse else dim * value_bytes)
+        room = index.require_places(f"offsets {number}") // (4 if sparse else dim * value_bytes)
         kinds = {"lengths": (np.int64, room), "entries": (np.uint32, room), "classes": (np.uint32, None)}
         for name, (dtype, most) in kinds.items():
             if f"{name} {number}" in index.arrays:

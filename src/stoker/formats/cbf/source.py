@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
-from stoker.formats.cbf.columns import ClassStream, DenseStream, SparseStream
-from stoker.formats.cbf.header import StoredStream
+from stoker.formats.cbf.columns import CbfClassColumn, CbfDenseColumn, CbfSparseColumn
+from stoker.formats.cbf.header import CbfStream
 from stoker.formats.cbf.indexing import PORTABLE, build_index
 from stoker.io.files import PathLike, expand, open_lists
 from stoker.io.index import cached_index
@@ -17,11 +18,7 @@ from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
 from stoker.source.table import Table
 
-_COLUMNS: dict[str, type[DenseStream | ClassStream | SparseStream]] = {
-    "dense": DenseStream,
-    "integer": ClassStream,
-    "sparse": SparseStream,
-}
+_COLUMNS: dict[str, Any] = {"dense": CbfDenseColumn, "integer": CbfClassColumn, "sparse": CbfSparseColumn}
 
 
 def read_cbf(
@@ -48,17 +45,17 @@ def read_cbf(
     files = open_lists(expand(paths))
     index = cached_index("cbf", files, lambda: build_index(files), portable=PORTABLE)
     index = replace(index, files=MappedFiles.of(index.files))
-    stored = [StoredStream(*stream) for stream in index.facts["streams"]]
-    numbers = _numbers(chosen or {}, [stream.name for stream in stored], keep_others, files.paths[0])
+    declared = [CbfStream(*stream) for stream in index.facts["streams"]]
+    numbers = _numbers(chosen or {}, [stream.name for stream in declared], keep_others, files.paths[0])
     cntk_streams.check_names(numbers, dims=sizes, csr=as_csr)
     columns: dict[str, Column] = {}
     for name, number in numbers.items():
-        if sizes.get(name, dim := stored[number].dim) != dim:
-            problem = f"stream {stored[number].name!r} has the dimension {dim}, not {sizes[name]}."
+        if sizes.get(name, dim := declared[number].dim) != dim:
+            problem = f"stream {declared[number].name!r} has the dimension {dim}, not {sizes[name]}."
             raise FormatError(problem, file=files.paths[0])
         stream = cntk_streams.stream_type(
             dim,
-            sparse=stored[number].sparse,
+            sparse=declared[number].sparse,
             classes=f"entries {number}" not in index.arrays and csr is not True and name not in as_csr,
             timed=time_axis or f"lengths {number}" in index.arrays,
             dtype=dtype,

@@ -26,7 +26,7 @@ class CbfWriter(Writer):
         self.chunks: list[tuple[int, int, int]] = []
 
     def encode(self, portion: Portion) -> tuple[list[Bytes], int, int]:
-        parts, sizes = [], np.zeros(len(portion), "<u4")
+        blocks, sizes = [], np.zeros(len(portion), "<u4")
         for name, stream in self.streams.items():
             if stream.kind == "sparse" or is_labels(stream):
                 rows, counts = sparse_frames(portion, name, stream)
@@ -37,14 +37,14 @@ class CbfWriter(Writer):
                 frames, counts = narrowed(portion, name, np.float32)
                 body = [raw(frames, counts)]
             refuse_empty(self.name, name, portion.ids, counts)
-            parts.append(glued(raw(counts.astype("<u4")), *body).data)
+            blocks.append(glued(raw(counts.astype("<u4")), *body).data)
             sizes = np.maximum(sizes, counts.astype("<u4"))
-        return [as_bytes(sizes), *parts], len(portion), int(sizes.sum())
+        return [as_bytes(sizes), *blocks], len(portion), int(sizes.sum())
 
     def write(self, encoded: tuple[list[Bytes], int, int]) -> None:
-        parts, sequences, samples = encoded
+        blocks, sequences, samples = encoded
         self.chunks.append((self.offset, sequences, samples))
-        self.offset += sum(self.out["data"].write(part.data) for part in parts)
+        self.offset += sum(self.out["data"].write(block.data) for block in blocks)
 
     def finish(self) -> None:
         header = layout.HEADER.pack(layout.MAGIC, len(self.chunks), len(self.streams))
@@ -53,6 +53,5 @@ class CbfWriter(Writer):
             dimension = stream.classes if is_labels(stream) else np.prod(stream.frame_shape, dtype=np.int64)
             header += layout.STREAM_HEAD.pack(storage, len(name.encode())) + name.encode()
             header += layout.STREAM_TAIL.pack(layout.FLOAT32, dimension)
-        self.out["data"].write(
-            header + np.array(self.chunks, layout.CHUNK).tobytes() + layout.END.pack(self.offset)
-        )
+        chunks = np.array(self.chunks, layout.CHUNK).tobytes()
+        self.out["data"].write(header + chunks + layout.END.pack(self.offset))

@@ -1,4 +1,4 @@
-"""Scanning and parsing CTF. Every `text` has `MARGIN` spare bytes on either side of the part in use."""
+"""Scanning and parsing CTF. Every `text` has `MARGIN` spare bytes on either side of the bytes in use."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,7 +106,9 @@ def _pair(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, float, in
 @inline
 def _check_sparse(text: Bytes, at: int, end: int, dim: int) -> tuple[int, int, int, bool]:
     """Return a sample's problem, its position, the highest index, and whether the sample is a single 1."""
-    index, colon = short_int(text, at + 1)  # Most are a blank, an index and ":1", and are done in half the time.
+    index, colon = short_int(
+        text, at + 1
+    )  # Most are a blank, an index and ":1", and are done in half the time.
     is_one = word_at(text, colon) & 0xFFFF == _COLON_ONE and _skip_blanks(text, colon + 2, end) == end
     if is_one and colon > at + 1 and index < dim and is_blank(_byte(text, at)):
         return FINE, end, index, True
@@ -151,9 +153,10 @@ def _survey(
                 return problem, position
             field["top"], field["one_hot"] = max(field["top"], top), field["one_hot"] & one_hot
     elif check or dim == MOST_DIM:
-        count, position = (
-            _check_dense(text, at, end, nowhere) if check else (count_tokens(text, at, end), end)
-        )
+        if check:
+            count, position = _check_dense(text, at, end, nowhere)
+        else:
+            count, position = count_tokens(text, at, end), end
         if position < end:
             return BAD_NUMBER, position
         if count > dim:
@@ -196,11 +199,11 @@ def scan(
     mode: int,
     names: Bytes,
     fields: Array,
-    discover: bool,
-    check: bool,
     runs: Array,
     counts: NDArray[np.int32],
     fault: Array,
+    discover: bool,
+    check: bool,
 ) -> tuple[int, int, int, int]:
     """Divide lines into `runs`, and count the good samples of each field in each, until `runs` is full.
 

@@ -1,5 +1,8 @@
 """The terms in which CTF's kernels and the code around them speak to each other."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import numpy as np
 
 from stoker.core import memory
@@ -14,6 +17,13 @@ MARGIN = 128  # The spare bytes that kernels may look at, on either side of the 
 IDS, SKIPPED_IDS, NO_IDS = range(3)
 UNKNOWN, DENSE, SPARSE = range(3)
 FINE, STRAY_TEXT, NO_NAME, BAD_NUMBER, BAD_PAIR, TOO_MANY, BAD_INDEX = range(7)
+
+
+class KnownField(NamedTuple):
+    """What is known of a field before a scan."""
+
+    kind: int = UNKNOWN
+    dim: int = MOST_DIM
 
 
 def _integers(*names: str) -> np.dtype[np.void]:
@@ -49,10 +59,10 @@ def read_padded(files: Files, file: Ints, offsets: Ints, sizes: Ints) -> tuple[B
     return text, at
 
 
-def pack_fields(names: list[str], kinds: list[int], dims: list[int]) -> tuple[Bytes, Array]:
+def pack_fields(known: Mapping[str, KnownField]) -> tuple[Bytes, Array]:
     """Return the names end to end, and a `FIELD` for each."""
-    spelt, fields = Strings.of(names), np.zeros(len(names), FIELD)
+    spelt, fields = Strings.of(known), np.zeros(len(known), FIELD)
     fields["name_start"], fields["name_end"] = spelt.starts, spelt.ends
-    fields["kind"], fields["dim"] = kinds, dims
+    fields["kind"], fields["dim"] = np.array(list(known.values()), np.int64).reshape(-1, 2).T
     fields["narrowest"], fields["top"], fields["one_hot"] = MOST_DIM, -1, 1
     return np.pad(spelt.data, (0, MARGIN)), fields

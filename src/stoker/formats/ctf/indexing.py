@@ -8,9 +8,9 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.faults import Faults
-from stoker.formats.cntk_streams import require_ranges, unknown_field
-from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, pack_fields
-from stoker.formats.ctf.scanning import CtfScanner, KnownField, ScannedSequences
+from stoker.formats.cntk_streams import unknown_field
+from stoker.formats.ctf.grammar import DENSE, IDS, MOST_DIM, SPARSE, UNKNOWN, KnownField, pack_fields
+from stoker.formats.ctf.scanning import CtfScanner, ScannedSequences
 from stoker.formats.ctf.text import CtfText
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
@@ -59,7 +59,7 @@ def _narrowed(index: Index, options: CtfOptions) -> Index | None:
 
 def _check(index: Index) -> None:
     facts, shape = index.facts, (len(index.ids),)
-    index.require("sizes", np.int64, shape, 0, require_ranges(index, "offsets"))
+    index.require("sizes", np.int64, shape, 0, index.require_places())
     index.require("first_lines", np.int64, shape)
     index.require("damaged", np.uint8, shape)
     for name in index.arrays.keys() - _PER_RECORD:
@@ -78,23 +78,31 @@ _PER_RECORD = ("file", "offsets", "sizes", "first_lines", "damaged")
 _PORTABLE = Portable("ctf", 1, _check, lambda index: (index.arrays["file"], index.arrays["offsets"]))
 
 
-def _build(files: Files, options: CtfOptions) -> Index:
-    tolerant = options.max_errors > 0
-    scanner = CtfScanner(files, options.fields, options.discover, tolerant, options.skip_ids, options.one_hot)
+def _scan(files: Files, options: CtfOptions) -> tuple[ScannedSequences, list[dict[str, object]]]:
+    """Return the sequences and the facts of each field. Only a file with doubtful samples is scanned again."""
+    scanner = CtfScanner(
+        files,
+        options.fields,
+        discover=options.discover,
+        check=options.max_errors > 0,
+        skip_ids=options.skip_ids,
+        one_hot=options.one_hot,
+    )
     found = scanner.run()
     _check_present(scanner, found)
-    if not tolerant and any(
-        seen["narrowest"].min() < seen["widest"].max() for seen in found.surveys.values()
-    ):
+    ragged = any(seen["narrowest"].min() < seen["widest"].max() for seen in found.surveys.values())
+    if ragged and not scanner.check:
         scanner = replace(scanner, check=True)  # Stray words in a row must not widen its stream.
         found = scanner.run()
-    fields = {
-        name: _settled(options.fields.get(name, KnownField()), seen) for name, seen in found.surveys.items()
-    }
+    given = options.fields
+    fields = {name: _settled(given.get(name, KnownField()), seen) for name, seen in found.surveys.items()}
     if any(seen["dense"].any() and seen["sparse"].any() for seen in found.surveys.values()):
         found = replace(scanner, fields=fields).run()  # Samples of the rarer kind are errors.
-    facts = {"fields": [_facts(name, field, found.surveys[name]) for name, field in fields.items()]}
+    return found, [_facts(name, field, found.surveys[name]) for name, field in fields.items()]
 
+
+def _build(files: Files, options: CtfOptions) -> Index:
+    (found, fields), tolerant = _scan(files, options), options.max_errors > 0
     errors, lacking, unwanted = found.errors, np.zeros(len(found.ids), bool), found.modes[found.file] != IDS
     for name, counts in found.counts.items():
         if options.defines_size in (None, name):
@@ -117,7 +125,7 @@ def _build(files: Files, options: CtfOptions) -> Index:
     for number, counts in enumerate(found.counts.values()):
         if not ((counts == 1) | faulty | dropped).all():
             arrays[f"lengths {number}"] = np.where(faulty, 0, counts).astype(np.int64)
-    index = Index(found.ids, files, arrays, {**facts, "modes": found.modes.tolist()})
+    index = Index(found.ids, files, arrays, {"fields": fields, "modes": found.modes.tolist()})
     text = text_of(index)
     if tolerant and errors.sum() > options.max_errors:
         error = text.fault(int(np.searchsorted(np.cumsum(errors), options.max_errors, "right")))
@@ -130,16 +138,15 @@ def _build(files: Files, options: CtfOptions) -> Index:
     index.facts["tolerated"] = int(errors.sum()) * tolerant
     index.facts["left_out"] = {reason: int(which.sum()) for reason, which in left_out.items() if which.any()}
     if len(kept) < len(dropped):
-        index = replace(
-            index, ids=index.ids.take(kept), arrays={n: array[kept] for n, array in arrays.items()}
-        )
+        arrays = {name: array[kept] for name, array in arrays.items()}
+        index = replace(index, ids=index.ids.take(kept), arrays=arrays)
     return replace(index, faults=faults)
 
 
 def text_of(index: Index) -> CtfText:
     fields, arrays = index.facts["fields"], index.arrays
     lengths: list[Ints] = [arrays.get(f"lengths {i}", ones(len(index.ids))) for i in range(len(fields))]
-    names, packed = pack_fields(*([field[fact] for field in fields] for fact in ("name", "kind", "dim")))
+    names, packed = pack_fields({field["name"]: KnownField(field["kind"], field["dim"]) for field in fields})
     per_record = {name: arrays[name] for name in _PER_RECORD}
     files, modes = MappedFiles.of(index.files), np.array(index.facts["modes"])
     return CtfText(files, index.ids, modes=modes, names=names, fields=packed, lengths=lengths, **per_record)

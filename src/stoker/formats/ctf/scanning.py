@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_threads
 from stoker.formats.cbf.layout import MAGIC
 from stoker.formats.ctf import grammar
-from stoker.formats.ctf.grammar import FAULT, IDS, MARGIN, MOST_DIM, NO_IDS, RUN, SKIPPED_IDS, UNKNOWN
+from stoker.formats.ctf.grammar import FAULT, IDS, MARGIN, NO_IDS, RUN, SKIPPED_IDS, KnownField
 from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files
 from stoker.io.lines import refuse_wide_text
@@ -24,16 +24,9 @@ MOST_FIELDS = 1000
 
 _HEAD_BYTES = 1 << 12
 _LINE_END = re.compile(b"\n")
-_PART_RUNS = 1 << 16
-_PART_COUNTS = 1 << 20
+_RUNS_AT_ONCE = 1 << 16
+_COUNTS_AT_ONCE = 1 << 20
 _NAMES = re.compile(r"\|([^ \t\r|#][^ \t\r|]*)")
-
-
-class KnownField(NamedTuple):
-    """What is known of a field before a scan."""
-
-    kind: int = UNKNOWN
-    dim: int = MOST_DIM
 
 
 class _LineRuns(NamedTuple):
@@ -43,7 +36,7 @@ class _LineRuns(NamedTuple):
     all_lines: int
     starts: Ints
     first_lines: Array
-    lines: Array
+    data_lines: Array
     errors: Array
     ids: Strings | None
     counts: dict[str, Array]
@@ -62,7 +55,7 @@ class ScannedSequences:
     lines: Array  # Those with a field.
     errors: Array
     counts: dict[str, Array]  # The good samples of each field.
-    surveys: dict[str, Array]  # A `FIELD` from each part that has the field.
+    surveys: dict[str, Array]  # A `FIELD` from each scan that has the field.
     modes: Ints  # For each file.
 
 
@@ -70,6 +63,7 @@ class ScannedSequences:
 class CtfScanner:
     files: Files
     fields: Mapping[str, KnownField]
+    _: KW_ONLY
     discover: bool  # Whether all fields are wanted, rather than only `fields`.
     check: bool  # Whether every value is parsed.
     skip_ids: bool
@@ -77,8 +71,8 @@ class CtfScanner:
 
     def run(self) -> ScannedSequences:
         modes = map_threads(self._mode, range(len(self.files)))
-        scans = scan_blocks(partial(self._scan_block, modes), self.files, len(self.files), BLOCK_BYTES)
-        return self._joined([part for parts in scans for part in parts], np.array(modes))
+        blocks = scan_blocks(partial(self._scan_block, modes), self.files, len(self.files), BLOCK_BYTES)
+        return self._sequences([lines for block in blocks for lines in block], np.array(modes))
 
     def _scan_block(self, modes: list[int], block: TextBlock) -> list[_LineRuns]:
         return list(self._runs(block, modes[block.file]))
@@ -93,9 +87,9 @@ class CtfScanner:
         refuse_wide_text(head, name)
         start, size = 0, _HEAD_BYTES
         while start < self.files.sizes[file]:
-            for part in self._runs(TextBlock(file, start, start + size), IDS):
-                if (run := first_true(part.lines)) is not None:
-                    has_id = part.ids is not None and part.ids[run] != ""
+            for lines in self._runs(TextBlock(file, start, start + size), IDS):
+                if (run := first_true(lines.data_lines)) is not None:
+                    has_id = lines.ids is not None and lines.ids[run] != ""
                     return SKIPPED_IDS if self.skip_ids else IDS if has_id else NO_IDS
             start, size = start + size, min(8 * size, BLOCK_BYTES)
         found = "no line has a field" if len(head) else "the file is empty"
@@ -107,17 +101,16 @@ class CtfScanner:
         file, (start, stop) = block.file, block.aligned(self.files, _LINE_END)
         text, _ = grammar.read_padded(self.files, *np.array([[file], [start], [stop - start]]))
         at, end, shift = MARGIN, MARGIN + stop - start, start - MARGIN
-        known = {} if self.discover else dict(self.fields)
+        discover, check = self.discover, self.check
+        known = {} if discover else dict(self.fields)
         while at < end:
-            names, fields = grammar.pack_fields(
-                list(known), [field.kind for field in known.values()], [field.dim for field in known.values()]
-            )
+            names, fields = grammar.pack_fields(known)
             fields["one_hot"] = self.one_hot
-            room = min(end - at, _PART_RUNS, _PART_COUNTS // max(len(known), 1))
+            room = min(end - at, _RUNS_AT_ONCE, _COUNTS_AT_ONCE // max(len(known), 1))
             runs, counts = np.empty(room, RUN), np.empty((len(known), room), np.int32)
             fault = np.zeros(1, FAULT)
             after, found, all_lines, new = scan(
-                text, at, end, mode, names, fields, self.discover, self.check, runs, counts, fault
+                text, at, end, mode, names, fields, runs, counts, fault, discover=discover, check=check
             )
             if new >= 0:
                 for name in _NAMES.findall(decode(text[new - 1 : line_end(text, new, end)])):
@@ -140,40 +133,34 @@ class CtfScanner:
 
     def _check_number(self, fields: int, file: int) -> None:
         if fields > MOST_FIELDS:
-            raise FormatError(
-                f"there are more than {MOST_FIELDS} fields. Name the ones to read with streams=[...].",
-                file=self.files.paths[file],
-            )
+            problem = f"there are more than {MOST_FIELDS} fields. Name the ones to read with streams=[...]."
+            raise FormatError(problem, file=self.files.paths[file])
 
-    def _joined(self, parts: list[_LineRuns], modes: Ints) -> ScannedSequences:
-        """Join the runs of all parts into sequences."""
-        firsts = offsets_of(np.array([len(part.starts) for part in parts]))
-        continuing, first_lines, ids, surveys = (
-            [],
-            np.empty(firsts[-1], np.int64),
-            [],
-            dict[str, list[Array]](),
-        )
+    def _sequences(self, scans: list[_LineRuns], modes: Ints) -> ScannedSequences:
+        """Join the runs of all scans into sequences."""
+        firsts = offsets_of(np.array([len(lines.starts) for lines in scans]))
+        first_lines, surveys = np.empty(firsts[-1], np.int64), dict[str, list[Array]]()
+        continuing, ids = list[int](), list[Strings]()
         file, line, last_id, numbered = -1, 1, None, 0
-        numbers = Strings.numbers(np.arange(sum(len(part.starts) for part in parts if part.ids is None)))
-        for part, first in zip(parts, firsts.tolist(), strict=False):
-            if part.file != file:
-                file, line, last_id = part.file, 1, None
-            first_lines[first : first + len(part.starts)] = part.first_lines.astype(np.int64) + line
-            line += part.all_lines
-            for name, survey in part.surveys.items():
+        numbers = Strings.numbers(np.arange(sum(len(lines.starts) for lines in scans if lines.ids is None)))
+        for lines, first in zip(scans, firsts.tolist(), strict=False):
+            if lines.file != file:
+                file, line, last_id = lines.file, 1, None
+            first_lines[first : first + len(lines.starts)] = lines.first_lines.astype(np.int64) + line
+            line += lines.all_lines
+            for name, survey in lines.surveys.items():
                 surveys.setdefault(name, []).append(survey)
             self._check_number(len(surveys), file)
-            if part.ids is None:
-                own = slice(numbered, numbered := numbered + len(part.starts))
+            if lines.ids is None:
+                own = slice(numbered, numbered := numbered + len(lines.starts))
                 ids.append(Strings(numbers.data, numbers.starts[own], numbers.ends[own]))
                 continue
-            ids.append(part.ids)
-            for run in range(min(len(part.ids), 2)):
-                if last_id is None or part.ids[run] not in ("", last_id):
+            ids.append(lines.ids)
+            for run in range(min(len(lines.ids), 2)):
+                if last_id is None or lines.ids[run] not in ("", last_id):
                     break
                 continuing.append(first + run)
-            last_id = part.ids[-1] or last_id or ""
+            last_id = lines.ids[-1] or last_id or ""
         heads = np.delete(np.arange(firsts[-1]), continuing) if continuing else None
 
         def first_of(values: Array) -> Array:
@@ -184,10 +171,10 @@ class CtfScanner:
             return joined if heads is None else np.add.reduceat(joined, heads, dtype=np.int64)
 
         def counts_of(name: str) -> Array:
-            return sum_of([part.counts.get(name, np.zeros(len(part.starts), np.uint8)) for part in parts])
+            return sum_of([lines.counts.get(name, np.zeros(len(lines.starts), np.uint8)) for lines in scans])
 
-        files = first_of(np.repeat(_compact(np.array([part.file for part in parts])), np.diff(firsts)))
-        offsets = first_of(np.concatenate([part.starts for part in parts]))
+        files = first_of(np.repeat(_compact(np.array([lines.file for lines in scans])), np.diff(firsts)))
+        offsets = first_of(np.concatenate([lines.starts for lines in scans]))
         ends = np.append(offsets[1:], 0)
         ends[np.searchsorted(files, np.arange(len(self.files)), "right") - 1] = self.files.sizes
         ends -= offsets
@@ -198,8 +185,8 @@ class CtfScanner:
             offsets,
             ends,
             first_of(first_lines),
-            sum_of([part.lines for part in parts]),
-            sum_of([part.errors for part in parts]),
+            sum_of([lines.data_lines for lines in scans]),
+            sum_of([lines.errors for lines in scans]),
             {name: counts_of(name) for name in surveys},
             {name: np.concatenate(rows) for name, rows in surveys.items()},
             modes,

@@ -1,17 +1,16 @@
 """`read_ctf`: options in, source out."""
 
 import logging
-import operator
 from collections.abc import Iterable, Mapping
 
 from numpy.typing import DTypeLike
 
+from stoker.core.checks import check_count
 from stoker.core.errors import FormatError
 from stoker.formats import cntk_streams
 from stoker.formats.ctf.columns import ArrayField, SparseField
-from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN
+from stoker.formats.ctf.grammar import DENSE, MOST_DIM, SPARSE, UNKNOWN, KnownField
 from stoker.formats.ctf.indexing import CtfOptions, open_index, text_of
-from stoker.formats.ctf.scanning import KnownField
 from stoker.io.files import PathLike, expand, open_lists
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
@@ -51,19 +50,16 @@ def read_ctf(
     {'word': array([4, 2]), 'mood': array([0.5, 1. ], dtype=float32)}
     """
     chosen, sizes = cntk_streams.chosen_fields(streams), cntk_streams.checked_dims(dims)
-    kinds = dict(sparse or {})
+    kinds = {name: SPARSE if is_sparse else DENSE for name, is_sparse in (sparse or {}).items()}
     as_csr, sizing = cntk_streams.csr_names(csr), [] if defines_size is None else [defines_size]
     dtype = cntk_streams.checked_dtype(dtype)
-    if operator.index(max_errors) < 0:
-        raise ValueError(f"{max_errors=} cannot be negative")
+    check_count("max_errors", max_errors)
     if chosen is not None:
         _check_fields(chosen)
         cntk_streams.check_names(chosen, dims=sizes, sparse=kinds, csr=as_csr, defines_size=sizing)
     field_of = chosen or {name: name for name in (*sizes, *kinds, *sizing)}
     fields = {
-        field: KnownField(
-            (SPARSE if kinds[name] else DENSE) if name in kinds else UNKNOWN, sizes.get(name, MOST_DIM)
-        )
+        field: KnownField(kinds.get(name, UNKNOWN), sizes.get(name, MOST_DIM))
         for name, field in field_of.items()
     }
     sized_by = None if defines_size is None else field_of[defines_size]
@@ -100,9 +96,8 @@ def read_ctf(
         column = SparseField if stream.kind == "sparse" else ArrayField
         columns[name] = column(text, number, stream, sliceable=not any(varying))
     if tolerated := index.facts["tolerated"]:
-        log.warning(
-            "%s: passed over %d errors, as max_errors=%d allows", files.paths[0], tolerated, max_errors
-        )
+        message = "%s: passed over %d errors, as max_errors=%d allows"
+        log.warning(message, files.paths[0], tolerated, max_errors)
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
     return Indexed(table, reads=files)
 

@@ -66,7 +66,8 @@ class CtfText:
         text, (at, end) = self._read(np.array([record]))
         runs, counts = np.zeros(1, grammar.RUN), np.zeros((len(self.fields), 1), np.int32)
         found, mode = np.zeros(1, grammar.FAULT), self.modes[self.file[record]]
-        scan(text, at, end, mode, self.names, self.fields.copy(), False, True, runs, counts, found)
+        fields = self.fields.copy()  # A scan adds to them.
+        scan(text, at, end, mode, self.names, fields, runs, counts, found, discover=False, check=True)
         problem, position, line, field = found[0].item()
         if problem:
             words = self._in_words(problem, field, decode(text[position:end]))
@@ -74,10 +75,8 @@ class CtfText:
             words = self._miscounted(counts[:, 0], int(runs["lines"][0]))
         if re.search(rb"\r[^\r\n]", text[at:end].data):
             words += " Lines here end in a bare carriage return: save the file with LF or CRLF."
-        file = self.files.paths[self.file[record]]
-        return FormatError(
-            words, file=file, line=self.first_lines[record] + line, key=self.ids[record] or None
-        )
+        file, key = self.files.paths[self.file[record]], self.ids[record] or None
+        return FormatError(words, file=file, line=self.first_lines[record] + line, key=key)
 
     def _name(self, field: int) -> str:
         return decode(self.names[self.fields["name_start"][field] : self.fields["name_end"][field]])
@@ -86,9 +85,7 @@ class CtfText:
         line = rest.partition("\n")[0].strip()
         if problem == grammar.STRAY_TEXT:
             stray = line.partition("|")[0].strip()[:40]
-            return (
-                f"the text {stray!r} is outside any field. A field starts with '|name', a comment with '|#'."
-            )
+            return f"the text {stray!r} is outside any field. Fields start with '|name', comments with '|#'."
         if problem == grammar.NO_NAME:
             return f"a field's name must follow its bar directly, but found {line[:40]!r}."
         name, dim = self._name(field), self.fields["dim"][field]
@@ -104,9 +101,7 @@ class CtfText:
     def _miscounted(self, counts: Array, lines: int) -> str:
         if counts.max() > lines:
             name, where = self._name(int(counts.argmax())), "1 line" if lines == 1 else f"{lines} lines"
-            return (
-                f"field {name!r} occurs {counts.max()} times in {where}. A line holds one sample of a field."
-            )
+            return f"field {name!r} occurs {counts.max()} times in {where}. A line holds one sample of each."
         if counts.min() == 0:
             return (
                 f"this sequence has no field {self._name(int(counts.argmin()))!r}, but every sequence "

@@ -67,11 +67,11 @@ class CtfWriter(Writer):
             comments = (" |# " + " ".join(key.replace("|", "|#").splitlines()) for key in portion.ids)
             fields.append((Strings.of(comments), np.ones(len(portion), np.int64)))
         lines_each = np.max([counts for _, counts in fields], axis=0)
-        firsts, parts = offsets_of(lines_each), []
+        firsts, cells = offsets_of(lines_each), []
         for texts, counts in fields:  # A stream that is shorter than others is absent from the last lines.
             starts, ends = np.zeros((2, firsts[-1]), np.int64)
             present = spread(firsts[:-1], counts)
             starts[present], ends[present] = texts.starts, texts.ends
-            parts.append(Strings(texts.data, starts, ends))
+            cells.append(Strings(texts.data, starts, ends))
         keys = portion.ids if self.keep_ids else Strings.numbers(portion.first + np.arange(len(portion)))
-        return glued(keys.take(np.arange(len(portion)).repeat(lines_each)), *parts, b"\n").data.data
+        return glued(keys.take(np.arange(len(portion)).repeat(lines_each)), *cells, b"\n").data.data

@@ -116,9 +116,8 @@ def split_script(text: Bytes, starts: Ints, ends: Ints, fields: Ints) -> int:
         equals = _find(text, start, end, _EQUALS)
         colon = _find(text, start, equals, ord(":"))
         if colon + 2 < equals and text[colon + 1] == _SLASH and text[colon + 2] == _SLASH:
-            equals = (
-                end if _find(text, colon, equals, ord("?")) < equals else equals
-            )  # It is in a URL's query.
+            in_query = _find(text, colon, equals, ord("?")) < equals  # Of a URL.
+            equals = end if in_query else equals
         fields[0, i], fields[1, i] = _bare(text, start, equals)
         fields[2, i], fields[3, i] = _bare(text, start if equals == end else equals + 1, end)
         fields[4, i], fields[5, i] = first, last

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -13,7 +14,6 @@ from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
-from stoker.formats.cntk_streams import require_ranges
 from stoker.formats.htk.headers import HEADER, TICKS, VECTOR_FRAMES, HtkHeaders, read_headers
 from stoker.formats.htk.script import WHOLE, Keys, ScpLines, keys_of, read_scp
 from stoker.io.files import Files, PathLike, expand, open_lists
@@ -39,12 +39,9 @@ def read_htk(
     check_choice("keys", keys, get_args(Keys))
     folder = None if prefix is None else os.path.expanduser(prefix)
     inputs = open_lists(expand(paths))
-    portable = Portable(
-        "htk", 1, _check, _extents, None if _are_features(inputs) else lambda: _listed(inputs, folder)[1]
-    )
-    index = cached_index(
-        ("htk", folder, keys), inputs, lambda: _build(inputs, folder, keys), portable=portable
-    )
+    listed = None if _are_features(inputs) else lambda: _listed(inputs, folder)[1]
+    portable, build = Portable("htk", 1, _check, _extents, listed), partial(_build, inputs, folder, keys)
+    index = cached_index(("htk", folder, keys), inputs, build, portable=portable)
     table = Table(index.ids, {"data": HtkColumn(index)}, faults=index.faults)
     return Indexed(table, reads=[inputs, index.files])
 
@@ -82,9 +79,7 @@ def _listed(inputs: Files, prefix: str | None) -> tuple[ScpLines, Files, Ints]:
     """Return the records, the feature files, and the number of each record's file."""
     if _are_features(inputs):
         if prefix:
-            raise ValueError(
-                f"prefix applies to the paths in an SCP, but {inputs.paths[0]} is a feature file"
-            )
+            raise ValueError(f"prefix is for the paths in an SCP, but {inputs.paths[0]} is a feature file")
         return ScpLines.of_files(list(inputs.paths)), inputs, np.arange(len(inputs))
     script = ScpLines.concat([read_scp(inputs, file, prefix) for file in range(len(inputs))])
     if not len(script.names):
@@ -99,7 +94,7 @@ def _check(index: Index) -> None:
         raise ValueError("its dimension or period is damaged")
     index.require("swapped", np.bool_, files)
     index.require("compressed", np.bool_, files)
-    index.require("lengths", np.int64, (len(index.ids),), 0, require_ranges(index, "offsets") // (2 * dim))
+    index.require("lengths", np.int64, (len(index.ids),), 0, index.require_places() // (2 * dim))
 
 
 def _extents(index: Index) -> tuple[Array, Array]:
@@ -115,9 +110,9 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
     whole = script.firsts == WHOLE
     firsts = np.where(whole, 0, script.firsts)
     stops = np.where(whole, headers.frames[file], script.lasts + 1)
-    stored = (files.sizes - headers.first_bytes) // np.maximum(headers.frame_bytes, 1)
+    present = (files.sizes - headers.first_bytes) // np.maximum(headers.frame_bytes, 1)
     fitting = headers.readable & (headers.contents == headers.contents[usual])
-    good = fitting[file] & (stops <= np.minimum(headers.frames, stored)[file]) & (whole | (firsts < stops))
+    good = fitting[file] & (stops <= np.minimum(headers.frames, present)[file]) & (whole | (firsts < stops))
 
     def explain(record: int) -> FormatError:
         i = int(file[record])
@@ -140,7 +135,7 @@ def _build(inputs: Files, prefix: str | None, keys: Keys) -> Index:
         else:
             problem = (
                 f"the header counts {headers.frames[i]} frames of {headers.frame_bytes[i]} bytes, but "
-                f"there are only {max(stored[i], 0)}. The file looks cut short; copy or write it again."
+                f"there are only {max(present[i], 0)}. The file looks cut short; copy or write it again."
             )
         return FormatError(problem, file=files.paths[i])
 
@@ -202,11 +197,10 @@ class HtkColumn(InFiles, DenseColumn):
 
         size, (distinct, vectors) = 2 * self.dim, np.unique(file, return_inverse=True)
         n = len(distinct)  # The first ranges hold A and B of each file, and the others the pieces.
+        offsets = self.offsets[pieces.records] + pieces.starts * size
         data, places = self.files.read(
             np.concatenate([distinct, file]),
-            np.concatenate(
-                [np.full(n, HEADER.itemsize), self.offsets[pieces.records] + pieces.starts * size]
-            ),
+            np.concatenate([np.full(n, HEADER.itemsize), offsets]),
             np.concatenate([np.full(n, VECTOR_FRAMES), pieces.counts]) * size,
         )
         words = data[: places[n]].view(np.uint32)

@@ -94,9 +94,7 @@ class HtkHeaders:
         """Return why a file is not readable."""
         frames, _, frame_bytes, kind = self.fields[file].tolist()
         if self.sizes[file] < HEADER.itemsize:
-            return (
-                f"an HTK header has 12 bytes, but the file only {self.sizes[file]}. Copy or write it again."
-            )
+            return f"an HTK header has 12 bytes, but the file only {self.sizes[file]}. Copy it again."
         fits = self.sizes[file] - HEADER.itemsize - frames * frame_bytes in (0, 2)
         if fits and kind & QUANTIZED:
             return "the frames hold vector quantizer indices (_V). Write the features without them."

@@ -6,14 +6,13 @@ The index holds every segment, as its end and its class, so that filling a batch
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, get_args
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.core.checks import check_choice
+from stoker.core.checks import check_choice, check_count
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
@@ -23,7 +22,7 @@ from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, Portable, cached_index
 from stoker.io.lines import line_number, split_lines
-from stoker.source.base import Indexed, Source, table_of, traits_of
+from stoker.source.base import Indexed, Source
 from stoker.source.column import DenseColumn, Pieces
 from stoker.source.table import Table
 
@@ -45,9 +44,7 @@ def read_mlf(
     without one, the fourth column. `classes` is the size of the model's output: a higher class is an error.
     A record's id is its name without `*/` and the extension, and with `keys="name"` also without folders.
     """
-    source = read_mlf_with_boundaries(paths, states, classes=classes, keys=keys)
-    table = table_of(source)
-    return Indexed(replace(table, columns={"data": table.columns["data"]}), reads=traits_of(source))
+    return read_mlf_with_boundaries(paths, states, classes=classes, keys=keys).select("data")
 
 
 def read_mlf_with_boundaries(
@@ -59,8 +56,8 @@ def read_mlf_with_boundaries(
 ) -> Source:
     """Return the classes as `data`, and as `boundaries` a uint8 1 at the first frame of each line."""
     check_choice("keys", keys, get_args(Keys))
-    if classes is not None and classes < 1:
-        raise ValueError(f"{classes=} must be at least 1")
+    if classes is not None:
+        check_count("classes", classes, 1)
     names = expand(paths)
     inputs = open_lists(names if states is None else [*names, os.path.expanduser(states)])
     # Batches read no file, so the inputs count as lists, which are compared whole.
@@ -92,9 +89,8 @@ class LabelColumn(DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.formats.htk._kernels import fill_classes
 
-        fill_classes(
-            self.firsts, self.ends, self.classes, pieces.records, pieces.starts, pieces.counts, out, at
-        )
+        records, starts, counts = pieces.records, pieces.starts, pieces.counts
+        fill_classes(self.firsts, self.ends, self.classes, records, starts, counts, out, at)
 
 
 class BoundaryColumn(LabelColumn):
@@ -105,7 +101,7 @@ class BoundaryColumn(LabelColumn):
 
 
 class _MlfBlock(NamedTuple):
-    """Those of one block."""
+    """The utterances of one block of text."""
 
     file: int
     newlines: int
@@ -187,9 +183,8 @@ def _parse(
     name, text = inputs.paths[block.file], inputs.read_range(block.file, start, stop - start)
     lines = split_lines(text, name)
     utterances, segments = np.empty((6, len(lines)), np.int64), np.empty((4, len(lines)), np.int64)
-    count, total, in_ticks = parse_labels(
-        text, lines.starts, lines.ends, states is None, utterances, segments
-    )
+    numbered = states is None
+    count, total, in_ticks = parse_labels(text, lines.starts, lines.ends, numbered, utterances, segments)
     name_starts, name_ends, lengths, sizes, problems, blamed = utterances[:, :count].copy()
     ends, label_starts, label_ends, segment_lines = (row[:total] for row in segments)
     labels = label_starts if states is None else states.find(Strings(text, label_starts, label_ends))
@@ -197,18 +192,18 @@ def _parse(
         if len(places := np.flatnonzero(wrong)):
             owners, firsts = np.unique(np.searchsorted(np.cumsum(sizes), places, "right"), return_index=True)
             problems[owners], blamed[owners] = code, segment_lines[places[firsts]]
-    feeds, bad = np.flatnonzero(text == 10), np.flatnonzero(problems).tolist()
+    newlines = np.flatnonzero(text == 10)
     return _MlfBlock(
-        block.file,
-        len(feeds),
-        keys_of(Strings(text, name_starts, name_ends), keys).compact(),
-        lengths * (problems == 0),
-        sizes,
-        ends.astype(np.int32),
-        labels.astype(np.int32),
-        in_ticks,
-        {
-            i: (problems[i], int(feeds.searchsorted(lines.starts[blamed[i]])), lines[blamed[i]][:200])
-            for i in bad
+        file=block.file,
+        newlines=len(newlines),
+        ids=keys_of(Strings(text, name_starts, name_ends), keys).compact(),
+        lengths=lengths * (problems == 0),
+        segments=sizes,
+        ends=ends.astype(np.int32),
+        classes=labels.astype(np.int32),
+        in_ticks=in_ticks,
+        problems={
+            i: (problems[i], int(newlines.searchsorted(lines.starts[blamed[i]])), lines[blamed[i]][:200])
+            for i in np.flatnonzero(problems).tolist()
         },
     )

@@ -1,8 +1,7 @@
 """SCP files. A line is `logical=path[first,last]`, where `logical=` and the range of frames are optional."""
 
 import os
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,8 +17,7 @@ Keys = Literal["path", "name"]
 WHOLE = -1  # In place of a first frame: the line has no range.
 
 
-@dataclass(frozen=True, eq=False)
-class ScpLines:
+class ScpLines(NamedTuple):
     """Records, as frames `firsts[i]` to `lasts[i]` of `paths[i]`."""
 
     names: Strings
@@ -36,15 +34,11 @@ class ScpLines:
         return cls(Strings.of(name[folder:] for name in names), Strings.of(paths), whole, whole)
 
     @classmethod
-    def concat(cls, parts: "list[ScpLines]") -> "ScpLines":
-        if len(parts) == 1:
-            return parts[0]
-        return cls(
-            Strings.concat([part.names for part in parts]),
-            Strings.concat([part.paths for part in parts]),
-            np.concatenate([part.firsts for part in parts]),
-            np.concatenate([part.lasts for part in parts]),
-        )
+    def concat(cls, lists: "list[ScpLines]") -> "ScpLines":
+        if len(lists) == 1:
+            return lists[0]
+        names, paths, firsts, lasts = zip(*lists, strict=True)
+        return cls(Strings.concat(names), Strings.concat(paths), np.hstack(firsts), np.hstack(lasts))
 
 
 def keys_of(names: Strings, keys: Keys) -> Strings:

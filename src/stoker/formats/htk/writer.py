@@ -49,11 +49,8 @@ class HtkFormat(Writer):
 
     @classmethod
     def holds(cls, stream: Stream) -> bool:
-        return (
-            stream.is_array
-            and len(stream.frame_shape) <= 1
-            and 0 < math.prod(stream.frame_shape) <= _MOST_COLUMNS
-        )
+        shape = stream.frame_shape if stream.is_array else (0,)
+        return len(shape) <= 1 and 0 < math.prod(shape) <= _MOST_COLUMNS
 
     def open(self, create: Callable[[str], io.BufferedWriter]) -> None:
         super().open(create)
@@ -69,9 +66,8 @@ class HtkWriter(HtkFormat):
     frames = 0
 
     def own_lines(self) -> dict[str, bytes]:
-        stem, ending = (
-            re.escape(os.fsencode(x)) for x in os.path.splitext(os.path.basename(self.files["data"]))
-        )
+        name = os.fsencode(os.path.basename(self.files["data"]))
+        stem, ending = map(re.escape, os.path.splitext(name))
         return {"scp": rb"\S+=\.\.\./%s(\.\d+)?%s\[\d+,\d+\]" % (stem, ending)}
 
     def _header(self) -> bytes:
@@ -125,6 +121,5 @@ class MlfWriter(HtkFormat):
 
     def finish(self) -> None:
         [stream] = self.streams.values()
-        self.out["states"].write(
-            glued(b"s", Strings.numbers(np.arange(stream.classes or 1)), b"\n").data.data
-        )
+        states = glued(b"s", Strings.numbers(np.arange(stream.classes or 1)), b"\n")
+        self.out["states"].write(states.data.data)

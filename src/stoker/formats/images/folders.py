@@ -51,9 +51,7 @@ def index_folder(folder: str, labelled: bool, classes: int | None) -> Index:
     if labelled:
         ids, loose = [key for key in ids if "/" in key], [key for key in ids if "/" not in key]
         if not ids:
-            problem = (
-                "expected a subfolder of images for each class. To read these images, pass labels=False."
-            )
+            problem = "expected a subfolder of images for each class. For no classes, pass labels=False."
             raise FormatError(problem, file=folder)
         if classes and len(names) > classes:
             raise FormatError(f"has {len(names)} subfolders, but classes={classes}.", file=folder)

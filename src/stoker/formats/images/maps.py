@@ -12,7 +12,6 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.pixels import MOST_BYTES
 from stoker.core.strings import Strings
-from stoker.formats.cntk_streams import require_ranges
 from stoker.formats.images import zips
 from stoker.formats.text_blocks import TextBlock, scan_blocks
 from stoker.io.files import Files
@@ -28,12 +27,12 @@ _BASE64_LINE = re.compile(rb"\t *[A-Za-z0-9+/]{32}[A-Za-z0-9+/=]*+[ \t]*+(?:[\r\
 
 
 def _scan(file: Files, base64: bool, block: TextBlock) -> tuple[int, Strings, Ints]:
-    """Return a block's line feeds, and for each line three cells and the rows that `_MapLines` names."""
+    """Return a block's line ends, and for each line three cells and the rows that `_MapLines` names."""
     from stoker.formats.images._kernels import find_columns
 
     start, stop = block.aligned(file, _LINE_END)
     text = file.read_range(0, start, stop - start)
-    lines, feeds = split_lines(text, file.paths[0]), np.flatnonzero(text == 10)
+    lines, newlines = split_lines(text, file.paths[0]), np.flatnonzero(text == 10)
     counts, (starts, ends) = np.empty(len(lines), np.int64), np.zeros((2, 3 * len(lines)), np.int64)
     head = _LONGEST_KEY_AND_LABEL if base64 else _LONGEST_PATH_LINE
     find_columns(text, lines.starts, np.minimum(lines.ends, lines.starts + head), counts, starts, ends)
@@ -41,20 +40,19 @@ def _scan(file: Files, base64: bool, block: TextBlock) -> tuple[int, Strings, In
     if base64:
         ends[last] = starts[last]  # The image stays in the file.
     places = (place + start for place in (lines.starts, starts[last], lines.ends))
-    rows = np.array([np.searchsorted(feeds, lines.starts), counts, *places])
-    return len(feeds), Strings(text, starts, ends).compact(), rows
+    rows = np.array([np.searchsorted(newlines, lines.starts), counts, *places])
+    return len(newlines), Strings(text, starts, ends).compact(), rows
 
 
 class _MapLines:
     """The lines with data: the number of each, its columns, where it and its last column start, and its end."""
 
     def __init__(self, file: Files, *, base64: bool) -> None:
-        feeds, cells, rows = zip(
-            *scan_blocks(partial(_scan, file, base64), file, 1, BLOCK_BYTES), strict=True
-        )
+        blocks = scan_blocks(partial(_scan, file, base64), file, 1, BLOCK_BYTES)
+        newlines, cells, rows = zip(*blocks, strict=True)
         self._name, self._cells = file.paths[0], Strings.concat(cells)
         self.numbers, self.counts, self.starts, self.last_starts, self.ends = np.hstack(rows)
-        self.numbers += np.repeat(offsets_of(np.array(feeds))[:-1] + 1, [part.shape[1] for part in rows])
+        self.numbers += np.repeat(offsets_of(np.array(newlines))[:-1] + 1, [block.shape[1] for block in rows])
         self.records = np.arange(len(self.counts))
         if not len(self.records):
             raise FormatError("the map file lists no images.", file=self._name)
@@ -122,7 +120,7 @@ def index_base64(file: Files, labels: bool, classes: int | None) -> Index:
 
 def portable_base64(labels: bool) -> Portable:
     def check(index: Index) -> None:
-        index.require("sizes", np.int64, (len(index.ids),), 0, require_ranges(index, "offsets"))
+        index.require("sizes", np.int64, (len(index.ids),), 0, index.require_places())
         for name in ["lines", "starts", *["labels"] * labels]:
             index.require(name, np.int64, (len(index.ids),), 0)
 

@@ -4,6 +4,7 @@ import operator
 import os
 import re
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import numpy as np
@@ -53,9 +54,8 @@ def read_images(
         index = folders.index_folder(name, labels, classes)
     else:
         file = open_lists([name])
-        index = _map_index(
-            file, bool(maps.holds_base64(file) if base64 is None else base64), bool(labels), classes
-        )
+        base64 = maps.holds_base64(file) if base64 is None else base64
+        index = (_base64_index if base64 else _path_index)(file, bool(labels), classes)
     columns: dict[str, Column] = {"image": _Images(index, color)}
     if labels:
         numbers = index.arrays["labels"]
@@ -66,15 +66,14 @@ def read_images(
     return Indexed(_ten_times(table, EpochSeed()) if ten_views else table, reads=[name, index.files])
 
 
-def _map_index(file: Files, base64: bool, labels: bool, classes: int | None) -> Index:
-    if not base64:  # There is nothing to save: each image must be looked for all the same.
-        return cached_index(
-            ("images", labels, classes), file, lambda: maps.index_paths(file, labels, classes)
-        )
-    portable = maps.portable_base64(labels)
-    index = cached_index(
-        ("base64", labels), file, lambda: maps.index_base64(file, labels, None), portable=portable
-    )
+def _path_index(file: Files, labels: bool, classes: int | None) -> Index:
+    """Such an index is never saved with its corpus: each image must be looked for all the same."""
+    return cached_index(("images", labels, classes), file, lambda: maps.index_paths(file, labels, classes))
+
+
+def _base64_index(file: Files, labels: bool, classes: int | None) -> Index:
+    build = partial(maps.index_base64, file, labels, None)
+    index = cached_index(("base64", labels), file, build, portable=maps.portable_base64(labels))
     too_high = labels and classes and index.arrays["labels"].max() >= classes
     return maps.index_base64(file, labels, classes) if too_high else index
 

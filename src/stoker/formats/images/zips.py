@@ -26,15 +26,15 @@ _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, 
 
 def split_members(paths: list[str]) -> dict[int, str]:
     """Replace each `a.zip@/b.jpg` in `paths` with `a.zip`, and return the members by position."""
-    parts = {i: _SEPARATOR.split(path, maxsplit=1) for i, path in enumerate(paths) if "@" in path}
-    names = sorted({split[0] for split in parts.values() if len(split) == 2})
+    splits = {i: _SEPARATOR.split(path, maxsplit=1) for i, path in enumerate(paths) if "@" in path}
+    names = sorted({split[0] for split in splits.values() if len(split) == 2})
     sizes = Files.open(names).sizes
     # What is neither a file nor named as a zip file is a folder whose name ends in "@".
     archives = {
         name for name, size in zip(names, sizes, strict=True) if size >= 0 or name.lower().endswith(".zip")
     }
     members = {}
-    for i, split in parts.items():
+    for i, split in splits.items():
         if len(split) == 2 and split[0] in archives:
             paths[i], members[i] = split[0], split[1].replace("\\", "/")
     return members

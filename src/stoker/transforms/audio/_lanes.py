@@ -82,9 +82,7 @@ def _binary(build: Callable[[Any, Any, Any], Any]) -> Any:
     """Return the function of two `Lanes` whose code `build(builder, left, right)` makes."""
 
     def function(typing: Any, left: Any, right: Any) -> Any:
-        return _LANES(_LANES, _LANES), lambda context, builder, signature, arguments: build(
-            builder, *arguments
-        )
+        return _LANES(_LANES, _LANES), lambda context, builder, signature, pair: build(builder, *pair)
 
     return intrinsic(function)
 

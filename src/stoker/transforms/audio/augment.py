@@ -54,7 +54,7 @@ class Gain(Transform):
 class AddNoise(Transform):
     """With this `probability`, audio gets one of the `noises`, at a signal-to-noise ratio from `snr_db`.
 
-    The noise starts at a random place, and only the part that is needed is read. One that is too short
+    The noise starts at a random place, and only the excerpt that is needed is read. One that is too short
     repeats. The ratio is that of the mean powers over the whole record.
     """
 
@@ -181,18 +181,15 @@ class _Noisy(_WithSounds):
         chosen, places, snrs = self.sounds.choose(draws[0]), draws[1], _amplitudes(self.decibels, draws[2])
         ratios = self.ratios(records, chosen)
         needed = np.ceil(ratios * [len(signal) for signal in signals]).astype(np.int64)
-        for i, part in enumerate(self.sounds.parts(chosen, needed, places)):
-            signal, is_short = signals[i], len(part) < needed[i]
-            length = math.ceil(len(part) / ratios[i]) if is_short else len(signal)
-            noise = resampled(self.fitted(part), ratios[i], 1, length)
+        for i, excerpt in enumerate(self.sounds.excerpts(chosen, needed, places)):
+            signal, is_short = signals[i], len(excerpt) < needed[i]
+            length = math.ceil(len(excerpt) / ratios[i]) if is_short else len(signal)
+            noise = resampled(self.fitted(excerpt), ratios[i], 1, length)
             if is_short:
-                noise = np.resize(
-                    np.roll(noise, -int(places[i] * length), axis=0), (len(signal), noise.shape[1])
-                )
+                noise = np.roll(noise, -int(places[i] * length), axis=0)
+                noise = np.resize(noise, (len(signal), noise.shape[1]))
             if not math.isfinite(power := _power(noise)):
-                raise self.sounds.error(
-                    chosen[i], "this noise has samples that are not finite. Leave it out."
-                )
+                raise self.sounds.error(chosen[i], "this noise has samples that are not finite")
             if power:
                 noise *= math.sqrt(_power(signal) / power) / snrs[i]
                 signal += noise
@@ -205,9 +202,7 @@ class _Reverberant(_WithSounds):
         for i, sound in enumerate(self.sounds.whole(chosen)):
             response, signal = self.fitted(sound), signals[i]
             if not 0 < _power(response) < math.inf:
-                raise self.sounds.error(
-                    chosen[i], "this impulse response is silent or not finite. Leave it out."
-                )
+                raise self.sounds.error(chosen[i], "this impulse response is silent or not finite")
             if ratios[i] != 1:  # Without room for the ringing, a peak at either end would be coloured.
                 response = np.pad(response, [(round(_RINGING * max(ratios[i], 1)),) * 2, (0, 0)])
             response = resampled(response, ratios[i], 1, round(len(response) / ratios[i]))
@@ -233,7 +228,5 @@ def _convolved(signal: Array, response: Array, skip: int) -> Array:
     padded[:, overlap : overlap + length] = signal.T
     spectra = fft.rfft(np.lib.stride_tricks.sliding_window_view(padded[:, skip:], size, axis=1)[:, ::step])
     spectra *= fft.rfft(response.T, size)[:, None]
-    wet: Array = (
-        fft.irfft(spectra, size, overwrite_x=True)[:, :, overlap:].reshape(channels, -1)[:, :length].T
-    )
-    return wet
+    wet: Array = fft.irfft(spectra, size, overwrite_x=True)
+    return wet[:, :, overlap:].reshape(channels, -1)[:, :length].T

@@ -30,9 +30,9 @@ def require_waveform(transform: object, column: Column, scope: Scope) -> None:
 def require_mono(transform: object, column: Column, scope: Scope) -> None:
     require_waveform(transform, column, scope)
     if column.stream.shape not in ((), (1,)):
+        name = type(transform).__name__
         raise ValueError(
-            f"{type(transform).__name__} needs mono audio, but {scope.name!r} is {column.stream}; read it "
-            "with channel=0"
+            f"{name} needs mono audio, but {scope.name!r} is {column.stream}; read it with channel=0"
         )
 
 
@@ -44,11 +44,11 @@ def known_rates(column: Column, count: int) -> Array:
 
 def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:
     """Return the sample rate of each record. It is 0 for one that is known to be unreadable."""
-    count, rate = len(scope.table), column.stream.rate
-    if rate is None and (own := column.rates()) is not None:
-        rates = own
-    elif rate or given or not count:
-        rates = np.broadcast_to(rate or given or 0, count)
+    count = len(scope.table)
+    if column.stream.rate or column.rates() is not None:
+        rates = known_rates(column, count)
+    elif given or not count:
+        rates = np.broadcast_to(given or 0, count)
     else:
         raise ValueError(f"the sample rate of {scope.name!r} is not known; give it as {option}=")
     if given and (i := first_true((rates != given) & (rates > 0))) is not None:

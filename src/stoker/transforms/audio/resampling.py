@@ -49,7 +49,7 @@ class Resample(Transform):
         if column.stream.rate == self.rate:
             return column
         rates = np.where(rates > 0, rates, self.rate)
-        return _Stretched(column, before=rates, after=self.rate, rate=self.rate, quality=self.quality)
+        return _Resampled(column, before=rates, after=self.rate, rate=self.rate, quality=self.quality)
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,7 @@ class SpeedPerturb(Transform):
     def __post_init__(self) -> None:
         object.__setattr__(self, "factors", tuple(np.ravel(self.factors).astype(float).tolist()))
         if not self.factors or not all(0.1 <= factor <= 10 for factor in self.factors):
-            raise ValueError(
-                f"factors={self.factors} must be numbers from 0.1 to 10, such as (0.9, 1.0, 1.1)"
-            )
+            raise ValueError(f"factors={self.factors} must be from 0.1 to 10, such as (0.9, 1.0, 1.1)")
         check_choice("quality", self.quality, _RECIPES)
 
     @property
@@ -88,7 +86,7 @@ class SpeedPerturb(Transform):
             factors = np.broadcast_to(min(self.factors), len(scope.table))
         else:
             factors = np.array(self.factors)[(uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(int)]
-        return _Stretched(column, before=factors, after=1, rate=None, quality=self.quality)
+        return _Resampled(column, before=factors, after=1, rate=None, quality=self.quality)
 
 
 def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
@@ -122,7 +120,7 @@ def resampled(samples: Array, old: float, new: float, length: int, quality: Qual
     return samples[:length]
 
 
-class _Stretched(Computed):
+class _Resampled(Computed):
     """Every `before[i]` samples of record `i` become `after`. Such steps in a row are resampled as one."""
 
     def __init__(
@@ -133,7 +131,7 @@ class _Stretched(Computed):
         self.exact, self.quality = base.exact, quality
         self.steps: list[tuple[Array, int]] = [(before, after)]
         self.base = base
-        if isinstance(base, _Stretched) and base.quality == quality:
+        if isinstance(base, _Resampled) and base.quality == quality:
             self.base, self.steps = base.base, base.steps + self.steps
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:

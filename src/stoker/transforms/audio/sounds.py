@@ -22,9 +22,7 @@ class Sounds:
         streams = [key for key, stream in table.streams.items() if is_waveform(stream)]
         if "audio" not in streams and len(streams) != 1:
             found = ", ".join(f"{key}: {stream}" for key, stream in table.streams.items())
-            raise ValueError(
-                f"{name} must have one stream of float samples, or one named audio; found {found}"
-            )
+            raise ValueError(f"{name} needs one stream of float samples, or one named audio; found {found}")
         self._table, self._stream = table, "audio" if "audio" in streams else streams[0]
         self._column = column = table.columns[self._stream]
         self._lengths = column.lengths if column.exact else None
@@ -42,7 +40,7 @@ class Sounds:
         """Return the records as arrays of shape (samples, channels)."""
         return [_with_channels(self._table.value(self._stream, record)) for record in records.tolist()]
 
-    def parts(self, records: Ints, counts: Ints, draws: Array) -> list[Array]:
+    def excerpts(self, records: Ints, counts: Ints, draws: Array) -> list[Array]:
         """Return `counts` samples of each record, or all if it has fewer, from where its draw points."""
         if self._lengths is not None:
             lengths = self._lengths[records]
@@ -58,7 +56,7 @@ class Sounds:
         return [sound[start:][:count] for sound, start, count in zip(sounds, starts, counts, strict=True)]
 
     def error(self, record: int, problem: str) -> FormatError:
-        return FormatError(problem, key=self._table.ids[record])
+        return FormatError(f"{problem}. Leave it out.", key=self._table.ids[record])
 
 
 def _starts(lengths: Ints, counts: Ints, draws: Array) -> Ints:

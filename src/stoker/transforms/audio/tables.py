@@ -29,10 +29,8 @@ class Fourier(NamedTuple):
             radix = 5 if half // len(frequencies) % 2 else 2
             frequencies = np.add.outer(frequencies, np.arange(radix) * len(frequencies)).ravel()
             roots.append(np.exp(-2j * np.pi * frequencies / len(frequencies)))
-        turns = np.exp(-1j * np.pi * np.arange(half) / half)
-        return cls(
-            np.concatenate(roots).astype(np.complex64), frequencies.argsort(), turns.astype(np.complex64)
-        )
+        turns = np.exp(-1j * np.pi * np.arange(half) / half).astype(np.complex64)
+        return cls(np.concatenate(roots).astype(np.complex64), frequencies.argsort(), turns)
 
 
 class Bands(NamedTuple):

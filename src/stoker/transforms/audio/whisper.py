@@ -58,9 +58,9 @@ class WhisperMel(Transform):
         if column.lengths is not None and column.lengths.max(initial=0) > _SAMPLES:
             longest = int(column.lengths.argmax())
             with suppress(FormatError):  # Only reading tells whether a function has cut it.
-                size = (
-                    column.lengths[longest] if column.exact else len(scope.table.value(scope.name, longest))
-                )
+                size = column.lengths[longest]
+                if not column.exact:
+                    size = len(scope.table.value(scope.name, longest))
                 if size > _SAMPLES:
                     raise StokerError(f"record {ids[longest]!r} can last {size / _RATE:g} s, but {_TOO_LONG}")
         return _WhisperColumn(column, len(ids), self.bins)
@@ -75,9 +75,8 @@ def _hertz(mels: Array) -> Array:
 @functools.cache
 def _analysis(bins: int) -> Analysis:
     edges = _hertz(np.linspace(0, 15 + 27 * math.log(_RATE / 2 / 1000, 6.4), bins + 2))
-    filters = (
-        triangles(np.arange(_SIZE // 2) * _RATE / _SIZE, edges) * (2 / (edges[2:] - edges[:-2]))[:, None]
-    )
+    filters = triangles(np.arange(_SIZE // 2) * _RATE / _SIZE, edges)
+    filters *= (2 / (edges[2:] - edges[:-2]))[:, None]  # Each has the same area.
     return Analysis(
         framing=Framing(_SHIFT, (np.hanning(_SIZE + 1)[:-1] / FULL_SCALE).astype(np.float32)),
         fourier=Fourier.of(_SIZE),

@@ -1,9 +1,7 @@
 """Transforms of feature frames. Each handles a whole batch at once, in the batch's own memory if it can."""
 
 from stoker.transforms.features.augment import SpecAugment
-from stoker.transforms.features.cmvn import Cmvn
-from stoker.transforms.features.deltas import Deltas
-from stoker.transforms.features.sliding import SlidingCmvn
-from stoker.transforms.features.splice import Context, Subsample
+from stoker.transforms.features.cmvn import Cmvn, SlidingCmvn
+from stoker.transforms.features.neighbours import Context, Deltas, Subsample
 
 __all__ = ["Cmvn", "Context", "Deltas", "SlidingCmvn", "SpecAugment", "Subsample"]

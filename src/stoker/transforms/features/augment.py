@@ -44,9 +44,7 @@ class SpecAugment(Transform):
     def wrap(self, column: Column, scope: Scope) -> Column:
         column = as_floats(self, column, scope)
         if len(column.stream.frame_shape) != 1:
-            raise ValueError(
-                f"SpecAugment needs (frames, bins), but stream {scope.name!r} is {column.stream}"
-            )
+            raise ValueError(f"SpecAugment needs (frames, bins), but {scope.name!r} is {column.stream}")
         return _Masked(column, scope, self)
 
 

@@ -1,13 +1,15 @@
-"""`Cmvn`: cepstral mean and variance normalization."""
+"""`Cmvn` and `SlidingCmvn`: cepstral mean and variance normalization."""
 
 import os
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.checks import check_count
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.strings import Strings
 from stoker.io.files import PathLike, open_lists
@@ -71,9 +73,7 @@ class Cmvn(Transform):
         self._speakers = None if speakers is None else _speaker_list(speakers)
         if mean is not None or std is not None:
             if stats is not None or mean is None or (variance and std is None):
-                raise ValueError(
-                    "expected either stats, or mean, with std if the variance is to be normalized"
-                )
+                raise ValueError("expected either stats, or mean, with std to normalize the variance")
             self._norms = _given_norms(mean, std)
         elif stats is not None:
             keys, matrices = _matrices(stats)
@@ -236,3 +236,51 @@ class _SelfNormalized(InPlaceColumn):
         from stoker.transforms.features._cmvn_kernels import normalize_each
 
         normalize_each(values, frame_size(self), at, pieces.counts, self.variance, LEAST_VARIANCE)
+
+
+@dataclass(frozen=True)
+class SlidingCmvn(Transform):
+    """Normalize each frame by a window of its record, as Kaldi's `apply-cmvn-sliding` does.
+
+    The window is the frame and the `window` frames before it, but reaches at least to frame `min_window`.
+    With `center`, it is `window` frames around the frame, moved so that it lies inside the record.
+
+    >>> from stoker import from_arrays
+    >>> from_arrays(x=[[1.0, 3.0, 7.0]]).transform(x=SlidingCmvn(2, center=True))[0]["x"].tolist()
+    [-1.0, 1.0, 2.0]
+    """
+
+    window: int = 600
+    _: KW_ONLY
+    center: bool = False
+    variance: bool = False
+    min_window: int = 100
+
+    random = False
+
+    def __post_init__(self) -> None:
+        check_count("window", self.window, 1)
+        check_count("min_window", self.min_window, 1)
+
+    def wrap(self, column: Column, scope: Scope) -> Column:
+        return _SlidingNormalized(as_floats(self, column, scope), scope, self)
+
+
+class _SlidingNormalized(InPlaceColumn):
+    def __init__(self, base: Column, scope: Scope, options: SlidingCmvn) -> None:
+        super().__init__(base, scope, needs_whole=True)
+        self.options = options
+
+    def change(self, pieces: Pieces, values: Array, at: Ints) -> None:
+        from stoker.transforms.features._cmvn_kernels import normalize_sliding
+
+        normalize_sliding(
+            values,
+            frame_size(self),
+            at,
+            pieces.counts,
+            window=int(self.options.window),
+            min_window=int(self.options.min_window),
+            center=bool(self.options.center),
+            variance=bool(self.options.variance),
+        )

@@ -52,17 +52,6 @@ def write_images(pixels: Array, places: Ints, channels: int, mean: Array, factor
                     _convert(row, plane, planes, means, factor[plane], line)
 
 
-@inline
-def _clip(value: np.float32) -> np.float32:
-    return min(max(value, np.float32(0)), np.float32(255))
-
-
-@kernel
-def change_contrast(values: Array, gain: np.float32, offset: np.float32) -> None:
-    for i in range(len(values)):
-        values[_u(i)] = _clip(values[_u(i)] * gain + offset)
-
-
 @kernel
 def change_saturation(values: Array, ratio: np.float32) -> None:
     """Multiply the HSV saturation of pixels of three channels. That moves each away from the largest."""
@@ -73,12 +62,3 @@ def change_saturation(values: Array, ratio: np.float32) -> None:
         values[_u(3 * i)] = max(top - (top - a) * factor, np.float32(0))
         values[_u(3 * i + 1)] = max(top - (top - b) * factor, np.float32(0))
         values[_u(3 * i + 2)] = max(top - (top - c) * factor, np.float32(0))
-
-
-@kernel
-def shift_rows(rows: Array, shifts: Array) -> None:
-    """Add `shifts` to each row, and clip."""
-    for y in range(len(rows)):
-        row = rows[y]
-        for x in range(len(row)):
-            row[_u(x)] = _clip(row[_u(x)] + shifts[_u(x)])

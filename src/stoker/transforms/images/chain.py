@@ -58,9 +58,10 @@ class ImageTransform(Transform):
 
     def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
         """Return what `_apply` gets for each record: by default, a list of its random numbers."""
-        return (
-            draws.uniform(scope.keys(records), self._draws).tolist() if self._draws else [()] * len(records)
-        )
+        if not self._draws:
+            return [()] * len(records)
+        numbers: list[list[float]] = draws.uniform(scope.keys(records), self._draws).tolist()
+        return numbers
 
     @abstractmethod
     def _apply(self, picture: Picture, choice: Any) -> Picture:
@@ -117,24 +118,18 @@ class _ImageChain(Computed):
 
     def _opened(self, values: list[Any]) -> Iterator[list[Picture]]:
         """Yield the pictures in groups. The views of one image share its decoding, unless a draft is wanted."""
-        dtype, drafts = (
-            _pixel_type(self.base.stream),
-            any(getattr(step, "draft", False) for step, _ in self.steps),
-        )
-        views = (
-            [[value] for value in values]
-            if drafts
-            else [list(same) for _, same in itertools.groupby(values, id)]
-        )
+        if any(getattr(step, "draft", False) for step, _ in self.steps):
+            views = [[value] for value in values]
+        else:
+            views = [list(same) for _, same in itertools.groupby(values, id)]
+        dtype, expected = _pixel_type(self.base.stream), self.form.channels
         opened = open_images([value for value, *_ in views if isinstance(value, EncodedImage)])
         group, pixels = list[Picture](), 0
         for value, *others in views:
             source = next(opened) if isinstance(value, EncodedImage) else _as_pixels(value, dtype)
             height, width, channels = source.shape
-            if channels != self.form.channels:
-                raise RecordError(
-                    f"expected {self.form.channels} channels like the others, but found {channels}."
-                )
+            if channels != expected:
+                raise RecordError(f"expected {expected} channels like the others, but found {channels}.")
             for same in [decoded(source)] * (1 + len(others)) if others else [source]:
                 group.append(Picture(same))
                 if (pixels := pixels + height * width) >= _GROUP_PIXELS:
@@ -150,12 +145,11 @@ def _pixel_type(stream: Stream) -> type[np.generic]:
 def _as_pixels(value: Any, dtype: type[np.generic]) -> Array:
     """Return a contiguous array of shape (height, width, channels), without a copy if `value` is one."""
     is_array = isinstance(value, np.ndarray)
-    if not (
-        is_array and value.ndim in (2, 3) and value.size and (dtype is np.float32 or value.dtype == dtype)
-    ):
+    is_image = is_array and value.ndim in (2, 3) and value.size
+    if not is_image or (dtype is np.uint8 and value.dtype != dtype):
         found = f"{value.dtype} {value.shape}" if is_array else type(value).__name__
         raise RecordError(
-            f"expected an image of {np.dtype(dtype)} (height, width, channels), but found {found}."
+            f"expected an image of {dtype.__name__} (height, width, channels), but found {found}."
         )
     pixels = np.ascontiguousarray(value, dtype)
     return pixels if pixels.ndim == 3 else pixels[:, :, None]
@@ -173,9 +167,9 @@ def _first_form(column: Column, scope: Scope, transform: str) -> ImageForm:
 
     def first_shape(record: int) -> tuple[int, ...]:
         [value] = (column.undecoded() or column).load(np.array([record]), Memo())
-        return (
-            (0, 0, value.channels) if isinstance(value, EncodedImage) else _as_pixels(value, np.float32).shape
-        )
+        if isinstance(value, EncodedImage):
+            return 0, 0, value.channels
+        return _as_pixels(value, np.float32).shape
 
     fixed = stream.shape is not None and not stream.timed
     if fixed:

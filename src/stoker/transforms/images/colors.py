@@ -42,7 +42,7 @@ class Color(ImageTransform):
         return form._replace(floats=True)
 
     def _apply(self, picture: Picture, choice: list[float]) -> Picture:
-        from stoker.transforms.images._kernels import change_contrast, change_saturation
+        from stoker.transforms.images._kernels import change_saturation
 
         if not choice:
             return picture.as_floats()
@@ -50,7 +50,9 @@ class Color(ImageTransform):
         pixels = picture.copy(_FLOAT)
         values = pixels.reshape(-1)
         offset = brightness * self.brightness * float(values.sum()) / len(values) if self.brightness else 0
-        change_contrast(values, np.float32(1 + contrast * self.contrast), np.float32(offset))
+        values *= np.float32(1 + contrast * self.contrast)
+        values += np.float32(offset)
+        values.clip(0, 255, out=values)
         if self.saturation and picture.channels == 3:
             change_saturation(values, np.float32(1 + saturation * self.saturation))
         return Picture(pixels)
@@ -87,11 +89,10 @@ class Intensity(ImageTransform):
         return list(zip(shifts[:, ::-1] if _is_bgr(self.bgr, scope) else shifts, greys, strict=True))
 
     def _apply(self, picture: Picture, choice: tuple[Array, Array]) -> Picture:
-        from stoker.transforms.images._kernels import shift_rows
-
         pixels = picture.copy(_FLOAT)
-        row = np.tile(choice[picture.channels == 1].astype(_FLOAT), picture.width)
-        shift_rows(pixels.reshape(picture.height, -1), row)
+        rows = pixels.reshape(picture.height, -1)
+        rows += np.tile(choice[picture.channels == 1].astype(_FLOAT), picture.width)
+        rows.clip(0, 255, out=rows)
         return Picture(pixels)
 
 
@@ -123,17 +124,17 @@ class Normalize(ImageTransform):
         self._only_converts = not means.any() and (stds == 1).all()
 
     def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
-        mean = self._affine.mean
+        mean, channels = self._affine.mean, form.channels
         for name, values in (("mean", mean), ("std", self._affine.factor)):
-            if values.ndim == 1 and len(values) not in (1, form.channels):
+            if values.ndim == 1 and len(values) not in (1, channels):
                 raise ValueError(
-                    f"{name} has {len(values)} numbers, but {scope.name!r} has {form.channels} channels"
+                    f"{name} has {len(values)} numbers, but {scope.name!r} has {channels} channels"
                 )
         if mean.ndim == 1:
             return form._replace(floats=True)
         size = form.size or (mean.shape[0], mean.shape[1])
-        if (*size, form.channels) != mean.shape:
-            raise StokerError(self._misfit(mean, (*size, form.channels)))
+        if (*size, channels) != mean.shape:
+            raise StokerError(self._misfit(mean, (*size, channels)))
         return form._replace(size=size, floats=True)
 
     def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:

@@ -26,9 +26,8 @@ class OpenCvXml:
         try:
             numbers = np.array((self._root.findtext(element) or "").split(), float)
         except ValueError as error:
-            raise FormatError(
-                f"expected numbers in <{element}>, but {error!s:.60}.", file=self.file
-            ) from None
+            problem = f"expected numbers in <{element}>, but {error!s:.60}."
+            raise FormatError(problem, file=self.file) from None
         if len(numbers) != math.prod(shape):
             problem = f"expected {math.prod(shape):,} numbers in <{element}>, but found {len(numbers):,}."
             raise FormatError(problem, file=self.file)
