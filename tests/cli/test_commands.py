@@ -139,7 +139,7 @@ def test_a_missing_extra_names_the_install_command(stoker, tmp_path, monkeypatch
 
 def test_convert(stoker, tmp_path):
     stoker("convert", "x=feats.scp", "y=feats.ark", "cbf:out", "--parts", 2, "--jobs", 2)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["data.1.cbf", "data.2.cbf"]
+    assert sorted(path.name for path in tmp_path.glob("out/data*")) == ["data.1.cbf", "data.2.cbf"]
     assert json.loads(stoker("inspect", "--json", "out/*.cbf"))["streams"]["y"]["frames"] == 64
 
 
@@ -212,6 +212,14 @@ def test_a_folder_of_images_of_several_sizes_needs_no_classes(stoker, tmp_path):
         cv2.imwrite(f"pictures/{side}.png", np.zeros((side, 6, 3), np.uint8))
     assert list(json.loads(stoker("inspect", "--json", "pictures"))["streams"]) == ["image"]
     assert "2 rows" in stoker("bench", "pictures")
+
+
+def test_a_logo_does_not_make_a_repository_a_folder_of_images(stoker, tmp_path):
+    stoker("convert", "feats.ark", "parquet:repository/data")
+    (tmp_path / "repository/logo.png").touch()
+    assert json.loads(stoker("inspect", "repository", "--json"))["format"] == "parquet"
+    (tmp_path / "page").write_text('<!DOCTYPE html> <a href="a.tar">a</a>')
+    assert "a web page" in stoker("inspect", "page")
 
 
 def test_a_record_with_nan_gives_valid_json(stoker, tmp_path):

@@ -199,6 +199,15 @@ def test_an_index_that_is_built_from_a_saved_one_goes_stale_with_it(copy, monkey
     assert len(written) == 1
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+def test_it_is_as_private_as_its_corpus(copy, mode):
+    (copy / "a 0.bin").chmod(0o644)
+    (copy / "a 1.bin").chmod(mode)
+    with saving_indexes() as written:
+        opened(copy)
+    assert os.stat(*written).st_mode & 0o777 == mode
+
+
 def test_version_1_still_opens(copy):
     [path] = copy.glob("*.index")
     assert path.name == "stoker-8710777c12d7e500.index"

@@ -98,13 +98,42 @@ def test_the_files_of_another_number_of_parts_are_not_left_beside_the_new(tmp_pa
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.parametrize(("form", "name"), [("parquet", "data/a.parquet"), ("webdataset", "a.tar")])
+def test_a_folder_does_not_get_a_second_copy_of_its_records(form, name):
+    st.convert(speech(), f"out/{name}")
+    with pytest.raises(st.StokerError, match="lies in the folder that is written"):
+        st.convert(getattr(st, f"read_{form}")("out"), f"{form}:out")
+
+
+def test_a_dot_does_not_make_a_folder_a_file():
+    assert st.convert(speech(), "webdataset:corpus-17.0") == ["corpus-17.0/data.tar"]
+    assert st.convert(speech(), "ctf:train.txt") == ["train.txt"]
+
+
 VIEWS = {
     "kaldi": [lambda: st.read_kaldi("out/feats.scp"), lambda: st.read_kaldi("out/feats.*.ark")],
     "htk": [lambda: st.read_htk("out/feats.scp"), lambda: st.read_mlf("out/*.mlf", "out/labels.1.states")],
     "ctf": [lambda: st.read_ctf("out/*.ctf")],
     "cbf": [lambda: st.read_cbf("out/*.cbf")],
     "webdataset": [lambda: st.read_webdataset("out/*.tar")],
+    "parquet": [lambda: st.read_parquet("out")],
+    "shar": [lambda: st.read_lhotse("out")],
 }
+
+
+def spoken():
+    """Return records that Shar can hold."""
+    import soundfile
+
+    os.mkdir("audio")
+    for i in range(6):
+        soundfile.write(f"audio/{i}.flac", np.full(160 + i, i, np.int16), 16000)
+    return st.read_audio("audio")
+
+
+def test_shar_gets_a_saved_index(tmp_path):
+    st.convert(spoken(), "shar:out", parts=2)
+    assert len([*tmp_path.glob("out/*.index")]) == 1
 
 
 def seen(view):
@@ -117,19 +146,19 @@ def seen(view):
 @pytest.mark.parametrize("form", VIEWS)
 @pytest.mark.parametrize("fresh", [False, True])
 def test_at_every_moment_the_destination_is_old_new_or_unreadable(monkeypatch, form, fresh):
+    source = speech(6) if form != "shar" else spoken()
     if not fresh:
-        st.convert(speech(6), f"{form}:out", parts=2)
+        st.convert(source, f"{form}:out", parts=2)
     moments, replace = [[*map(seen, VIEWS[form])]], os.replace
 
     def look(draft, final):
         replace(draft, final)
-        if os.path.dirname(final) == os.path.realpath("out") and not os.path.basename(final).startswith(
-            (".", "stoker-")
-        ):
+        folder, name = os.path.split(final)
+        if folder == os.path.realpath("out") and name[0] != "." and not name.endswith(".index"):
             moments.append([*map(seen, VIEWS[form])])
 
     monkeypatch.setattr(os, "replace", look)
-    st.convert(speech(6), f"{form}:out", parts=2, shuffle=True)
+    st.convert(source, f"{form}:out", parts=2, shuffle=True)
     assert None not in moments[-1] and moments[-1] != moments[0] and len(moments) > 4
     for states in zip(*moments, strict=True):
         assert all(state in (states[0], states[-1], None) for state in states)

@@ -238,4 +238,5 @@ def test_no_secret_is_left_in_a_message_or_an_id(tail):
         urls.redact(f"cannot read {address}: why")
         == f"cannot read https://example.org/{tail.split('?')[0]}?...: why"
     )
+    assert "SECRET" not in str(st.StokerError(f"{address} is odd"))
     assert urls.public_name(address) == f"https://example.org/{tail.split('?')[0]}"

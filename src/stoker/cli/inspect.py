@@ -42,10 +42,10 @@ def _seekable(argument: str) -> Iterator[str]:
 def _report(opened: Sequence[Opened], key: str | None, plot: str | None) -> tuple[Any, str]:
     if plot and len(opened) > 1:
         raise ValueError("--plot takes one source")
-    reports = [_inspect(part, key, plot) for part in opened]
+    reports = [_inspect(each, key, plot) for each in opened]
     if len(opened) == 1:
         return reports[0]
-    texts = [f"{redact(part.path)}: {text}" for part, (_, text) in zip(opened, reports, strict=True)]
+    texts = [f"{redact(each.path)}: {text}" for each, (_, text) in zip(opened, reports, strict=True)]
     try:
         shared: int | None = len(joined(opened, drop=True))
         texts.append(f"Joined by id: {shared:,} records")

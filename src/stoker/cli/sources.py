@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -24,11 +25,13 @@ from stoker.source.base import Source
 if TYPE_CHECKING:
     from stoker.cntk.config import ConfiguredReader
 
+_MOST_ENTRIES = 100_000  # Of a folder, to tell its format by.
 _NO_CORPUS = {
     rb"\Z": "the file is empty. Check the step that wrote it.",
     rb"(\0B)?<TransitionModel>": "this is a Kaldi model. Name the alignments, and give it as --pdfs-from.",
     rb"\xff\xd8\xff|\x89PNG": "this is an image. Name its folder, or a map file that lists it.",
     rb"PK\x03\x04": "this is a zip file. Name a map file that lists its images, or unpack it.",
+    rb"(?i)<(!doctype html|html|a href)": "this is a web page. The URL of a folder must end in a slash.",
     rb"<\?xml": "this is XML, which holds no records.",
 }
 
@@ -45,7 +48,9 @@ class Opened:
         form, _, rest = path.partition(":")
         stated = rest and not is_specifier(path) and (form in KINDS or format_named(form))
         self.format, self.path = (form, rest) if stated else (_detect(path), path)
-        self.format, self.opening = "lhotse" if self.format == "shar" else self.format, opening
+        if (row := format_named(self.format)) and row.read_as:
+            self.format = row.read_as
+        self.opening = opening
         if self.format == "kaldi":
             try:
                 self.source.streams  # noqa: B018 - looks at the first records
@@ -66,25 +71,27 @@ class Opened:
         return self.config.source() if self.format == "cntk" else _read(self.format, self.path, self.opening)
 
 
-def joined(parts: Sequence[Opened], *, drop: bool = False) -> Source:
+def joined(opened: Sequence[Opened], *, drop: bool = False) -> Source:
     """Return the sources side by side. A lone table without a name is named after its file."""
-    if len(parts) == 1 and parts[0].name is None:
-        return parts[0].source
+    if len(opened) == 1 and opened[0].name is None:
+        return opened[0].source
     from stoker.source.compose import Joined
 
     return Joined(
-        list(zip(stream_names(parts), (part.source for part in parts), strict=True)), drop=drop, broadcast=[]
+        list(zip(_stream_names(opened), (each.source for each in opened), strict=True)),
+        drop=drop,
+        broadcast=[],
     )
 
 
-def stream_names(parts: Sequence[Opened]) -> list[str | None]:
+def _stream_names(opened: Sequence[Opened]) -> list[str | None]:
     names: list[str | None] = []
-    for number, part in enumerate(parts, 1):
-        name = part.name
-        if name is None and len(parts) > 1 and list(part.source.streams) == ["data"]:
-            stem = re.match(r"\w*", PurePosixPath(part.path.rpartition(":")[2]).name)
+    for number, each in enumerate(opened, 1):
+        name = each.name
+        if name is None and len(opened) > 1 and list(each.source.streams) == ["data"]:
+            stem = re.match(r"\w*", PurePosixPath(each.path.rpartition(":")[2]).name)
             name = stem[0] if stem and stem[0] else "data"
-            name = f"{name}{number}" if name in (*names, *(other.name for other in parts)) else name
+            name = f"{name}{number}" if name in (*names, *(other.name for other in opened)) else name
         names.append(name)
     return names
 
@@ -96,7 +103,7 @@ def _detect(path: str) -> str:
         return "egs" if is_egs_folder(path) else _detect_folder(path, os.walk(path))
     bare = path.partition("?")[0] if protocol(path) in WEB else path
     for form, row in formats():
-        if row.name and re.search(f"(?i)({row.name})$", bare):
+        if row.name and re.search(f"(?i)({row.name})$", bare) and (not row.test or row.load("test")(path)):
             return form
     if is_folder(path):
         return _detect_folder(path, [(path, [], [*map(os.path.basename, list_folder(path))])])
@@ -110,7 +117,7 @@ def _detect(path: str) -> str:
         if row.content and re.match(row.content, head):
             return form
     for form, row in formats():
-        if row.test and row.load("test")(first):
+        if row.test and not row.name and row.load("test")(first):
             return form
     if re.match(rb"\S+[ \t]+[^\0]*$", head):
         return "kaldi"
@@ -120,11 +127,11 @@ def _detect(path: str) -> str:
 
 def _detect_folder(folder: str, walk: Iterable[tuple[str, list[str], list[str]]]) -> str:
     """Go by the files in the folder itself or, for a format that gathers files, by those below it too."""
-    for place, _, names in walk:
-        for form, row in formats():
-            applies = row.entry and (place == folder or row.nested)
-            if applies and any(re.fullmatch(f"(?is){row.entry}", name) for name in names):
-                return form
+    found = list(islice(((place, name) for place, _, names in walk for name in names), _MOST_ENTRIES))
+    for form, row in formats():
+        names = (name for place, name in found if place == folder or row.nested)
+        if row.entry and any(re.fullmatch(f"(?is){row.entry}", name) for name in names):
+            return form
     problem = (
         "this folder is no Kaldi data or egs directory, and has no shards, Parquet, images or audio. "
         "Name files in it, as in 'FOLDER/*.ark'."

@@ -3,10 +3,7 @@
 Fresh memory costs a page fault for every page, which is as slow as reading the data that goes there.
 """
 
-import ctypes
 import math
-import mmap
-import sys
 import weakref
 from collections import deque
 
@@ -17,7 +14,6 @@ from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 
 _SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
 _HUGE, _LARGEST = 1 << 26, 1 << 30
-_POPULATE_WRITE = 23  # Advice that Linux takes from 5.14 on.
 _ALIGNMENT = 64  # What JAX needs to take an array without a copy.
 
 # A deque's operations are atomic. A lock would deadlock when the collector runs a finalizer under it.
@@ -64,13 +60,6 @@ def release() -> None:
     """Give the unused blocks back to the system."""
     _free.clear()
     _free_huge.clear()
-
-
-def populate(array: Array) -> None:
-    """Take the page faults of a fresh array now, free of the GIL. Other threads may write to it meanwhile."""
-    if sys.platform == "linux" and array.nbytes >= _SMALLEST:
-        start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(array.nbytes), _POPULATE_WRITE)
 
 
 def copy_from(addresses: Ints, sizes: Ints, out: Array, at: Ints) -> None:

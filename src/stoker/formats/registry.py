@@ -22,14 +22,19 @@ class Format(NamedTuple):
     content: bytes | None = None  # Matches the start of a file.
     entry: str | None = None  # Matches the whole name of some file in a folder, in any case.
     nested: bool = False  # Whether that file may lie in a subfolder.
-    test: str | None = None  # A function of a file's path, asked if no pattern has matched.
+    test: str | None = None  # A function of a file's path. It confirms `name`, or without one is asked last.
     writer: str | None = None  # A subclass of `stoker.formats.writing.Writer`.
     ending: str | None = None  # Of the file that it writes. `None`: it writes only folders.
-    saves_index: bool = False  # Whether `convert` opens what it has written, to save its index.
+    read_as: str | None = None  # The built-in row that reads what it writes, if that is another.
+    indexed: tuple[
+        str, ...
+    ] = ()  # The roles of the writer's files that `convert` opens, to save their index.
 
     def load(self, role: str) -> Any:
         """Import and return the `reader`, `test` or `writer`."""
-        return resolve_name(getattr(self, role))
+        return resolve_name(
+            getattr(BUILT_IN[self.read_as] if role == "reader" and self.read_as else self, role)
+        )
 
 
 _AUDIO = r"\.(wav|flac|ogg|oga|opus|mp3|aiff?|au|sph|aac|m4a|mp4|webm)"
@@ -49,7 +54,7 @@ BUILT_IN = {
         name=r"(cuts|recordings)[^/]*\.jsonl?(\.gz)?",
         entry=r"cuts\.(\d+\.)?jsonl(\.gz)?",
     ),
-    "shar": Format(writer="stoker.corpora.lhotse.writer:SharWriter"),
+    "shar": Format(writer="stoker.corpora.lhotse.writer:SharWriter", read_as="lhotse", indexed=("cuts",)),
     "parquet": Format(
         "stoker.corpora.parquet:read_parquet",
         ("columns", "channel"),
@@ -59,14 +64,14 @@ BUILT_IN = {
         nested=True,
         writer="stoker.formats.parquet.writer:ParquetWriter",
         ending=".parquet",
-        saves_index=True,
+        indexed=("data",),
     ),
     "cbf": Format(
         "stoker.formats.cbf:read_cbf",
         content=rb"nib_ktnc",
         writer="stoker.formats.cbf.writer:CbfWriter",
         ending=".cbf",
-        saves_index=True,
+        indexed=("data",),
     ),
     "mlf": Format("stoker.formats.htk:read_mlf", ("states",), content=rb"#!MLF!#"),
     "webdataset": Format(
@@ -77,7 +82,7 @@ BUILT_IN = {
         entry=r".*\.(tar|tgz|tar\.(gz|xz|bz2))",
         writer="stoker.formats.webdataset.writer:TarWriter",
         ending=".tar",
-        saves_index=True,
+        indexed=("data",),
     ),
     "audio": Format(
         "stoker.corpora.audio:read_audio",
@@ -100,7 +105,7 @@ BUILT_IN = {
         content=rb"([^\s|]*[ \t]*)\|",
         writer="stoker.formats.ctf.writer:CtfWriter",
         ending=".ctf",
-        saves_index=True,
+        indexed=("data",),
     ),
     "images": Format(
         "stoker.formats.images:read_images",
@@ -113,7 +118,7 @@ BUILT_IN = {
         test="stoker.formats.htk:is_htk",
         writer="stoker.formats.htk.writer:HtkFormat",
         ending=".htk",
-        saves_index=True,
+        indexed=("scp",),
     ),
 }
 

@@ -3,7 +3,7 @@
 For a record of a few hundred bytes, `pread` takes longer than all other work. A memory map avoids that, but
 touching a map of a file that was cut kills the process. So we never touch it: Linux copies from it
 for us (`process_vm_writev`, to our own process), and reports such a fault as an error. A shuffled sweep over
-1.2 million CBF records of 190 bytes takes 0.3 s of processor time in this way, and 1.0 s with `pread`.
+1.2 million CBF records of 190 bytes (`ctf/binary-front`) takes 0.55 s of processor time, and 1.2 s with `pread`.
 """
 
 import sys

@@ -1,14 +1,15 @@
 """Reading all of some sources, to find what would go wrong in training."""
 
 import itertools
+from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Ints, first_true, offsets_of
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.arrays import Array, Ints, first_true, offsets_of
+from stoker.core.errors import FormatError, OutageError, StokerError
 from stoker.core.progress import progress
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
@@ -91,17 +92,10 @@ def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, 
                 continue
             if stream.timed:
                 lengths[name] = counts
-            if values.dtype.kind == "f" and not (finite := np.isfinite(values.reshape(-1))).all():
-                owners, many = np.unique(
-                    np.searchsorted(bounds, np.flatnonzero(~finite), "right") - 1, return_counts=True
-                )
-                for i, count in zip(owners.tolist(), many.tolist(), strict=True):
-                    problems.append(
-                        Problem(
-                            "not finite",
-                            f"{portion.ids[i]!r}: {count} values of {name!r} are NaN or infinite",
-                        )
-                    )
+            if values.dtype.kind == "f":
+                problems += _not_finite(portion.ids, name, values.reshape(-1), bounds)
+    except OutageError:  # It is no record's fault.
+        raise
     except StokerError as error:
         timed = [name for name, stream in table.streams.items() if stream.timed and stream.shape is not None]
         if len(portion) == 1:
@@ -111,6 +105,13 @@ def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, 
         problems = [problem for _, own, _ in halves for problem in own]
         lengths = {name: np.concatenate([counts[name] for _, _, counts in halves]) for name in timed}
     return portion, problems, lengths
+
+
+def _not_finite(ids: Strings, name: str, values: Array, bounds: Ints) -> Iterator[Problem]:
+    if not (finite := np.isfinite(values)).all():
+        records = np.searchsorted(bounds, np.flatnonzero(~finite), "right") - 1
+        for record, count in Counter(records.tolist()).items():
+            yield Problem("not finite", f"{ids[record]!r}: {count} values of {name!r} are NaN or infinite")
 
 
 def compare(findings: Sequence[Findings]) -> Iterator[Problem]:

@@ -21,7 +21,6 @@ from stoker.core.progress import progress
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.threads import default_threads, map_on_threads
-from stoker.formats.registry import format_named
 from stoker.formats.writing import Writer, is_labels
 from stoker.io.files import PathLike
 from stoker.io.index import saving_indexes
@@ -67,9 +66,9 @@ def convert(
     together with a `format`: kaldi, htk, ctf, cbf, webdataset, parquet or shar. The files appear together, when
     all are whole.
 
-    Each of the `parts` is a task. Tasks run here, on `jobs`
-    processes, on the Dask cluster at `scheduler`, or on any `executor`, with the same bytes. Running the same
-    job again writes only the parts that are missing. `compress` stores Kaldi matrices as `CM`, which rounds.
+    Each of the `parts` is a task. Tasks run here, on `jobs` processes, on the Dask cluster at `scheduler`, or on
+    any `executor`, with the same bytes. Running the same job again writes only the parts that are missing.
+    `compress` stores Kaldi matrices as `CM`, which rounds.
     """
     check_source(source)
     check_count("parts", parts, 1)
@@ -86,7 +85,7 @@ def convert(
             raise StokerError(f"{len(table)} records cannot make {parts} parts")
         written = target.prepare(table.streams, files_of(source))
         order = permutation(len(table), draw.key("convert")) if shuffle else np.arange(len(table))
-        target = replace(target, first=replace(target.first, facts=target.kind.survey(table)))
+        target = target.surveyed(table, whole=True)
         job = _Job(table, order, _cuts(table, order, parts), target, _streams(table, target))
         job.run(runner, repeatable=target.writes_files and not runs_commands(source))
         _save_indexes(target, table.streams)
@@ -95,12 +94,10 @@ def convert(
 
 def _save_indexes(target: Destination, streams: dict[str, Stream]) -> None:
     """Save an index beside the files, which are whole without it."""
-    row = format_named(target.format)
-    for inputs in target.corpora(streams) if row and row.saves_index else ():
-        assert row
+    for paths in target.corpora(streams):
         try:
             with saving_indexes():
-                row.load("reader")(inputs)
+                target.row.load("reader")(paths)
         except (StokerError, ImportError) as error:
             log.warning("the files are written, but their index is not saved: %s", error)
 
@@ -110,8 +107,8 @@ def _chosen(table: Table, names: Sequence[str] | None) -> Table:
 
 
 def _checked(table: Table, target: Destination) -> Table:
-    for record in table.faults:
-        raise table.fault(record)
+    if table.faults:
+        raise table.fault(min(table.faults))
     target.kind.check(table)
     return table
 
@@ -178,7 +175,7 @@ def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iter
     if first is None:
         raise StokerError("the source has no records")
     written = target.prepare(_checked(first, target).streams, inputs)
-    target = replace(target, first=replace(target.first, facts=target.kind.survey(first), surveyed_all=False))
+    target = target.surveyed(first, whole=False)
     count, seen = 0, set[str]()
 
     def portions() -> Iterator[Portion]:
@@ -208,6 +205,6 @@ def _write(
     results = map_on_threads(encode, portions, threads, ahead=threads + 1, name="stoker-convert")
     with target.opened(writers), closing(results):
         for count, encoded in results:
-            for writer, part in zip(writers, encoded, strict=True):
-                writer.write(part)
+            for writer, own in zip(writers, encoded, strict=True):
+                writer.write(own)
             advance(count)

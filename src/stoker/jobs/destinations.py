@@ -1,11 +1,13 @@
 """From a destination's name to the writers of each part, and what must not be in their way."""
 
+import itertools
 import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
@@ -19,17 +21,20 @@ from stoker.formats.kaldi.specifiers import (
 )
 from stoker.formats.kaldi.tables.writer import KaldiWriter
 from stoker.formats.kaldi.writing import TableOutputs
-from stoker.formats.registry import format_named, formats
+from stoker.formats.registry import Format, format_named, formats
 from stoker.formats.writing import Part, Writer
 from stoker.io.publishing import PLACEHOLDER, refuse_overwriting
 from stoker.jobs.tasks import refuse_leftover
+from stoker.source.table import Table
 
 Streams = Mapping[str, Stream]
+
+_PLAIN_ENDINGS = (".txt", ".bin")  # After a stated format, these also name a file. `corpus-17.0` is a folder.
 
 
 @dataclass(frozen=True)
 class Destination:
-    format: str
+    row: Format
     kind: type[Writer]
     first: Part
     table: WriteSpecifier | None = None  # If a wspecifier names the files.
@@ -57,15 +62,19 @@ class Destination:
         kind = row.load("writer")
         if compress and not kind.compresses:
             raise ValueError("compress is for Kaldi matrices")
-        if not (ending and row.ending) or os.path.isdir(stem + ending):
+        if (
+            not row.ending
+            or ending.lower() not in (row.ending, *_PLAIN_ENDINGS)
+            or os.path.isdir(stem + ending)
+        ):
             stem, ending = os.path.join(stem + ending, ""), row.ending or ""
-        return cls(form, kind, Part(stem, ending, count=parts, compress=compress))
+        return cls(row, kind, Part(stem, ending, count=parts, compress=compress))
 
     @classmethod
     def _of_wspecifier(cls, name: str, parts: int, compress: bool) -> "Destination":
         table = parse_wspecifier(name)
         stem, ending = os.path.splitext(table.archive or "")
-        target = cls("kaldi", KaldiWriter, Part(stem, ending, count=parts, compress=compress), table)
+        target = cls(Format(), KaldiWriter, Part(stem, ending, count=parts, compress=compress), table)
         if table.archive is None or (parts > 1 and not target.writes_files):
             raise ValueError(
                 f"cannot write {name!r}: name an archive, which for several parts must be a file"
@@ -82,6 +91,10 @@ class Destination:
     def writes_files(self) -> bool:
         names = (self.table.archive, self.table.script) if self.table else ()
         return all(parse_wxfilename(name).kind == "file" for name in names if name is not None)
+
+    def surveyed(self, table: Table, *, whole: bool) -> "Destination":
+        """Return the destination with what its writers must know about the `whole` source, or its start."""
+        return replace(self, first=replace(self.first, facts=self.kind.survey(table), surveyed_all=whole))
 
     def writers(self, streams: Streams, number: int = 0, count: int | None = None) -> list[Writer]:
         """Return the writers of one part, by default of as many as were asked for."""
@@ -101,12 +114,14 @@ class Destination:
             if "scp" in whole.files
         }
 
-    def corpora(self, streams: Streams) -> list[list[str]]:
-        """Return what the format's reader can be given: each scp of all parts, or else the files of data."""
-        lists = [[whole.files["scp"]] for whole in self.writers(streams, count=1) if "scp" in whole.files]
-        paths = paths_of(writer for number in range(self.parts) for writer in self.writers(streams, number))
-        data = [path for path in paths if path.endswith(self.first.ending) and os.path.isfile(path)]
-        return lists or [data] * bool(data)
+    def corpora(self, streams: Streams) -> Iterator[list[str]]:
+        """Yield each set of files that gets a saved index: an scp of all parts, or one file of each part."""
+        parts = [self.writers(streams, number) for number in range(self.parts)]
+        for i, whole in enumerate(self.writers(streams, count=1)):
+            for role in filter(whole.files.__contains__, self.row.indexed):
+                paths = [whole.files[role]] if role == "scp" else [each[i].files[role] for each in parts]
+                if all(map(os.path.isfile, paths)):
+                    yield paths
 
     def prepare(self, streams: Streams, inputs: Iterable[str]) -> list[str]:
         """Return the paths of all files, and make their folders. Raise if writing them would do harm."""
@@ -114,7 +129,10 @@ class Destination:
         lists = self.whole_lists(streams)
         written = [*paths_of(writers), *lists]
         files = [path for path in written if not self.table or parse_wxfilename(path).kind == "file"]
+        inputs, again = itertools.tee(inputs)
         refuse_overwriting(files, inputs)
+        if self.first.in_folder and self.row.entry and os.path.isdir(self.first.stem):
+            self._refuse_joining(again)
         if not self.table:
             for writer in self.writers(streams, count=1) if lists or self.parts == 1 else ():
                 _refuse_foreign_lists(writer)
@@ -126,6 +144,14 @@ class Destination:
         for folder in {*map(os.path.dirname, files)} - {""}:
             os.makedirs(folder, exist_ok=True)
         return written
+
+    def _refuse_joining(self, inputs: Iterable[str]) -> None:
+        """Raise if the folder holds the source's own files, so that reading it would give each record twice."""
+        folder = Path(self.first.stem).resolve()
+        for path in inputs:
+            above = Path(path).resolve().parents if path.endswith(self.first.ending) else ()
+            if folder in (above if self.row.nested else above[:1]):
+                raise StokerError(f"{path} is read, and lies in the folder that is written. Write elsewhere.")
 
     def _refuse_leftovers(self, streams: Streams, written: Sequence[str]) -> None:
         """Raise if the files of a run with another number of parts are there."""

@@ -56,7 +56,10 @@ class Identity(cloudpickle.Pickler):  # type: ignore[misc]
             return f"{value.dtype}{value.shape}".encode() + hashlib.sha256(data.data).digest()
         if isinstance(value, str | np.dtype):
             return ascii(value).encode()
-        if isinstance(value, Files) and (value.sizes < 0).any():  # Only a command is read without a size.
+        # Only a command is read without a size, and a server may not tell a file's version.
+        if isinstance(value, Files) and (
+            (value.sizes < 0).any() or (value.remote and not value.repeatable())
+        ):
             self._known = False
         code = value if isinstance(value, type | types.FunctionType) else type(value)
         self._known &= str(code.__module__).partition(".")[0] in _KNOWN_CODE

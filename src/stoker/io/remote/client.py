@@ -92,9 +92,7 @@ def _process() -> _Process:
     return _processes.get(os.getpid()) or _processes.setdefault(os.getpid(), _Process())
 
 
-def run_all(
-    jobs: Sequence[Callable[[], Awaitable[T]]], meanwhile: Callable[[], None] = lambda: None
-) -> list[T]:
+def run_all(jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
     """Return the results of the jobs, which run at the same time. The first error ends them all."""
     results: list[Any] = [None] * len(jobs)
     waiting = enumerate(jobs)
@@ -116,7 +114,6 @@ def run_all(
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         try:
-            meanwhile()
             wait_for(done)
             future.result()
         finally:

@@ -1,7 +1,7 @@
 """Byte ranges of remote files: merged into few requests, read ahead, and cached. `Files` calls this.
 
-fsspec's `merge_offset_ranges` and `cat_ranges` take 1.25 times as long for a window of 100 kB records and 2.6
-times for records of 1 kB (HTTP with 20 ms), and do not tell which version of a file they have read.
+fsspec's `merge_offset_ranges` and `cat_ranges` take twice as long for a window of 100 MB (records of 1 kB or
+100 kB, HTTP with 20 ms), and do not tell which version of a file they have read.
 """
 
 import functools
@@ -28,7 +28,7 @@ from stoker.io.remote.client import Client, lock, run_all, setting
 log = logging.getLogger("stoker")
 
 _GAP_BYTES = 1 << 16  # Reading this much in vain is cheaper than another request.
-_PART_BYTES = 1 << 23  # A longer range is several requests.
+_REQUEST_BYTES = 1 << 23  # A longer range is several requests.
 _WAVE_BYTES = 1 << 26  # Of merged ranges in memory at once.
 _LEAST_AHEAD, _MOST_AHEAD = 1 << 16, 1 << 24
 _HOP_BYTES = 1 << 20  # A scan that skips less than this is still sequential.
@@ -46,7 +46,7 @@ class _Target(NamedTuple):
     out: memoryview
 
     def split(self, size: int) -> Iterator["_Target"]:
-        """Yield the parts between the multiples of `size` in the file."""
+        """Yield the pieces between the multiples of `size` in the file."""
         for at in range(-(self.start % size), len(self.out), size):
             yield _Target(self.file, self.start + max(at, 0), self.out[max(at, 0) : at + size])
 
@@ -150,7 +150,7 @@ class Remote:
         data = memory.empty((int(at[-1]),))
         places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
         targets = [_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)]
-        self._fetch(others + targets, partial(memory.populate, data))  # Else the event loop takes the faults.
+        self._fetch(others + targets)
         return _Fetched(starts, ends, at, data)
 
     def read_on(self, file: int, offset: int, out: Bytes) -> None:
@@ -169,27 +169,25 @@ class Remote:
             ahead.add(file, offset, data, passed)
         out[:] = data[:size]
 
-    def _fetch(self, targets: list[_Target], meanwhile: Callable[[], None] = lambda: None) -> None:
+    def _fetch(self, targets: list[_Target]) -> None:
         jobs: list[Callable[[], Awaitable[None]]] = []
         missing: dict[tuple[Cache, str, int], list[_Target]] = {}
         for target in targets:
             stamp = self._stamp(target.file)
             cache: Cache | None = self._cache if stamp.changed < self._opened - 3 * 10**9 else None
             if cache is None and stamp.kind != WHOLE:
-                parts = target.split(_PART_BYTES) if len(target.out) > _PART_BYTES else [target]
-                jobs += [partial(self._get, part) for part in parts if len(part.out)]
+                pieces = target.split(_REQUEST_BYTES) if len(target.out) > _REQUEST_BYTES else [target]
+                jobs += [partial(self._get, piece) for piece in pieces if len(piece.out)]
                 continue
             # Without a version that can be trusted, a copy serves only as long as this object.
             name = (self._paths[target.file], stamp, 0 if cache else self._opened)
             key = hashlib.sha256(ascii(name).encode()).hexdigest()[:32]
             cache = cache or _scratch_cache(os.getpid())
-            for part in target.split(BLOCK_BYTES):
-                if len(part.out) and not cache.read(key, part.start, part.out):
-                    start = 0 if stamp.kind == WHOLE else part.start - part.start % BLOCK_BYTES
-                    missing.setdefault((cache, key, start), []).append(part)
-        run_all(
-            jobs + [partial(self._download, *place, parts) for place, parts in missing.items()], meanwhile
-        )
+            for piece in target.split(BLOCK_BYTES):
+                if len(piece.out) and not cache.read(key, piece.start, piece.out):
+                    start = 0 if stamp.kind == WHOLE else piece.start - piece.start % BLOCK_BYTES
+                    missing.setdefault((cache, key, start), []).append(piece)
+        run_all(jobs + [partial(self._download, *place, pieces) for place, pieces in missing.items()])
 
     def _stamp(self, file: int) -> Stamp:
         return Stamp(*self._stamps[file].tolist())
@@ -204,9 +202,9 @@ class Remote:
 
         await self.client.get(self._paths[file], self._stamp(file), start, start + len(rest), put)
 
-    async def _download(self, cache: Cache, key: str, start: int, parts: list[_Target]) -> None:
-        """Bring one block, or all of a file that comes only whole, to the cache and to these parts."""
-        file, pending = parts[0].file, bytearray()
+    async def _download(self, cache: Cache, key: str, start: int, pieces: list[_Target]) -> None:
+        """Bring one block, or all of a file that comes only whole, to the cache and to these pieces."""
+        file, pending = pieces[0].file, bytearray()
         stamp = self._stamp(file)
         stop = stamp.size if stamp.kind == WHOLE else min(start + BLOCK_BYTES, stamp.size)
 
@@ -216,12 +214,12 @@ class Remote:
             while pending and len(pending) >= (size := min(BLOCK_BYTES, stop - start)):
                 block = memoryview(pending[:size])
                 cache.write(key, start, block)
-                for part in parts:
-                    if start <= part.start < start + size:
-                        part.out[:] = block[part.start - start :][: len(part.out)]
+                for piece in pieces:
+                    if start <= piece.start < start + size:
+                        piece.out[:] = block[piece.start - start :][: len(piece.out)]
                 del pending[:size]
                 start += size
 
         async with lock((key, start)):
-            if parts := [part for part in parts if not cache.read(key, part.start, part.out)]:
+            if pieces := [piece for piece in pieces if not cache.read(key, piece.start, piece.out)]:
                 await self.client.get(self._paths[file], stamp, start, stop, put)
