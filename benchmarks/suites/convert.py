@@ -1,5 +1,6 @@
 """Converting and shuffling, as whole processes beside the tools that they replace."""
 
+import json
 import shlex
 import struct
 from functools import partial
@@ -12,6 +13,7 @@ from benchmarks.suites.ctf import digit, write_text
 
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
 ARCHIVES = 16
+RATE = 16000
 
 
 def write_features(path, megabytes, longest=1200, dim=80):
@@ -40,6 +42,24 @@ def make(folder):
     options = {"num_frames": [150, 110, 90], "frame_subsampling_factor": 3, "left_context": 19}
     for part in range(1, ARCHIVES + 1):
         stoker.egs.get(*tables, f"ark:{folder}/cegs.{part}.ark", srand=part, **options)
+
+
+def make_speech(folder, recordings=200, copies=30):
+    """Write FLAC files of about 12 s, and a Lhotse manifest that lists each of them many times."""
+    import soundfile
+
+    rng, cuts = np.random.default_rng(0), []
+    for i in range(recordings):
+        samples = int(rng.integers(8 * RATE, 16 * RATE))
+        soundfile.write(folder / f"{i}.flac", (rng.standard_normal(samples) * 30).astype(np.int16), RATE)
+        for key in (f"{i}-{copy}" for copy in range(copies)):
+            whole = {"id": key, "start": 0, "duration": samples / RATE, "channel": 0}
+            source = {"type": "file", "channels": [0], "source": f"{i}.flac"}
+            recording = {"id": key, "sources": [source], "sampling_rate": RATE, "num_samples": samples}
+            recording |= {"duration": samples / RATE, "channel_ids": [0]}
+            said = {**whole, "recording_id": key, "text": "some words"}
+            cuts.append({**whole, "recording": recording, "supervisions": [said], "type": "MonoCut"})
+    (folder / "cuts.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
 
 
 def kaldi_shuffle():
@@ -72,12 +92,23 @@ def jobs(work):
     peers = {"CNTK only reading": f"{cntk} read_digits mnist.ctf threads"}
     yield job("cbf", "500,000 MNIST-like rows from CTF to CBF", f"convert mnist.ctf {OUT}/a.cbf", peers, 1)
     yield job(
-        "cbf-tenth", "The same with a tenth of the rows, for its memory", f"convert tenth.ctf {OUT}/a.cbf", {}
+        "cbf-tenth", "50,000 rows from CTF to CBF, for its memory", f"convert tenth.ctf {OUT}/a.cbf", {}
     )
     yield beside_copy_feats("text", "Write 100 MB of features as text", "100", "ark,scp,t")
     yield beside_copy_feats("start-up", "Start-up: compress 1 MB of features", "tiny", compress=True)
     peers = {"kaldiio, ShardWriter": f"{python} write_shards 2000.ark {OUT}/%06d.tar"}
     yield job("shards", "2 GB of features to WebDataset", f"convert 2000.ark {OUT}/a.tar", peers)
+    speech = work / "speech"
+    for form, title, peer in ("shar", "Shar", "Lhotse"), ("parquet", "Parquet", "datasets"):
+        ours = Command(f"{shlex.quote(STOKER)} convert cuts.jsonl {form}:{OUT}/out --parts=4", speech)
+        peers = {peer: Command(f"{python} write_{form} cuts.jsonl {OUT}/out 4", speech)}
+        yield Job(
+            form,
+            f"20 hours of FLAC files to {title}",
+            ours,
+            peers,
+            prepare=partial(once, speech, make_speech),
+        )
     yield job(
         "shuffle",
         f"Shuffle {ARCHIVES} archives of chain egs into {ARCHIVES} others",

@@ -337,4 +337,5 @@ def test_the_commands_take_shar_lhotse_and_csv_lists(stoker, tmp_path):
         assert "2 records" in (text := stoker("inspect", *source)) and "16000 Hz" in text
         assert "no problems" in stoker("check", *source) and "2 rows" in stoker("bench", *source)
     assert "saved" in stoker("index", "--save", "tars")
-    assert "no index can be saved" in stoker("index", "--save", "feats.ark")
+    assert "saved" in stoker("index", "--save", "feats.ark")
+    assert "no index can be saved" in stoker("index", "--save", "ark:cat feats.ark |")

@@ -33,8 +33,14 @@ def write_features(path, count, frames=50, seed=0):
 
 
 def contents(folder):
-    """Return all files, hidden ones too, with the folder's own name left out of lists."""
-    return {path.name: path.read_bytes().replace(bytes(folder), b"") for path in folder.iterdir()}
+    """Return all files, hidden ones too, without the folder's own name in lists, or the checksums of those."""
+    with_lists = any(folder.glob("*.scp"))
+    return {
+        path.name: b""
+        if with_lists and path.suffix == ".index"
+        else path.read_bytes().replace(bytes(folder), b"")
+        for path in folder.iterdir()
+    }
 
 
 def inodes(folder):
@@ -42,10 +48,11 @@ def inodes(folder):
 
 
 def rewritten(folder, run):
-    """Return the names of the files that `run` writes anew."""
+    """Return the names of the files, other than indexes, that `run` writes anew."""
     before = inodes(folder)
     run()
-    return sorted(name for name, inode in inodes(folder).items() if before.get(name) != inode)
+    changed = (name for name, inode in inodes(folder).items() if before.get(name) != inode)
+    return sorted(name for name in changed if not name.endswith(".index"))
 
 
 def stoker(*arguments, **options):

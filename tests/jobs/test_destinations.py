@@ -177,7 +177,9 @@ def test_a_failed_rerun_leaves_the_old_corpus_and_the_next_goes_on(tmp_path, mon
     assert (
         len(rewritten(tmp_path / "out", lambda: st.convert(source, "out/a.ark", parts=3, shuffle=True))) == 7
     )
-    assert next(calls) == 5 and len(os.listdir("out")) == 7
+    assert (
+        next(calls) == 5 and len(os.listdir("out")) == 7 + 2
+    )  # With the indexes of the scp and the archives.
     new = st.read_kaldi("out/a.scp")
     assert list(new.ids) != list(source.ids) and [plain([new[key]])[0] for key in source.ids] == old
 

@@ -52,7 +52,8 @@ def cluster(tmp_path):
         yield address, {process.pid: process for process in workers}
 
 
-def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, monkeypatch, cluster):
+@pytest.mark.parametrize("dying", ["worker", "task"])
+def test_dask_gives_the_same_bytes_though_a_process_is_killed(tmp_path, monkeypatch, cluster, dying):
     address, workers = cluster
     monkeypatch.chdir(tmp_path)
     write_split(tmp_path)
@@ -65,16 +66,18 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, monkeypat
     source = st.read_kaldi(write_features(tmp_path / "in.ark", 60))
     st.convert(source, "local/a.ark", parts=6, compress=True, shuffle=True)
 
+    pids = list(workers)
+
     def fatal(array, rng):
-        """Kill the first worker that comes to one record, in the middle of its part."""
+        """Kill the first process that comes to one record, in the middle of its part."""
         if round(float(array.mean())) == 40 and not os.path.exists("victim"):
+            victim = os.getppid() if dying == "worker" else os.getpid()  # Each task is a worker's child.
+            assert os.getppid() in pids
+            was_writing = any(name.endswith(".part") and ".scp" in name for name in os.listdir("dask"))
             with open("victim", "w") as file:
-                print(
-                    os.getpid(),
-                    any(name.endswith(".part") and ".scp" in name for name in os.listdir("dask")),
-                    file=file,
-                )
-            os.kill(os.getpid(), signal.SIGKILL)
+                print(victim, was_writing, file=file)
+            os.kill(victim, signal.SIGKILL)
+            time.sleep(60)  # The task ends with its worker.
         return array
 
     (tmp_path / "victim").touch()  # Spares this process, which tries the function on a record.
@@ -82,7 +85,7 @@ def test_dask_gives_the_same_bytes_though_a_worker_is_killed(tmp_path, monkeypat
     (tmp_path / "victim").unlink()
     st.convert(source, "dask/a.ark", parts=6, compress=True, shuffle=True, scheduler=address)
     victim, was_writing = (tmp_path / "victim").read_text().split()
-    assert workers[int(victim)].wait() == -signal.SIGKILL and was_writing == "True"
+    assert was_writing == "True" and (dying == "task" or workers[int(victim)].wait() == -signal.SIGKILL)
     assert contents(tmp_path / "dask") == contents(tmp_path / "local")
 
 

@@ -32,15 +32,16 @@ def test_a_rerun_writes_what_is_missing_or_out_of_date(tmp_path):
 
     run()
     first = contents(out)
+    written = sorted(name for name in first if not name.endswith(".index"))
     assert rewritten(out, run) == []
     (out / "a.2.ark").unlink()
     (out / "a.3.scp").write_text("damaged")
     assert rewritten(out, run) == ["a.2.ark", "a.2.scp", "a.3.ark", "a.3.scp", "a.scp"]
     assert contents(out) == first
     for options in ({"deltas": 1}, {"compress": True}, {"shuffle": True}, {"shuffle": True, "seed": 1}, {}):
-        assert rewritten(out, partial(run, **options)) == sorted(first)
+        assert rewritten(out, partial(run, **options)) == written
     write_features(source, 9, seed=1)
-    assert rewritten(out, run) == sorted(first)
+    assert rewritten(out, run) == written
 
 
 FACTOR = [1]

@@ -98,6 +98,7 @@ BUILT_IN = {
         content=rb"\S* ?\0B",
         writer="stoker.formats.kaldi.tables.writer:KaldiWriter",
         ending=".ark",
+        indexed=("scp", "data"),
     ),
     "ctf": Format(
         "stoker.formats.ctf:read_ctf",

@@ -1,9 +1,9 @@
-"""The checksum of extents. Saved indexes hold its values: never change them."""
+"""Finding and checking extents. Saved indexes hold the values of the checksum: never change them."""
 
 import numpy as np
 
 from stoker.core._hash import mix
-from stoker.core.arrays import Bytes, Hashes, Ints
+from stoker.core.arrays import Array, Bytes, Hashes, Ints
 from stoker.core.jit import inline, kernel
 
 
@@ -28,3 +28,15 @@ def fill_checksums(data: Bytes, starts: Ints, sizes: Ints, out: Hashes) -> None:
         for at in range(tail, end):
             a = _absorb(a, np.uint64(data[at]))
         out[i] = mix(mix(mix(mix(np.uint64(end - start), a), b), c), d)
+
+
+@kernel
+def find_unseen(cuts: Ints, seen: Array, starts: Ints, sizes: Ints, firsts: Ints, counts: Ints) -> None:
+    """Set the first extent of each range, and their number if any is not `seen`. Ranges lie within the cuts."""
+    for i in range(len(starts)):
+        first = stop = np.searchsorted(cuts, starts[i], side="right") - 1
+        unseen = False
+        while sizes[i] > 0 and cuts[stop] < starts[i] + sizes[i]:
+            unseen |= not seen[stop]
+            stop += 1
+        firsts[i], counts[i] = first, (stop - first) * unseen

@@ -59,8 +59,8 @@ def hash_extents(files: Files, cuts: Ints) -> Hashes:
     firsts = runs(cuts[:-1] // _GROUP_BYTES).tolist()
     groups = [cuts[first : stop + 1] for first, stop in itertools.pairwise(firsts)]
     with progress("Computing checksums", int(cuts[-1])) as advance:
-        parts: Iterator[Hashes] = map_scans(partial(_hash_group, files), groups, files, advance)
-        return np.concatenate([np.zeros(0, np.uint64), *parts])
+        hashes: Iterator[Hashes] = map_scans(partial(_hash_group, files), groups, files, advance)
+        return np.concatenate([np.zeros(0, np.uint64), *hashes])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -83,13 +83,14 @@ class CheckedFiles(Files):
 
     def _unseen(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
         """Return the sound ranges that touch an unseen extent, their places on the line, and all their extents."""
-        which = np.flatnonzero((sizes > 0) & self.holds(files, offsets, sizes))
-        starts = self.line[files[which]] + offsets[which]
-        first = np.searchsorted(self.cuts, starts, "right") - 1
-        counts = np.searchsorted(self.cuts, starts + sizes[which]) - first
-        extents = spread(first, counts)
-        unseen = ~np.logical_and.reduceat(self.seen[extents], offsets_of(counts)[:-1])
-        return which[unseen], starts[unseen], np.unique(extents[unseen.repeat(counts)])
+        from stoker.io._checksum_kernels import find_unseen
+
+        starts, sound_sizes = self.line[files] + offsets, sizes * self.holds(files, offsets, sizes)
+        firsts, counts = np.empty((2, len(files)), np.int64)
+        find_unseen(self.cuts, self.seen, starts, sound_sizes.astype(np.int64), firsts, counts)
+        if not len(which := np.flatnonzero(counts)):
+            return which, which, which
+        return which, starts[which], np.unique(spread(firsts[which], counts[which]))
 
     def _read_extents(self, extents: Ints) -> tuple[Bytes, Ints]:
         """Return checked bytes, and where each extent starts in them. Neighbours follow on."""

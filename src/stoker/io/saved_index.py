@@ -30,6 +30,7 @@ from stoker.core.threads import map_on_threads
 from stoker.io.checksums import MOST_EXTENT_BYTES, CheckedFiles, checksums_of, cut_extents, hash_extents
 from stoker.io.files import Files, remote_client
 from stoker.io.index_file import Index, checked_array, index_arrays, index_of, laid_out, parse
+from stoker.io.mapped import MOST_MAPPED_BYTES
 from stoker.io.output import open_output
 from stoker.io.sequential import GZIP, blocks_of_file, unpacked, unpacker_for
 from stoker.io.spool import spool
@@ -37,7 +38,7 @@ from stoker.io.spool import spool
 VERSION = 1
 
 _MOST_HEADS, _HEAD_BYTES, _HEAD_SHARE = 1024, 2048, 400  # What is read of the data at once: 0.25% at most.
-_CHECKED_AT_ONCE = 1 << 26  # Local corpora up to this size are compared whole.
+_CHECKED_AT_ONCE = MOST_MAPPED_BYTES  # Smaller local corpora are compared whole, and then read unchecked.
 _NOWHERE = np.zeros(0, np.int64)
 
 
