@@ -22,8 +22,9 @@ from stoker.io.files import Files
 from stoker.io.scans import Advance, map_scans
 
 MOST_EXTENT_BYTES = 1 << 18
-_PAGE_BYTES = 1 << 12  # Records that start in the same page share an extent.
-_GROUP_BYTES = 1 << 23
+_PAGE_BYTES = 1 << 14  # Records that start in the same page share an extent.
+_GROUP_BYTES = 1 << 22
+_STEP_RECORDS = 1 << 16  # Keeps the arrays on the way small.
 
 
 def checksums_of(data: Bytes, starts: Ints, sizes: Ints) -> Hashes:
@@ -37,7 +38,12 @@ def checksums_of(data: Bytes, starts: Ints, sizes: Ints) -> Hashes:
 
 def cut_extents(files: Files, file: Array, offsets: Array) -> Ints:
     """Return the bounds of extents that start at these places, and wherever else they must."""
-    starts = np.sort(files.line[file] + np.clip(offsets, 0, np.maximum(files.sizes[file], 0)))
+    found = [files.line]
+    for first in range(0, len(file), _STEP_RECORDS):
+        own, at = file[first : first + _STEP_RECORDS], offsets[first : first + _STEP_RECORDS]
+        starts = np.sort(files.line[own] + np.clip(at, 0, np.maximum(files.sizes[own], 0)))
+        found.append(starts[runs(starts // _PAGE_BYTES)[:-1]])
+    starts = np.sort(np.concatenate(found))
     cuts = np.union1d(starts[runs(starts // _PAGE_BYTES)[:-1]], files.line)
     counts = -(-np.diff(cuts) // MOST_EXTENT_BYTES)
     within = spread(np.zeros_like(counts), counts) * MOST_EXTENT_BYTES
@@ -134,6 +140,6 @@ class CheckedFiles(Files):
 
     def confirm(self, files: Array, offsets: Array) -> None:
         extents = self._unseen(files, offsets, np.ones(len(files), np.int64))[2]
-        step = _GROUP_BYTES // MOST_EXTENT_BYTES * 8
+        step = _GROUP_BYTES // MOST_EXTENT_BYTES * 16
         for first in range(0, len(extents), step):
             self._read_extents(extents[first : first + step])

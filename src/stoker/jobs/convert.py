@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.core import memory
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.checks import check_count
 from stoker.core.errors import StokerError
@@ -94,6 +95,7 @@ def convert(
 
 def _save_indexes(target: Destination, streams: dict[str, Stream]) -> None:
     """Save an index beside the files, which are whole without it."""
+    memory.release()  # The writers' buffers.
     for paths in target.corpora(streams):
         try:
             with saving_indexes():
