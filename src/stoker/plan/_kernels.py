@@ -84,47 +84,46 @@ def cut_sorted(
 
 
 @inline
-def _permuted(position: int, size: int, key: np.uint64) -> int:
-    """Return where a keyed bijection of 0 .. size - 1 sends `position`: a Feistel network, walked into range."""
-    bits = 2
-    while 1 << bits < size:
-        bits += 1
+def _permuted(position: int, bits: int, key: np.uint64) -> int:
+    """Return where a keyed bijection of the numbers with so many bits sends `position`: a Feistel network."""
     low_bits = bits // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
-    while True:
-        high, low = position >> low_bits, position & low_mask
-        for turn in range(0, 6 if bits > 8 else 16, 2):  # Small sets need more rounds to look random.
-            high = (high + int(mix(key, np.uint64(low << 4 | turn)) >> np.uint64(1))) & high_mask
-            low = (low + int(mix(key, np.uint64(high << 4 | turn + 1)) >> np.uint64(1))) & low_mask
-        position = high << low_bits | low
-        if position < size:
-            return position
+    high, low = position >> low_bits, position & low_mask
+    for turn in range(0, 6 if bits > 8 else 16, 2):  # Small sets need more rounds to look random.
+        high = (high + int(mix(key, np.uint64(low << 4 | turn)) >> np.uint64(1))) & high_mask
+        low = (low + int(mix(key, np.uint64(high << 4 | turn + 1)) >> np.uint64(1))) & low_mask
+    return high << low_bits | low
 
 
 @kernel
-def locate_frames(
-    positions: Ints,
-    windows: Ints,
-    keys: Hashes,
-    firsts: Ints,
-    guide: Ints,
-    shift: int,
-    items: Ints,
-    frames: Ints,
-) -> None:
-    """Find the item and the frame in it at each position, after a shuffle within each window that has a key.
+def shuffle_positions(positions: Ints, windows: Ints, keys: Hashes, out: Ints) -> None:
+    """Send each position to another of its window, by the bijection that the window's key gives."""
+    window = start = stop = bits = 0
+    for i in range(len(positions)):
+        if not start <= positions[i] < stop:
+            window = _last_at_most(windows, 0, len(windows) - 1, positions[i])
+            start, stop, bits = windows[window], windows[window + 1], 2
+            while 1 << bits < stop - start:
+                bits += 1
+        position = _permuted(positions[i] - start, bits, keys[window])
+        while position >= stop - start:
+            position = _permuted(position, bits, keys[window])
+        out[i] = start + position
+
+
+@kernel
+def locate_frames(positions: Ints, firsts: Ints, guide: Ints, shift: int, items: Ints, frames: Ints) -> None:
+    """Find the item and the frame in it at each position.
 
     `firsts` are the items' first positions, and `guide[p >> shift]` is an item at or before position `p`.
     """
-    window = 0
     for i in range(len(positions)):
         position = positions[i]
-        if len(keys):
-            if not windows[window] <= position < windows[window + 1]:
-                window = _last_at_most(windows, 0, len(windows) - 1, position)
-            start = windows[window]
-            position = start + _permuted(position - start, windows[window + 1] - start, keys[window])
-        item = _last_at_most(firsts, guide[position >> shift], guide[(position >> shift) + 1] + 1, position)
+        item = guide[position >> shift]
+        item += firsts[item + 1] <= position  # Two steps without a branch mostly get there.
+        item += firsts[item + 1] <= position
+        if firsts[item + 1] <= position:
+            item = _last_at_most(firsts, item, guide[(position >> shift) + 1] + 1, position)
         items[i], frames[i] = item, position - firsts[item]
 
 

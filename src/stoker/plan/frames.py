@@ -30,12 +30,12 @@ class FramePlan(BatchPlan):
     unit = "frames"
 
     def lay_out(self, items: Ints, bounds: Ints) -> Layout:
-        from stoker.plan._kernels import locate_frames
+        from stoker.plan._kernels import locate_frames, shuffle_positions
 
-        found, frames = np.empty_like(items), np.empty_like(items)
-        locate_frames(
-            items, self.window_bounds, self.keys, self.firsts, self.guide, self.shift, found, frames
-        )
+        positions, found, frames = items, np.empty_like(items), np.empty_like(items)
+        if len(self.keys):
+            shuffle_positions(items, self.window_bounds, self.keys, positions := np.empty_like(items))
+        locate_frames(positions, self.firsts, self.guide, self.shift, found, frames)
         return Layout(self.order[found], bounds, frames, np.ones_like(items), width=1, single_frames=True)
 
     def fetches(self, batches: Batches) -> list[Fetch]:

@@ -5,6 +5,7 @@ batches are carried into the next buffer.
 """
 
 import threading
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -19,7 +20,7 @@ from stoker.plan.layout import Plan, Turn
 from stoker.reader.checkpoint import Position, digest
 from stoker.reader.ordering import Order
 from stoker.reader.prefetch import read_ahead
-from stoker.reader.table_plan import NO_RECORDS, PlanOptions, counted, plan_table
+from stoker.reader.table_plan import PlanOptions, counted, no_records, plan_table
 from stoker.reader.tasks import RankPlan
 from stoker.source.base import Source, tables_of
 from stoker.source.caching.columns import cached_bytes
@@ -105,7 +106,7 @@ def _buffers(
                 filled = 0.0
                 del tables[:-_TABLES_AHEAD], shares[:-_TABLES_AHEAD]
     if not any_records:
-        raise StokerError(NO_RECORDS)
+        raise no_records(sum((Counter(table.left_out) for table in tables), Counter[str]()))
     yield tables, True
 
 

@@ -21,7 +21,7 @@ from stoker.reader.fetching import Fetcher
 from stoker.reader.fill import Filler
 from stoker.reader.ordering import VERSION_1, Order, choose_order
 from stoker.reader.ranks import Share
-from stoker.reader.table_plan import NO_RECORDS, PlanOptions, TablePlan, counted, plan_table
+from stoker.reader.table_plan import PlanOptions, TablePlan, counted, no_records, plan_table
 from stoker.reader.tasks import RankPlan, Task
 from stoker.source.base import (
     Source,
@@ -51,7 +51,7 @@ class Epochs:
         if not self.sequential:
             table = table_of(source, EpochSeed(options.seed))
             if not len(table):
-                raise StokerError(NO_RECORDS)
+                raise no_records(table.left_out)
             self.order = choose_order(
                 table, counted(table, options.packer)[0], options.order, windowed=options.windowed
             )
@@ -138,14 +138,14 @@ class Epochs:
             table = table_of(self.source, draw)
             if self._checked is None or self._checked[0] is not table:
                 self._checked = table, plan_table(table, self.options, order, draw)
-            if not len(self._checked[1].table):
-                raise StokerError(NO_RECORDS)
+            if not len((checked := self._checked[1]).table):
+                raise no_records({**table.left_out, "bad": len(checked.faults)})
             like = (
                 None
                 if plan_varies(self.source)
                 else next((p for p in alike if isinstance(p, BlockPlan)), None)
             )
-            self._planned[epoch, order] = replace(self._checked[1], order=order, draw=draw, like=like)
+            self._planned[epoch, order] = replace(checked, order=order, draw=draw, like=like)
         return self._planned[epoch, order]
 
     def rank_plans(self, position: Position, share: Share) -> tuple[RankPlan, RankPlan]:

@@ -21,7 +21,11 @@ from stoker.reader.windows import most_decoded_frames
 from stoker.source.column import ones
 from stoker.source.table import Table
 
-NO_RECORDS = "the source has no records, so an epoch would have no steps. Check its files and its filters."
+
+def no_records(left_out: Mapping[str, int]) -> StokerError:
+    reasons = ", ".join(f"{count:,} ({reason})" for reason, count in left_out.items())
+    advice = f"Left out: {reasons}." if reasons else "Check its files."
+    return StokerError(f"the source has no records, so an epoch would have no steps. {advice}")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from stoker.source.table import Table
 
 DECODED_BYTES = 1 << 29  # What a window may keep decoded in memory without being asked to.
 _CLAIM_FRAMES = 1 << 15  # What a thread takes on at a time, so that all can help.
-_COPIED_FRAMES = 1 << 18  # The same where records are merely copied: large slabs get huge pages.
 _FREE, _CLAIMED, _READY = range(3)
 
 
@@ -35,7 +34,6 @@ class Window:
         self._cached = [
             self.table.columns[name] for name, c in table.columns.items() if everything or not c.sliceable
         ]
-        self._claim = _COPIED_FRAMES if all(c.sliceable for c in table.columns.values()) else _CLAIM_FRAMES
         self._state = np.zeros(len(table), np.uint8)
         self._changed = threading.Condition()
 
@@ -45,7 +43,7 @@ class Window:
             return
         wanted = np.unique(missing)
         totals = offsets_of(self._lengths[wanted])
-        cuts = np.unique(np.searchsorted(totals, np.arange(self._claim, totals[-1], self._claim)))
+        cuts = np.unique(np.searchsorted(totals, np.arange(_CLAIM_FRAMES, totals[-1], _CLAIM_FRAMES)))
         for part in np.split(wanted, len(wanted) if before_each else cuts):
             with self._changed:
                 mine = part[self._state[part] == _FREE]

@@ -115,6 +115,13 @@ class Chained(Column):
         return Chained(found, self.sizes) if len(found) == len(self.columns) else None
 
 
+def scattered(columns: Sequence[Column], groups: Sequence[Ints]) -> Column:
+    """Return the column whose records `groups[i]`, which rise, are those of `columns[i]`."""
+    if len(columns) == 1:
+        return columns[0]
+    return Taken(Chained(columns, [*map(len, groups)]), np.argsort(np.concatenate(groups)))
+
+
 def in_order(rows: SparseRows, counts: Ints, order: Ints) -> SparseRows:
     """Return the rows of pieces 0, 1, ..., of `counts` frames, given those of pieces `order[0]`, `order[1]`, ..."""
     firsts = np.empty_like(counts)
