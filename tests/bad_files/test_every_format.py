@@ -187,5 +187,5 @@ def test_a_line_too_damaged_to_have_an_id_is_named_by_its_number():
 
 def test_a_tar_of_which_nothing_is_left_after_skipping_says_so():
     samples.write("a.tar", tars.tar([("a.cls", b"1")])[:600])
-    with pytest.raises(st.StokerError, match="no records.*damaged shard"):
+    with pytest.raises(st.StokerError, match=r"no records.*damaged shard"):
         st.Reader(st.read_webdataset("a.tar", on_error="skip"), st.Sequences(1))

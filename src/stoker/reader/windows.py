@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of
+from stoker.source.caching.arenas import untouched_zeros
 from stoker.source.caching.columns import Caching, cached_bytes, warm
 from stoker.source.column import Memo
 from stoker.source.table import Table
@@ -34,7 +35,7 @@ class Window:
         self._cached = [
             self.table.columns[name] for name, c in table.columns.items() if everything or not c.sliceable
         ]
-        self._state = np.zeros(len(table), np.uint8)
+        self._state = untouched_zeros(len(table), np.uint8)
         self._changed = threading.Condition()
 
     def prepare(self, records: Ints, before_each: Callable[[int], None] | None = None) -> None:

@@ -16,6 +16,7 @@ Streams = str | Sequence[str] | Mapping[str, float | Fraction] | None
 """Names of streams. A dict also gives each one's frame rate, in any unit that they have in common."""
 
 _EDGE_FRAMES = 3  # What windows may cost a stream at the ends of a record.
+_MOST_COMPARED = 1 << 16  # Records, to find a ratio.
 _USUAL_RATE = 100  # Of features and labels; subsampled ones have a whole fraction of it.
 
 
@@ -40,6 +41,8 @@ class Alignment:
             stream = table.column(name).stream
             if not (stream.timed and (stream.is_array or stream.kind == "sparse")):
                 raise ValueError(f"{name!r} has no frames to choose from: it is {stream}")
+            if name == by:
+                continue
             if (own := given[name]) and (rate := given[by]):
                 self.ratios[name] = Fraction(own / rate).limit_denominator(1 << 16)
             elif ratio := self._inferred(table, name, rates[by] or rates[name], required=streams is not None):
@@ -47,7 +50,7 @@ class Alignment:
 
     def _inferred(self, table: Table, name: str, rate: float | None, *, required: bool) -> Fraction | None:
         """Return the ratio that the lengths show, or `None` for a stream like a transcript's tokens."""
-        records = readable(table, np.arange(len(table)))
+        records = readable(table, np.arange(0, len(table), len(table) // _MOST_COMPARED + 1))
         fine, coarse = (table.counted(stream)[1][records] for stream in (self.by, name))
         if is_finer := coarse.sum() > fine.sum():
             fine, coarse = coarse, fine
@@ -73,6 +76,8 @@ class Alignment:
         """Return the table's bad records, with those whose streams do not line up."""
         faults, frames = Faults(table.ids).merge(table.faults), table.counted(self.by)[1]
         for name, ratio in self.ratios.items():
+            if name == self.by:
+                continue
             counts = table.counted(name)[1]
             wrong = (
                 _misfits(counts, frames, float(ratio))

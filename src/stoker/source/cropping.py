@@ -2,8 +2,9 @@
 
 import logging
 import math
-from dataclasses import replace
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -59,49 +60,78 @@ class Cropper:
             by = table.counted(self.by or next(iter(names_in(self.streams)), None))[0]
             self._alignment = Alignment(table, by, self.streams)
         ratios, frames = self._alignment.ratios, self._frames(table, self._alignment.by)
-        widths = {
-            name: np.maximum(np.rint(frames * float(r)), 1).astype(np.int64) for name, r in ratios.items()
-        }
         # An offset is a number of strides, each of which is a whole number of frames in every stream.
         stride = math.lcm(*(ratio.denominator for ratio in ratios.values()))
-        strides = {name: int(stride * ratio) for name, ratio in ratios.items()}
-        room = np.min([(table.counted(name)[1] - widths[name]) // strides[name] for name in ratios], axis=0)
+        spans = {}
+        for name, ratio in ratios.items():
+            widths = np.broadcast_to(
+                np.maximum(np.rint(frames * float(ratio)), 1).astype(np.int64), len(table)
+            )
+            spans[name] = _CropSpan(table.counted(name)[1], widths, int(stride * ratio))
         table = with_own_keys(table, draw)
-        offsets = (uniform(Scope(table, "crop", draw).keys(), 1)[:, 0] * (room.clip(0) + 1)).astype(np.int64)
-        columns = dict(table.columns)
-        for name in ratios:
-            lengths = (
-                np.minimum(widths[name], table.counted(name)[1]) if self.short == "keep" else widths[name]
-            )
-            columns[name] = _Cropped(
-                columns[name], offsets * strides[name], lengths, repeat=self.short == "repeat"
-            )
-        return replace(table, columns=columns, faults=self._alignment.faults(table), steps=table.steps + 1)
+        offsets = _CropOffsets(Scope(table, "crop", draw), list(spans.values()))
+        cropped = {
+            name: _Cropped(table.columns[name], span, offsets, self.short) for name, span in spans.items()
+        }
+        faults = self._alignment.faults(table)
+        return replace(table, columns={**table.columns, **cropped}, faults=faults, steps=table.steps + 1)
 
     def _frames(self, table: Table, by: str) -> Array:
+        """Return the size of the crop, for all records or for each."""
         if self.seconds is None:
-            return np.full(len(table), self.frames)
+            return np.array(self.frames)
         if (rates := table.rates(by)) is None:
             raise ValueError(f"the frame rate of {by!r} is not known, so give the size of the crop in frames")
-        return np.broadcast_to(np.rint(self.seconds * rates), len(table))
+        return np.asarray(np.rint(self.seconds * rates))
+
+
+class _CropSpan(NamedTuple):
+    """In one stream: the frames of each record, those of its crop, and those of a stride."""
+
+    sizes: Ints
+    widths: Ints
+    stride: int
+
+
+@dataclass(frozen=True, eq=False)
+class _CropOffsets:
+    """Draws the strides before each record's crop. That waits for the read, so a rank draws only its own."""
+
+    scope: Scope
+    spans: Sequence[_CropSpan]
+
+    def __call__(self, records: Ints) -> Ints:
+        room = np.min(
+            [(sizes[records] - widths[records]) // stride for sizes, widths, stride in self.spans], axis=0
+        )
+        offsets: Ints = (uniform(self.scope.keys(records), 1)[:, 0] * (room.clip(0) + 1)).astype(np.int64)
+        return offsets
 
 
 class _Cropped(PickedFrames):
-    """Frame `j` of record `i` is frame `starts[i] + j` of `base`. Past its end come padding or repeats."""
+    """A window of each record of `base`. Past the record's end come padding or repeats."""
 
-    def __init__(self, base: Column, starts: Ints, lengths: Ints, *, repeat: bool) -> None:
-        assert base.lengths is not None
-        self.base, self.starts, self.lengths, self.repeat = base, starts, lengths, repeat
-        self.stream, self.sliceable, self.sizes = base.stream, base.sliceable, base.lengths
+    def __init__(self, base: Column, span: _CropSpan, offsets: _CropOffsets, short: Short) -> None:
+        self.base, self.stream, self.sliceable = base, base.stream, base.sliceable
+        self.sizes, self.stride, self.offsets, self.repeat = (
+            span.sizes,
+            span.stride,
+            offsets,
+            short == "repeat",
+        )
+        self.lengths = np.minimum(span.widths, span.sizes) if short == "keep" else span.widths
+
+    def _firsts(self, pieces: Pieces) -> Ints:
+        return self.offsets(pieces.records) * self.stride + pieces.starts
 
     def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
-        frames = spread(self.starts[pieces.records] + pieces.starts, pieces.counts)
+        frames = spread(self._firsts(pieces), pieces.counts)
         sizes = np.repeat(self.sizes[pieces.records], pieces.counts)
         frames = frames % sizes.clip(1) if self.repeat else frames
         return pieces.records, np.where(frames < sizes, frames, -1)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        sizes, firsts = self.sizes[pieces.records], self.starts[pieces.records] + pieces.starts
+        sizes, firsts = self.sizes[pieces.records], self._firsts(pieces)
         inside, at = (sizes - firsts).clip(0, pieces.counts), at[: len(sizes)]
         repeated = (inside < pieces.counts) & (sizes > 0) & self.repeat
         if repeated.any():

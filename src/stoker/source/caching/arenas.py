@@ -34,6 +34,12 @@ _USED, _FULL = range(2)  # The first words of a shared memory.
 _pool: "list[weakref.ref[SharedMemory]]" = []
 
 
+def untouched_zeros(count: int, dtype: type[np.generic]) -> Array:
+    """Return zeros that take memory only where they are written. NumPy's own would come in pages of 2 MB."""
+    pages = mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, dtype, count)
+
+
 class Arena(ABC):
     """Some bytes for each record of a column. Once they are there, they never change or move."""
 
@@ -69,7 +75,7 @@ class PrivateArena(Arena):
     room = np.inf
 
     def __init__(self, count: int) -> None:
-        self._starts, self._sizes = np.zeros((2, count), np.int64)  # Pages that stay zero take no memory.
+        self._starts, self._sizes = untouched_zeros(2 * count, np.int64).reshape(2, count)
         self._arrays: list[Array] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
