@@ -14,17 +14,22 @@ PAGE, CHART = HERE.parent / "docs/performance.md", HERE.parent / "docs/performan
 
 WIDE = 1.25  # The range of the runs is shown if the slowest took this many times as long as the fastest.
 SUITES = {
+    "waiting": "Time that a training loop waits",
+    "recipe": "Speech recipes",
+    "parquet": "Parquet",
+    "audio": "Audio and Lhotse",
+    "shards": "WebDataset",
+    "sources": "Composition",
     "kaldi": "Kaldi tables",
     "features": "Feature transforms and HTK files",
     "egs": "Kaldi egs",
     "making": "Making egs",
+    "chain": "The chain objective",
     "ctf": "CTF and CBF",
     "cntk": "The CNTK front",
     "images": "Images",
-    "audio": "Audio",
-    "shards": "WebDataset and SpeechBrain",
-    "convert": "Converting and checking",
-    "scale": "Millions of records",
+    "convert": "The command line",
+    "scale": "Large and remote corpora",
 }
 HEADLINES = {
     "kaldi/float": ("Kaldi features and alignments", "DataLoader"),

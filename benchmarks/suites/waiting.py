@@ -37,4 +37,10 @@ def jobs(work):
 
     for form, peer in {"files": "Lhotse", "shards": "WebDataset", "Parquet": "datasets"}.items():
         peers = {peer: call(f"with_{peer.lower()}", PEER_PYTHON)}
-        yield Job(form.lower(), f"FLAC {form}", call("with_stoker", form=form), peers, prepare=prepare)
+        yield Job(
+            form.lower(),
+            f"FLAC {form}, 96 steps of 30 ms in 4 epochs",
+            call("with_stoker", form=form),
+            peers,
+            prepare=prepare,
+        )
