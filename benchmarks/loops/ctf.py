@@ -20,13 +20,3 @@ def minibatches(module, path, streams, size, threads=None):
         if not minibatch:
             return {"work": samples}
         samples += minibatch[counted].num_samples
-
-
-def native(path, streams, records):
-    """Read as many `records` a batch as the minibatches hold on average, with no stream list."""
-    import stoker
-
-    source = (stoker.read_cbf if path.endswith(".cbf") else stoker.read_ctf)(path)
-    counted = next(iter(streams))
-    reader = stoker.Reader(source, stoker.Sequences(records))
-    return {"work": sum(int(batch[counted].lengths.sum()) for batch in reader)}

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 
-def sweep(package, kind, path, mean, classes):
+def sweep(package, path, mean, classes):
     io, transforms = import_module(package), import_module(package + ".transforms")
     steps = [
         transforms.crop(crop_type="randomside", side_ratio=0.875, jitter_type="uniratio"),
@@ -13,7 +13,7 @@ def sweep(package, kind, path, mean, classes):
     streams = io.StreamDefs(
         features=io.StreamDef("image", transforms=steps), labels=io.StreamDef("label", classes)
     )
-    source = io.MinibatchSource(getattr(io, kind)(path, streams), max_sweeps=1)
+    source = io.MinibatchSource(io.ImageDeserializer(path, streams), max_sweeps=1)
     images = 0
     for minibatch in iter(lambda: source.next_minibatch(32), {}):
         images += minibatch[source.streams.features].num_samples

@@ -1,4 +1,4 @@
-"""One shuffled sweep of HTK features with MLF labels, and of data from Python, beside CNTK 2.7."""
+"""One shuffled sweep of HTK features with MLF labels through `stoker.cntk`, beside CNTK 2.7."""
 
 import struct
 from functools import partial
@@ -31,28 +31,31 @@ def make_speech(utterances, folder):
 
 
 def jobs(work):
-    def call(function, full, small, python=Call.python, **options):
-        return Call("cntk_io.py", function, {**full, **options}, {**small, **options}, python)
-
-    def speech(name, title, utterances, size, target=None, threads=True, packer=None, **options):
-        folders = [{"folder": work / str(count)} for count in (utterances, 10)]
+    def job(name, title, utterances, target=None, threads=True, **options):
+        counts = utterances, 10
 
         def prepare():
-            for count in (utterances, 10):
+            for count in counts:
                 once(work / str(count), partial(make_speech, count))
 
-        front = partial(call, "speech", *folders, size=size, **options)
-        ours = call("native", *folders, packer=packer, size=size) if packer else front(module="stoker.cntk")
-        peers = {"CNTK": front(CNTK_PYTHON, module="cntk.io", threads=threads)}  # With its faster setting.
-        title = f"HTK and MLF, context 5 + 5: {title}, {'Reader' if packer else 'stoker.cntk'}"
-        return Job(name, title, ours, peers, target, prepare, [work / str(utterances)])
+        def call(python, **own):
+            arguments = ({"folder": work / str(count), **options, **own} for count in counts)
+            return Call("cntk_io.py", "speech", *arguments, python)
 
-    yield speech("frames-front", "1 M single frames", 3334, 256, 5, frame_mode=True)
-    yield speech("frames-native", "1 M single frames", 3334, 256, 5, packer="Frames", frame_mode=True)
-    yield speech("sequences-front", "2.4 M frames as sequences", 8000, 4096, 5)
-    yield speech(
-        "truncated-front", "2.4 M frames, truncated to 20", 8000, 640, 3, False, truncation_length=20
+        peers = {"CNTK": call(CNTK_PYTHON, module="cntk.io", threads=threads)}  # With its faster setting.
+        ours = call(Call.python, module="stoker.cntk")
+        return Job(
+            name,
+            f"HTK and MLF, context 5 + 5: {title}",
+            ours,
+            peers,
+            target,
+            prepare,
+            [work / str(utterances)],
+        )
+
+    yield job("frames", "1 M single frames", 3334, target=5, size=256, frame_mode=True)
+    yield job("sequences", "2.4 M frames as sequences", 8000, target=5, size=4096)
+    yield job(
+        "truncated", "2.4 M frames, truncated to 20", 8000, threads=False, size=640, truncation_length=20
     )
-    sweep = partial(call, "user_deserializer", {"chunks": 100}, {"chunks": 1}, size=128)
-    peers = {"CNTK": sweep(CNTK_PYTHON, module="cntk.io")}
-    yield Job("user", "500,000 rows from a UserDeserializer", sweep(module="stoker.cntk"), peers)

@@ -1,4 +1,4 @@
-"""CNTK's text and binary formats, through `stoker.cntk` and through the native reader, beside CNTK."""
+"""CNTK's text and binary formats, through `stoker.cntk`, beside CNTK."""
 
 from functools import partial
 from typing import NamedTuple
@@ -29,11 +29,6 @@ def floats(rng, dim=300, style="%.6f"):
 def sentence(rng):
     words = np.minimum(rng.zipf(1.2, rng.integers(4, 31)), 50_000) - 1
     return [f"|word {word}:1 |tag {rng.integers(130)}:1" for word in words.tolist()]
-
-
-def bag(rng):
-    indices = np.unique(rng.integers(1_000_000, size=80)).tolist()
-    return ["|x " + " ".join(f"{index}:{rng.random():.4f}" for index in indices) + f" |y {rng.integers(2)}"]
 
 
 def write_text(make, path, count, distinct=DISTINCT):
@@ -77,13 +72,8 @@ class Workload(NamedTuple):
     write: object
     count: int
     streams: dict
-    size: int = 256  # Samples in a minibatch,
-    records: int = 256  # and the sequences that this comes to.
-    target: float = 2
-
-
-def text(make, **options):
-    return partial(write_text, make, **options)
+    size: int = 256  # Samples in a minibatch.
+    target: float = 4
 
 
 def x_and_class(dim):
@@ -92,47 +82,35 @@ def x_and_class(dim):
 
 DIGITS = {"pixels": (784, False), "labels": (10, False)}
 WORDS = {"word": (50_000, True), "tag": (130, True)}
-BAGS = {"x": (1_000_000, True), "y": (1, False)}
+DIGIT, FLOATS, SENTENCE = (partial(write_text, make) for make in (digit, floats, sentence))
 WORKLOADS = [
-    Workload("mnist.ctf", "100,000 MNIST-like rows", text(digit), 100_000, DIGITS, target=4),
-    Workload("floats.ctf", "110,000 rows of 300 floats", text(floats), 110_000, x_and_class(300), target=5),
-    Workload("words.ctf", "3.4 M sparse words in sentences", text(sentence), 200_000, WORDS, 2048, 120, 5),
+    Workload("mnist.ctf", "CTF: 100,000 MNIST-like rows", DIGIT, 100_000, DIGITS),
+    Workload("floats.ctf", "CTF: 110,000 rows of 300 floats", FLOATS, 110_000, x_and_class(300), target=5),
     Workload(
-        "binary.cbf",
-        "1.2 M records of 40 values and a label",
-        write_binary,
-        1_200_000,
-        x_and_class(40),
-        target=4,
+        "words.ctf", "CTF: 3.4 M sparse words in sentences", SENTENCE, 200_000, WORDS, size=2048, target=5
     ),
-    Workload("bags.ctf", "60,000 bags of 80 weighted words", text(bag), 60_000, BAGS),
+    Workload("binary.cbf", "CBF: 1.2 M rows of 40 floats", write_binary, 1_200_000, x_and_class(40)),
 ]
 
 
 def jobs(work):
     for load in WORKLOADS:
-        name = load.file.partition(".")[0]
-        path, small = work / name / load.file, work / name / f"small-{load.file}"
+        yield job(load, work / load.file.partition(".")[0])
 
-        def make(folder, load=load, path=path, small=small):
-            load.write(path, load.count)
-            load.write(small, 40)
 
-        def call(function, load=load, path=path, small=small, python=Call.python, **options):
-            options["streams"] = load.streams
-            return Call("ctf.py", function, {"path": path, **options}, {"path": small, **options}, python)
+def job(load, folder):
+    paths = folder / load.file, folder / f"small-{load.file}"
 
-        settings = [False] if load.file.endswith(".cbf") else [False, True]  # With threads, CNTK dies on CBF.
-        peers = {
-            f"CNTK, {'threads' if threads else 'one thread'}": call(
-                "minibatches", python=CNTK_PYTHON, module="cntk.io", size=load.size, threads=threads
-            )
-            for threads in settings
-        }
-        shared = peers, load.target, partial(once, path.parent, make), [path]
-        front = call("minibatches", module="stoker.cntk", size=load.size)
-        yield Job(f"{name}-front", f"{load.title}, stoker.cntk", front, *shared)
-        if name == "words":
-            yield Job(
-                f"{name}-native", f"{load.title}, Reader", call("native", records=load.records), *shared
-            )
+    def make(folder):
+        for path, count in zip(paths, (load.count, 40), strict=True):
+            load.write(path, count)
+
+    def call(python, **options):
+        arguments = ({"path": path, "streams": load.streams, "size": load.size, **options} for path in paths)
+        return Call("ctf.py", "minibatches", *arguments, python)
+
+    peers = {"CNTK, one thread": call(CNTK_PYTHON, module="cntk.io", threads=False)}
+    if load.file.endswith(".ctf"):  # With threads, CNTK dies on CBF.
+        peers["CNTK, threads"] = call(CNTK_PYTHON, module="cntk.io", threads=True)
+    ours = call(Call.python, module="stoker.cntk")
+    return Job(folder.name, load.title, ours, peers, load.target, partial(once, folder, make), [paths[0]])

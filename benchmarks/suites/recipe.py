@@ -72,9 +72,7 @@ def jobs(work):
         return Job(name, title, Call("recipe.py", name, *arguments), {peer: theirs}, target, prepare)
 
     yield job(
-        "augment", "FLAC through speed, reverberation, noise, 80 filter banks and SpecAugment", "Lhotse", 6
+        "augment", "FLAC through speed, reverberation, noise, filter banks and SpecAugment", "Lhotse", 6
     )
     yield job("whisper", "Parquet with FLAC to Whisper's features", "datasets, WhisperFeatureExtractor", 6)
-    yield job(
-        "mfcc", "WAV, which is all that Kaldi reads itself, to 13 MFCCs", "compute-mfcc-feats, 2 processes", 3
-    )
+    yield job("mfcc", "WAV to 13 MFCCs", "compute-mfcc-feats, 2 processes", 3)

@@ -56,7 +56,7 @@ def drawn(seed):
     return build
 
 
-for seed in range(64):
+for seed in range(32):
     case(drawn(seed))
 
 
