@@ -65,7 +65,8 @@ save("picked", array.to_mono())
 fast = part.perturb_speed(1.1)
 odd = said(c.to_cut().truncate(offset=0.3217, duration=1.2), "odd")
 changed = [fast, whole.perturb_speed(0.9), short, short.perturb_volume(0.5), odd.resample(16000)]
-save("changed", [*changed, odd.perturb_speed(0.9).resample(16000).perturb_volume(2), fast.pad(3)])
+tie = said(a.to_cut().truncate(offset=4.5, duration=1), "tie").perturb_speed(1.1)  # From sample 72,000.5.
+save("changed", [*changed, tie, odd.perturb_speed(0.9).resample(16000).perturb_volume(2), fast.pad(3)])
 
 
 def mixtures(whole, short, part):

@@ -12,7 +12,7 @@ from hypothesis import strategies as some
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stoker as st
-from stoker.formats.audio import coded_audio
+from stoker.formats.audio.column import coded_audio
 from stoker.source.base import table_of
 from stoker.source.column import Memo
 from tests.audio.making import jsonl, signal, write

@@ -8,7 +8,10 @@ import soundfile
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stoker as st
-from stoker.formats.audio import audio_column, probe
+from stoker.core.strings import Strings
+from stoker.formats.audio.column import audio_column
+from stoker.formats.audio.headers import probe
+from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from tests.audio.making import jsonl, rows, write
 
@@ -195,13 +198,13 @@ def contents(tmp_path_factory):
 def test_ranges_inside_one_file(contents):
     sizes = np.array([len(content) for _, content in contents])
     data = np.frombuffer(bytearray(b"".join(b"pad" + content for _, content in contents)), np.uint8)
-    ranges = Files.in_memory("shard", data), np.zeros(4, np.int64), np.cumsum(sizes + 3) - sizes, sizes
-    headers, faults = probe(*ranges)
+    ranges = Ranges(
+        Files.in_memory("shard", data), np.zeros(4, np.int64), np.cumsum(sizes + 3) - sizes, sizes
+    )
+    headers, faults = probe(ranges)
     assert not faults
-    assert_array_equal(probe(*ranges, heads=(data, ranges[2], np.full(4, 30)))[0], headers)
-    for value, (truth, _) in zip(
-        audio_column(*ranges, headers).load(np.arange(4), {}), contents, strict=True
-    ):
+    assert_array_equal(probe(ranges, heads=Strings(data, ranges.offsets, ranges.offsets + 30))[0], headers)
+    for value, (truth, _) in zip(audio_column(ranges, headers).load(np.arange(4), {}), contents, strict=True):
         assert_allclose(value, truth, atol=1e-6)
 
 

@@ -1,5 +1,6 @@
 """`read_lhotse`, against the real Lhotse and against manifests written by hand."""
 
+import gzip
 import json
 import pickle
 import subprocess
@@ -93,6 +94,19 @@ def test_streams_channels_and_remote_copies(written):
             assert_as_lhotse(
                 st.read_lhotse(f"{web.url}/{case}/cuts.{{000000..000001}}.jsonl.gz"), written, case
             )
+
+
+def test_data_that_a_shar_left_outside_its_tars_is_not_read_from_the_wrong_place(tmp_path):
+    """Shar sets each cut's start to 0, which is true only of what it has packed."""
+    truth = write(tmp_path / "a.wav", 8000)
+    st.convert(st.read_audio("a.wav"), "shar", format="shar")
+    path = Path("shar/cuts.000000.jsonl.gz")
+    cut = json.loads(gzip.decompress(path.read_bytes()))
+    cut["features"] = stored(np.ones((700, 4), np.float32))[0]["features"]
+    path.write_bytes(gzip.compress(json.dumps(cut).encode()))
+    assert_equal(list(st.read_lhotse("shar")), [{"audio": truth}])
+    with pytest.raises(st.FormatError, match="no stored features"):
+        st.read_lhotse("shar", ["feats"])
 
 
 def spoken(*times):

@@ -1,6 +1,7 @@
 """Lists with a row for each record, tarred sets, folders, and Shar that we write."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from numpy.testing import assert_array_equal, assert_equal
 import stoker as st
 from stoker.io.index import saving_indexes
 from stoker.source.base import files_of
-from tests.audio.making import jsonl, rows, write
+from tests.audio.making import jsonl, lhotse_recording, rows, write
 from tests.audio.test_containers import signal, write_with_av
 from tests.shards.servers import serving
 from tests.shards.tars import tar
@@ -81,7 +82,7 @@ def test_a_list_as_spreadsheets_save_it(clips, content):
         ("path,text,text\n", "two columns"),
         ("path,text\n", "empty"),
         ("path,text\n,one\n", "line 2.*'path'"),
-        ("wav,start,stop\na.flac,9,1\n", "line 2.*from 9 to 1"),
+        ("wav,start,stop\na.flac,9,1\n", "key 'a'.*after its start, which is 9"),
         ("wav,start,stop\na.flac,0,end\n", "line 2.*number for 'stop'"),
     ],
     ids=range(10),
@@ -89,6 +90,62 @@ def test_a_list_as_spreadsheets_save_it(clips, content):
 def test_a_bad_list_names_the_cause(clips, content, message):
     with pytest.raises(st.FormatError, match=message):
         read(content)
+
+
+def test_tables_of_one_corpus_have_the_same_streams_though_a_column_is_empty(clips):
+    for name, age in (("a", ""), ("b", "teens")):
+        Path(f"data/{name}.tsv").write_text(f"client_id\tpath\tsentence\tage\n7\t{name}.flac\thi\t{age}\n")
+    assert column(st.read_audio(["data/a.tsv", "data/b.tsv"]), "age") == ["", "teens"]
+
+
+def test_a_key_that_the_first_line_lacks_is_a_field(clips):
+    lines = [{"path": "a.flac"}, {"path": "b.flac", "snr": 3}]
+    assert_equal(column(st.read_audio(jsonl(Path("data/m.jsonl"), lines)), "snr"), [np.nan, 3])
+
+
+def test_a_segment_without_a_length_is_a_bad_record_and_not_the_rest_of_its_file(clips):
+    source = read("id,path,start,end\nx,a.flac,0.5,0.5\ny,a.flac,0.5,0.25\nz,a.flac,0.25,0.5\n")
+    with pytest.raises(st.FormatError, match=r"list\.csv.*'x'.*must end after its start"):
+        source["x"]
+    assert_equal(rows(st.Reader(source, st.Sequences(3), on_error="skip")), {"z": clips["a"][2000:4000]})
+
+
+def test_times_under_unknown_names_are_pointed_out(clips, caplog):
+    content = "path,start_time,end_time\na.flac,0,0.5\na.flac,0.5,1\n"
+    read(content)
+    assert "columns={'start': 'start_time'" in caplog.text
+    source = read(content, columns={"start": "start_time", "end": "end_time"})
+    assert_array_equal(source[1]["audio"], clips["a"][4000:])
+
+
+SAVED_LISTS = {
+    "clips": None,
+    "list.csv": "path,offset,duration,text\na.flac,0.25,0.5,x\na.flac,0,0.5,y\ngone.flac,0,1,z\nb.flac,0,1,w\n",
+    "cuts.jsonl": json.dumps(lhotse_recording(Path("clips/a.flac"), 8000)),
+    "wav.scp": "a clips/a.flac\nb clips/b.flac\n",
+}
+
+
+@pytest.mark.parametrize("name", SAVED_LISTS)
+def test_a_copy_of_a_list_or_folder_opens_from_its_saved_index(clips, tmp_path, monkeypatch, caplog, name):
+    def epoch(path=name):
+        return rows(st.Reader(st.read_audio(path), st.Sequences(2), on_error="skip"))
+
+    monkeypatch.chdir("data")
+    if SAVED_LISTS[name]:
+        Path(name).write_text(SAVED_LISTS[name])
+    expected = epoch()
+    with saving_indexes():
+        st.read_audio(name)
+    monkeypatch.chdir(shutil.copytree(".", tmp_path / "copy"))
+    with monkeypatch.context() as patch, serving(tmp_path) as web:
+        patch.setattr("stoker.corpora.recordings.probe", None)
+        assert_equal(epoch(), expected)
+        if name == "list.csv":
+            assert_equal(epoch(f"{web.url}/copy/{name}"), expected)
+    truth = write(Path("clips/b.flac" if name != "cuts.jsonl" else "clips/a.flac"), 8000, seed=9)
+    assert any(np.array_equal(samples, truth) for samples in epoch().values())
+    assert "saved index is not used" in caplog.text
 
 
 def test_named_columns(clips):
@@ -266,6 +323,10 @@ def test_shar_round_trip(corpus):
     features = corpus.transform(audio=st.transforms.Fbank())
     with pytest.raises(st.StokerError, match=r"recording\.000000\.tar"):
         st.convert(features, "out", format="shar", parts=2)
+    Path("old").mkdir()
+    Path("old/cuts.jsonl.gz").touch()
+    with pytest.raises(st.StokerError, match=r"cuts\.jsonl\.gz"):
+        st.convert(features, "old", format="shar")
     st.convert(features, "feats", format="shar")
     assert_equal(
         [record["feats"] for record in st.read_lhotse("feats")], [record["audio"] for record in features]
@@ -278,7 +339,7 @@ def test_remote_tars_open_from_their_saved_index(corpus, tmp_path):
         st.read_lhotse("out")
     assert len([*Path("out").glob("cuts.*.index")]) == 1
     with serving(tmp_path) as web, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stoker.corpora.members.list_members", None)
+        patch.setattr("stoker.corpora.members.scan", None)
         assert_equal(list(st.read_lhotse(f"{web.url}/out/cuts.000000.jsonl.gz")), list(corpus))
 
 

@@ -95,6 +95,15 @@ def test_the_rows_and_columns_that_a_dataset_shows():
         st.from_dataset(whole.to_iterable_dataset())
 
 
+def test_long_objects_in_a_saved_dataset(tmp_path):
+    words = [[{"word": f"w{i}", "start": j / 2} for j in range(100 * i)] for i in range(4)]
+    flags = [[True, False] * 900 * i for i in range(4)]
+    datasets.Dataset.from_dict({"words": words, "flags": flags}).save_to_disk(tmp_path, num_shards=2)
+    source = st.read_parquet(tmp_path)
+    assert [record["words"] for record in source] == words
+    assert [record["flags"].tolist() for record in source] == flags
+
+
 def test_a_mapped_dataset_is_not_copied(tmp_path):
     dataset(60).remove_columns(["image", "tokens"]).save_to_disk(tmp_path)
     source = st.from_dataset(datasets.load_from_disk(tmp_path))

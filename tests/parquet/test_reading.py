@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as some
 
@@ -162,6 +163,20 @@ def test_ids(tmp_path):
 def test_ids_hold_no_secrets(web):
     table(web.folder, {"x": [1]})
     assert list(st.read_parquet(f"{web.url}/a.parquet?signature=a/SECRET.x").ids) == ["a-0"]
+
+
+@pytest.mark.parametrize("form", ["bare", "bytes", "rate", "path"])
+def test_audio_without_notes_is_told_by_its_content_and_name(tmp_path, form):
+    soundfile.write(path := tmp_path / "a.mp3", sound(0)[1], 8000)
+    value = {
+        "bare": path.read_bytes(),
+        "bytes": {"bytes": path.read_bytes()},
+        "rate": {"bytes": path.read_bytes(), "sampling_rate": 8000},
+        "path": {"bytes": None, "path": "a.mp3"},
+    }[form]
+    pq.write_table(pa.table({"audio": [value]}), tmp_path / "a.parquet")
+    found = st.read_parquet(tmp_path / "a.parquet")[0]["audio"]
+    np.testing.assert_allclose(found, soundfile.read(path)[0], atol=1e-6)
 
 
 def test_decoded_audio_keeps_its_rate(tmp_path):

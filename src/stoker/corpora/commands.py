@@ -34,7 +34,7 @@ def run(path: str) -> tuple[Ranges, Ints]:
     """Return the output of a command as one range, and its header as one row."""
     content = np.frombuffer(bytearray().join(output_of(path)), np.uint8)
     ranges = Ranges.whole(Files.in_memory(path, content))
-    headers, faults = probe(*ranges, piped=True)
+    headers, faults = probe(ranges, piped=True)
     if faults:
         raise faults[0]
     return ranges, headers

@@ -55,9 +55,9 @@ class GrowingStrings:
             self._data += joined.encode()
             self._sizes.add(np.fromiter(map(len, texts), np.int32, len(texts)))
         else:
-            parts = [text.encode("utf-8", "surrogateescape") for text in texts]
-            self._data += b"".join(parts)
-            self._sizes.add([*map(len, parts)])
+            encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
+            self._data += b"".join(encoded)
+            self._sizes.add([*map(len, encoded)])
 
     def strings(self) -> Strings:
         return Strings.packed(np.frombuffer(self._data, np.uint8), offsets_of(self._sizes.array()))
@@ -86,7 +86,7 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
 
 
-class _Field:
+class _GrowingField:
     def __init__(self, absent: int) -> None:
         self.texts, self.absent, self.types = GrowingStrings(), Growing(bool), set[type]()
         self.add([None] * absent)
@@ -94,31 +94,32 @@ class _Field:
     def add(self, values: Sequence[Any]) -> None:
         self.types |= (types := set(map(type, values)))
         self.absent.add([value is None for value in values] if type(None) in types else np.zeros(len(values)))
-        self.texts.add(
-            values if types == {str} else [*map(str if types <= {int, float} else as_text, values)]
-        )
+        spell = str if types <= {int, float} else as_text
+        self.texts.add(values if types == {str} else [*map(spell, values)])
 
 
-class Fields:
+class GrowingFields:
     """The values of named fields. `None` stands for one that a record lacks.
 
-    A field whose values are all numbers gives numbers. With `untyped`, as in CSV, their spelling tells.
+    A field whose values are all numbers gives numbers. With `is_table`, as in CSV, their spelling tells.
     """
 
-    def __init__(self, *, untyped: bool = False) -> None:
-        self._fields, self.count, self._untyped = dict[str, _Field](), 0, untyped
+    def __init__(self, *, is_table: bool = False) -> None:
+        self._fields, self.count, self._is_table = dict[str, _GrowingField](), 0, is_table
 
     def add(self, count: int, columns: Mapping[str, Sequence[Any]]) -> None:
         for name, values in columns.items():
-            if name not in self._fields and values.count(None) < count:
-                self._fields[name] = _Field(self.count)
+            # An empty column is kept, so that the tables of one corpus have the same streams.
+            is_kept = self._is_table and name not in _TARGETS
+            if name not in self._fields and (is_kept or values.count(None) < count):
+                self._fields[name] = _GrowingField(self.count)
         for name, field in self._fields.items():
             field.add(columns.get(name) or [None] * count)
         self.count += count
 
     def expect(self, name: str) -> None:
         """Keep this field even if no record has a value for it."""
-        self._fields.setdefault(name, _Field(self.count))
+        self._fields.setdefault(name, _GrowingField(self.count))
 
     def store(self, index: Index, file: str, wanted: Sequence[str] | None) -> Index:
         """Add the fields to the index, and return it. `wanted` are those that must be there."""
@@ -137,25 +138,16 @@ class Fields:
                 index.arrays[f"numbers {name}"] = numbers
             if name in _TARGETS and absent.any():
                 index.arrays[f"absent {name}"] = absent
-            elif absent.any() and not self._untyped:
+            elif absent.any() and not self._is_table:
                 blank = "''" if numbers is None else "NaN"
-                log.warning(
-                    "%s: %d of %d records have no %r, and get %s.",
-                    redact(file),
-                    absent.sum(),
-                    len(absent),
-                    name,
-                    blank,
-                )
+                lacking = f"{absent.sum()} of {len(absent)} records have no {name!r}"
+                log.warning("%s: %s, and get %s.", redact(file), lacking, blank)
         return index
 
-    def _numbers(self, name: str, field: _Field, texts: Strings) -> Array | None:
+    def _numbers(self, name: str, field: _GrowingField, texts: Strings) -> Array | None:
         types = field.types - {type(None)}
-        if (
-            name == "text"
-            or not types
-            or not (name not in _NAMES if self._untyped else types <= {int, float})
-        ):
+        may_be_numbers = name not in _NAMES if self._is_table else types <= {int, float}
+        if name == "text" or not (types and may_be_numbers):
             return None
         if not all(_FRACTION.fullmatch(text) for text in texts[:16] if text):
             return None
@@ -169,11 +161,7 @@ class Fields:
 
 
 def table_with_fields(
-    index: Index,
-    ids: Strings,
-    columns: Mapping[str, Column],
-    faults: Mapping[int, FormatError],
-    missing: Missing,
+    index: Index, columns: Mapping[str, Column], faults: Mapping[int, FormatError], missing: Missing
 ) -> Table:
     """Return a table of `columns` and the index's fields, without the records that lack a text or label."""
     arrays, columns = index.arrays, dict(columns)
@@ -182,17 +170,12 @@ def table_with_fields(
             columns[name] = ArrayColumn(arrays[f"numbers {name}"])
         else:
             columns[name] = TextColumn(Strings.packed(arrays[f"text {name}"], arrays[f"text offsets {name}"]))
-    table = Table(ids, columns, faults=faults, left_out=index.facts.get("left_out", {}))
-    kept = np.ones(len(ids), bool)
+    table = Table(index.ids, columns, faults=faults, left_out=index.facts.get("left_out", {}))
+    kept = np.ones(len(table), bool)
     for name in _TARGETS:
         if (absent := arrays.get(f"absent {name}")) is not None and (absent := absent[kept]).any():
-            report_lost(
-                f"true {name}",
-                table.ids.take(np.flatnonzero(absent)),
-                len(table),
-                index.facts["list"],
-                missing,
-            )
+            lost = table.ids.take(np.flatnonzero(absent))
+            report_lost(f"true {name}", lost, len(table), index.facts["list"], missing)
             table, kept[kept] = table.take(np.flatnonzero(~absent), f"no {name}"), ~absent
     return table
 

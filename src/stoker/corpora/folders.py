@@ -8,31 +8,17 @@ import numpy as np
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.core.urls import public_name
-from stoker.corpora.fields import Fields
-from stoker.corpora.listing import Listing, index_of
+from stoker.corpora.fields import GrowingFields
+from stoker.corpora.listing import index_listing
 from stoker.corpora.names import ids_of, stems_of
-from stoker.formats.audio import AUDIO_EXTENSIONS
-from stoker.formats.audio.containers import ending_of
+from stoker.corpora.recordings import Listing
+from stoker.formats.audio.containers import AUDIO_EXTENSIONS, ending_of
 from stoker.io.files import Files, is_folder, list_folder
 from stoker.io.index import Index
 from stoker.io.lines import split_lines
 
 _TRANSCRIPTS = ".trans.txt"
-_NOT_AUDIO = {
-    "txt",
-    "json",
-    "jsonl",
-    "csv",
-    "tsv",
-    "lab",
-    "textgrid",
-    "phn",
-    "wrd",
-    "npy",
-    "pt",
-    "jpg",
-    "png",
-}
+_NOT_AUDIO = {"txt", "json", "jsonl", "csv", "tsv", "lab", "textgrid", "phn", "wrd", "npy", "jpg", "png"}
 _HEADERLESS = {"raw", "pcm", "sln", "ulaw", "alaw", "gsm", "g722", "g729", "shn"}
 _HEAD_BYTES = 64
 
@@ -83,7 +69,7 @@ def _audio_among(paths: Sequence[str]) -> list[str]:
 def folder_index(inputs: Files, count: int, fields: Sequence[str] | None) -> Index:
     """Return the index of the first `count` files. Any others are transcripts."""
     paths, file = inputs.paths[:count].unique()
-    index = index_of(Listing(ids_of(paths).take(file), paths, file), read_headers=True)
+    index = index_listing(Listing(ids_of(paths).take(file), paths, file), None, read_headers=True)
     if count == len(inputs):
         return index
     lists = [split_lines(inputs.read_range(i), inputs.paths[i]) for i in range(count, len(inputs))]
@@ -93,5 +79,5 @@ def folder_index(inputs: Files, count: int, fields: Sequence[str] | None) -> Ind
         "text": [texts[line] if line >= 0 else None for line in keys.find(stems).tolist()],
         "speaker": list(stems.split(b"-")[0]),
     }
-    (values := Fields()).add(count, columns)
+    (values := GrowingFields()).add(count, columns)
     return values.store(index, inputs.paths[count], fields)

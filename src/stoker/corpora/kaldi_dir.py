@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.corpora.audio import read_audio
+from stoker.corpora.fields import Missing
 from stoker.formats.audio.column import Channel
 from stoker.formats.kaldi.tables.source import read_kaldi
 from stoker.io.files import Files, PathLike
@@ -33,7 +33,7 @@ def read_kaldi_dir(
     cmvn: bool | PathLike = False,
     variance: bool = False,
     channel: Channel = None,
-    missing: Literal["raise", "drop"] = "raise",
+    missing: Missing = "raise",
     allow_commands: bool = False,
     read_headers: bool = False,
 ) -> Source:
@@ -72,16 +72,15 @@ def read_kaldi_dir(
             return read_kaldi(f"scp:{paths[name]}", allow_commands=allow_commands)
         return read_kaldi(f"ark:{paths[name]}", kind="text")
 
-    parts = {name: read(name) for name in streams}
-    corpus = join(missing=missing, broadcast=(), **parts)
+    sources = {name: read(name) for name in streams}
+    corpus = join(missing=missing, broadcast=(), **sources)
     if not cmvn:
         return corpus
-    stats = read_kaldi(
-        os.path.join(folder, "cmvn.scp") if cmvn is True else cmvn, allow_commands=allow_commands
-    )
+    statistics = os.path.join(folder, "cmvn.scp") if cmvn is True else cmvn
+    stats = read_kaldi(statistics, allow_commands=allow_commands)
     speakers = None
     if "speaker" in present:
-        speakers = parts["speaker"] if "speaker" in parts else read("speaker")
+        speakers = sources["speaker"] if "speaker" in sources else read("speaker")
     by_speaker = speakers is not None and (cmvn is True or _has_any(stats, speakers))
     return corpus.transform(feats=Cmvn(stats, speakers if by_speaker else None, variance=variance))
 

@@ -40,7 +40,7 @@ class ListedAudio(AudioColumn):
         if not len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
             decode(ranges, headers, cuts, out, at)
             return
-        headers[unread], faults = probe(*ranges.take(unread))
+        headers[unread], faults = probe(ranges.take(unread))
         if faults:
             raise faults[min(faults)]
         self._decode_found(ranges, headers, records, cuts, out, at)
@@ -63,10 +63,8 @@ class ListedAudio(AudioColumn):
 
     def _changed(self, recording: Ranges, found: Ints, record: int) -> Array:
         """Return a whole record at the rate, speed and volume that its list gives it."""
-        (frames, rate, channels), (own_frames, own_rate, own_channels) = (
-            self.headers[record, FACTS],
-            found[0, FACTS],
-        )
+        frames, rate, channels = self.headers[record, FACTS]
+        own_frames, own_rate, own_channels = found[0, FACTS]
         start, length = self.cuts.starts[record], self.cuts.counts[record]
         seconds, speed, gain = (start / rate, 1, 1) if self.changes is None else self.changes[record]
         drift = abs(own_frames / own_rate / speed - frames / rate)
@@ -88,9 +86,9 @@ class ListedAudio(AudioColumn):
     def untouched(self, records: Ints) -> Array:
         file = self.file[records]
         # What a command puts out has not been kept, or has a header that states no true length.
-        stored = (self.files.spooled_at[file] < 0) & (self.sizes[records] > 0)
+        in_file = (self.files.spooled_at[file] < 0) & (self.sizes[records] > 0)
         unchanged = self.changes is None or (self.changes[records, SPEED:] == 1).all(axis=1)
-        untouched: Array = super().untouched(records) & stored & unchanged
+        untouched: Array = super().untouched(records) & in_file & unchanged
         return untouched
 
     def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:

@@ -1,63 +1,48 @@
-"""From what a list or manifest says to an index, and from that to a column.
-
-A plan needs each record's exact number of samples. A stated length that is off by one would lose a sample or
-invent one, so statements are believed only where they are precise and a spot check finds them true. All other
-lengths come from headers. What was believed is checked again when the record is decoded.
-"""
+"""From what a list or manifest says to an index, and from that to a column."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
+from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
-from stoker.core.progress import progress
-from stoker.core.strings import Strings
-from stoker.core.threads import map_threads
-from stoker.corpora import commands
+from stoker.corpora.fields import Missing
 from stoker.corpora.listed_audio import GAIN, SPEED, ListedAudio
-from stoker.corpora.members import Members
+from stoker.corpora.recordings import Listing, Recordings
 from stoker.formats.audio import codes as c
-from stoker.formats.audio.column import FACTS, Segments
-from stoker.formats.audio.headers import Errors, archived, blank_headers, frame_bytes, probe
+from stoker.formats.audio.column import Segments
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
 
-MOST_SECONDS = 1e8
-_SPOT_CHECKS = 64
 _OVERSHOOT_SECONDS = 0.5  # How far a segment may pass the end of its recording, as in Kaldi and Lhotse.
 _ROUNDING_SECONDS = 0.1
-_MOST_PRECISE_FRAMES = 1 << 21  # Beyond this, a duration that has been a float32 may be off by a sample.
 _STEP_RECORDS = 1 << 16  # Times become samples in steps, so that the arrays on the way stay small.
 
 
-@dataclass(eq=False)
-class Listing:
-    """What a list says about each of its records. `None`: nothing, for any of them."""
+@dataclass(frozen=True, kw_only=True)
+class ListOptions:
+    """What `read_audio` and `read_lhotse` were asked for. `pick` is their `channel`, as a number."""
 
-    ids: Strings
-    paths: Strings  # Distinct.
-    file: Ints
-    piped: Array | None = None  # Whether a path is a command.
-    offsets: Ints | None = None  # Where the recording starts in an archive.
-    members: Members | None = None  # Where it lies in a tar.
-    seconds: Array | None = None  # Of the whole recording. NaN if not stated.
-    stated: Array | None = None  # The recording's frames, rate and channels. Zeros if not stated.
-    # Times are in seconds. Formats give ends or durations, and round them. Infinity is the recording's end.
-    starts: Array | None = None
-    ends: Array | None = None
-    durations: Array | None = None
-    in_samples: bool = False  # Whether the times count samples instead.
-    rounded: Array | None = None  # Whether a record that nearly reaches the end of its recording means to.
-    channels: Array | None = None  # ALL_CHANNELS if not stated.
-    changes: Array | None = None  # See `ListedAudio`.
-    faults: Errors = field(default_factory=dict)
-    companions: Sequence[str] = ()  # Other files that the list has taken text from.
+    fields: Sequence[str] | None
+    columns: Mapping[str, str]
+    root: str | None
+    pick: int
+    missing: Missing
+    allow_commands: bool
+    read_headers: bool
+
+    def __post_init__(self) -> None:
+        check_choice("missing", self.missing, get_args(Missing))
+
+    def key(self) -> object:
+        """Return those that an index depends on."""
+        return self.fields, self.columns, self.root, self.allow_commands, self.read_headers
 
 
 def samples_in(seconds: Array, rate: Array) -> Array:
@@ -66,11 +51,11 @@ def samples_in(seconds: Array, rate: Array) -> Array:
     return samples
 
 
-def audio_index(options: object, inputs: Files, build: Callable[[], Index], read_headers: bool) -> Index:
-    """Return `build()`, which extends `index_of`, from the cache if that can be trusted."""
+def audio_index(kind: object, options: ListOptions, inputs: Files, build: Callable[[], Index]) -> Index:
+    """Return `build()`, which extends `index_listing`, from the cache if that can be trusted."""
     build = functools.cache(build)
-    index = cached_index(("audio", options, read_headers), inputs, build)
-    if index.arrays["piped"].any() and (index.faults or read_headers):
+    index = cached_index(("audio", kind, options.key()), inputs, build)
+    if index.arrays["piped"].any() and (index.faults or options.read_headers):
         return build()  # No stamp tells that a command's output has changed, or that it now works.
     return index
 
@@ -88,17 +73,21 @@ def column_of(index: Index, pick: int, which: Array | slice = slice(None)) -> Li
     return ListedAudio(ranges, headers, Segments(starts, lengths, picks), index.arrays["piped"], changes)
 
 
-def index_of(listing: Listing, read_headers: bool) -> Index:
-    """Return the index of a listing. Facts: whether some audio comes from `commands`."""
-    prober = _Prober(listing)
-    prober.settle(believe=not read_headers)
-    ranges, headers, recording = prober.ranges, prober.headers, prober.recording
+def index_listing(listing: Listing, lists: Files | None, *, read_headers: bool) -> Index:
+    """Return the index of a listing that was read from `lists`. Its fact: whether it has `commands`."""
+    recordings = Recordings(listing, lists, believe=not read_headers)
+    ranges, headers, recording = recordings.ranges, recordings.headers, recordings.of_record
     if len(headers) != len(recording) or (np.diff(recording) != 1).any():
         ranges, headers = ranges.take(recording), headers[recording]
     faults = Faults(listing.ids).merge(listing.faults)
-    unreadable = np.flatnonzero(np.isin(recording, list(prober.faults)))
-    faults.add(unreadable, lambda i: prober.faults[int(recording[i])])
-    arrays = {"file": ranges.file, "offsets": ranges.offsets, "sizes": ranges.sizes, "piped": prober.piped}
+    unreadable = np.flatnonzero(np.isin(recording, list(recordings.faults)))
+    faults.add(unreadable, lambda i: recordings.faults[int(recording[i])])
+    arrays = {
+        "file": ranges.file,
+        "offsets": ranges.offsets,
+        "sizes": ranges.sizes,
+        "piped": recordings.piped,
+    }
     if (channels := listing.channels) is not None:
         arrays["channels"], problem = channels, "there is no channel {}: the audio has {}, counted from 0."
         absent = np.flatnonzero(channels >= headers[:, c.CHANNELS])
@@ -112,9 +101,8 @@ def index_of(listing: Listing, read_headers: bool) -> Index:
     bad = list(faults)
     headers[bad] = starts[bad] = lengths[bad] = ranges.sizes[bad] = 0
     arrays |= {"headers": headers, "starts": starts, "lengths": lengths}
-    return Index(
-        listing.ids, ranges.files, arrays, {"commands": bool(prober.commands.any())}, faults.checked()
-    )
+    facts = {"commands": bool(recordings.commands.any())}
+    return Index(listing.ids, ranges.files, arrays, facts, faults.checked())
 
 
 def _as_stated(listing: Listing, step: slice, headers: Ints) -> Array:
@@ -147,15 +135,13 @@ def _in_samples(
         ends = starts + samples_in(listing.durations[step], scale)
     to_end = np.isinf(ends)
     if listing.rounded is not None:
-        to_end |= (
-            listing.rounded[step] & ~resampled & (ends < frames) & (frames - ends < _ROUNDING_SECONDS * rates)
-        )
+        nearly = (ends < frames) & (frames - ends < _ROUNDING_SECONDS * rates)
+        to_end |= listing.rounded[step] & ~resampled & nearly
     ends = np.where(to_end, frames, ends)
 
     def misses(record: int) -> FormatError:
-        start, end, last = (
-            samples[record - step.start] / rates[record - step.start] for samples in (starts, ends, frames)
-        )
+        i = record - step.start
+        start, end, last = np.array([starts[i], ends[i], frames[i]]) / rates[i]
         problem = (
             f"the record is listed from {start:.3f} s to {end:.3f} s, but the audio ends at {last:.3f} s."
         )
@@ -165,109 +151,3 @@ def _in_samples(
     faults.add(step.start + np.flatnonzero(outside & (rates > 0)), misses)
     starts = np.minimum(starts, frames)
     return starts, np.where(resampled & ~outside, ends, np.minimum(ends, frames)) - starts
-
-
-class _Prober:
-    """Finds the header of each recording. Record `i` is of `recording[i]`, and `users` has one for each."""
-
-    def __init__(self, listing: Listing) -> None:
-        self.listing, self.recording = listing, listing.file
-        offsets = listing.members.offsets if listing.members else listing.offsets
-        if offsets is not None:
-            places = np.column_stack([listing.file, offsets])
-            self.recording = np.unique(places, axis=0, return_inverse=True)[1].reshape(-1)
-        uses = np.bincount(
-            np.delete(self.recording, list(listing.faults)), minlength=self.recording.max(initial=-1) + 1
-        )
-        self.users = np.zeros(len(uses), np.int64)
-        self.users[self.recording] = np.arange(len(self.recording))
-        self.needed, self.headers, self.faults = uses > 0, blank_headers(len(uses)), Faults(len(uses))
-        file = listing.file[self.users]
-        if listing.members:
-            files, self.headers = listing.members.files, listing.members.headers[self.users]
-            self.needed &= self.headers[:, c.RATE] == 0  # Reading those again gives their errors.
-        else:
-            others = Strings.of(listing.companions)
-            files = Files.open(Strings.concat([listing.paths, others]) if others else listing.paths)
-        self.piped = np.zeros(len(files), bool)
-        self.piped[: len(listing.paths)] = False if listing.piped is None else listing.piped
-        self.commands, self.single = self.piped[file], uses == 1
-        # A command runs whenever its record is read. For many segments it runs once, into a spool.
-        if len(shared := np.flatnonzero(self.commands & (uses > 1))):
-            files = files.spooling({int(file[i]): self._output(i, file[i]) for i in shared.tolist()})
-            self.piped[file[shared]] = self.needed[list(self.faults)] = False
-        self.ranges = self._ranges(files, file)
-
-    def _ranges(self, files: Files, file: Ints) -> Ranges:
-        if members := self.listing.members:
-            return Ranges(files, file, members.offsets[self.users], members.sizes[self.users])
-        offsets, sizes = np.zeros(len(file), np.int64), files.sizes[file]
-        if self.listing.offsets is not None:
-            inner = np.flatnonzero((self.listing.offsets[self.users] > 0) & (sizes >= 0))
-            starts = self.listing.offsets[self.users[inner]]
-            rest = Ranges(files, file[inner], starts, np.maximum(sizes[inner] - starts, 0))
-            _, _, offsets[inner], sizes[inner] = archived(rest)
-        return Ranges(files, file, offsets, sizes)
-
-    def _output(self, recording: int, file: int) -> Iterator[bytes]:
-        try:
-            yield from commands.output_of(self.listing.paths[file])
-        except FormatError as error:
-            self.faults.merge({recording: error})
-
-    def settle(self, *, believe: bool) -> None:
-        claims = self.listing.seconds if self.listing.stated is None else self.listing.stated[:, 0]
-        if believe and claims is not None and not self.listing.members:
-            present = (self.ranges.sizes > 0) & ~self.commands | self.piped[self.ranges.file]
-            # The header of a recording with many segments is read here, rather than with each of them.
-            candidates = np.flatnonzero(self.needed & self.single & (claims[self.users] > 0) & present)
-            spots = candidates[:: max(math.ceil(len(candidates) / _SPOT_CHECKS), 1)]
-            self._read(spots)
-            if len(spots := spots[self.headers[spots, c.RATE] > 0]):
-                self._believe(candidates[self.needed[candidates]], spots)
-        self._read(np.flatnonzero(self.needed))
-
-    def _claims(self, recordings: Ints, like: Ints) -> Ints:
-        """Return the headers that the list states, or that a duration means for audio with the header `like`."""
-        headers, users = blank_headers(len(recordings)), self.users[recordings]
-        if self.listing.stated is not None:
-            headers[:, FACTS] = self.listing.stated[users]
-        elif self.listing.seconds is not None:
-            headers[:, FACTS] = like[FACTS]
-            headers[:, c.FRAMES] = np.floor(self.listing.seconds[users] * like[c.RATE] + 0.5)
-        return headers
-
-    def _believe(self, candidates: Ints, spots: Ints) -> None:
-        """Take the candidates' headers from the list, if it is right about those in `spots`."""
-        first = self.headers[spots[0]]
-        if (self._claims(spots, first)[:, FACTS] != self.headers[spots][:, FACTS]).any():
-            return
-        claims, sure = self._claims(candidates, first), np.ones(len(candidates), bool)
-        if self.listing.seconds is not None:
-            # With fewer decimals than the rate has digits, rounding may have moved a duration by a sample.
-            seconds = self.listing.seconds[self.users[candidates]]
-            sure = np.round(seconds, len(str(first[c.RATE])) - 1) != seconds
-            sure &= claims[:, c.FRAMES] < _MOST_PRECISE_FRAMES
-        if size := int(frame_bytes(first)):  # The size of a PCM file betrays another rate or length.
-            spare = self.ranges.sizes[spots[0]] - first[c.FRAMES] * size
-            fits = self.ranges.sizes[candidates] == claims[:, c.FRAMES] * size + spare
-            sure &= fits | self.commands[candidates]
-        self.headers[candidates[sure]], self.needed[candidates[sure]] = claims[sure], False
-
-    def _read(self, recordings: Ints) -> None:
-        self.needed[recordings] = False
-        live = self.piped[self.ranges.file[recordings]]
-        for piped in (False, True):
-            if len(which := recordings[~live & (self.commands[recordings] == piped)]):
-                self.headers[which], errors = probe(*self.ranges.take(which), piped=piped)
-                self.faults.merge({int(which[i]): error for i, error in errors.items()})
-
-        def run(i: int) -> None:
-            try:
-                self.headers[i] = commands.run(self.listing.paths[self.ranges.file[i]])[1][0]
-            except FormatError as error:
-                self.faults.merge({i: error.with_traceback(None)})
-            advance(1)
-
-        with progress("Running commands to learn lengths", int(live.sum())) as advance:
-            map_threads(run, recordings[live].tolist())

@@ -24,7 +24,7 @@ _DOCUMENT = re.compile(rb'\s*(\[|\{\s*[\r\n]|\{\s*"[^"]*"\s*:\s*\{)')
 _BEFORE_FIRST = re.compile(r'\s*(\[\s*|\{\s*"(?!recording"|custom"|features")[^"]*"\s*:\s*)?(?=\{)')
 
 
-class Items(NamedTuple):
+class ItemBlock(NamedTuple):
     """Some items of a file. `place(i)` gives the keywords of a `FormatError` about item `i`."""
 
     items: Sequence[Any]
@@ -57,11 +57,11 @@ def content_of(files: Files, file: int) -> Iterator[bytes]:
     return unpacked(files.paths[file], blocks, unpacker, _BLOCK_BYTES) if unpacker else blocks
 
 
-def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[Items]:
+def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[ItemBlock]:
     """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type."""
     name, blocks = files.paths[file], content_of(files, file)
     head = b"".join(itertools.islice(blocks, 1))
-    found: Iterator[Items] | None = None
+    found: Iterator[ItemBlock] | None = None
     if _DOCUMENT.match(head, mark_size(head, name)):
         head += b"".join(blocks)
         found = _in_document(head, name, kind)
@@ -84,7 +84,7 @@ def _loads(text: str) -> Any:
     return value
 
 
-def _in_document(content: bytes, name: str, kind: Any) -> Iterator[Items] | None:
+def _in_document(content: bytes, name: str, kind: Any) -> Iterator[ItemBlock] | None:
     """Return the items of one JSON value, or None if this is JSON Lines."""
     try:
         document = _loads(decode_text(content, name, "strict"))
@@ -100,8 +100,10 @@ def _in_document(content: bytes, name: str, kind: Any) -> Iterator[Items] | None
             return None
         document = [{**item, "id": key} for key, item in document.items()] if by_id else [document]
 
-    def block(first: int) -> Items:
-        items = Items(document[first : first + BLOCK_ITEMS], name, lambda i: {"key": f"item {first + i + 1}"})
+    def block(first: int) -> ItemBlock:
+        items = ItemBlock(
+            document[first : first + BLOCK_ITEMS], name, lambda i: {"key": f"item {first + i + 1}"}
+        )
         return items._replace(items=items.converted(partial(_typed, kind)))
 
     return map(block, range(0, len(document), BLOCK_ITEMS))
@@ -111,7 +113,7 @@ def _typed(kind: Any, values: Sequence[Any]) -> Any:
     return msgspec.convert(values, GenericAlias(list, (kind,)), strict=False)
 
 
-def _in_lines(blocks: Iterator[bytes], name: str, kind: Any) -> Iterator[Items]:
+def _in_lines(blocks: Iterator[bytes], name: str, kind: Any) -> Iterator[ItemBlock]:
     decoder = msgspec.json.Decoder(kind, strict=False)
     for first, lines in line_blocks(blocks, name):
         place = partial(_place, first, lines)
@@ -119,7 +121,7 @@ def _in_lines(blocks: Iterator[bytes], name: str, kind: Any) -> Iterator[Items]:
             items = decoder.decode_lines(lines)
         except (ValueError, RecursionError):  # To tell the line, and to take the NaN that Python writes.
             items = [_parsed(line, name, number, kind) for number, line in _numbered(first, lines)]
-        yield Items(items, name, place)
+        yield ItemBlock(items, name, place)
 
 
 def _numbered(first: int, lines: bytes) -> list[tuple[int, bytes]]:

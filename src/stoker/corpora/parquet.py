@@ -14,6 +14,7 @@ from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
 from stoker.core.pixels import ColorMode
 from stoker.core.urls import is_url, public_name
+from stoker.corpora.fields import names_in
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.io.files import Files, PathLike, expand, is_folder, list_folder, open_lists
 from stoker.io.index import Index
@@ -61,9 +62,7 @@ def from_dataset(dataset: Any, *, channel: Channel = None, color: ColorMode = "r
             "files to read_parquet, or itself to from_iterable."
         )
     if dataset.format["type"] == "custom":
-        raise ValueError(
-            "the dataset's transform would not run. Pass dataset.with_format(None), and use map."
-        )
+        raise ValueError("the dataset's transform would not run. Pass dataset.with_format(None); use map.")
     from stoker.formats.parquet.groups import TableGroups
     from stoker.formats.parquet.indexing import build_index
 
@@ -86,7 +85,7 @@ def from_dataset(dataset: Any, *, channel: Channel = None, color: ColorMode = "r
 def _checked(columns: Iterable[str] | None, channel: Channel, color: ColorMode) -> list[str] | None:
     check_choice("color", color, get_args(ColorMode))
     pick_of(channel)
-    names = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    names = names_in(columns)
     if names == []:
         raise ValueError("columns must name at least one column")
     return names
@@ -116,8 +115,6 @@ def _source(
 
 
 def _files(path: str) -> list[str]:
-    if path.endswith(".index"):  # A glob has caught the saved index.
-        return []
     is_file = is_url(path) and public_name(path).endswith((".parquet", ".arrow"))  # Spares a request.
     return [path] if is_file or not is_folder(path) else _in_folder(path)
 
@@ -132,9 +129,7 @@ def _in_folder(folder: str) -> list[str]:
             state = json.loads(open_lists([found["state.json"]]).read_range(0).tobytes())
             return [found[entry["filename"]] for entry in state["_data_files"]]
         except (ValueError, LookupError, TypeError, RecursionError) as error:
-            problem = (
-                f"expected a list of the Arrow files beside it ({error!r:.100}). Save the dataset again."
-            )
+            problem = f"expected a list of the Arrow files beside it ({error!r:.100}). Save it again."
             raise FormatError(problem, file=found["state.json"]) from None
     names = [name for name in found if name.lower().endswith(".parquet")]
     saved = [os.path.dirname(name) for name in found if os.path.basename(name) == "state.json"]

@@ -1,30 +1,35 @@
 """Lists with a row for each record: NeMo's, SpeechBrain's, Common Voice's, and any with named columns."""
 
 import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.arrays import Array, first_true
 from stoker.core.errors import FormatError
-from stoker.core.strings import Strings
-from stoker.corpora.fields import FIELDS, Fields, Growing, GrowingPaths, GrowingStrings, as_text
-from stoker.corpora.listing import MOST_SECONDS, Listing, index_of
-from stoker.corpora.manifests import Items
+from stoker.core.faults import Faults
+from stoker.core.urls import redact
+from stoker.corpora.fields import FIELDS, Growing, GrowingFields, GrowingPaths, GrowingStrings, as_text
+from stoker.corpora.listing import ListOptions, index_listing
+from stoker.corpora.manifests import ItemBlock, json_items
 from stoker.corpora.names import Locator, folder_of, ids_of, replaced, segment_ids
-from stoker.corpora.spreadsheets import plain_name
+from stoker.corpora.recordings import MOST_SECONDS, Listing
+from stoker.corpora.spreadsheets import csv_items, plain_name
 from stoker.corpora.tarred import Tars
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.lines import decode_text
 
+log = logging.getLogger("stoker")
+
 Row = dict[str, Any]
 
+_OTHER_TEXTS = ("sentence", "wrd", "words", "transcript", "transcription")
 # The columns that can play each role, the preferred one first.
 ROLES = {
     "audio": (
@@ -32,16 +37,7 @@ ROLES = {
         *("file_name", "filename", "wav_filename", "file_path", "filepath"),
     ),
     "id": ("id",),
-    "text": (
-        "text",
-        "text_filepath",
-        "normalized_text",
-        "sentence",
-        "wrd",
-        "words",
-        "transcript",
-        "transcription",
-    ),
+    "text": ("text", "text_filepath", "normalized_text", *_OTHER_TEXTS),
     "speaker": ("speaker", "speaker_id", "spk_id", "client_id"),
     "language": ("language", "lang", "locale"),
     "offset": ("offset",),
@@ -51,24 +47,17 @@ ROLES = {
     "end": ("end",),
 }
 # In NeMo's lines these are only notes, such as where a clip was cut from.
-_NOT_NEMOS = {"start", "stop", "end", "sentence", "wrd", "words", "transcript", "transcription"}
+_NOT_NEMOS = {"start", "stop", "end", *_OTHER_TEXTS}
 _NO_STREAMS = ("audio", "id", "text", "offset", "start", "stop", "end")
-_ROOT = re.compile(r"\$?\{(?:data_root|data_folder)\}|\$data_(?:root|folder)\b")
+_ROOT = re.compile(r"^(?:\$?\{data_(?:root|folder)\}|\$data_(?:root|folder)\b)/*")
+_LIKE_A_START = re.compile(r"(?i)(start|begin|onset|offset)([ _-]?(time|sec\w*|s|ms|samples?))?")
 
 
-@dataclass(frozen=True)
-class RowOptions:
-    fields: Sequence[str] | None = None
-    columns: Mapping[str, str] = field(
-        default_factory=dict
-    )  # The user's choice of a column, by role or stream.
-    root: str | None = None
-
-    def names(self, role: str) -> Sequence[str]:
-        return [self.columns[role]] if role in self.columns else ROLES.get(role, [role])
+def _names(options: ListOptions, role: str) -> Sequence[str]:
+    return [options.columns[role]] if role in options.columns else ROLES.get(role, [role])
 
 
-class _Block(NamedTuple):
+class _RowBlock(NamedTuple):
     """Some rows as columns. Times are in seconds, or if `in_samples` in samples; NaN if not stated."""
 
     ids: list[str] | None
@@ -83,15 +72,14 @@ class _Block(NamedTuple):
 class _Columns:
     """The columns of some rows, by role."""
 
-    def __init__(self, rows: Sequence[Row], options: RowOptions, untyped: bool) -> None:
+    def __init__(self, rows: Sequence[Row], options: ListOptions, is_table: bool) -> None:
         self.rows, self.options, self.keys = rows, options, set[str]().union(*rows)
-        self.nemo = "audio_filepath" in self.keys and not untyped
-        self._spellings = {plain_name(key): key for key in sorted(self.keys)} | {
-            key: key for key in self.keys
-        }
+        self.nemo = "audio_filepath" in self.keys and not is_table
+        self._spellings = {plain_name(key): key for key in sorted(self.keys)}
+        self._spellings.update((key, key) for key in self.keys)
 
     def keys_of(self, role: str) -> list[str]:
-        names = self.options.names(role)
+        names = _names(self.options, role)
         if self.nemo and role not in self.options.columns:
             names = [name for name in names if name not in _NOT_NEMOS]
         return [self._spellings[name] for name in names if name in self._spellings]
@@ -103,9 +91,9 @@ class _Columns:
             more = [row.get(key) for row in self.rows]
             if key == "text_filepath":
                 more = [path and _TextFile(as_text(path)) for path in more]
-            values = (
-                more if values is None else [b if a is None else a for a, b in zip(values, more, strict=True)]
-            )
+            if values is not None:
+                more = [later if first is None else first for first, later in zip(values, more, strict=True)]
+            values = more
         return values
 
     def numbers(self, role: str, most: float = MOST_SECONDS) -> Array:
@@ -114,9 +102,8 @@ class _Columns:
         try:
             numbers = np.array(values, float).reshape(len(values))
         except (ValueError, TypeError):
-            raise ValueError(
-                f"expected a number for {role!r}, but found {json.dumps(values[0])[:60]}"
-            ) from None
+            found = json.dumps(values[0])[:60]
+            raise ValueError(f"expected a number for {role!r}, but found {found}") from None
         if (i := first_true((numbers < 0) | (numbers >= most))) is not None:
             raise ValueError(f"{role!r} is {values[i]}, which is out of range")
         return numbers
@@ -129,88 +116,90 @@ class _TextFile(str):
 class RowReader:
     """Makes the index of one list. NeMo's keys give the default fields, and in other lists all columns do."""
 
-    def __init__(self, name: str, options: RowOptions, tars: Tars | None, *, untyped: bool) -> None:
-        self.name, self.options, self.tars, self.untyped = name, options, tars, untyped
-        folder, self.companions = folder_of(name), list[str]()
-        folders = [folder, "", os.path.join(folder, "clips")]
-        self.locate = Locator(
-            folders if options.root is None else [options.root, os.path.join(options.root, "clips")]
+    def __init__(self, inputs: Files, options: ListOptions, tars: Tars | None, *, is_table: bool) -> None:
+        self.inputs, self.name = inputs, inputs.paths[0]
+        self.options, self.tars, self.is_table = options, tars, is_table
+        folder = folder_of(self.name)
+        homes = [folder, ""] if options.root is None else [options.root]
+        self.locate, self.locate_texts = (
+            Locator([*homes, os.path.join(homes[0], "clips")]),
+            Locator([folder, ""]),
         )
-        self.locate_texts = Locator([folder, ""])
+        self.ids, self.paths, self.shards = GrowingStrings(), GrowingPaths(), GrowingStrings()
+        self.starts, self.durations = Growing(float), Growing(float)
+        self.fields, self.companions = GrowingFields(is_table=is_table), list[str]()
 
-    def index(self, blocks: Iterable[Items], read_headers: bool) -> Index:
-        ids, paths, shards = GrowingStrings(), GrowingPaths(), GrowingStrings()
-        starts, durations, fields = Growing(float), Growing(float), Fields(untyped=self.untyped)
+    def index(self) -> Index:
         skipped, units = 0, set[bool]()
-        for items in blocks:
+        for items in self._items():
             block = items.converted(self._block)
+            self._add(block)
             skipped += len(items.items) - len(block.paths)
-            ids.add(block.ids or [""] * len(block.paths))
-            paths.add(block.paths, list if self.tars else self._located)
-            shards.add([*map(as_text, block.shards or [None] * len(block.paths))] if self.tars else [])
-            starts.add(block.starts)
-            durations.add(block.durations)
-            fields.add(len(block.paths), self._with_texts(block.fields))
             units |= set() if np.isnan(block.starts).all() else {block.in_samples}
-        if not len(starts):
+        if not len(self.starts):
             raise FormatError("every line has _skipme." if skipped else "the list is empty.", file=self.name)
         if len(units) > 1:
             raise FormatError("some rows count samples, and others seconds.", file=self.name)
-        listing = self._listing(
-            ids.strings(), *paths.unique(), shards.strings(), starts.array(), durations.array(), True in units
-        )
-        del ids
-        index = index_of(listing, read_headers)
+        listing = self._listing(in_samples=True in units)
+        index = index_listing(listing, self.inputs, read_headers=self.options.read_headers)
         index.facts["left_out"] = {"_skipme": skipped} if skipped else {}
-        return fields.store(index, self.name, self.options.fields)
+        self.fields.store(index, self.name, self.options.fields)
+        starts = [name for name in index.facts["fields"] if _LIKE_A_START.fullmatch(name)]
+        if starts and not units and not self.tars and len(listing.paths) < len(listing.ids):
+            problem = f"rows share a file, and each gets all of it. If {starts[0]!r} is where they start"
+            advice = f"pass columns={{'start': {starts[0]!r}, 'end': ...}}"
+            log.warning("%s: %s, %s.", redact(self.name), problem, advice)
+        return index
 
-    def _listing(
-        self,
-        given: Strings,
-        names: Strings,
-        recording: Ints,
-        shards: Strings,
-        starts: Array,
-        durations: Array,
-        in_samples: bool,
-    ) -> Listing:
-        rounded = np.isnan(starts)
+    def _items(self) -> Iterator[ItemBlock]:
+        if not self.is_table:
+            return json_items(self.inputs, 0)
+        texts = [*_names(self.options, "text"), *_names(self.options, "id")]
+        return csv_items(self.inputs, 0, _names(self.options, "audio"), texts)
+
+    def _add(self, block: _RowBlock) -> None:
+        count = len(block.paths)
+        self.ids.add(block.ids or [""] * count)
+        self.paths.add(block.paths, list if self.tars else self._located)
+        self.shards.add([*map(as_text, block.shards or [None] * count)] if self.tars else [])
+        self.starts.add(block.starts)
+        self.durations.add(block.durations)
+        self.fields.add(count, self._with_texts(block.fields))
+
+    def _listing(self, *, in_samples: bool) -> Listing:
+        (names, recording), ids = self.paths.unique(), self.ids.strings()
+        starts, durations = self.starts.array(), self.durations.array()
+        rounded, backwards = np.isnan(starts), np.flatnonzero(durations < 0)
         starts[rounded], durations[~(durations > 0)] = 0, np.inf
-        ids = given
-        if len(unnamed := np.flatnonzero(given.starts == given.ends)):
+        if len(unnamed := np.flatnonzero(ids.starts == ids.ends)):
             marks = np.rint(starts * (1 if in_samples else 1000)).astype(np.int64)
             made = segment_ids(ids_of(names), recording, marks)
-            ids = made if len(unnamed) == len(made) else replaced(given, unnamed, made.take(unnamed))
-        listing = Listing(
-            ids, names, recording, starts=starts, durations=durations, in_samples=in_samples, rounded=rounded
-        )
-        listing.companions = self.companions
+            ids = made if len(unnamed) == len(made) else replaced(ids, unnamed, made.take(unnamed))
+        listing = Listing(ids, names, recording, companions=self.companions, rounded=rounded)
+        listing.starts, listing.durations, listing.in_samples = starts, durations, in_samples
         if self.tars:
-            self.tars.place(listing, names.take(recording), shards)
+            self.tars.place(listing, names.take(recording), self.shards.strings())
         elif (whole := rounded & np.isfinite(durations) & (np.bincount(recording) == 1)[recording]).any():
             listing.seconds = np.where(whole, durations, np.nan)
+        problem = "a segment must end after its start, which is {:g}."
+        faults = Faults(ids).add(backwards, lambda i: FormatError(problem.format(starts[i]), file=self.name))
+        listing.faults = faults.merge(listing.faults)
         return listing
 
     def _located(self, paths: list[str]) -> list[str]:
-        if "data_" in "".join(
-            paths
-        ):  # With `root`, this makes them relative to it, and otherwise to the list.
-            paths = [
-                _ROOT.sub("", path, count=1).lstrip("/") if _ROOT.match(path) else path for path in paths
-            ]
+        if "data_" in "".join(paths):  # Without `$data_root` they are relative: to `root`, or to the list.
+            paths = [_ROOT.sub("", path) for path in paths]
         return self.locate(paths)
 
-    def _block(self, rows: Sequence[Row]) -> _Block:
-        columns = _Columns(rows, self.options, self.untyped)
+    def _block(self, rows: Sequence[Row]) -> _RowBlock:
+        columns = _Columns(rows, self.options, self.is_table)
         if "_skipme" in columns.keys:
-            columns = _Columns([row for row in rows if not row.get("_skipme")], self.options, self.untyped)
+            columns = _Columns([row for row in rows if not row.get("_skipme")], self.options, self.is_table)
         for role, name in self.options.columns.items():
-            if columns.rows and not columns.keys_of(role) and self.untyped:
+            if columns.rows and not columns.keys_of(role) and self.is_table:
                 raise ValueError(f"there is no column {name!r}, only {sorted(columns.keys)}")
         if any(columns.values("wav_opts") or ()):
-            raise ValueError(
-                "the column wav_opts is from before SpeechBrain 0.5. Give start and stop columns"
-            )
+            raise ValueError("the column wav_opts is from before SpeechBrain 0.5. Give start and stop")
         paths = columns.values("audio") or [None] * len(columns.rows)
         if dict in set(map(type, paths)):  # SpeechBrain's {"file": ..., "start": ..., "stop": ...}.
             key = columns.keys_of("audio")[0]
@@ -218,20 +207,15 @@ class RowReader:
                 row | path | {key: path.get("file", path.get("path"))} if isinstance(path, dict) else row
                 for row, path in zip(columns.rows, paths, strict=True)
             ]
-            columns = _Columns(spread, self.options, self.untyped)
+            columns = _Columns(spread, self.options, self.is_table)
             paths = [row.get(key) for row in spread]
         if not set(map(type, paths)) <= {str}:
-            key = (columns.keys_of("audio") or self.options.names("audio"))[0]
+            key = (columns.keys_of("audio") or _names(self.options, "audio"))[0]
             found = "nothing" if paths[0] is None else json.dumps(paths[0])[:60]
             raise ValueError(f"expected the path of the audio as a string for {key!r}, but found {found}")
         ids = columns.values("id")
-        return _Block(
-            ids and [*map(as_text, ids)],
-            paths,
-            *_times(columns),
-            self._fields(columns),
-            columns.values("shard_id") if self.tars else None,
-        )
+        shards = columns.values("shard_id") if self.tars else None
+        return _RowBlock(ids and [*map(as_text, ids)], paths, *_times(columns), self._fields(columns), shards)
 
     def _fields(self, columns: _Columns) -> dict[str, list[Any]]:
         names = self.options.fields
@@ -239,8 +223,9 @@ class RowReader:
             names = [*FIELDS, *(name for name in self.options.columns if name not in _NO_STREAMS)]
             if columns.rows and not columns.nemo:
                 taken = {key for role in _NO_STREAMS for key in columns.keys_of(role)[:1]} | {"audio", "file"}
-                names += [key for key in columns.rows[0] if key not in taken]
-        return {name: values for name in names if (values := columns.values(name, as_field=True)) is not None}
+                names += [key for key in (*columns.rows[0], *sorted(columns.keys)) if key not in taken]
+        found = {name: columns.values(name, as_field=True) for name in dict.fromkeys(names)}
+        return {name: values for name, values in found.items() if values is not None}
 
     def _with_texts(self, fields: dict[str, list[Any]]) -> dict[str, list[Any]]:
         """Return the fields, with the content of each `text_filepath` in its place."""
@@ -256,21 +241,19 @@ class RowReader:
 
 
 def _times(columns: _Columns) -> tuple[Array, Array, bool]:
-    """Return the starts and durations of some rows, and whether they count samples."""
-    if columns.keys_of("stop") or columns.keys_of("end"):
-        role = "stop" if columns.keys_of("stop") else "end"
+    """Return the starts and durations of some rows, and whether they count samples.
+
+    A duration of 0 or NaN stands for all that follows, and a negative one for a segment that cannot be.
+    """
+    durations = columns.numbers("duration")
+    if role := next(filter(columns.keys_of, ("stop", "end")), None):
         starts, ends = np.nan_to_num(columns.numbers("start", 2**40)), columns.numbers(role, 2**40)
-        if (ends < starts).any():
-            raise ValueError(f"a segment cannot run from {starts[0]:g} to {ends[0]:g}")
         # SpeechBrain counts samples. Fractions, or a duration that equals the difference, mean seconds.
-        seconds = (
-            (starts % 1 > 0) | (ends % 1 > 0) | (abs(ends - starts - columns.numbers("duration")) < 0.02)
-        )
-        return starts, ends - starts, role == "stop" and not (seconds & (ends > starts)).any()
-    starts, durations = (
-        columns.numbers("offset" if columns.keys_of("offset") else "start"),
-        columns.numbers("duration"),
-    )
+        seconds = (starts % 1 > 0) | (ends % 1 > 0) | (abs(ends - starts - durations) < 0.02)
+        in_samples = role == "stop" and not (seconds & (ends > starts)).any()
+        empty = (ends == starts) & (starts > 0) & (not in_samples)  # SpeechBrain reads on to the file's end.
+        return starts, np.where(empty, -1, ends - starts), in_samples
+    starts = columns.numbers("offset" if columns.keys_of("offset") else "start")
     if not columns.nemo:  # Only NeMo cuts a file to a duration that has no offset.
         durations[np.isnan(starts)] = np.nan
     return starts, durations, False

@@ -7,8 +7,8 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.strings import Strings
 from stoker.corpora import commands
-from stoker.corpora.listing import MOST_SECONDS, Listing
 from stoker.corpora.names import replaced
+from stoker.corpora.recordings import MOST_SECONDS, Listing
 from stoker.formats.audio import codes as c
 from stoker.formats.kaldi.grammar import EXPECTED
 from stoker.formats.kaldi.script import split_places
@@ -50,7 +50,7 @@ def _numbers(strings: Strings) -> Array:
     return numbers
 
 
-def read_scp(inputs: Files, segmented: bool, allow_commands: bool) -> Listing:
+def read_scp(inputs: Files, *, segmented: bool, allow_commands: bool) -> Listing:
     """Read a `wav.scp` and the file that may follow it in `inputs`: `segments`, or else `utt2dur`."""
     scp = KeyedList(inputs, 0)
     scp.require_keys()
@@ -75,13 +75,14 @@ def _listing(ids: Strings, scp: KeyedList, lines: Ints, allow_commands: bool) ->
     if len(piped) and not allow_commands:
         raise scp.error(piped[0], f"{command_refusal(paths[piped[0]])}.")
     if places.ranges is not None:  # Audio has no rows to pick, so the brackets are part of a name.
-        paths = Strings(
-            paths.data, paths.starts, np.where(places.ranges.max(0) < 0, paths.ends, scp.values.ends)
-        )
+        ends = np.where(places.ranges.max(0) < 0, paths.ends, scp.values.ends)
+        paths = Strings(paths.data, paths.starts, ends)
     paths = replaced(paths, piped, Strings.of(map(commands.simplified, paths.take(piped))))
     paths, file = paths.take(lines).unique()
-    offsets = places.offsets[lines] if places.offsets.any() else None
-    return Listing(ids, paths, file, paths.data[paths.ends - 1] == ord("|") if len(piped) else None, offsets)
+    listing = Listing(ids, paths, file)
+    listing.piped = paths.data[paths.ends - 1] == ord("|") if len(piped) else None
+    listing.offsets = places.offsets[lines] if places.offsets.any() else None
+    return listing
 
 
 def _segments(segments: KeyedList, scp: KeyedList, allow_commands: bool) -> Listing:
@@ -103,9 +104,8 @@ def _segments(segments: KeyedList, scp: KeyedList, allow_commands: bool) -> List
         return FormatError(problem, file=segments.name)
 
     listing = _listing(segments.keys, scp, np.maximum(recording, 0), allow_commands)
-    listing.faults = Faults(listing.ids).add(
-        np.flatnonzero((recording < 0) | (starts < 0) | (ends <= starts)), fault
-    )
+    bad = np.flatnonzero((recording < 0) | (starts < 0) | (ends <= starts))
+    listing.faults = Faults(listing.ids).add(bad, fault)
     listing.starts, listing.ends = starts, ends
     listing.channels = np.where(plain, c.ALL_CHANNELS, channels).astype(np.int64)
     return listing

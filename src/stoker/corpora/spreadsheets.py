@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from stoker.core.errors import FormatError
-from stoker.corpora.manifests import BLOCK_ITEMS, Items, content_of
+from stoker.corpora.manifests import BLOCK_ITEMS, ItemBlock, content_of
 from stoker.io.files import Files
 from stoker.io.lines import line_blocks
 
@@ -20,7 +20,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 def csv_items(
     files: Files, file: int, audio_names: Collection[str], text_names: Collection[str]
-) -> Iterator[Items]:
+) -> Iterator[ItemBlock]:
     """Yield the rows as dicts, in which an empty cell is None. The header is the first line with an audio column."""
     name, lines = files.paths[file], _lines(files, file)
     skipped, delimiter, header, quoted = _header(lines, name, audio_names)
@@ -31,12 +31,12 @@ def csv_items(
     else:
         rows = _quoted(lines, skipped, delimiter, name)
     # Where commas do not separate the cells, they may be decimal points.
-    numeric = (
-        [key for key in header if not {key, plain_name(key)} & {*text_names}] if delimiter == ";" else []
-    )
+    numeric = [key for key in header if delimiter == ";" and not {key, plain_name(key)} & {*text_names}]
     filled = ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
     while block := list(itertools.islice(filled, BLOCK_ITEMS)):
-        items = Items([cells for _, cells in block], name, partial(_place, [number for number, _ in block]))
+        items = ItemBlock(
+            [cells for _, cells in block], name, partial(_place, [number for number, _ in block])
+        )
         yield items._replace(items=items.converted(partial(_as_dicts, header, numeric, delimiter)))
 
 
@@ -55,9 +55,8 @@ def _lines(files: Files, file: int) -> Iterator[str]:
             yield from (line + "\n" for line in lines.decode().split("\n")[:-1])
         except UnicodeDecodeError as error:
             problem = "this is not UTF-8. In a spreadsheet, save it as 'CSV UTF-8'."
-            raise FormatError(
-                problem, file=files.paths[file], line=first + lines.count(b"\n", 0, error.start)
-            ) from None
+            line = first + lines.count(b"\n", 0, error.start)
+            raise FormatError(problem, file=files.paths[file], line=line) from None
 
 
 def _header(
@@ -68,10 +67,8 @@ def _header(
     for number, line in enumerate(itertools.islice(lines, _MOST_TITLE_LINES), 1):
         seen = seen or line.strip()
         delimiter = max(_DELIMITERS, key=line.count) if any(map(line.count, _DELIMITERS)) else ","
-        header = [
-            cell.strip()
-            for cell in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
-        ]
+        cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))
+        header = [cell.strip() for cell in cells]
         if any(key in audio_names or plain_name(key) in audio_names for key in header):
             return number, delimiter, header, line.startswith('"')
     raise FormatError(
@@ -116,11 +113,8 @@ def _as_dicts(
                 f"expected {len(header)} cells as in the header, but found {len(cells)}. "
                 f"A cell that holds {delimiter!r} must be in quotes"
             )
-        item = {
-            key: cell.strip() or None
-            for key, cell in itertools.zip_longest(header, cells, fillvalue="")
-            if key
-        }
+        pairs = itertools.zip_longest(header, cells, fillvalue="")
+        item = {key: cell.strip() or None for key, cell in pairs if key}
         for key in numeric:
             if (cell := item.get(key)) and _DECIMAL_COMMA.fullmatch(cell):
                 item[key] = cell.replace(",", ".")

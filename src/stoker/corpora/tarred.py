@@ -12,9 +12,9 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.strings import Strings
 from stoker.core.urls import public_name
-from stoker.corpora.listing import Listing
-from stoker.corpora.members import Members, members_of
+from stoker.corpora.members import TarMembers, members_of
 from stoker.corpora.names import stems_of
+from stoker.corpora.recordings import Listing
 from stoker.formats.webdataset.names import expand_braces
 from stoker.io.files import Files, PathLike, expand, open_lists
 
@@ -43,13 +43,13 @@ class Tars:
         self.files: Files = open_lists(expand_ranges(patterns))
 
     @cached_property
-    def _members(self) -> Members:
+    def _members(self) -> TarMembers:
         return members_of(self.files)
 
     @cached_property
     def _keys(self) -> tuple[Strings, Strings]:
         """Return the name of each member without its folder, and that with the number in its tar's name."""
-        names, file = self._members.names, self._members.file
+        names, file = self._members.names, self._members.ranges.file
         numbers = [int(re.findall(r"\d{1,9}", f"0 {public_name(path)}")[-1]) for path in self.files.paths]
         plain = Strings(names.data, stems_of(names).starts, names.ends)
         return plain, plain.numbered("/", np.array(numbers)[file])
@@ -78,7 +78,7 @@ class Tars:
 
         listing.faults = Faults(listing.ids).add(np.flatnonzero(found < 0), absent)
         listing.members = self._members.take(np.maximum(found, 0))
-        listing.paths, listing.file = self.files.paths, listing.members.file
+        listing.paths, listing.file = self.files.paths, listing.members.ranges.file
 
 
 def _only(keys: Strings, wanted: Strings) -> Ints:

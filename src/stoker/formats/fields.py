@@ -14,10 +14,7 @@ from stoker.core.errors import FormatError
 from stoker.core.pixels import ColorMode, EncodedImage
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.formats.audio import codes, probe
-from stoker.formats.audio.headers import frame_bytes
 from stoker.io.files import Files
-from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
@@ -26,8 +23,6 @@ from stoker.source.places import Need
 Decoder = Callable[[bytes], Any]
 
 MOST_INFLATED_BYTES = 1 << 30
-_MOST_FRAMES_PER_BYTE = 1 << 14
-_HEADER_LIMITS = np.array([len(codes.SAMPLE_BYTES) - 1, 1 << 42, 1 << 32, 1 << 16, 1 << 62])
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,33 +78,6 @@ class Field:
     def error(self, record: int, problem: str) -> FormatError:
         file = self.files.paths[self.file[record]]
         return FormatError(f"the field {self.name!r} {problem}", file=file, byte=self.offsets[record])
-
-
-def audio_headers(
-    field: Field, records: Ints, heads: Strings | None = None
-) -> tuple[Ints, dict[int, FormatError]]:
-    """Return a header for every record, blank but for these, and their errors. `heads` has their first bytes."""
-    given = (
-        None if heads is None else (heads.data, heads.starts[records], (heads.ends - heads.starts)[records])
-    )
-    found, faults = probe(
-        field.files, field.file[records], field.offsets[records], field.sizes[records], heads=given
-    )
-    headers = np.zeros((len(field.file), found.shape[1]), np.int64)
-    headers[records] = found
-    return headers, {int(records[i]): error for i, error in faults.items()}
-
-
-def check_audio_headers(index: Index, name: str, sizes: Ints) -> None:
-    """Raise `ValueError` unless a saved index has headers that `probe` could have given for these sizes."""
-    headers = index.require(name, np.int64, (len(sizes), codes.DETAIL + 1), 0, _HEADER_LIMITS)
-    good = headers[:, codes.RATE] > 0
-    headers, sizes = headers[good], sizes[good]
-    sound = (headers[:, codes.CHANNELS] > 0) & (headers[:, codes.CODING] != codes.UNREAD)
-    sound &= headers[:, codes.FRAMES] <= sizes * _MOST_FRAMES_PER_BYTE
-    pcm_bytes = headers[:, codes.FRAMES] * frame_bytes(headers)
-    if not (sound & ((pcm_bytes == 0) | (headers[:, codes.DETAIL] + pcm_bytes <= sizes))).all():
-        raise ValueError("its audio headers are damaged")
 
 
 class RangeColumn(InFiles):

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from stoker.corpora.listing import MOST_SECONDS
+from stoker.corpora.recordings import MOST_SECONDS
 
 Seconds = Annotated[float, Meta(ge=0, lt=MOST_SECONDS)]
 Count = Annotated[int, Meta(ge=0, lt=1 << 40)]
@@ -92,13 +92,16 @@ class Cut(Struct, gc=False):
             raise ValueError(f"the {self.type or 'cut'} has neither a duration nor tracks")
         return self.duration
 
+    def is_padding(self) -> bool:
+        return self.sampling_rate is not None
+
     def audible(self) -> "list[MixTrack]":
         return [track for track in self.tracks if not track.mute] or list(self.tracks)
 
     def first(self) -> "Cut":
         """Return the first cut in this one that has data, or else its first padding."""
         cuts = [track.cut.first() for track in self.audible()] or [self]
-        return next((cut for cut in cuts if cut.sampling_rate is None), cuts[0])
+        return next((cut for cut in cuts if not cut.is_padding()), cuts[0])
 
 
 class MixTrack(Struct, gc=False):

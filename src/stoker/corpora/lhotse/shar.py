@@ -8,7 +8,7 @@ from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.strings import Strings
-from stoker.corpora.members import Members, members_of
+from stoker.corpora.members import TarMembers, members_of
 from stoker.corpora.names import stems_of
 from stoker.io.files import Files
 
@@ -29,12 +29,11 @@ def sibling(cuts: str, field: str, ending: str) -> str:
     return cuts[: match.start()] + field + match[1] + ending
 
 
-def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[Members, Faults]:
+def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[TarMembers, Faults]:
     """Return the member with the data of each cut, which is in tar number `file[i]`."""
     members = members_of(Files.open(tars).require(), "cuts.")  # Lhotse takes any other name for a field.
-    keys = Strings(members.names.data, members.names.starts, stems_of(members.names).ends).numbered(
-        "/", members.file
-    )
+    stems = Strings(members.names.data, members.names.starts, stems_of(members.names).ends)
+    keys = stems.numbered("/", members.ranges.file)
     wanted = ids.numbered("/", file)
     # Ids may repeat in a shard. Then, as in any Shar that was not changed by hand, the order tells.
     in_order = len(keys) == len(wanted) and np.array_equal(keys.pack()[0], wanted.pack()[0])

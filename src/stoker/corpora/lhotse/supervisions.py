@@ -54,10 +54,10 @@ def _value(name: str, cut: Cut, inside: Sequence[SupervisionSegment]) -> Any:
     Who speaks, and in what language, is also true of a supervision that the cut holds only in part.
     """
     cuts = _within(cut)
-    partial = () if name == "text" or inside else [one for inner in cuts for one in inner.supervisions]
+    in_part = () if name == "text" or inside else [one for inner in cuts for one in inner.supervisions]
     for values in (
         [_stated(one, name) for one in inside],
-        [_stated(one, name) for one in partial],
+        [_stated(one, name) for one in in_part],
         [(one.custom or {}).get(name) for one in cuts],
     ):
         if values := [value for value in values if value is not None]:

@@ -14,7 +14,8 @@ from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
 from stoker.corpora.lhotse.schema import count_frames
 from stoker.corpora.lhotse.shar import sibling
-from stoker.formats.audio import coded_audio
+from stoker.formats.audio.column import coded_audio
+from stoker.formats.webdataset.writer import tar_member
 from stoker.formats.writing import Part, Writer, refuse_empty
 from stoker.source.column import Memo
 from stoker.source.portions import Portion
@@ -22,9 +23,10 @@ from stoker.source.table import Table
 
 _LOWEST_AUDIO_RATE = 1000
 _FRAME_RATE, _SAMPLE_RATE = 100, 16000  # For features that do not tell theirs, and that have no audio.
+_MONO_CUT = {"start": 0, "channel": 0, "type": "MonoCut"}
 _SUPERVISED = ("text", "speaker", "language", "gender")
 
-Cut = dict[str, Any]
+CutFields = dict[str, Any]
 
 
 def _role(name: str, stream: Stream) -> str | None:
@@ -40,7 +42,7 @@ class SharWriter(Writer):
 
     name = "Shar"
     needs_distinct_ids = needs_frames = True
-    shared_names = r".*\.\d{6}\.(tar|jsonl(\.gz)?)"
+    shared_names = r".*\.\d{6}\.(tar|jsonl(\.gz)?)(\.idx)?|cuts\.jsonl(\.gz)?"
 
     @classmethod
     def for_part(cls, part: Part, streams: Mapping[str, Stream]) -> list[Writer]:
@@ -68,10 +70,7 @@ class SharWriter(Writer):
                 )
 
     def encode(self, portion: Portion) -> dict[str, bytes]:
-        cuts = [
-            {"id": key, "start": 0, "channel": 0, "supervisions": [], "type": "MonoCut"}
-            for key in portion.ids
-        ]
+        cuts: list[CutFields] = [{"id": key, **_MONO_CUT, "supervisions": []} for key in portion.ids]
         roles = {_role(name, stream): name for name, stream in self.streams.items()}
         encoded = {
             role: b"".join(members(portion, roles[role], cuts))
@@ -79,9 +78,8 @@ class SharWriter(Writer):
             if role in roles
         }
         _add_fields(portion, [name for name, stream in self.streams.items() if not stream.timed], cuts)
-        return encoded | {
-            "cuts": gzip.compress("".join(json.dumps(cut) + "\n" for cut in cuts).encode(), 6, mtime=0)
-        }
+        lines = "".join(json.dumps(cut) + "\n" for cut in cuts)
+        return encoded | {"cuts": gzip.compress(lines.encode(), 6, mtime=0)}
 
     def write(self, encoded: dict[str, bytes]) -> None:
         for role, data in encoded.items():
@@ -92,21 +90,14 @@ class SharWriter(Writer):
             out.write(gzip.compress(b"", mtime=0) if role == "cuts" else bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _members(key: str, ending: str, data: bytes, manifest: Mapping[str, Any]) -> Iterator[bytes]:
-    for name, content in ((f"{key}.{ending}", data), (f"{key}.json", json.dumps(manifest).encode())):
-        info = tarfile.TarInfo(name)
-        info.size = len(content)
-        yield from (
-            info.tobuf(tarfile.PAX_FORMAT, "utf-8"),
-            content,
-            bytes(-len(content) % tarfile.BLOCKSIZE),
-        )
+def _members(key: str, ending: str, data: bytes, manifest: Mapping[str, Any]) -> list[bytes]:
+    return tar_member(f"{key}.{ending}", data) + tar_member(f"{key}.json", json.dumps(manifest).encode())
 
 
-def _recordings(portion: Portion, name: str, cuts: list[Cut]) -> Iterator[bytes]:
-    table = portion.table
-    for cut, one in zip(cuts, portion.records[:, None], strict=True):
-        [audio] = table.naming(name, int(one[0]), lambda: coded_audio(table.columns[name], one, Memo()))  # noqa: B023
+def _recordings(portion: Portion, name: str, cuts: list[CutFields]) -> Iterator[bytes]:
+    column = portion.table.columns[name]
+    coded = portion.named(name, lambda some: coded_audio(column, some.records, Memo()))
+    for cut, audio in zip(cuts, coded, strict=True):
         channels = list(range(audio.channels))
         cut["duration"] = audio.frames / audio.rate
         cut["recording"] = {
@@ -122,7 +113,7 @@ def _recordings(portion: Portion, name: str, cuts: list[Cut]) -> Iterator[bytes]
         yield from _members(cut["id"], audio.ending, audio.data, cut["recording"])
 
 
-def _features(portion: Portion, name: str, cuts: list[Cut]) -> Iterator[bytes]:
+def _features(portion: Portion, name: str, cuts: list[CutFields]) -> Iterator[bytes]:
     shift, values = 1 / (portion.table.columns[name].stream.rate or _FRAME_RATE), portion.values(name)
     refuse_empty("Shar", name, portion.ids, np.array([*map(len, values)]))
     for cut, frames in zip(cuts, values, strict=True):
@@ -151,7 +142,7 @@ def _features(portion: Portion, name: str, cuts: list[Cut]) -> Iterator[bytes]:
         yield from _members(cut["id"], "npy", content.getvalue(), cut["features"])
 
 
-def _add_fields(portion: Portion, names: list[str], cuts: list[Cut]) -> None:
+def _add_fields(portion: Portion, names: list[str], cuts: list[CutFields]) -> None:
     for name in names:
         for cut, value in zip(cuts, portion.values(name), strict=True):
             if name in _SUPERVISED and not cut["supervisions"]:

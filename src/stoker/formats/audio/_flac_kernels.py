@@ -32,15 +32,15 @@ _call_address = cast(Callable[[int, int, int, int], int], intrinsic(_typed_call)
 
 @kernel
 def decode_files(
-    functions: Ints, data: Bytes, bounds: Ints, parts: Ints, out: NDArray[np.float32], totals: Ints
+    functions: Ints, data: Bytes, bounds: Ints, requests: Ints, out: NDArray[np.float32], totals: Ints
 ) -> None:
     """Decode the files between neighbouring `bounds`, and count their frames in `totals`, or give -1.
 
-    A row of `parts` has the frames to skip, the frames to keep, the channels, and where they go in `out`.
+    A row of `requests` has the frames to skip, the frames to keep, the channels, and where they go in `out`.
     """
     open_memory, read_frames, close = functions[0], functions[1], functions[2]
-    for i in range(len(parts)):
-        skip, count, channels, at = parts[i]
+    for i in range(len(requests)):
+        skip, count, channels, at = requests[i]
         content, totals[i] = data[bounds[i] : bounds[i + 1]], -1
         # dr_flac writes as many channels as the bytes state, whatever an index has said of them.
         if (

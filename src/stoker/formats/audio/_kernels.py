@@ -69,10 +69,8 @@ def _parse_wav(head: Bytes, size: int, piped: bool, header: Ints) -> int:
                 length = left
             elif 0 <= (left - length) & 0xFFFFFFFF < 1 << 16 and left > length:
                 length += (left - length) >> 32 << 32  # Beyond 4 GB the field has wrapped around.
-            header[c.FRAMES], header[c.DETAIL] = (
-                length // (c.SAMPLE_BYTES[header[c.CODING]] * header[c.CHANNELS]),
-                at,
-            )
+            header[c.FRAMES] = length // (c.SAMPLE_BYTES[header[c.CODING]] * header[c.CHANNELS])
+            header[c.DETAIL] = at
             if length > left:
                 return c.CUT_SHORT
             return c.TRAILED if size > max(_little(head, 4, 4) + 8, at + length) + 44 else c.PARSED

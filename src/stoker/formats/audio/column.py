@@ -8,12 +8,12 @@ from stoker.core import memory
 from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT, Stream
+from stoker.core.strings import Strings
 from stoker.core.urls import redact
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import AudioError, Ranges
-from stoker.io.files import Files
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.places import Places
@@ -56,12 +56,9 @@ def pick_of(channel: Channel) -> int:
     return int(channel)
 
 
-def audio_column(
-    files: Files, file: Ints, offsets: Ints, sizes: Ints, headers: Ints, channel: Channel = None
-) -> Column:
-    """Return the whole recordings in these byte ranges, given their headers from `probe`."""
-    ranges = Ranges(files, *(np.asarray(array, np.int64) for array in (file, offsets, sizes)))
-    starts, picks = (np.broadcast_to(np.int64(n), len(file)) for n in (0, pick_of(channel)))
+def audio_column(ranges: Ranges, headers: Ints, channel: Channel = None) -> Column:
+    """Return the whole recordings in these ranges, given their headers from `probe`."""
+    starts, picks = (np.broadcast_to(np.int64(n), len(headers)) for n in (0, pick_of(channel)))
     return AudioColumn(ranges, headers, Segments(starts, headers[:, c.FRAMES].copy(), picks))
 
 
@@ -117,9 +114,8 @@ class AudioColumn(InFiles, DenseColumn):
         """Tell which records are just what their files hold."""
         headers = self.headers[records]
         whole = (self.cuts.counts[records] == headers[:, c.FRAMES]) & (headers[:, c.RATE] > 0)
-        untouched: Array = whole & (
-            (self.cuts.picks[records] == c.ALL_CHANNELS) | (headers[:, c.CHANNELS] == 1)
-        )
+        all_channels = (self.cuts.picks[records] == c.ALL_CHANNELS) | (headers[:, c.CHANNELS] == 1)
+        untouched: Array = whole & all_channels
         return untouched
 
     def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
@@ -148,10 +144,9 @@ class _Originals(Column):
         whole = np.flatnonzero(self.audio.untouched(records))
         ranges, headers = self.audio.recordings.take(records[whole]), self.audio.headers[records[whole]]
         data, bounds = ranges.read()
-        sound = np.ones(len(headers), bool)
-        if len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
-            found, _ = probe(*ranges.take(unread), heads=(data, bounds[unread], ranges.sizes[unread]))
-            sound[unread] = (found[:, FACTS] == headers[unread][:, FACTS]).all(axis=1)
+        unread = headers[:, c.CODING] == c.UNREAD
+        found, _ = probe(ranges, np.flatnonzero(unread), heads=Strings.packed(data, bounds))
+        sound = ~unread | (found[:, FACTS] == headers[:, FACTS]).all(axis=1)
         for i in np.flatnonzero(sound).tolist():
             content = data[bounds[i] : bounds[i + 1]].tobytes()
             if ending := containers.ending_of(content):
@@ -204,15 +199,8 @@ def _decode_coded(ranges: Ranges, headers: Ints, cuts: Segments, out: Array, at:
     bounds = offsets_of(cuts.counts * channels)
     samples = memory.empty((int(bounds[-1]),), np.float32)
     step(ranges, headers, cuts.starts, cuts.counts, samples, bounds[:-1])
-    _convert(
-        as_bytes(samples),
-        bounds * samples.itemsize,
-        np.full(len(at), c.FLOAT32),
-        channels,
-        cuts.picks,
-        out,
-        at,
-    )
+    codings = np.full(len(at), c.FLOAT32)
+    _convert(as_bytes(samples), bounds * samples.itemsize, codings, channels, cuts.picks, out, at)
 
 
 def _decode_each(ranges: Ranges, headers: Ints, starts: Ints, counts: Ints, out: Array, at: Ints) -> None:

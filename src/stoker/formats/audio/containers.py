@@ -199,7 +199,7 @@ def _end_of_boxes(stream: BinaryIO, size: int) -> int | None:
         if not length or not name.isalpha():
             break
         if (at := at + (long_length if length == 1 else length)) > size:
-            return at
+            return int(at)
     return None
 
 

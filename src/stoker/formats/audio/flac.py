@@ -1,6 +1,6 @@
 """FLAC through dr_flac, which takes two thirds of libsndfile's time and leaves the GIL free.
 
-Each frame of a FLAC file starts with a sync code and its own number. So a part of a recording is found by a
+Each frame of a FLAC file starts with a sync code and its own number. So a segment of a recording is found by a
 search over a few small windows, and only the frames that hold it are fetched and decoded.
 """
 
@@ -34,37 +34,37 @@ def _functions() -> Ints:
 
 def decode(ranges: Ranges, headers: Ints, starts: Ints, counts: Ints, out: Array, at: Ints) -> None:
     """Write `counts[i]` frames from `starts[i]` of recording `i`, with all channels, to the flat `out[at[i]:]`."""
-    parts, frames = np.array([starts, counts, headers[:, c.CHANNELS], at]).T.copy(), headers[:, c.FRAMES]
+    requests, frames = np.array([starts, counts, headers[:, c.CHANNELS], at]).T.copy(), headers[:, c.FRAMES]
     if (whole := counts == frames).all():
-        _decode_whole(ranges, frames, parts, out)
+        _decode_whole(ranges, frames, requests, out)
         return
     which = np.flatnonzero(~whole)
     # After damage, or bytes that only looked like a frame's start, the whole file tells which it was.
-    whole[which] = ~_decode_parts(ranges.take(which), headers[which], parts[which], out)
+    whole[which] = ~_decode_segments(ranges.take(which), headers[which], requests[which], out)
     if whole.any():
-        _decode_whole(ranges.take(whole), frames[whole], parts[whole], out)
+        _decode_whole(ranges.take(whole), frames[whole], requests[whole], out)
 
 
-def _decode(data: Bytes, bounds: Ints, parts: Ints, out: Array) -> Ints:
+def _decode(data: Bytes, bounds: Ints, requests: Ints, out: Array) -> Ints:
     """Return how many frames each file has. dr_flac drops a damaged block, which shows only in this."""
     from stoker.formats.audio._flac_kernels import decode_files
 
-    totals = np.empty(len(parts), np.int64)
-    decode_files(_functions(), data, bounds, parts, out, totals)
+    totals = np.empty(len(requests), np.int64)
+    decode_files(_functions(), data, bounds, requests, out, totals)
     return totals
 
 
-def _decode_whole(ranges: Ranges, frames: Ints, parts: Ints, out: Array) -> None:
-    totals = _decode(*ranges.read(), parts, out)
+def _decode_whole(ranges: Ranges, frames: Ints, requests: Ints, out: Array) -> None:
+    totals = _decode(*ranges.read(), requests, out)
     if (i := first_true(totals != frames)) is not None:
         lacking = f"the header promises {frames[i]} samples, but some cannot be decoded. {AGAIN}"
         raise ranges.error(i, JOINED if totals[i] > frames[i] else lacking)
 
 
-def _decode_parts(ranges: Ranges, headers: Ints, parts: Ints, out: Array) -> Array:
-    """Decode only the frames that hold each part, as a file of their own. Tell for which that has worked."""
-    starts, counts = parts[:, :2].T.copy()
-    brackets = np.zeros((len(parts), 4), np.int64)
+def _decode_segments(ranges: Ranges, headers: Ints, requests: Ints, out: Array) -> Array:
+    """Decode only the frames that hold each segment, as a file of their own. Tell for which that has worked."""
+    starts, counts = requests[:, :2].T.copy()
+    brackets = np.zeros((len(requests), 4), np.int64)
     brackets[:, c.HIGH_BYTE], brackets[:, c.HIGH_SAMPLE] = ranges.sizes, headers[:, c.FRAMES]
     low = brackets[:, : c.HIGH_BYTE] = _search(ranges, headers, starts, brackets.copy())[:, : c.HIGH_BYTE]
     high = _search(ranges, headers, starts + counts - 1, brackets)[:, c.HIGH_BYTE :]
@@ -75,8 +75,8 @@ def _decode_parts(ranges: Ranges, headers: Ints, parts: Ints, out: Array) -> Arr
     for first, (_, total, rate, channels, detail) in zip(bounds.tolist(), headers.tolist(), strict=False):
         facts = rate << 44 | (channels - 1) << 41 | ((detail & 255) - 1) << 36 | total
         _HEADER.pack_into(data.data, first, b"fLaC", 0x80000022, detail >> 8, detail >> 8, facts)
-    parts[:, 0] -= low[:, 1]
-    sound: Array = _decode(data, bounds, parts, out) == frames
+    requests[:, 0] -= low[:, 1]
+    sound: Array = _decode(data, bounds, requests, out) == frames
     return sound
 
 

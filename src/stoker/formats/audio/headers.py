@@ -8,22 +8,23 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stoker.core.arrays import Bytes, Ints
+from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.progress import progress
+from stoker.core.strings import Strings
 from stoker.core.threads import REMOTE_THREADS, default_threads, map_on_threads
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, sndfile
 from stoker.formats.audio.containers import HEAD_BYTES
 from stoker.formats.audio.ranges import AGAIN, AudioError, Ranges
-from stoker.io.files import Files
+from stoker.io.index import Index
 
 _LONG_HEAD_BYTES = 1 << 14  # For a WAV with long notes before its samples.
 _TASK_RECORDINGS = 512
 _MOST_FRAMES_PER_BYTE = 1 << 13  # Silence in FLAC, the densest audio there is, stays below this.
+_LIMITS = np.array([c.FFMPEG, 1 << 42, 1 << 32, 1 << 16, 1 << 62])  # Of each column.
 
-Heads = tuple[Bytes, Ints, Ints]  # Some data, and the start and count of each recording's first bytes in it.
 Errors = dict[int, FormatError]
 
 
@@ -32,40 +33,39 @@ def blank_headers(count: int) -> Ints:
 
 
 def probe(
-    files: Files, file: Ints, offsets: Ints, sizes: Ints, *, heads: Heads | None = None, piped: bool = False
+    ranges: Ranges, only: Ints | None = None, *, heads: Strings | None = None, piped: bool = False
 ) -> tuple[Ints, Errors]:
-    """Return the header of the recording in each byte range, and the error of each that has none.
+    """Return the header of the recording in each range, and the error of each that has none.
 
-    `heads` are the ranges' first bytes if the caller has them. With `piped`, a WAV may be shorter than it
-    claims. More errors than the cap on bad records raise the first.
+    The ranges that `only` leaves out get blank headers. `heads` are the ranges' first bytes if the caller has
+    them. With `piped`, a WAV may be shorter than it claims. More errors than the cap on bad records raise.
     """
-    ranges = Ranges(files, *(np.ascontiguousarray(array, np.int64) for array in (file, offsets, sizes)))
+    wanted = np.arange(len(ranges.file)) if only is None else only
+    headers, faults = blank_headers(len(ranges.file)), Faults(len(ranges.file))
 
-    def task(first: int) -> tuple[Ints, Errors]:
-        which = np.arange(first, min(first + _TASK_RECORDINGS, len(file)))
-        mine = heads and (heads[0], heads[1][which].astype(np.int64), heads[2][which].astype(np.int64))
-        return _probe(ranges.take(which), mine, piped)
+    def task(which: Ints) -> Errors:
+        headers[which], errors = _probe(ranges.take(which), heads and heads.take(which), piped)
+        return {int(which[i]): error for i, error in errors.items()}
 
-    if len(file) <= _TASK_RECORDINGS:  # As in each fill from a manifest, where starting threads would show.
-        return task(0)
-    headers, faults = blank_headers(len(file)), Faults(len(file))
-    firsts = range(0, len(file), _TASK_RECORDINGS)
-    threads = REMOTE_THREADS if files.is_remote else default_threads()
-    with progress("Reading audio headers", len(file)) as advance:
-        for first, (found, errors) in zip(firsts, map_on_threads(task, firsts, threads), strict=True):
-            headers[first : first + len(found)] = found
-            faults.merge(errors, first)
-            advance(len(found))
+    if len(wanted) <= _TASK_RECORDINGS:  # As in each fill from a manifest, where starting threads would show.
+        return headers, task(wanted)
+    tasks = np.split(wanted, range(_TASK_RECORDINGS, len(wanted), _TASK_RECORDINGS))
+    threads = REMOTE_THREADS if ranges.files.is_remote else default_threads()
+    with progress("Reading audio headers", len(wanted)) as advance:
+        for which, errors in zip(tasks, map_on_threads(task, tasks, threads), strict=True):
+            faults.merge(errors)
+            advance(len(which))
     return headers, dict(faults)
 
 
-def _probe(ranges: Ranges, heads: Heads | None, piped: bool) -> tuple[Ints, Errors]:
+def _probe(ranges: Ranges, heads: Strings | None, piped: bool) -> tuple[Ints, Errors]:
     from stoker.formats.audio._kernels import parse_headers
 
     headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.NEEDS_MORE)
     errors = Errors()
     if heads:
-        parse_headers(*heads, ranges.sizes, piped, headers, outcomes)
+        counts = heads.ends - heads.starts
+        parse_headers(heads.data, heads.starts, counts, ranges.sizes, piped, headers, outcomes)
     for size in (HEAD_BYTES, _LONG_HEAD_BYTES):
         if len(which := np.flatnonzero(outcomes == c.NEEDS_MORE)):
             headers[which], outcomes[which] = _parse(ranges.take(which), size, piped)
@@ -141,14 +141,25 @@ def frame_bytes(headers: Ints) -> Ints:
     return sizes
 
 
+def require_headers(index: Index, name: str, sizes: Ints) -> None:
+    """Raise `ValueError` unless a saved index has headers that `probe` could have given for these sizes."""
+    headers = index.require(name, np.int64, (len(sizes), c.DETAIL + 1), 0, _LIMITS)
+    good = headers[:, c.RATE] > 0
+    headers, sizes = headers[good], sizes[good]
+    sound = (headers[:, c.CHANNELS] > 0) & (headers[:, c.CODING] != c.UNREAD)
+    sound &= headers[:, c.FRAMES] // _MOST_FRAMES_PER_BYTE <= sizes
+    pcm_bytes = headers[:, c.FRAMES] * frame_bytes(headers)
+    if not (sound & ((pcm_bytes == 0) | (headers[:, c.DETAIL] + pcm_bytes <= sizes))).all():
+        raise ValueError("its audio headers are damaged")
+
+
 def archived(ranges: Ranges) -> Ranges:
     """Return the recordings that start these ranges of Kaldi's or ESPnet's archives, without what follows."""
     offsets, sizes = ranges.offsets.copy(), ranges.sizes.copy()
     for first in range(0, len(sizes), 1 << 16):
         which = first + np.flatnonzero(sizes[first : first + (1 << 16)] >= 16)
-        heads = ranges.files.read(ranges.file[which], offsets[which], np.full(len(which), 16))[0].reshape(
-            -1, 16
-        )
+        data, _ = ranges.files.read(ranges.file[which], offsets[which], np.full(len(which), 16))
+        heads = data.reshape(-1, 16)
         riff = heads[:, 4:8].copy().view("<u4")[:, 0].astype(np.int64)
         wav = (heads[:, :4] == list(b"RIFF")).all(axis=1) & (riff >= 36)
         sizes[which[wav]] = np.minimum(sizes[which], riff + 8)[wav]

@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
+from stoker.formats.fields import Field
 from stoker.io.files import Files
 from stoker.io.seekable import open_for_callbacks
 
@@ -25,6 +26,10 @@ class Ranges(NamedTuple):
     @classmethod
     def whole(cls, files: Files) -> "Ranges":
         return cls(files, np.arange(len(files)), np.zeros(len(files), np.int64), files.sizes)
+
+    @classmethod
+    def of(cls, field: Field) -> "Ranges":
+        return cls(field.files, field.file, field.offsets, field.sizes)
 
     def take(self, which: Array) -> "Ranges":
         return Ranges(self.files, self.file[which], self.offsets[which], self.sizes[which])

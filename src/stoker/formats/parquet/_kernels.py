@@ -10,39 +10,34 @@ _MOST_REACH = 1 << 16  # More than a page header with its statistics and levels,
 
 
 @inline
-def _common(values: Bytes, start: int, stored: Bytes, at: int) -> int:
+def _common(values: Bytes, start: int, raw: Bytes, at: int) -> int:
     """Return how many bytes agree from these places on."""
-    most, size = min(len(values) - start, len(stored) - at), 0
+    most, size = min(len(values) - start, len(raw) - at), 0
     while size + 64 <= most:
         differing = np.uint8(0)
         for i in range(64):
-            differing |= values[np.uint64(start + size + i)] ^ stored[np.uint64(at + size + i)]
+            differing |= values[np.uint64(start + size + i)] ^ raw[np.uint64(at + size + i)]
         if differing:
             break
         size += 64
-    while size < most and values[start + size] == stored[at + size]:
+    while size < most and values[start + size] == raw[at + size]:
         size += 1
     return size
 
 
 @inline
-def _next_run(values: Bytes, start: int, stored: Bytes, at: int) -> tuple[int, int]:
+def _next_run(values: Bytes, start: int, raw: Bytes, at: int) -> tuple[int, int]:
     """Return the nearest places from which both agree again, or the end of `values`."""
     reach = _NEEDLE_BYTES
     while reach <= _MOST_REACH:
         for first in (start, start + reach // 2):
             needle = min(_NEEDLE_BYTES, len(values) - first)
-            for place in range(at, min(at + reach, len(stored) - needle + 1) if needle > 0 else at):
-                if (
-                    values[first] == stored[place]
-                    and _common(values[: first + needle], first, stored, place) == needle
-                ):
-                    back = 0
-                    while (
-                        first - back > start
-                        and place - back > 0
-                        and values[first - back - 1] == stored[place - back - 1]
-                    ):
+            for place in range(at, min(at + reach, len(raw) - needle + 1) if needle > 0 else at):
+                if values[first] != raw[place]:
+                    continue
+                if _common(values[: first + needle], first, raw, place) == needle:
+                    back, most = 0, min(first - start, place)
+                    while back < most and values[first - back - 1] == raw[place - back - 1]:
                         back += 1
                     return first - back, place - back
         reach *= 2
@@ -50,8 +45,8 @@ def _next_run(values: Bytes, start: int, stored: Bytes, at: int) -> tuple[int, i
 
 
 @kernel
-def find_runs(values: Bytes, stored: Bytes, runs: Ints) -> int:
-    """Cut `values` into runs, each as its start and its place in `stored`, or -1 if it is not there.
+def find_runs(values: Bytes, raw: Bytes, runs: Ints) -> int:
+    """Cut `values` into runs, each as its start and its place in `raw`, or -1 if it is not there.
 
     Return their number, or -1 if `runs` is too short.
     """
@@ -59,10 +54,10 @@ def find_runs(values: Bytes, stored: Bytes, runs: Ints) -> int:
     while start < len(values):
         if count + 2 > len(runs):
             return -1
-        first, at = _next_run(values, start, stored, at)
+        first, at = _next_run(values, start, raw, at)
         if first > start:
             runs[count, 0], runs[count, 1], count = start, -1, count + 1
-        size = _common(values, first, stored, at)
+        size = _common(values, first, raw, at)
         if size:
             runs[count, 0], runs[count, 1], count = first, at, count + 1
         start, at = first + size, at + size

@@ -1,5 +1,6 @@
 """From the index of some row groups to a table."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +16,12 @@ from stoker.core.pixels import ColorMode
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
 from stoker.core.urls import is_url, redact
-from stoker.formats.audio import audio_column
-from stoker.formats.audio.column import Channel
-from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn, audio_headers
+from stoker.formats.audio.column import Channel, audio_column
+from stoker.formats.audio.headers import probe
+from stoker.formats.audio.ranges import Ranges
+from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn
 from stoker.formats.parquet.groups import FileGroups, Groups
-from stoker.formats.parquet.indexing import unpack
+from stoker.formats.parquet.indexing import check_columns, unpack
 from stoker.formats.parquet.runs import RunFiles
 from stoker.formats.parquet.values import object_of
 from stoker.io.checksums import CheckedFiles
@@ -27,7 +29,7 @@ from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
 from stoker.io.unpacked import UnpackedFiles
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
-from stoker.source.combined import Chained, Taken
+from stoker.source.combined import Taken, scattered
 from stoker.source.memory_columns import ArrayColumn, TextColumn
 from stoker.source.places import Need
 from stoker.source.table import Table
@@ -70,9 +72,8 @@ class _Spans:
 
     def unseen(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         groups = np.unique(self.group[records])
-        first, stop = (
-            np.searchsorted(self.spans[:, 0], groups[~self.seen[groups]], side) for side in ("left", "right")
-        )
+        groups = groups[~self.seen[groups]]
+        first, stop = (np.searchsorted(self.spans[:, 0], groups, side) for side in ("left", "right"))
         group, offsets, sizes = self.spans[spread(first, stop - first)].T.copy()
         return self.owners[group], offsets, sizes
 
@@ -89,12 +90,8 @@ class _Confirmed(Computed):
 
     def __init__(self, base: Column, spans: _Spans) -> None:
         self.base, self.spans = base, spans
-        self.stream, self.lengths, self.light, self.sliceable = (
-            base.stream,
-            base.lengths,
-            base.light,
-            base.sliceable,
-        )
+        self.stream, self.lengths = base.stream, base.lengths
+        self.light, self.sliceable = base.light, base.sliceable
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         self.spans.confirm(records)
@@ -122,10 +119,7 @@ class TableMaker:
         self._spans = _Spans(self.index)
 
     def table(self, names: Sequence[str]) -> Table:
-        if unknown := [name for name in names if name not in self.index.facts["columns"]]:
-            raise ValueError(
-                f"there is no column {unknown[0]!r}; the columns are {list(self.index.facts['columns'])}"
-            )
+        check_columns(names, list(self.index.facts["columns"]))
         columns = {name: self._column(name) for name in names}
         return Table(self.index.ids, columns, faults=self.faults.checked())
 
@@ -134,7 +128,7 @@ class TableMaker:
         kind, missing = facts["kind"], arrays.get(f"{name}/missing")
         problems = dict(facts["problems"])
         self.faults.add(problems, lambda record: self._error(record, f"in {name!r}, {problems[record]}"))
-        column = self._stored(name, facts, self._field(name, facts))
+        column = self._decoded(self._field(name, facts), arrays.get(f"{name}/headers"))
         if facts["place"] == "index" and isinstance(self.index.files, CheckedFiles):
             column = _Confirmed(column, self._spans)
         if missing is None:
@@ -167,30 +161,23 @@ class TableMaker:
             label = self.groups.name(0) + " or another" * (len(self.groups) > 1)
             first = np.broadcast_to(np.int64(0), len(self.index.ids))
             return Field(name, Files.in_memory(label, arrays[f"{name}/data"]), first, *places, gzipped=False)
-        units = owners, numbers, sizes = (
-            arrays["group_file"],
-            arrays["group_number"],
-            arrays[f"{name}/group_sizes"],
-        )
+        owners, numbers, sizes = arrays["group_file"], arrays["group_number"], arrays[f"{name}/group_sizes"]
         names = Strings.of(redact(self.groups.name(file)) for file in range(len(self.groups)))
         names = names.take(owners).numbered(", row group ", numbers)
         if facts["place"] == "file":
             runs = {key: arrays[f"{name}/{key}"] for key in ("starts", "sources", "patches")}
             files: Files = RunFiles.named(names, sizes, origin=origin, owners=owners, **runs)
         else:
-            read = partial(unpack, self.groups, name, facts["kind"], units)
-            files = UnpackedFiles.of(
-                origin if isinstance(self.groups, FileGroups) else None, names, sizes, read
-            )
+            read = partial(unpack, self.groups, name, facts["kind"], (owners, numbers, sizes))
+            in_files = isinstance(self.groups, FileGroups)
+            files = UnpackedFiles.of(origin if in_files else None, names, sizes, read)
         return Field(name, files, arrays["group"], *places, gzipped=False)
 
-    def _stored(self, name: str, facts: dict[str, Any], field: Field) -> Column:
-        kind, data = facts["kind"], self.index.arrays.get(f"{name}/data")
-        if kind == "audio":
-            headers = self.index.arrays[f"{name}/headers"]
-            return audio_column(
-                field.files, field.file, field.offsets, field.sizes, headers, self._channel(name)
-            )
+    def _decoded(self, field: Field, headers: Ints | None) -> Column:
+        facts, data = self.index.facts["columns"][field.name], self.index.arrays.get(f"{field.name}/data")
+        if (kind := facts["kind"]) == "audio":
+            assert headers is not None
+            return audio_column(Ranges.of(field), headers, self._channel(field.name))
         if kind == "image":
             return PictureColumn(field, self.color)
         if kind == "number":
@@ -204,50 +191,31 @@ class TableMaker:
             return ValueColumn(field, bytes.decode, TEXT, light=True)
         return ValueColumn(field, bytes if kind == "bytes" else object_of, OBJECT, light=kind == "object")
 
-    def _with_files(self, stored: Column, name: str, kind: str, rows: Ints, paths: Strings) -> Column:
+    def _with_files(self, embedded: Column, name: str, kind: str, rows: Ints, paths: Strings) -> Column:
         """Return a column in which these rows are the files that they name."""
-        home = self.groups.name(0)
-        if not (
-            is_url(paths[0]) or os.path.isabs(paths[0]) or (os.path.exists(paths[0]) and not is_url(home))
-        ):
+        is_here = os.path.exists(paths[0]) and not is_url(self.groups.name(0))
+        if not (is_here or is_url(paths[0]) or os.path.isabs(paths[0])):
             homes = [os.path.dirname(self.groups.name(file)) for file in range(len(self.groups))]
+            owners = self.index.arrays["file"][rows]
             paths = Strings.of(
-                map(os.path.join, (homes[file] for file in self.index.arrays["file"][rows]), paths)
-            )
-        everyone = np.arange(len(rows))
-
-        def whole(files: Files) -> Field:
-            return Field(
-                name, files, everyone, np.zeros_like(everyone), np.maximum(files.sizes, 0), gzipped=False
+                os.path.join(homes[file], path) for file, path in zip(owners, paths, strict=True)
             )
 
         def build() -> Index:
             files = Files.open(paths)
             faults = Faults(len(rows)).add(np.flatnonzero(files.sizes < 0), lambda i: files.fault(i, 0, 0))
-            headers, bad = audio_headers(whole(files), np.flatnonzero((files.sizes >= 0) & (kind == "audio")))
+            headers, bad = probe(Ranges.whole(files), np.flatnonzero((files.sizes >= 0) & (kind == "audio")))
             return Index(Strings.numbers(rows), files, {"headers": headers}, faults=faults.merge(bad))
 
-        key = "parquet paths", kind, int(paths.hashes(np.uint64(0)).dot(everyone.astype(np.uint64) * 2 + 1))
+        key = "parquet paths", kind, hashlib.sha256("\0".join(paths).encode(errors="replace")).hexdigest()
         listed = cached_index(key, self.index.files, build)
         self.reads.append(listed.files)
         self.faults.merge({int(rows[i]): error for i, error in listed.faults.items()})
-        field = whole(listed.files)
-        if kind == "audio":
-            own = audio_column(
-                field.files,
-                everyone,
-                field.offsets,
-                field.sizes,
-                listed.arrays["headers"],
-                self._channel(name),
-            )
-        else:
-            own = PictureColumn(field, self.color) if kind == "image" else ValueColumn(field, bytes, OBJECT)
-        if len(rows) == (count := len(self.index.ids)):
-            return own
-        others, order = np.delete(np.arange(count), rows), np.empty(count, np.int64)
-        order[np.concatenate([others, rows])] = np.arange(count)
-        return Taken(Chained([Taken(stored, others), own], [len(others), len(rows)]), order)
+        files, file, offsets, sizes = Ranges.whole(listed.files)
+        field = Field(name, files, file, offsets, np.maximum(sizes, 0), gzipped=False)
+        own = self._decoded(field, listed.arrays["headers"])
+        others = np.delete(np.arange(len(self.index.ids)), rows)
+        return scattered([Taken(embedded, others), own], [others, rows]) if len(others) else own
 
 
 def stream_of(facts: dict[str, Any]) -> Stream:

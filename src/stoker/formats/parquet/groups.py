@@ -22,29 +22,28 @@ _MOST_READ_BYTES = 1 << 25  # A larger row group is decoded while it is read, so
 _BUFFER_BYTES, _REMOTE_BUFFER_BYTES = 1 << 20, 1 << 23
 
 
-class Stored(NamedTuple):
-    """The last reads from a file, by their offsets. The values just decoded may lie among them as they are."""
+class RecentReads(NamedTuple):
+    """The last reads from a file. The values just decoded may lie among them as they are."""
 
-    reads: dict[int, Bytes]
+    by_offset: dict[int, Bytes]
 
     def get(self, offset: int, size: int) -> Bytes:
         """Return as much of a range as is here."""
-        parts = [np.zeros(0, np.uint8)]
-        for start, data in sorted(self.reads.items()):
+        found = [np.zeros(0, np.uint8)]
+        for start, data in sorted(self.by_offset.items()):
             if size and start <= offset < start + len(data):
-                parts.append(data[offset - start :][:size])
-                offset, size = offset + len(parts[-1]), size - len(parts[-1])
-        return parts[-1] if len(parts) <= 2 else np.concatenate(parts)
+                found.append(data[offset - start :][:size])
+                offset, size = offset + len(found[-1]), size - len(found[-1])
+        return found[-1] if len(found) <= 2 else np.concatenate(found)
 
 
-Batches = Iterator[tuple[Any, Stored | None]]  # Consecutive Arrow arrays.
+Batches = Iterator[tuple[Any, RecentReads | None]]  # Consecutive Arrow arrays.
 
 
 class RowGroup(NamedTuple):
     file: int
     number: int  # Within its file.
     rows: int
-    schema: Any
     read: Callable[[str], Batches]  # A column.
     repeatable: bool = True  # Whether the group can be found again by its file and number.
 
@@ -79,9 +78,8 @@ class _Input(SeekableFile):
 
     def read(self, size: int | None = -1, /) -> Any:
         left = max(self._size - self.tell(), 0)
-        data = self.reads[self.tell()] = memory.empty(
-            (left if size is None or size < 0 else min(size, left),)
-        )
+        size = left if size is None or size < 0 else min(size, left)
+        data = self.reads[self.tell()] = memory.empty((size,))
         self.readinto(data)
         return data.data
 
@@ -117,9 +115,9 @@ class FileGroups:
         return schema, (self.group(file, number) for number in range(footer.num_row_groups))
 
     def group(self, file: int, number: int) -> RowGroup:
-        footer, schema = _footer(self, file)
+        footer, _ = _footer(self, file)
         read = functools.partial(self._parquet_column, file, number)
-        return RowGroup(file, number, footer.row_group(number).num_rows, schema, read)
+        return RowGroup(file, number, footer.row_group(number).num_rows, read)
 
     def _parquet_column(self, file: int, number: int, name: str) -> Batches:
         footer, schema = _footer(self, file)
@@ -129,22 +127,20 @@ class FileGroups:
         whole = group.total_byte_size <= _MOST_READ_BYTES
         is_light = pa.types.is_primitive(given) or given in (pa.string(), pa.large_string())
         rows = group.num_rows * _BATCH_BYTES * (32 if is_light else 1) // max(group.total_byte_size, 1)
-        reader = pq.ParquetReader(
-            pa.system_memory_pool()
-        )  # Arrow's own pool keeps 100 MB or more for itself.
+        reader = pq.ParquetReader(pa.system_memory_pool())  # Arrow's own pool keeps 100 MB or more.
         reader.open(source, metadata=footer, buffer_size=0 if whole else buffer_bytes, pre_buffer=False)
         leaves = [i for i, path in enumerate(reader.column_paths) if path[0] == name]
         for batch in reader.iter_batches(min(max(rows, 1), 1 << 16), [number], leaves, use_threads=False):
-            yield batch.column(name), Stored(source.reads)
+            yield batch.column(name), RecentReads(source.reads)
             source.forget(_MOST_READ_BYTES if whole else _BATCH_BYTES + 2 * buffer_bytes)
 
     def _arrow_groups(self, file: int, source: _Input, reader: Any) -> Iterator[RowGroup]:
         with naming(self.name(file)):
             for number, batch in enumerate(reader):
                 batch.validate(full=True)  # Or pyarrow trusts its offsets.
-                read = functools.partial(_one_batch, batch, Stored({**source.reads}))
+                read = functools.partial(_one_batch, batch, RecentReads({**source.reads}))
                 source.forget(0)
-                yield RowGroup(file, number, batch.num_rows, batch.schema, read, repeatable=False)
+                yield RowGroup(file, number, batch.num_rows, read, repeatable=False)
             if SeekableFile(self.files, file, source.tell() - 4).read(4) != bytes(4) or not source.reads:
                 raise ValueError("it lacks its end marker")
 
@@ -156,8 +152,8 @@ def _footer(groups: FileGroups, file: int) -> tuple[Any, Any]:
         return reader.metadata, reader.schema_arrow
 
 
-def _one_batch(batch: Any, stored: Stored | None, name: str) -> Batches:
-    yield batch.column(name), stored
+def _one_batch(batch: Any, reads: RecentReads | None, name: str) -> Batches:
+    yield batch.column(name), reads
 
 
 class TableGroups:
@@ -180,9 +176,8 @@ class TableGroups:
 
     def group(self, file: int, number: int) -> RowGroup:
         batch = self._batches[number]
-        return RowGroup(
-            file, number, batch.num_rows, self._schema, functools.partial(_one_batch, batch, None)
-        )
+        read = functools.partial(_one_batch, batch, None)
+        return RowGroup(file, number, batch.num_rows, read)
 
     @functools.cached_property
     def _batches(self) -> list[Any]:
@@ -190,9 +185,8 @@ class TableGroups:
 
     @functools.cached_property
     def _schema(self) -> Any:
-        return self.data.schema.with_metadata(
-            {"huggingface": json.dumps({"info": {"features": self.features}})}
-        )
+        notes = json.dumps({"info": {"features": self.features}})
+        return self.data.schema.with_metadata({"huggingface": notes})
 
 
 Groups = FileGroups | TableGroups

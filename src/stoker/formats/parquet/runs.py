@@ -13,7 +13,7 @@ import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Bytes, Ints, offsets_of, spread
-from stoker.formats.parquet.groups import Stored
+from stoker.formats.parquet.groups import RecentReads
 from stoker.io.files import Files
 from stoker.io.unpacked import VirtualFiles
 
@@ -33,20 +33,25 @@ class Runs(NamedTuple):
         return int((self.sources + self.sizes).max(initial=0, where=self.sources >= 0))
 
 
-def find_runs(values: Bytes, stored: Stored, after: int) -> Runs | None:
+def one_run(values: Bytes, reads: RecentReads) -> Runs:
+    """Return the run of values from an Arrow file. They are a view of what was read, unless they were made of it."""
+    for offset, data in reads.by_offset.items():
+        if 0 <= (start := values.ctypes.data - data.ctypes.data) <= len(data) - len(values):
+            return Runs(np.array([len(values)]), np.array([offset + start]), np.zeros(0, np.uint8))
+    return Runs(np.array([len(values)]), np.array([-1]), values.copy())
+
+
+def find_runs(values: Bytes, reads: RecentReads, after: int) -> Runs | None:
     """Return the runs of values that lie at byte `after` of their file or later, unless they are too short."""
     from stoker.formats.parquet import _kernels
 
-    for offset, data in stored.reads.items():  # In Arrow's own format, they are a view of what was read.
-        if 0 <= (start := values.ctypes.data - data.ctypes.data) <= len(data) - len(values):
-            return Runs(np.array([len(values)]), np.array([offset + start]), np.zeros(0, np.uint8))
-    after = after or next(iter(stored.reads), 0)
+    after = after or next(iter(reads.by_offset), 0)
     found = np.empty((len(values) // _BYTES_PER_RUN + 4, 2), np.int64)
-    count = _kernels.find_runs(values, stored.get(after, len(values) + _LOOK_AHEAD_BYTES), found)
-    starts, places = found[: max(count, 0)].T
-    sizes, absent = np.diff(starts, append=len(values)), places < 0
+    count = _kernels.find_runs(values, reads.get(after, len(values) + _LOOK_AHEAD_BYTES), found)
     if count < 0:
         return None
+    starts, places = found[:count].T
+    sizes, absent = np.diff(starts, append=len(values)), places < 0
     return Runs(sizes, np.where(absent, -1, after + places), values[spread(starts[absent], sizes[absent])])
 
 
@@ -89,9 +94,9 @@ class RunFiles(VirtualFiles):
         return self.origin.keep(self.owners[files[which[far]]], sources[far], (ends - starts)[far])
 
 
-def run_arrays(parts: list[Runs]) -> dict[str, Array]:
+def run_arrays(batches: list[Runs]) -> dict[str, Array]:
     """Return the `starts`, `sources` and `patches` of `RunFiles`, from the runs of all batches."""
-    sizes, sources, patches = map(np.concatenate, zip(*parts, strict=True))
+    sizes, sources, patches = map(np.concatenate, zip(*batches, strict=True))
     kept = sources < 0
     sources[kept] = ~offsets_of(sizes[kept])[:-1]
     return {"starts": offsets_of(sizes[sizes > 0]), "sources": sources[sizes > 0], "patches": patches}

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 
 from stoker.core.arrays import Array, offsets_of
-from stoker.formats.fields import check_audio_headers
+from stoker.formats.audio.headers import require_headers
 from stoker.formats.parquet.columns import stream_of
 from stoker.formats.parquet.groups import FileGroups
 from stoker.formats.parquet.indexing import build_index
@@ -14,9 +14,7 @@ from stoker.formats.parquet.values import Kind
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
 
-_SCHEMA_BYTES = (
-    1 << 13
-)  # At the end of a Parquet file and at the start of an Arrow file, with the class names.
+_SCHEMA_BYTES = 1 << 13  # With the class names: at the end of a Parquet file, at the start of an Arrow file.
 _MOST_GROUP_BYTES = 1 << 42
 
 
@@ -38,29 +36,24 @@ def _check(index: Index) -> None:
     spans = index.require("spans", np.int64, (None, 3), 0)
     if (spans[:, 0] >= len(owners)).any() or not files.holds(owners[spans[:, 0]], *spans.T[1:]).all():
         raise ValueError("its row groups lie outside their files")
-    if not (
-        isinstance(index.facts["columns"], dict) and {*index.facts["streams"]} <= {*index.facts["columns"]}
-    ):
+    columns = index.facts["columns"]
+    if not (isinstance(columns, dict) and {*index.facts["streams"]} <= {*columns}):
         raise ValueError("its columns are damaged")
-    for name, facts in index.facts["columns"].items():
+    for name, facts in columns.items():
         _check_column(index, name, facts)
     files.confirm(np.zeros(2, np.int64), np.array([0, files.sizes[0] - 1]))
 
 
 def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
     count, kind, place = len(index.ids), facts["kind"], facts["place"]
-    if (
-        kind not in get_args(Kind)
-        or not isinstance(facts["feature"], dict)
-        or (kind == "number" and place != "index")
-    ):
+    is_known = kind in get_args(Kind) and isinstance(facts["feature"], dict)
+    if not is_known or (kind == "number" and place != "index"):
         raise ValueError(f"its column {name!r} is damaged")
     if place == "index":
         room: Any = len(index.require(f"{name}/data", np.uint8, (None,)))
     else:
-        group_sizes = index.require(
-            f"{name}/group_sizes", np.int64, index.arrays["group_file"].shape, 0, _MOST_GROUP_BYTES
-        )
+        shape = index.arrays["group_file"].shape
+        group_sizes = index.require(f"{name}/group_sizes", np.int64, shape, 0, _MOST_GROUP_BYTES)
         room = group_sizes[index.arrays["group"]]
         if place == "file":
             _check_runs(index, name, int(group_sizes.sum()))
@@ -76,31 +69,23 @@ def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
     if not all(type(record) is int and 0 <= record < count for record, _ in facts["problems"]):
         raise ValueError("it lists an error of a record that it does not have")
     if kind == "audio":
-        check_audio_headers(index, f"{name}/headers", sizes)
+        require_headers(index, f"{name}/headers", sizes)
     elif kind in ("number", "array"):
         stream = stream_of(facts)
-        sound = stream.dtype.kind in "biuf" and all(
-            type(size) is int and size > 0 for size in stream.frame_shape
-        )
-        sound = (
-            sound and isinstance(stream.rate, int | float | None) and stream.frame_bytes < _MOST_GROUP_BYTES
-        )
+        sound = all(type(size) is int and size > 0 for size in stream.frame_shape)
+        sound = sound and stream.dtype.kind in "biuf" and stream.frame_bytes < _MOST_GROUP_BYTES
+        sound = sound and isinstance(stream.rate, int | float | None)
         if not sound or (kind == "number" and (stream.shape or room != count * stream.frame_bytes)):
             raise ValueError(f"the type of its column {name!r} is damaged")
 
 
 def _check_runs(index: Index, name: str, total: int) -> None:
-    starts, patches = (
-        index.require(f"{name}/starts", np.int64, (None,)),
-        index.require(f"{name}/patches", np.uint8, (None,)),
-    )
+    starts = index.require(f"{name}/starts", np.int64, (None,))
+    patches = index.require(f"{name}/patches", np.uint8, (None,))
     sizes = np.diff(starts)
     sources = index.require(f"{name}/sources", np.int64, sizes.shape, ~len(patches), _MOST_GROUP_BYTES << 10)
-    if (
-        (starts[0], starts[-1]) != (0, total)
-        or (sizes <= 0).any()
-        or (~sources + sizes)[sources < 0].max(initial=0) > len(patches)
-    ):
+    patched = (~sources + sizes)[sources < 0].max(initial=0)
+    if (starts[0], starts[-1]) != (0, total) or (sizes <= 0).any() or patched > len(patches):
         raise ValueError(f"the runs of its column {name!r} are damaged")
 
 
@@ -115,9 +100,8 @@ def _extents(index: Index) -> tuple[Array, Array]:
     ]
     for name, facts in index.facts["columns"].items():
         if facts["place"] == "file":  # About where each record starts.
-            starts, sources, group = (
-                index.arrays[key] for key in (f"{name}/starts", f"{name}/sources", "group")
-            )
+            starts, sources = index.arrays[f"{name}/starts"], index.arrays[f"{name}/sources"]
+            group = index.arrays["group"]
             on_line = offsets_of(index.arrays[f"{name}/group_sizes"])[group] + index.arrays[f"{name}/offsets"]
             run = np.searchsorted(starts, on_line, "right") - 1
             places.append((index.arrays["file"], np.append(sources, 0)[run] + on_line - starts[run]))

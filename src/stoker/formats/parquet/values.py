@@ -21,7 +21,7 @@ class UnevenError(Exception):
     """Lists cannot be arrays, since they hold nulls or differ in their inner lengths."""
 
 
-class Values(NamedTuple):
+class RowValues(NamedTuple):
     """The bytes of each row, end to end. A `missing` row has none, but may have a path."""
 
     data: Bytes
@@ -68,7 +68,8 @@ def innermost(given: Any) -> Any:
 
 def kind_of(given: Any, feature: dict[str, Any]) -> Kind:
     """Return what a column of this type, with this note of Hugging Face datasets, holds."""
-    if _members(given) == {"bytes", "path"} or _is_bytes(given):
+    is_file = _members(given) - {"path", "sampling_rate"} == {"bytes"}
+    if is_file or _is_bytes(given):
         noted = feature.get("_type")
         return "audio" if noted == "Audio" else "image" if noted == "Image" else "bytes"
     if given in (pa.string(), pa.large_string(), pa.string_view()):
@@ -79,25 +80,24 @@ def kind_of(given: Any, feature: dict[str, Any]) -> Kind:
     return "array" if (_is_list(given) or is_decoded_audio) and _is_number(innermost(given)) else "object"
 
 
-def values_of(array: Any, kind: Kind) -> Values:
+def values_of(array: Any, kind: Kind) -> RowValues:
     """Return the rows of an array. Where Arrow holds them in this way already, nothing is copied."""
     missing = array.is_null().to_numpy(zero_copy_only=False)
     if kind == "number":
-        numbers = (array.fill_null(pa.scalar(0).cast(array.type)) if array.null_count else array).to_numpy(
-            False
-        )
-        return Values(numbers.view(np.uint8), np.arange(len(array) + 1) * numbers.itemsize, missing)
+        filled = array.fill_null(pa.scalar(0).cast(array.type)) if array.null_count else array
+        numbers = filled.to_numpy(zero_copy_only=False)
+        return RowValues(numbers.view(np.uint8), np.arange(len(array) + 1) * numbers.itemsize, missing)
     if kind == "array":
         return _arrays(array, missing)
     if kind == "object":
         texts = [json.dumps(value, default=_as_json).encode() for value in array.to_pylist()]
-        return Values(*Strings.of_bytes(texts).pack(), np.zeros(len(array), bool))
+        return RowValues(*Strings.of_bytes(texts).pack(), np.zeros(len(array), bool))
     if not types.is_struct(array.type):
-        return Values(*_bytes(array), missing)
+        return RowValues(*_bytes(array), missing)
     members = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
     missing = members["bytes"].is_null().to_numpy(zero_copy_only=False)
-    paths, bounds = _bytes(members["path"].filter(missing))
-    return Values(*_bytes(members["bytes"]), missing, Strings.packed(paths.copy(), bounds))
+    paths, bounds = _bytes(members.get("path", pa.nulls(len(array))).filter(missing))
+    return RowValues(*_bytes(members["bytes"]), missing, Strings.packed(paths.copy(), bounds))
 
 
 def _bytes(array: Any) -> tuple[Bytes, Ints]:
@@ -109,7 +109,7 @@ def _bytes(array: Any) -> tuple[Bytes, Ints]:
     return np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
 
 
-def _arrays(array: Any, missing: Array) -> Values:
+def _arrays(array: Any, missing: Array) -> RowValues:
     rate = None
     if types.is_struct(array.type):
         rates = pc.unique(pc.struct_field(array, "sampling_rate").drop_null()).to_pylist()
@@ -126,7 +126,7 @@ def _arrays(array: Any, missing: Array) -> Values:
         raise UnevenError
     numbers = array.to_numpy(zero_copy_only=False)
     bounds = offsets_of(counts) * (numbers.nbytes // max(counts.sum(), 1))
-    return Values(numbers.view(np.uint8), bounds, missing, form=(shape, rate) if len(numbers) else None)
+    return RowValues(numbers.view(np.uint8), bounds, missing, form=(shape, rate) if len(numbers) else None)
 
 
 def _as_json(value: Any) -> Any:

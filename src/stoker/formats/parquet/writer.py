@@ -12,7 +12,7 @@ from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.pixels import opencv
 from stoker.core.stream import Stream
-from stoker.formats.audio import coded_audio
+from stoker.formats.audio.column import coded_audio
 from stoker.formats.writing import Part, Writer, is_audio, original_images
 from stoker.source.column import Memo
 from stoker.source.portions import Portion
@@ -61,17 +61,13 @@ class ParquetWriter(Writer):
         for name, column in table.columns.items():
             stream = column.stream
             if is_audio(column):
-                given, features[name] = (
-                    _FILE,
-                    {"sampling_rate": stream.rate and int(stream.rate), "_type": "Audio"},
-                )
+                given = _FILE
+                features[name] = {"sampling_rate": stream.rate and int(stream.rate), "_type": "Audio"}
             elif _is_image(stream):
                 given, features[name] = _FILE, {"_type": "Image"}
             elif stream.kind == "object":
-                some = Portion(
-                    table, np.linspace(0, len(table) - 1, min(len(table), _SURVEYED_RECORDS), dtype=int)
-                )
-                given = _objects(some, name, None).type
+                some = np.linspace(0, len(table) - 1, min(len(table), _SURVEYED_RECORDS), dtype=int)
+                given = _objects(Portion(table, some), name, None).type
                 given = pa.string() if pa.types.is_null(given) else given
             elif stream.kind == "text":
                 given = pa.string()
@@ -91,14 +87,9 @@ class ParquetWriter(Writer):
         self._schema = pa.ipc.read_schema(pa.py_buffer(self._facts["schema"]))
         self._sink = _Sink()
         light = [field.name for field in self._schema if field.type != _FILE]
+        codecs = {path: "snappy" if name in light else "none" for name, path in _leaves(self._schema)}
         self._file = pq.ParquetWriter(
-            self._sink,
-            self._schema,
-            compression={
-                path: "none" if name not in light else "snappy" for name, path in _leaves(self._schema)
-            },
-            use_dictionary=light,
-            write_statistics=light,
+            self._sink, self._schema, compression=codecs, use_dictionary=light, write_statistics=light
         )
 
     def encode(self, portion: Portion) -> Any:
@@ -121,9 +112,9 @@ class ParquetWriter(Writer):
             return _objects(portion, name, given)
         frames, counts = portion.frames(name)
         values = _nested(frames)
-        return (
-            pa.LargeListArray.from_arrays(offsets_of(counts), values) if column.stream.timed else values
-        ).cast(given)
+        if column.stream.timed:
+            values = pa.LargeListArray.from_arrays(offsets_of(counts), values)
+        return values.cast(given)
 
     def write(self, encoded: Any) -> None:
         self._waiting.append(encoded)
@@ -183,17 +174,12 @@ def _objects(portion: Portion, name: str, given: Any) -> Any:
     values = portion.values(name)
     try:
         array = pa.array(values)
-        if (
-            given is not None
-            and pa.unify_schemas(
-                [pa.schema({"": t}) for t in (given, array.type)], promote_options="permissive"
-            )
-            .field(0)
-            .type
-            != given
-        ):
+        if given is None:
+            return array
+        schemas = [pa.schema({name: given}), pa.schema({name: array.type})]
+        if pa.unify_schemas(schemas, promote_options="permissive").field(0).type != given:
             raise TypeError(f"they are {array.type}, but others are {given}")
-        return array if given is None else pa.array(values, given)
+        return pa.array(values, given)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise StokerError(
             f"the values of {name!r} around record {portion.ids[0]!r} do not fit one Parquet type ({error}). Leave "

@@ -12,7 +12,7 @@ from stoker.core.errors import FormatError
 from stoker.core.progress import progress
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
-from stoker.formats.webdataset.records import Options, in_records, index_of
+from stoker.formats.webdataset.records import ShardOptions, in_records, index_records
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import Advance, map_scans
@@ -42,12 +42,12 @@ def _unpack(files: Files, forgive: bool, shard: int) -> Bytes:
     return spool(tar_in(files.paths[shard], blocks, forgive))
 
 
-def unpacked_shards(files: Files, sizes: Ints, options: Options) -> Files:
+def unpacked_shards(files: Files, sizes: Ints, options: ShardOptions) -> Files:
     return UnpackedFiles.of(files, files.paths, sizes, partial(_unpack, files, options.skip))
 
 
 def _scan(
-    files: Files, options: Options, shard: int, advance: Advance
+    files: Files, options: ShardOptions, shard: int, advance: Advance
 ) -> tuple[scanning.Members, int, FormatError | None]:
     data, tars = _unpack(files, options.skip, shard), scanning.new_tars(1)
     members = scanning.scan_blocks(
@@ -59,11 +59,11 @@ def _scan(
     return scanning.whole(members, len(data)), len(data), damage
 
 
-def index_compressed(files: Files, options: Options) -> Index:
+def index_compressed(files: Files, options: ShardOptions) -> Index:
     """Return an index whose positions count unpacked bytes, with the sizes that the shards then have."""
     scan = partial(_scan, files, replace(options, decode={}))
     with progress("Indexing shards", int(files.sizes.sum())) as advance:
-        parts, counts, damage = zip(*map_scans(scan, range(len(files)), files, advance), strict=True)
-    members, sizes = in_records(scanning.Members.concat(parts)), np.array(counts)
-    index = index_of(unpacked_shards(files, sizes, options), members, [*filter(None, damage)], options)
+        found, counts, damage = zip(*map_scans(scan, range(len(files)), files, advance), strict=True)
+    members, sizes = in_records(scanning.Members.concat(found)), np.array(counts)
+    index = index_records(unpacked_shards(files, sizes, options), members, [*filter(None, damage)], options)
     return replace(index, files=files, arrays=index.arrays | {"unpacked sizes": sizes})

@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.core.extras import needs_extra
 from stoker.core.pixels import IMAGE_EXTENSIONS
-from stoker.formats.audio import AUDIO_EXTENSIONS
+from stoker.formats.audio.containers import AUDIO_EXTENSIONS
 from stoker.formats.fields import Decoder
 from stoker.io.lines import mark_size
 

@@ -183,10 +183,8 @@ class NpyColumn(RangeColumn, DenseColumn):
         self.headers, self.forms, self.stream = headers, facts["forms"], npy_stream(facts)
         if self.stream.timed:
             self.lengths = np.ascontiguousarray(headers[:, LENGTH])
-        as_stored = not field.gzipped and field.kept is None
-        self._direct = np.array(
-            [as_stored and t == self.stream.dtype.str and not f for t, f, _ in self.forms]
-        )
+        plain = not field.gzipped and field.kept is None
+        self._direct = np.array([plain and t == self.stream.dtype.str and not f for t, f, _ in self.forms])
         self.sliceable = bool(self._direct.all())
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:

@@ -16,9 +16,10 @@ from stoker.core.faults import MOST_FAULTS, Faults
 from stoker.core.pixels import ColorMode
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
-from stoker.formats.audio import audio_column
-from stoker.formats.audio.column import Channel
-from stoker.formats.fields import Decoder, Field, IntegerColumn, PictureColumn, ValueColumn, audio_headers
+from stoker.formats.audio.column import Channel, audio_column
+from stoker.formats.audio.headers import probe
+from stoker.formats.audio.ranges import Ranges
+from stoker.formats.fields import Decoder, Field, IntegerColumn, PictureColumn, ValueColumn
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import npy
 from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, kind_of
@@ -36,7 +37,7 @@ _LIGHT = ("text", "json", "msgpack", "cbor")
 _DOTS = "If ids hold dots, pass split='last'."
 
 
-class Wanted(NamedTuple):
+class WantedStream(NamedTuple):
     """A stream: the fields that can serve for it, of which a record's first counts, and their decoding."""
 
     name: str
@@ -46,7 +47,7 @@ class Wanted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Options:
+class ShardOptions:
     fields: Mapping[str, Sequence[str]] | None
     decode: Mapping[str, str | Decoder]
     last_dot: bool
@@ -60,13 +61,13 @@ class Options:
         ways = {name: way if isinstance(way, str) else None for name, way in self.decode.items()}
         return "webdataset", self.fields, ways, self.last_dot, self.allow_pickle, self.skip
 
-    def wanted(self, found: Sequence[str]) -> list[Wanted]:
+    def wanted(self, found: Sequence[str]) -> list[WantedStream]:
         fields = self.fields or {name: [name] for name in found}
         if unknown := self.decode.keys() - fields.keys():
             raise ValueError(f"decode names {sorted(unknown)}, but the streams are {list(fields)}")
         return [self._wanted(name, choices) for name, choices in fields.items()]
 
-    def _wanted(self, name: str, fields: Sequence[str]) -> Wanted:
+    def _wanted(self, name: str, fields: Sequence[str]) -> WantedStream:
         given = self.decode.get(name)
         way = given if given is None or isinstance(given, str) else "bytes"
         forms = {(way or kind_of(field), field.endswith(".gz")) for field in fields}
@@ -75,7 +76,7 @@ class Options:
         [(kind, gzipped)] = forms
         if (kind in UNPICKLED and not (self.allow_pickle or given)) or (kind == "audio" and gzipped):
             kind = "bytes"
-        return Wanted(name, fields, kind, gzipped)
+        return WantedStream(name, fields, kind, gzipped)
 
 
 def record_bounds(members: Members) -> Ints:
@@ -109,9 +110,8 @@ class _Records:
     def usual_fields(self) -> list[str]:
         """Return the fields that at least half of the records have or, if there is none, all."""
         counts = np.bincount(self.field, minlength=len(self.numbers))
-        return [name for name, number in self.numbers.items() if 2 * counts[number] >= len(self)] or [
-            *self.numbers
-        ]
+        usual = [name for name, number in self.numbers.items() if 2 * counts[number] >= len(self)]
+        return usual or [*self.numbers]
 
     def choose(self, fields: Sequence[str], faults: Faults) -> Ints:
         """Return the member that each record has for these fields. Where that is -1, there is a fault."""
@@ -176,11 +176,11 @@ class _Records:
         return FormatError(problem, file=self.files.paths[shard], byte=start)
 
 
-def index_of(
+def index_records(
     files: Files,
     members: Members,
     damage: Sequence[FormatError],
-    options: Options,
+    options: ShardOptions,
     earlier: Mapping[str, Any] | None = None,
 ) -> Index:
     """Return the index of the records in `members`. `earlier` has the facts of a sequential source's first table."""
@@ -211,12 +211,8 @@ def index_of(
         mine, present = records.members.take(chosen), np.flatnonzero(chosen >= 0)
         sizes = arrays[f"{i}.sizes"] = mine.rows[:, c.SIZE] * (chosen >= 0)
         arrays[f"{i}.offsets"] = mine.rows[:, c.DATA].copy()
-        heads = mine.strings(c.NAME_END, c.TEXT_END) if members.kept else None
-        if (
-            heads is not None
-            and wanted.kind != "audio"
-            and (heads.ends - heads.starts == sizes)[present].all()
-        ):
+        heads = mine.heads()
+        if heads and wanted.kind != "audio" and (heads.ends - heads.starts == sizes)[present].all():
             arrays[f"{i}.kept"], arrays[f"{i}.kept_at"] = heads.pack()  # Spares a request for each label.
         field, sound = _field(files, arrays, i, wanted), chosen >= 0
         found: Mapping[int, FormatError] = {}
@@ -225,7 +221,7 @@ def index_of(
             arrays[f"{i}.headers"], facts[str(i)], found = npy.read_headers(field, present, heads, stream)
             sound = arrays[f"{i}.headers"][:, npy.VALUES] > 0
         elif wanted.kind == "audio":
-            arrays[f"{i}.headers"], found = audio_headers(field, present, heads)
+            arrays[f"{i}.headers"], found = probe(Ranges.of(field), present, heads=heads)
             sound = np.count_nonzero(arrays[f"{i}.headers"], axis=1) > 0
         faults.merge(found)
         if not options.skip:  # Past the cap, there is no error to merge.
@@ -242,31 +238,30 @@ def index_of(
     return Index(ids, files, arrays, facts, dict(sorted(faults.items())))
 
 
-def _field(files: Files, arrays: Mapping[str, Array], i: int, wanted: Wanted) -> Field:
+def _field(files: Files, arrays: Mapping[str, Array], i: int, wanted: WantedStream) -> Field:
     kept = Strings.packed(arrays[f"{i}.kept"], arrays[f"{i}.kept_at"]) if f"{i}.kept" in arrays else None
     places = arrays["file"], arrays[f"{i}.offsets"], arrays[f"{i}.sizes"]
     return Field(wanted.name, files, *places, wanted.gzipped, kept)
 
 
 def table_of_index(
-    index: Index, options: Options, streams: Sequence[tuple[int, Wanted]] | None = None
+    index: Index, options: ShardOptions, streams: Sequence[tuple[int, WantedStream]] | None = None
 ) -> Table:
     """Return the index's own streams, or others, each with the number of the one whose members it reads."""
     if streams is None:
-        stored = [Wanted(*stream) for stream in index.facts["streams"]]
-        streams = list(enumerate(options.wanted([each.name for each in stored]))) if stored else []
+        indexed = [WantedStream(*stream) for stream in index.facts["streams"]]
+        streams = list(enumerate(options.wanted([each.name for each in indexed]))) if indexed else []
     columns = {wanted.name: _column(index, i, wanted, options) for i, wanted in streams}
     table = Table(index.ids, columns, faults=index.faults, left_out=index.facts["left_out"])
     return table.take(index.arrays["sound"]) if "sound" in index.arrays else table
 
 
-def _column(index: Index, i: int, wanted: Wanted, options: Options) -> Column:
+def _column(index: Index, i: int, wanted: WantedStream, options: ShardOptions) -> Column:
     field, kind = _field(index.files, index.arrays, i, wanted), wanted.kind
     if callable(function := options.decode.get(wanted.name)):
         return ValueColumn(field, function, OBJECT)
     if kind == "audio":
-        headers = index.arrays[f"{i}.headers"]
-        return audio_column(field.files, field.file, field.offsets, field.sizes, headers, options.channel)
+        return audio_column(Ranges.of(field), index.arrays[f"{i}.headers"], options.channel)
     if kind == "image":
         return PictureColumn(field, options.color)
     if kind == "integer":

@@ -5,11 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from stoker.core.arrays import Array
-from stoker.formats.fields import check_audio_headers
+from stoker.formats.audio.headers import require_headers
 from stoker.formats.webdataset import npy
 from stoker.formats.webdataset.compressed import index_compressed, unpacked_shards
 from stoker.formats.webdataset.decoders import KINDS
-from stoker.formats.webdataset.records import Options, Wanted, in_records, index_of, table_of_index
+from stoker.formats.webdataset.records import (
+    ShardOptions,
+    WantedStream,
+    in_records,
+    index_records,
+    table_of_index,
+)
 from stoker.formats.webdataset.scanning import scan
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
@@ -19,7 +25,7 @@ _UNPACKED = "unpacked sizes"
 _MOST_UNPACKED_BYTES = 1 << 46
 
 
-def saved_table(files: Files, options: Options) -> Table | None:
+def saved_table(files: Files, options: ShardOptions) -> Table | None:
     """Return the records if a saved index has them. That of all fields serves for any choice among those."""
     plain = replace(options, fields=None, decode={}, allow_pickle=False, skip=False)
     if (
@@ -27,30 +33,32 @@ def saved_table(files: Files, options: Options) -> Table | None:
         and (index := saved_index(plain.key(), files, _PORTABLE))
         and not index.faults
     ):
-        stored = [Wanted(*stream) for stream in index.facts["streams"]]
-        names = [stream.name for stream in stored]
+        saved = [WantedStream(*stream) for stream in index.facts["streams"]]
+        names = [stream.name for stream in saved]
         wanted = options.wanted(names)
         numbers = [next((names.index(name) for name in each.fields if name in names), -1) for each in wanted]
         pairs = list(zip(numbers, wanted, strict=True))
         if all(
-            i >= 0 and (each.kind not in ("audio", "npy") or each.kind == stored[i].kind) for i, each in pairs
+            i >= 0 and (each.kind not in ("audio", "npy") or each.kind == saved[i].kind) for i, each in pairs
         ):
             return _table(index, options, pairs)
     index = saved_index(options.key(), files, _PORTABLE)
     return None if index is None else _table(index, options)
 
 
-def indexed_table(files: Files, options: Options, *, compressed: bool) -> Table:
+def indexed_table(files: Files, options: ShardOptions, *, compressed: bool) -> Table:
     def build() -> Index:
         if compressed:
             return index_compressed(files, options)
         members, damage = scan(files, options.last_dot)
-        return index_of(files, in_records(members), damage, options)
+        return index_records(files, in_records(members), damage, options)
 
     return _table(cached_index(options.key(), files, build, portable=_PORTABLE), options)
 
 
-def _table(index: Index, options: Options, streams: list[tuple[int, Wanted]] | None = None) -> Table:
+def _table(
+    index: Index, options: ShardOptions, streams: list[tuple[int, WantedStream]] | None = None
+) -> Table:
     if _UNPACKED in index.arrays:
         index = replace(index, files=unpacked_shards(index.files, index.arrays[_UNPACKED], options))
     return table_of_index(index, options, streams)
@@ -79,7 +87,7 @@ def _check(index: Index) -> None:
             if (np.diff(index.require(f"{i}.kept_at", np.int64, (count + 1,), 0, len(kept))) < 0).any():
                 raise ValueError("its values overlap")
         if kind == "audio":
-            check_audio_headers(index, f"{i}.headers", own)
+            require_headers(index, f"{i}.headers", own)
         elif kind == "npy":
             npy.check_headers(
                 index.require(f"{i}.headers", np.int64, (count, 3), 0), index.facts[str(i)], own, gzipped

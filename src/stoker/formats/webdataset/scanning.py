@@ -31,13 +31,13 @@ _PROBLEMS = {
 }
 
 
-class _Pace(NamedTuple):
+class _Rounds(NamedTuple):
     shards: int  # In a group, at most.
     round_bytes: int  # When a group reads straight through.
     hop_bytes: int  # Hopping pays once it passes more than this in a round.
 
 
-_LOCAL, _REMOTE = _Pace(32, 1 << 21, 1 << 18), _Pace(8, 1 << 23, 1 << 21)
+_LOCAL, _REMOTE = _Rounds(32, 1 << 21, 1 << 18), _Rounds(8, 1 << 23, 1 << 21)
 
 
 class Members(NamedTuple):
@@ -48,13 +48,13 @@ class Members(NamedTuple):
     kept: bool
 
     @classmethod
-    def concat(cls, parts: Sequence["Members"]) -> "Members":
-        rows, first, used = np.concatenate([part.rows for part in parts]), 0, 0
-        for part in parts:
-            places = rows[first : first + len(part.rows), c.NAME :]
+    def concat(cls, lists: Sequence["Members"]) -> "Members":
+        rows, first, used = np.concatenate([each.rows for each in lists]), 0, 0
+        for each in lists:
+            places = rows[first : first + len(each.rows), c.NAME :]
             np.add(places, used, out=places, where=places >= 0)
-            first, used = first + len(part.rows), used + len(part.text)
-        return cls(rows, np.concatenate([part.text for part in parts]), parts[0].kept)
+            first, used = first + len(each.rows), used + len(each.text)
+        return cls(rows, np.concatenate([each.text for each in lists]), lists[0].kept)
 
     def take(self, which: Ints | slice) -> "Members":
         return self._replace(rows=self.rows[which])
@@ -62,6 +62,10 @@ class Members(NamedTuple):
     def strings(self, start: int, end: int, skip: int = 0) -> Strings:
         """Return the text between two columns, without its first `skip` bytes."""
         return Strings(self.text, self.rows[:, start] + skip, self.rows[:, end].copy())
+
+    def heads(self) -> Strings | None:
+        """Return the first bytes of each member, if they were kept."""
+        return self.strings(c.NAME_END, c.TEXT_END) if self.kept else None
 
 
 def new_tars(count: int) -> Ints:
@@ -81,8 +85,8 @@ def scan_blocks(
 def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
     """Return the whole members of all tars in order, and what is wrong with the tars that are damaged."""
     remote = files.is_remote
-    pace, threads = (_REMOTE, REMOTE_THREADS) if remote else (_LOCAL, default_threads())
-    size = min(-(-len(files) // (_TASKS if executor_of(files) else threads)), pace.shards)
+    rounds, threads = (_REMOTE, REMOTE_THREADS) if remote else (_LOCAL, default_threads())
+    size = min(-(-len(files) // (_TASKS if executor_of(files) else threads)), rounds.shards)
     groups = np.split(np.arange(len(files)), range(size, len(files), size))
     scan_group, stopped = partial(_scan_group, files, last_dot, remote), False
 
@@ -95,10 +99,10 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
 
     with progress("Indexing shards", int(files.sizes.sum())) as advance, ExitStack() as stack:
         try:
-            parts, ends = zip(*map_scans(scan_group, groups, files, go_on, here=here), strict=True)
+            found, ends = zip(*map_scans(scan_group, groups, files, go_on, here=here), strict=True)
         finally:
             stopped = True
-    members, tars = Members.concat(parts), np.concatenate(ends)
+    members, tars = Members.concat(found), np.concatenate(ends)
     suspect = np.flatnonzero((tars[:, c.STATE] != c.AT_END) | (tars[:, c.POSITION] != files.sizes)).tolist()
     errors = [
         damage(files.paths[i], tars[i], int(files.sizes[i]), files.read_range(i, tars[i, c.POSITION], 512))
@@ -113,22 +117,22 @@ def _scan_group(
     files: Files, last_dot: bool, remote: bool, group: Ints, go_on: Callable[[int], bool]
 ) -> tuple[Members, Ints]:
     """Return the members of some tars, and the state in which each tar ends."""
-    shards, tars, pace = group, new_tars(len(files)), _REMOTE if remote else _LOCAL
-    parts, windows = [], np.full(len(shards), _HOP_BYTES)
+    shards, tars, rounds = group, new_tars(len(files)), _REMOTE if remote else _LOCAL
+    found, windows = [], np.full(len(shards), _HOP_BYTES)
     while True:
         positions, needed = tars[shards, c.POSITION], tars[shards, c.NEEDED]
         counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
         data, bounds = files.read(shards, positions, counts)
-        parts.append(scan_blocks(data, bounds, shards, tars, last_dot, keep=pace is _REMOTE))
+        found.append(scan_blocks(data, bounds, shards, tars, last_dot, keep=rounds is _REMOTE))
         after, needed, state = tars[shards].T
         passed = int((after - positions).sum())
         live = (state <= c.AT_END) & (after + needed <= files.sizes[shards])
         if not (go_on(passed) and live.any()):
             break
         shards = shards[live]
-        hop = _hop_length(parts[-1].rows[:, c.SIZE], passed) * len(shards) > pace.hop_bytes
-        windows = np.full(len(shards), _HOP_BYTES if hop else pace.round_bytes // len(shards))
-    members = Members.concat(parts)
+        hop = _hop_length(found[-1].rows[:, c.SIZE], passed) * len(shards) > rounds.hop_bytes
+        windows = np.full(len(shards), _HOP_BYTES if hop else rounds.round_bytes // len(shards))
+    members = Members.concat(found)
     return members.take(np.argsort(members.rows[:, c.SHARD], kind="stable")), tars[group]
 
 

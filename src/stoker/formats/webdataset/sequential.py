@@ -17,7 +17,13 @@ from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
 from stoker.formats.webdataset.compressed import READ_BYTES, tar_in
 from stoker.formats.webdataset.names import is_command
-from stoker.formats.webdataset.records import Options, in_records, index_of, record_bounds, table_of_index
+from stoker.formats.webdataset.records import (
+    ShardOptions,
+    in_records,
+    index_records,
+    record_bounds,
+    table_of_index,
+)
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
 from stoker.io.sequential import blocks_of_file, blocks_of_pipe
@@ -37,21 +43,21 @@ class SequentialShards:
     Among `files`, those without a size are commands and pipes.
     """
 
-    def __init__(self, files: Files, options: Options) -> None:
+    def __init__(self, files: Files, options: ShardOptions) -> None:
         self.files, self.options = files, options
         self._facts: dict[str, Any] | None = None  # Of the first table of the first shard, in any order.
 
     def __call__(self, key: np.uint64 | None = None) -> Iterator[Table]:
         """With a `key`, the shards come in random order, and several take turns."""
-        held, lost = None, Counter[str]()  # A table waits for the next, to count what is lost in between.
+        last, lost = None, Counter[str]()  # A table waits for the next, to count what is lost in between.
         for table in self._tables(key):
-            if held is not None and len(table):
-                yield replace(held, left_out=lost)
+            if last is not None and len(table):
+                yield replace(last, left_out=lost)
                 lost = Counter()
-            held = table if len(table) else held
+            last = table if len(table) else last
             lost.update(table.left_out)
-        if held is not None:
-            yield replace(held, left_out=lost)
+        if last is not None:
+            yield replace(last, left_out=lost)
 
     def _tables(self, key: np.uint64 | None) -> Generator[Table, None, None]:
         count = len(self.files)
@@ -85,7 +91,7 @@ class SequentialShards:
             with closing(content):
                 whole = itertools.chain((start.popleft() for _ in range(len(start))), content)
                 for files, members, damage in _pieces(self.files.paths[shard], whole, self.options.last_dot):
-                    index = index_of(files, members, damage, self.options, self._facts)
+                    index = index_records(files, members, damage, self.options, self._facts)
                     self._facts = self._facts or (index.facts if len(index.ids) else None)
                     yield table_of_index(index, self.options)
 
@@ -95,7 +101,7 @@ class SequentialShards:
         """Return all records as one table."""
         files = self.files.spooling({i: self._unpacked(i) for i in range(len(self.files))})
         members, damage = scanning.scan(files, self.options.last_dot)
-        return table_of_index(index_of(files, in_records(members), damage, self.options), self.options)
+        return table_of_index(index_records(files, in_records(members), damage, self.options), self.options)
 
     def _unpacked(self, shard: int) -> Generator[bytes, None, None]:
         name = self.files.paths[shard]
@@ -118,12 +124,12 @@ def _pieces(
     data: Bytes = np.zeros(0, np.uint8)
     base, state, wanted = 0, c.IN_MEMBERS, TABLE_BYTES
     while True:
-        parts, size = [data], len(data)
+        blocks, size = [data], len(data)
         while size < wanted and (block := next(content, None)) is not None:
-            parts.append(np.frombuffer(block, np.uint8))
+            blocks.append(np.frombuffer(block, np.uint8))
             size += len(block)
-        data, tars = np.concatenate(parts), scanning.new_tars(1)
-        del parts
+        data, tars = np.concatenate(blocks), scanning.new_tars(1)
+        del blocks
         tars[0, c.STATE] = state
         found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, keep=False)
         members, position = in_records(found), int(tars[0, c.POSITION])

@@ -13,7 +13,7 @@ from stoker.formats.fields import Decoder
 from stoker.formats.webdataset.compressed import any_compressed
 from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.names import is_command, shard_names
-from stoker.formats.webdataset.records import Options
+from stoker.formats.webdataset.records import ShardOptions
 from stoker.formats.webdataset.saving import indexed_table, saved_table
 from stoker.formats.webdataset.sequential import SequentialShards
 from stoker.io.files import Files, PathLike
@@ -49,7 +49,7 @@ def read_webdataset(
         if not callable(way):
             check_choice("decode", way, KINDS)
     pick_of(channel)
-    options = Options(
+    options = ShardOptions(
         _choices(fields),
         dict(decode or {}),
         last_dot=split == "last",

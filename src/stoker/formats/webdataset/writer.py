@@ -41,15 +41,21 @@ def _ending(stream: str, extension: str) -> str:
     return f".{stream}" if named or not extension else f".{stream}.{extension}"
 
 
+def tar_member(name: str, *content: Any) -> list[Any]:
+    """Return the buffers that make up a member."""
+    size = sum(map(len, content))
+    return [_tar_header(name, size), *content, bytes(-size % tarfile.BLOCKSIZE)]
+
+
 def _tar_header(name: str, size: int) -> bytes:
     """Fill in a blank header, which is twenty times as quick as `tarfile`, unless an extended one is needed."""
     if len(name) > 100 or not name.isascii() or size >= 8**11:
         info = tarfile.TarInfo(name)
         info.size = size
         return info.tobuf(tarfile.PAX_FORMAT, "utf-8")
-    stored, digits = name.encode(), b"%011o" % size
-    checksum = b"%06o" % (_BLANK_SUM + sum(stored) + sum(digits))
-    return _HEADER.pack(stored, _BLANK[1], digits, _BLANK[3], checksum, _BLANK[5])
+    spelt, digits = name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(spelt) + sum(digits))
+    return _HEADER.pack(spelt, _BLANK[1], digits, _BLANK[3], checksum, _BLANK[5])
 
 
 class TarWriter(Writer):
@@ -67,12 +73,9 @@ class TarWriter(Writer):
     @classmethod
     def check(cls, table: Table) -> None:
         super().check(table)
-        if len({name.lower() for name in table.columns}) < len(table.columns) or "/" in "".join(
-            table.columns
-        ):
-            raise StokerError(
-                f"fields in {cls.name} ignore case and cannot hold '/'; rename {list(table.columns)}"
-            )
+        names = list(table.columns)
+        if len({name.lower() for name in names}) < len(names) or "/" in "".join(names):
+            raise StokerError(f"fields in {cls.name} ignore case and cannot hold '/'; rename {names}")
         keys = Strings.of(map(_key, table.ids))
         if len(unfit := np.union1d(keys.repeats(), np.flatnonzero(keys.starts == keys.ends))):
             raise StokerError(
@@ -84,14 +87,12 @@ class TarWriter(Writer):
             )
 
     def encode(self, portion: Portion) -> bytes:
-        parts: list[Any] = []
+        buffers: list[Any] = []
         fields = [list(self._members(portion, name, stream)) for name, stream in self.streams.items()]
         for key, *members in zip(map(_key, portion.ids), *fields, strict=True):
             for name, (extension, head, body) in zip(self.streams, members, strict=True):
-                size = len(head) + len(body)
-                header = _tar_header(key + _ending(name, extension), size)
-                parts += header, head, body, bytes(-size % tarfile.BLOCKSIZE)
-        return b"".join(parts)
+                buffers += tar_member(key + _ending(name, extension), head, body)
+        return b"".join(buffers)
 
     def finish(self) -> None:
         self.out["data"].write(bytes(2 * tarfile.BLOCKSIZE))
@@ -113,12 +114,8 @@ class TarWriter(Writer):
             elif is_class:
                 yield "cls", b"", b"%d" % value
             elif sounds:
-                yield (
-                    "wav",
-                    *_as_wav(
-                        value, round(stream.rate or 0) if rates is None else int(rates[portion.records[i]])
-                    ),
-                )
+                rate = round(stream.rate or 0) if rates is None else int(rates[portion.records[i]])
+                yield "wav", *_as_wav(value, rate)
             else:
                 array = np.asarray(value, stream.dtype, "C")
                 yield "npy", _npy_header(array.dtype, array.shape), array.reshape(-1).view(np.uint8)
@@ -147,12 +144,7 @@ def _as_wav(samples: Array, rate: int) -> tuple[bytes, Array]:
     data, code = (short, 1) if np.array_equal(short, samples * 32768) else (np.ascontiguousarray(samples), 3)
     channels = int(np.prod(samples.shape[1:]))
     frame = channels * data.itemsize
-    form = struct.pack(
-        "<4sIHHIIHH", b"fmt ", 16, code, channels, rate, rate * frame, frame, 8 * data.itemsize
-    )
-    head = (
-        struct.pack("<4sI4s", b"RIFF", 36 + data.nbytes, b"WAVE")
-        + form
-        + struct.pack("<4sI", b"data", data.nbytes)
-    )
+    riff = struct.pack("<4sI4s4sI", b"RIFF", 36 + data.nbytes, b"WAVE", b"fmt ", 16)
+    form = struct.pack("<HHIIHH", code, channels, rate, rate * frame, frame, 8 * data.itemsize)
+    head = riff + form + struct.pack("<4sI", b"data", data.nbytes)
     return head, data.reshape(-1).view(np.uint8)

@@ -6,33 +6,37 @@ from operator import attrgetter
 
 import numpy as np
 
+from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.corpora import commands
 from stoker.corpora.fields import Growing, GrowingPaths
-from stoker.corpora.lhotse.mixing import PartBlock, Parts, Row
+from stoker.corpora.lhotse.clips import ClipBlock, Clips
 from stoker.corpora.lhotse.schema import AudioSource, Cut, Recording, count_samples
 from stoker.corpora.lhotse.shar import shar_members, sibling
-from stoker.corpora.listing import Listing, index_of
+from stoker.corpora.listing import ListOptions, index_listing
 from stoker.corpora.names import Locator
+from stoker.corpora.recordings import Listing
 from stoker.formats.audio import codes as c
 from stoker.formats.kaldi.specifiers import command_refusal
+from stoker.io.files import Files
 from stoker.io.index import Index
 
 _LOSSLESS = (".wav", ".flac", ".WAV", ".FLAC", "|")  # The length of other audio depends on its decoder.
+_NO_RECORDING = "the {} has no recording with a sampling rate. For its stored features, use read_lhotse"
+
+AudioClip = tuple[Cut, Recording, AudioSource, int]  # The last is the channel, counted within the source.
 
 
-class AudioParts(Parts):
-    """A part is a cut, its recording, the source in that, and the channel of the source."""
-
-    def __init__(self, allow_commands: bool, read_headers: bool) -> None:
+class AudioClips(Clips[AudioClip]):
+    def __init__(self, inputs: Files, options: ListOptions) -> None:
         super().__init__()
-        self.allow_commands, self.read_headers = allow_commands, read_headers
+        self.inputs, self.options = inputs, options
         self.paths, self.kinds = GrowingPaths(), set[str]()
         self.starts, self.durations, self.whole_ones = Growing(float), Growing(float), Growing(bool)
         self.stated, self.picks, self.changes = Growing(np.int64), Growing(np.int32), Growing(float)
         self.command_paths = set[str]()
 
-    def whole(self, cut: Cut) -> Row | None:
+    def whole(self, cut: Cut) -> AudioClip | None:
         if (recording := cut.recording) is None:
             return None
         channel, sources = cut.channel, recording.sources
@@ -40,37 +44,35 @@ class AudioParts(Parts):
         for source in sources:
             if source.channels == wanted or (wanted is None and len(sources) == 1):
                 return cut, recording, source, c.ALL_CHANNELS
-        rows = self.channels(cut)
-        return rows[0] if len(rows) == 1 else None
+        clips = self.channels(cut)
+        return clips[0] if len(clips) == 1 else None
 
-    def channels(self, cut: Cut) -> list[Row]:
+    def channels(self, cut: Cut) -> list[AudioClip]:
         if (recording := cut.recording) is None:
-            raise ValueError(
-                f"the {cut.type or 'cut'} has no recording. For its stored features, use read_lhotse"
-            )
+            raise ValueError(_NO_RECORDING.format(cut.type or "cut"))
+        own = [channel for source in recording.sources for channel in source.channels]
         wanted = (
-            {cut.channel} if isinstance(cut.channel, int) else None if cut.channel is None else {*cut.channel}
+            {*own}
+            if cut.channel is None
+            else {cut.channel}
+            if isinstance(cut.channel, int)
+            else {*cut.channel}
         )
-        places = [
-            (source, i, channel) for source in recording.sources for i, channel in enumerate(source.channels)
-        ]
-        rows = [
+        if not wanted or not wanted <= {*own}:
+            raise ValueError(f"the cut is of channel {cut.channel}, but its recording has {own}")
+        return [
             (cut, recording, source, i)
-            for source, i, channel in places
-            if wanted is None or channel in wanted
+            for source in recording.sources
+            for i, channel in enumerate(source.channels)
+            if channel in wanted
         ]
-        if not rows or len(rows) < len(wanted or ()):
-            raise ValueError(
-                f"the cut is of channel {cut.channel}, but its recording has {[place[2] for place in places]}"
-            )
-        return rows
 
     def frames(self, seconds: float, like: Cut) -> int:
         return count_samples(seconds, _rate(like))
 
     def shape(self, cut: Cut) -> tuple[int, float]:
         if not cut.tracks:
-            return 0 if cut.sampling_rate is not None else len(self.channels(cut)), _rate(cut)
+            return 0 if cut.is_padding() else len(self.channels(cut)), _rate(cut)
         widths, rates = map(set, zip(*(self.shape(track.cut) for track in cut.tracks), strict=True))
         if len(rates) > 1 or len(widths - {0, 1}) > 1:
             raise ValueError(
@@ -78,15 +80,15 @@ class AudioParts(Parts):
             )
         return max(widths), rates.pop()
 
-    def block(self, cuts: Sequence[Cut]) -> PartBlock:
-        block = super().block(cuts)
-        for cut, recording, source, _ in block.rows:
+    def find(self, cuts: Sequence[Cut]) -> ClipBlock[AudioClip]:
+        block = super().find(cuts)
+        for cut, recording, source, _ in block.clips:
             if source.type != "file" or recording.transforms or cut.duration is None:
                 self._check(cut, recording, source)
         return block
 
     def _check(self, cut: Cut, recording: Recording, source: AudioSource) -> None:
-        if source.type == "command" and not self.allow_commands:
+        if source.type == "command" and not self.options.allow_commands:
             raise ValueError(command_refusal(source.source))
         if source.type not in ("file", "url", "command", "shar"):
             raise ValueError(
@@ -95,28 +97,25 @@ class AudioParts(Parts):
         cut.seconds()
         _changes(cut, recording)
 
-    def take(self, block: PartBlock, manifest: str, locate: Locator) -> None:
-        super().take(block, manifest, locate)
-        if not block.rows:
+    def add(self, block: ClipBlock[AudioClip], manifest: str, locate: Locator) -> None:
+        super().add(block, manifest, locate)
+        if not block.clips:
             return
-        cuts, recordings, sources, picks = zip(*block.rows, strict=True)
+        cuts, recordings, sources, picks = zip(*block.clips, strict=True)
         self.kinds |= (kinds := {source.type for source in sources})
         paths = [source.source for source in sources]
         if "command" in kinds:
-            paths = [
-                self._command(source.source) if source.type == "command" else source.source
-                for source in sources
-            ]
+            paths = [self._command(one.source) if one.type == "command" else one.source for one in sources]
         if "shar" in kinds:
             self.paths.add([sibling(manifest, "recording", ".tar")] * len(paths))
         else:
             self.paths.add(paths, locate)
         starts, durations = np.array([cut.start for cut in cuts]), np.array([cut.duration for cut in cuts])
-        changed = any(map(attrgetter("transforms"), recordings))
-        if changed or len(self.changes):
-            self.changes.add(
-                [(start, 1, 1) for start in self.starts.array()[len(self.changes) // 3 :].tolist()]
-            )
+        if len(self.changes) or any(map(attrgetter("transforms"), recordings)):
+            unchanged = self.starts.array()[
+                len(self.changes) // 3 :
+            ].tolist()  # Those before the first change.
+            self.changes.add([(start, 1, 1) for start in unchanged])
             self.changes.add([*map(_changes, cuts, recordings)])
         self.starts.add(starts)
         self.durations.add(durations)
@@ -135,33 +134,25 @@ class AudioParts(Parts):
             self.command_paths.add(path)
         return path
 
-    def index(self, companions: Sequence[str]) -> Index:
+    def index_clips(self, ids: Strings, companions: Sequence[str]) -> Index:
         paths, file = self.paths.unique()
-        listing = Listing(
-            self.part_ids(), paths, file, companions=companions, stated=self.stated.array().reshape(-1, 3)
-        )
+        listing = Listing(ids, paths, file, companions=companions, rounded=self.whole_ones.array())
+        listing.stated = self.stated.array().reshape(-1, 3)
         listing.piped = Strings.of(self.command_paths).find(paths) >= 0 if self.command_paths else None
-        listing.starts, listing.durations, listing.rounded = (
-            self.starts.array(),
-            self.durations.array(),
-            self.whole_ones.array(),
-        )
+        listing.starts, listing.durations = self.starts.array(), self.durations.array()
         listing.channels = picks if ((picks := self.picks.array()) != c.ALL_CHANNELS).any() else None
         listing.changes = self.changes.array().reshape(-1, 3) if len(self.changes) else None
         if "shar" in self.kinds:
             if len(self.kinds) > 1:
-                raise ValueError(
-                    "some cuts have their audio in Shar's tars and others elsewhere; concat() can add them up"
-                )
+                problem = "some cuts have their audio in Shar's tars, and others elsewhere. Read them apart."
+                raise FormatError(problem, file=self.inputs.paths[0])
             listing.members, listing.faults = shar_members(paths, file, listing.ids)
-        return self.with_recipes(index_of(listing, self.read_headers))
+        return index_listing(listing, self.inputs, read_headers=self.options.read_headers)
 
 
 def _rate(cut: Cut) -> int:
     if not (rate := cut.recording.sampling_rate if cut.recording else cut.sampling_rate):
-        raise ValueError(
-            f"the {cut.type or 'cut'} has no recording with a sampling rate. For its stored features, use read_lhotse"
-        )
+        raise ValueError(_NO_RECORDING.format(cut.type or "cut"))
     return rate
 
 
@@ -176,14 +167,13 @@ def _changes(cut: Cut, recording: Recording) -> tuple[float, float, float]:
             )
         key = "source_sampling_rate" if transform.name == "Resample" else "factor"
         value, rate = transform.kwargs.get(key), _rate(cut)
-        if (
-            not isinstance(value, int | float)
-            or not math.isfinite(value)
-            or (value <= 0 and transform.name != "Volume")
-        ):
+        lowest = -math.inf if transform.name == "Volume" else 0
+        if not (isinstance(value, int | float) and lowest < value < math.inf):
             raise ValueError(f"the transform {transform.name} has {value!r:.60} for {key}")
         if transform.name == "Speed":
-            start, speed = count_samples(count_samples(start, rate), value) / rate, speed * value
+            first = round(count_samples(start, rate) * value, 8)  # Lhotse rounds a half toward where it was.
+            start = (math.ceil(first - 0.5) if value > 1 else math.floor(first + 0.5)) / rate
+            speed *= value
         elif transform.name == "Volume":
             gain *= value
         else:
