@@ -15,6 +15,7 @@ import soundfile
 
 import stoker as st
 from benchmarks import chain_corpus
+from stoker.io.index import saving_indexes
 from tests.audio import making as sounds
 from tests.ctf.plain import cbf_bytes
 from tests.ctf.test_binary import corpus as cbf_streams
@@ -199,13 +200,42 @@ def lhotse():
     st.convert(st.read_audio(["a.flac"]), "shar:shar")
 
 
+SAVED = {  # How to open each corpus of `saved_indexes`, by its folder.
+    "webdataset": st.read_webdataset,
+    "parquet": st.read_parquet,
+    "shar": st.read_lhotse,
+    "kaldi": lambda folder: st.read_kaldi(f"{folder}/feats.ark"),
+    "htk": lambda folder: st.read_htk(f"{folder}/feats.scp"),
+    "ctf": lambda folder: st.read_ctf(f"{folder}/data.ctf"),
+    "cbf": lambda folder: st.read_cbf(f"{folder}/data.cbf"),
+    "egs": lambda folder: st.read_egs(f"ark:{folder}/cegs.ark"),
+}
+
+
 def saved_indexes():
-    """Write corpora, and beside each folder its index, unzipped."""
-    audio()
-    more = st.from_arrays(feats=[np.ones((2, 2), "f4")], text=["é"], label=[1], ids=["a"])
-    for form in ("webdataset", "parquet"):
-        st.convert(st.join(st.read_audio("a.flac"), more), f"{form}:{form}")
-        write(f"{form}.raw", gzip.decompress(next(Path(form).glob("*.index")).read_bytes()))
+    """Write corpora that have one saved index each, and beside each folder that index, unzipped."""
+    Path("audio").mkdir()
+    for key in "ab":
+        sounds.write(Path(f"audio/{key}.flac"), 200)
+    frames = [np.ones((2, 2), "f4"), np.eye(3, 2, dtype="f4")]
+    source = st.join(
+        st.read_audio("audio"), st.from_arrays(feats=frames, text=["é", "b"], label=[1, 0], ids=["a", "b"])
+    )
+    streams = {
+        "shar": ["audio", "text"],
+        "htk": ["feats"],
+        "ctf": ["feats", "label"],
+        "cbf": ["feats", "label"],
+    }
+    for form in ("webdataset", "parquet", *streams):
+        st.convert(source, f"{form}:{form}", streams=streams.get(form))
+    st.convert(source, "ark:kaldi/feats.ark", streams=["feats"])
+    Path("egs").mkdir()
+    st.egs.write("ark:egs/cegs.ark", list(st.egs.read(f"ark:{EGS}/chain"))[:2])
+    for folder, read in SAVED.items():
+        with saving_indexes() as written:
+            read(folder)
+        write(f"{folder}.raw", gzip.decompress(Path(*written).read_bytes()))
 
 
 def data_directory():

@@ -155,8 +155,8 @@ def member(file, rng):
 def saved_index(file, rng):
     form, refuse = Path(file).stem, mock.Mock(side_effect=st.StokerError("the saved index is not used"))
     next(Path(form).glob("*.index")).write_bytes(gzip.compress(Path(file).read_bytes(), 1))
-    with mock.patch(f"stoker.formats.{form}.saving.{'build_index' if form == 'parquet' else 'scan'}", refuse):
-        return getattr(st, f"read_{form}")(form)
+    with mock.patch("stoker.io.index.log", warning=refuse):
+        return samples.SAVED[form](form)
 
 
 def config(file, rng):
@@ -266,7 +266,9 @@ TARGETS = {
     "lhotse-cuts": Target(samples.lists, "mixed.jsonl", lambda file, rng: st.read_lhotse(file)),
     "lilcom": Target(samples.lhotse, "f.lca stored.jsonl", lambda file, rng: st.read_lhotse("stored.jsonl")),
     "shar": Target(samples.lhotse, "shar/recording.000000.tar", lambda file, rng: st.read_lhotse("shar")),
-    "saved-indexes": Target(samples.saved_indexes, "webdataset.raw parquet.raw", saved_index),
+    "saved-indexes": Target(
+        samples.saved_indexes, " ".join(f"{form}.raw" for form in samples.SAVED), saved_index
+    ),
     "tar": Target(samples.shards, "gnu.tar pax.tar", tar),
     "tar-gzip": Target(samples.shards, "plain.tgz", lambda file, rng: st.read_webdataset(file)),
     "tar-gzip-indexed": Target(
