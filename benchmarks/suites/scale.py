@@ -1,6 +1,6 @@
 """Large corpora: opening, seeking, requests, and training by blocks.
 
-The hundred million records need 14 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1.
+The hundred million records need 13 GB of disk, and run only with STOKER_BENCHMARK_HUGE=1.
 """
 
 import os
@@ -63,9 +63,7 @@ def jobs(work):
     yield on_archive("10M-first-open", "10 M records: first open", "first_open", 10**7)
     limits = {30: "1.5 s and 300 MB", 100: "3 s and 500 MB"}
     for millions in limits if os.environ.get("STOKER_BENCHMARK_HUGE") else [30]:
-        title = (
-            f"{millions} M records, rank 5 of 64: reopen and seek to 90% (target: {limits[millions]} private)"
-        )
+        title = f"{millions} M records, rank 5 of 64: reopen and seek (target: {limits[millions]})"
         yield on_archive(f"{millions}M-reopen", title, "reopen", millions * 10**6)
 
     def prepare():
