@@ -251,3 +251,27 @@ def test_streams_must_agree():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         st.mix({"a": corpus(3), "b": corpus(3)}, **options)
+
+
+@pytest.mark.parametrize("quotas", [(100, 130, 120), (300, 41, 77), (900, 500, 37), (23, 61, 333)])
+@pytest.mark.parametrize("window", [None, 900])
+def test_no_record_is_two_turns_ahead_at_any_nesting(quotas, window):
+    sizes = {"a": 150, "b": 70, "c": 90, "d": 11}
+    a, b, c, d = (
+        st.from_arrays(x=np.arange(n), ids=[f"{name}{i}" for i in range(n)]) for name, n in sizes.items()
+    )
+    source = a
+    for other, quota in zip((b, c, d), quotas, strict=True):
+        source = st.mix(
+            {"inner": source, "other": other}, weights={"inner": 3, "other": 1}, epoch_records=quota
+        )
+    reader, counts = st.Reader(source, st.Sequences(50), window_frames=window, threads=0), Counter()
+    for _ in range(25):
+        counts.update(key for batch in reader for key in batch.ids)
+        assert all(np.ptp([counts[f"{name}{i}"] for i in range(n)]) <= 1 for name, n in sizes.items())
+
+
+def test_buckets_keep_apart_the_repeats_of_a_source_that_is_concatenated_with_itself():
+    source = st.from_arrays(x=[np.zeros(n) for n in range(20, 200)])
+    reader = st.Reader(st.concat([source] * 10), st.Buckets(max_frames=1000))
+    assert all(len(set(batch.ids)) == len(batch.ids) for batch in reader)

@@ -93,7 +93,7 @@ class BlockPlan(PlanForRanks):
         They suffice for certain if a share is planned tightly, and as a rule if it is planned in its windows.
         """
         packer, records, costs = self.packer, self.records, self.costs
-        if len(records) <= _MOST_COUNTED and not (isinstance(packer, Buckets) and records.groups is None):
+        if len(records) <= _MOST_COUNTED and not isinstance(packer, Buckets):
             return None
         step, slack = packer.capacity(costs.least, costs.most)
         groups = 1 if records.groups is None else len(np.unique(records.groups))

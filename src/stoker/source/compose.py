@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from stoker.source.column import Column
 from stoker.source.combined import Broadcast
 from stoker.source.filtering import MOST_LOST
 from stoker.source.index_arrays import arrays_of, derived, repeats_in, taken
-from stoker.source.table import Table, chain, check_class_names
+from stoker.source.table import PER_RECORD, Table, chain, check_class_names
 from stoker.source.traits import Varies
 
 log = logging.getLogger("stoker")
@@ -96,7 +96,13 @@ class _Concatenated(Composed):
             table_of(self)
 
     def _table(self, draw: EpochSeed) -> Table:
-        return chain([table_of(*each) for each in self._draws(draw)])
+        tables = [table_of(*each) for each in self._draws(draw)]
+        before = Counter[int]()
+        for i, source in enumerate(self._inputs):
+            if (repeat := before[id(source)]) and tables[i].copies is None:
+                tables[i] = replace(tables[i], copies=np.full(len(tables[i]), repeat))
+            before[id(source)] += 1
+        return chain(tables)
 
     def _in_sequence(self, draw: EpochSeed) -> Iterator[Table]:
         if not self._sequential:
@@ -166,11 +172,7 @@ class Joined(Composed):
         joined = replace(
             tables[0],
             columns={name: column for table in tables for name, column in table.columns.items()},
-            groups=next((table.groups for table in tables if table.groups is not None), None),
-            corpus=next((table.corpus for table in tables if table.corpus is not None), None),
-            weights=next((table.weights for table in tables if table.weights is not None), None),
-            salts=next((table.salts for table in tables if table.salts is not None), None),
-            copies=next((table.copies for table in tables if table.copies is not None), None),
+            **{name: _first_given(tables, name) for name in PER_RECORD},
             faults={record: error for table in reversed(tables) for record, error in table.faults.items()},
             cut=any(table.cut for table in tables),
             steps=max(table.steps for table in tables),
@@ -228,6 +230,10 @@ class Joined(Composed):
             )
         by, lengths = replace(table, columns=others).counted()
         return Broadcast(column, lengths, others[by].stream.rate)
+
+
+def _first_given(tables: Sequence[Table], field: str) -> Any:
+    return next((value for table in tables if (value := getattr(table, field)) is not None), None)
 
 
 def _same_ids(ids: Strings, others: Strings) -> bool:

@@ -131,9 +131,13 @@ class _MixedCorpora(Composed):
         sample = chain([table.take(np.concatenate(picks)) for table, picks in takes])
         counts = [len(records) for _, picks in takes for records in picks]
         sample = replace(sample, left_out=takes[0][0].left_out)
+        copies = np.repeat(np.arange(len(counts)), counts)
+        if turns:
+            before = turns.before(draw) + draw.epoch * (quota // self._sizes[i])
+            records = np.concatenate([records for _, picks in takes for records in picks])
+            sample = replace(sample, turns=before[records] + copies)
         if len(counts) == 1:
             return sample
-        copies = np.repeat(np.arange(len(counts)), counts)
         sample = _salted(sample, EpochSeed().key("copy"), copies)
         inner = sample.copies
         return replace(sample, copies=copies if inner is None else copies * (inner.max() + 1) + inner)

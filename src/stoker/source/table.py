@@ -19,6 +19,7 @@ from stoker.source.index_arrays import chained_strings, taken_strings
 T = TypeVar("T")
 
 _PROBES = 100
+PER_RECORD = ("groups", "corpus", "weights", "salts", "copies", "turns")  # Of a table, and optional.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,10 @@ class Table:
     corpus: Strings | None = None
     weights: NDArray[np.float32] | None = None
     salts: Hashes | None = None  # They give records with one id different random numbers.
-    copies: Ints | None = None  # Which repeat of its record each is, in a mix that repeats some.
+    copies: Ints | None = None  # Which repeat of its record each is, where some are repeated on purpose.
+    turns: Ints | None = (
+        None  # In a mix with quotas, how often each has come before, counting earlier epochs.
+    )
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
     cut: bool = False  # Whether records are arrays of longer ones, which a window should decode only once.
@@ -109,11 +113,7 @@ class Table:
             self,
             ids=taken_strings(self.ids, records),
             columns={name: Taken(column, records) for name, column in self.columns.items()},
-            groups=None if self.groups is None else self.groups[records],
-            corpus=None if self.corpus is None else self.corpus.take(records),
-            weights=None if self.weights is None else self.weights[records],
-            salts=None if self.salts is None else self.salts[records],
-            copies=None if self.copies is None else self.copies[records],
+            **{name: _taken(getattr(self, name), records) for name in PER_RECORD},
             faults={i: self.faults[int(records[i])] for i in faulty},
             left_out=Counter(self.left_out) + lost,
         )
@@ -159,6 +159,10 @@ class Table:
         raise errors[0]
 
 
+def _taken(values: Array | Strings | None, records: Ints) -> Any:
+    return None if values is None else values.take(records)
+
+
 def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     """Return the records of all tables in a row. Errors call the tables by their `names`."""
     names = names or [f"source {i + 1}" for i in range(len(tables))]
@@ -190,6 +194,7 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
         weights=joined([table.weights for table in tables], np.float32(1)),
         salts=joined([table.salts for table in tables], np.uint64(0)),
         copies=joined([table.copies for table in tables], np.int64(0)),
+        turns=joined([table.turns for table in tables], np.int64(0)),
         faults={first + i: e for first, t in zip(firsts, tables, strict=False) for i, e in t.faults.items()},
         left_out=left_out,
         cut=any(table.cut for table in tables),

@@ -24,8 +24,15 @@ _RUNS_PER_EPOCH = 16  # and at least.
 def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
     """Return the readable records in the order of round `draw.epoch`, of which an epoch takes `count`."""
     records = readable(table, np.arange(len(table)))
-    if draw.in_runs:
-        return _in_runs(table, records, count, draw)
+    order = _in_runs(table, records, count, draw) if draw.in_runs else _singly(table, records, count, draw)
+    if table.turns is not None and table.corpus is not None:
+        # The table is itself a sample. Its corpora keep their places, but whoever is a turn behind goes first.
+        corpora = table.corpus.unique()[1][order]
+        order[stable_order(corpora)] = order[np.lexsort((table.turns[order], corpora))]
+    return order
+
+
+def _singly(table: Table, records: Ints, count: int, draw: EpochSeed) -> Ints:
     records = records[permutation(len(records), draw.key("ties"))]
     if any(column.lengths is not None for column in table.columns.values()):
         records = records[stable_order(table.counted()[1][records])]
@@ -82,11 +89,17 @@ class Turns:
         wanted = spans(self._size, self._count, draw.epoch) if self._count else ()
         turns = [self._round(draw._replace(epoch=number))[span] for number, span in wanted]
         chosen = np.sort(np.concatenate([np.zeros(0, np.int64), *turns]))
-        return (
-            readable(self._table, np.delete(np.arange(len(self._table)), chosen))
-            if self._left_out
-            else chosen
-        )
+        if self._left_out:
+            return readable(self._table, np.delete(np.arange(len(self._table)), chosen))
+        return chosen
+
+    def before(self, draw: EpochSeed) -> Ints:
+        """Return how many turns each record has had in earlier epochs."""
+        number, begun = divmod(draw.epoch * self._count, self._size)
+        counts = np.full(len(self._table), number)
+        if begun:
+            counts[self._round(draw._replace(epoch=number))[:begun]] += 1
+        return draw.epoch - counts if self._left_out else counts
 
     def _round(self, draw: EpochSeed) -> Ints:
         """Return a round whose first epoch has none of the records that it got from the round before."""
