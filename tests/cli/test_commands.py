@@ -323,7 +323,7 @@ def test_the_commands_take_shar_lhotse_and_csv_lists(stoker, tmp_path):
     (tmp_path / "list.csv").write_text("ID,wav,wrd\na,$data_root/1.flac,x\nb,$data_root/2.flac,y\n")
     stoker("convert", "list.csv", "shar:shar", "--root", tmp_path, "--parts=2")
     stoker("convert", "shar", "webdataset:tars")
-    jsonl(tmp_path / "recordings.jsonl", [lhotse_recording(tmp_path / "1.flac", 32000, 16000)])
+    jsonl(tmp_path / "train.jsonl", [lhotse_recording(tmp_path / "1.flac", 32000, 16000)])
     said = [
         {"id": key, "recording_id": "1", "start": i, "duration": 1, "text": key} for i, key in enumerate("ab")
     ]
@@ -332,7 +332,7 @@ def test_the_commands_take_shar_lhotse_and_csv_lists(stoker, tmp_path):
         ["list.csv", "--root", "."],
         ["shar"],
         ["tars"],
-        ["recordings.jsonl", "--supervisions=said.jsonl"],
+        ["train.jsonl", "--supervisions=said.jsonl"],
     ):
         assert "2 records" in (text := stoker("inspect", *source)) and "16000 Hz" in text
         assert "no problems" in stoker("check", *source) and "2 rows" in stoker("bench", *source)

@@ -39,11 +39,12 @@ def test_all_readers_of_lines_agree_with_pythons_own(parts, last, step):
     assert [line.strip() for line in lines.decode_text(data, "list").split("\n") if line.strip()] == texts
 
 
-def test_wide_text_and_endless_lines_are_refused():
+def test_wide_text_and_endless_lines_are_refused(monkeypatch):
+    monkeypatch.setattr(lines, "MOST_LINE_BYTES", 100)
     with pytest.raises(FormatError, match="UTF-16"):
         list(lines.numbered_lines(["a 1\n".encode("utf-16")], "list"))
     with pytest.raises(FormatError, match="list, line 2: a line must have at most 100 bytes"):
-        list(lines.numbered_lines([b"a\n", *[b"b" * 60] * 3], "list", 100))
+        list(lines.numbered_lines([b"a\n", *[b"b" * 60] * 3], "list"))
 
 
 @pytest.mark.processes

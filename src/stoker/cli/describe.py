@@ -67,9 +67,9 @@ def facts(blocks: Iterable[Table], key: str | None = None) -> dict[str, Any]:
 
 def _speakers(table: Table, records: Ints) -> Iterator[str]:
     named = (column for name, column in table.columns.items() if name.lower() in _SPEAKER_STREAMS)
-    column = next((column for column in named if not column.stream.timed), None)
-    for first in range(0, len(records), _LOADED_RECORDS) if column else ():
-        assert column
+    if (column := next((column for column in named if not column.stream.timed), None)) is None:
+        return
+    for first in range(0, len(records), _LOADED_RECORDS):
         values = column.load(records[first : first + _LOADED_RECORDS], Memo())
         yield from (str(value) for value in values if value is not None)
 
@@ -149,15 +149,15 @@ def words(found: dict[str, Any]) -> str:
 
 
 def _stream_words(stream: dict[str, Any]) -> str:
-    parts = [stream["type"]]
+    said = [stream["type"]]
     if stream["classes"]:
-        parts.append(f"{stream['classes']:,} classes")
+        said.append(f"{stream['classes']:,} classes")
     if "frames" in stream:
         seconds, rates = stream["seconds"], stream["rates"]
         time = f" ({seconds / 3600:,.2f} h{f', or {seconds:.1f} s' * (seconds < 3600)})" if seconds else ""
         shown = [f"{rate} Hz" + f" ({count:,})" * (len(rates) > 1) for rate, count in rates.items()]
-        parts += [", ".join(shown)] if shown else []
-        parts.append(
+        said += [", ".join(shown)] if shown else []
+        said.append(
             f"{stream['frames']:,} frames{time}, {stream['shortest']:,} to {stream['longest']:,} a record"
         )
-    return "; ".join(parts)
+    return "; ".join(said)

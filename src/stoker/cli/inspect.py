@@ -78,5 +78,5 @@ def _plot(opened: Opened, key: str | None, file: str) -> None:
     for name, stream in source.streams.items():
         if stream.kind in ("dense", "integer") and (stream.shape is None or len(stream.shape) == 3):
             chosen = source if key is None else source.filter(ids=[key])
-            return plot_images(chosen, name, file, bgr=opened.format == "cntk")
+            return plot_images(chosen, name, file)
     return plot_record(source, key, file)

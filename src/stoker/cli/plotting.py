@@ -25,11 +25,8 @@ _COLUMNS = 6
 _LONGEST_TITLE = 22
 
 
-def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = False) -> None:
-    """Draw a grid of images from all over `source`, after its transforms. With `bgr`, blue comes first."""
-    with needs_extra("plot"):
-        from matplotlib.figure import Figure
-
+def plot_images(source: Source, stream: str, file: PathLike) -> None:
+    """Draw a grid of images from all over `source`, after its transforms."""
     table = next(tables_of(source, EpochSeed()), None)
     if table is None or not len(table):
         raise StokerError("the source has no records, so there is nothing to draw")
@@ -37,10 +34,10 @@ def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = Fals
     images = _displayable([table.value(stream, record) for record in records])
     columns = min(len(images), _COLUMNS)
     rows = math.ceil(len(images) / columns)
-    figure = Figure(figsize=(max(2 * columns, 5), 2.2 * rows + 0.4), layout="constrained")
+    figure = _figure(max(2 * columns, 5), 2.2 * rows + 0.4)
     described = table.columns[stream].stream
-    stretched = "" if described.dtype == np.uint8 else ", stretched to the range of the screen"
-    figure.suptitle(f"{stream}: {described}{stretched}", fontsize=10, parse_math=False)
+    scaled = "" if described.dtype == np.uint8 else ", scaled to the range of the screen"
+    figure.suptitle(f"{stream}: {described}{scaled}", fontsize=10, parse_math=False)
     label = table.columns.get("label")
     for cell, record, image in zip(itertools.count(1), records, images):
         key = ascii(table.ids[record])[1:-1] if not table.ids[record].isprintable() else table.ids[record]
@@ -48,7 +45,7 @@ def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = Fals
         if label and label.stream.kind == "integer" and label.stream.shape == () and not label.stream.timed:
             title += f"\nlabel {table.value('label', record)}"
         axes = figure.add_subplot(rows, columns, cell)
-        axes.imshow(image[:, :, ::-1] if bgr else image, cmap="gray", vmin=0, vmax=255)
+        axes.imshow(image[:, :, ::-1] if described.bgr else image, cmap="gray", vmin=0, vmax=255)
         axes.set_title(title, fontsize=8, parse_math=False)
         axes.set(xticks=[], yticks=[])
     _save(figure, file)
@@ -56,14 +53,11 @@ def plot_images(source: Source, stream: str, file: PathLike, *, bgr: bool = Fals
 
 def plot_record(source: Source, key: str | None, file: PathLike) -> None:
     """Draw each stream with a time axis of one record, by default the first, after the source's transforms."""
-    with needs_extra("plot"):
-        from matplotlib.figure import Figure
-
     table, record = _find(source, key)
     timed = [name for name, stream in table.streams.items() if stream.timed and stream.shape is not None]
     if not timed:
         raise ValueError("--plot draws egs, images and streams with a time axis, but the source has none")
-    figure = Figure(figsize=(10, 2.4 * len(timed) + 0.6), layout="constrained")
+    figure = _figure(10, 2.4 * len(timed) + 0.6)
     texts = [table.value(name, record) for name, stream in table.streams.items() if stream.kind == "text"]
     title = textwrap.shorten(" | ".join([table.ids[record], *texts]), 110)
     figure.suptitle(title if title.isprintable() else ascii(title), fontsize=10, parse_math=False)
@@ -105,6 +99,13 @@ def _draw(axes: Any, value: Any, rate: float, *, is_wave: bool) -> None:
         shown = axes.imshow(rows, origin="lower", aspect="auto", extent=(0, end, -0.5, len(rows) - 0.5))
         axes.figure.colorbar(shown, cax=axes.inset_axes((1.01, 0, 0.015, 1)))
     axes.set_xlim(0, end)
+
+
+def _figure(width: float, height: float) -> Any:
+    with needs_extra("plot"):
+        from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
 
 
 def _save(figure: Any, file: PathLike) -> None:

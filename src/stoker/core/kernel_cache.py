@@ -92,14 +92,19 @@ class KernelCache(NullCache):  # type: ignore[misc]
         rtsys.initialize(context)  # `context.refresh()` would import the whole compiler.
         name, places = self.file_name(signature, context.codegen()), folders(self._module)
         entry = next(filter(None, (read_entry(folder / name) for folder in places)), None)
-        for folder in () if entry else places:
-            with suppress(OSError):  # With no folder to write to, each process compiles.
+        if entry is None and (folder := self._take_turn(places, name)):
+            self._folder, entry = folder, read_entry(folder / name)
+        return entry and CompileResult._rebuild(context, *entry[1])
+
+    def _take_turn(self, places: list[Path], name: str) -> Path | None:
+        """Wait for any process that compiles this file, and return the first folder that can be written."""
+        for folder in places:
+            with suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
                 turn = taking_turns(folder / f"{name}.lock", patience_seconds=_LONGEST_WAIT_SECONDS)
                 self.compiling.enter_context(turn)
-                self._folder, entry = folder, read_entry(folder / name)
-                break
-        return entry and CompileResult._rebuild(context, *entry[1])
+                return folder
+        return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         if self._folder is None or compiled.library.has_dynamic_globals:

@@ -147,15 +147,3 @@ def map_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Return `function` of each item, in order, using this process's share of the cores."""
     threads = min(default_threads(), len(items))
     return list(map_on_threads(function, items, threads if threads > 1 else 0))
-
-
-def end_with_parent() -> None:
-    """End this worker process when its parent ends. An orphan would wait for tasks for ever."""
-    from multiprocessing import parent_process
-
-    def watch() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()

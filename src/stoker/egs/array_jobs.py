@@ -19,7 +19,8 @@ from stoker.formats.kaldi.specifiers import (
 )
 from stoker.io.publishing import refuse_overwriting
 from stoker.jobs.executors import executor_for
-from stoker.jobs.tasks import Task, digest_of, refuse_leftover, run_tasks, stamp_of
+from stoker.jobs.guards import refuse_leftover
+from stoker.jobs.tasks import Task, digest_of, run_tasks, stamp_of
 
 Counts = tuple[int, int, dict[str, int]]  # A summary, as JSON can hold it.
 Stamps = dict[str, tuple[int, ...] | None]

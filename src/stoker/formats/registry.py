@@ -51,7 +51,8 @@ BUILT_IN = {
     "lhotse": Format(
         "stoker.corpora.lhotse:read_lhotse",
         (*_COMMANDS, "channel", "root", "supervisions"),
-        name=r"(cuts|recordings)[^/]*\.jsonl?(\.gz)?",
+        name=r"\.jsonl?(\.gz)?",
+        test="stoker.corpora.lhotse:is_lhotse_file",
         entry=r"cuts\.(\d+\.)?jsonl(\.gz)?",
     ),
     "shar": Format(writer="stoker.corpora.lhotse.writer:SharWriter", read_as="lhotse", indexed=("cuts",)),

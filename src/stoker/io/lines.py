@@ -54,12 +54,10 @@ def read_text(path: str | os.PathLike[str], most_bytes: int = -1) -> str:
         return decode_text(file.read(most_bytes), os.fspath(path))
 
 
-def line_blocks(
-    blocks: Iterable[bytes], file: str | None, most_bytes: int = MOST_LINE_BYTES
-) -> Iterator[tuple[int, bytes]]:
+def line_blocks(blocks: Iterable[bytes], file: str | None) -> Iterator[tuple[int, bytes]]:
     r"""Yield runs of whole lines, each with the number of its first line, from blocks that are cut anywhere.
 
-    Every line ends as LF. Blank lines stay, so that lines can be counted. A line of over `most_bytes` is
+    Every line ends as LF. Blank lines stay, so that lines can be counted. A line of over `MOST_LINE_BYTES` is
     refused once a block ends inside it.
 
     >>> list(line_blocks([b"a\r\n\r\nb", b"c"], "list"))
@@ -83,19 +81,17 @@ def line_blocks(
             yield number, lines
             number += lines.count(b"\n")
         rest.append(block[end:])
-        if (rest_bytes := rest_bytes + len(rest[-1])) > most_bytes:
-            raise FormatError(f"a line must have at most {most_bytes:,} bytes.", file=file, line=number)
+        if (rest_bytes := rest_bytes + len(rest[-1])) > MOST_LINE_BYTES:
+            raise FormatError(f"a line must have at most {MOST_LINE_BYTES:,} bytes.", file=file, line=number)
 
 
-def numbered_lines(
-    blocks: Iterable[bytes], file: str | None, most_bytes: int = MOST_LINE_BYTES
-) -> Iterator[tuple[int, bytes]]:
+def numbered_lines(blocks: Iterable[bytes], file: str | None) -> Iterator[tuple[int, bytes]]:
     r"""Yield each line that is not blank, without its outer blanks, and its number from 1.
 
     >>> list(numbered_lines([b" a 1\r\n\r\nb"], "list"))
     [(1, b'a 1'), (3, b'b')]
     """
-    for first, lines in line_blocks(blocks, file, most_bytes):
+    for first, lines in line_blocks(blocks, file):
         for number, line in enumerate(lines.split(b"\n"), first):
             if line := line.strip():
                 yield number, line

@@ -17,7 +17,9 @@ _staging = ContextVar("staging", default=frozenset[str]())
 def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str]) -> None:
     """Raise if an output is one of the inputs, under any name. `inputs` is read only if some output exists."""
     existing = {identity: path for path in outputs if (identity := _identity(path))}
-    for path in inputs if existing else ():
+    if not existing:
+        return
+    for path in inputs:
         if (identity := _identity(path)) and identity in existing:
             raise StokerError(f"{existing[identity]} is both read and written. Write to another place.")
 
@@ -77,10 +79,11 @@ def publish(drafts: Mapping[str, str]) -> None:
     staged, path = _staging.get(), ""
     shown = [final for final in drafts if final not in staged]
     try:
-        for path in shown if len(shown) > 1 else ():
-            with open(marker := draft_name(path), "xb") as file:
-                file.write(PLACEHOLDER)
-            os.replace(marker, path)
+        if len(shown) > 1:
+            for path in shown:
+                with open(marker := draft_name(path), "xb") as file:
+                    file.write(PLACEHOLDER)
+                os.replace(marker, path)
         for path, draft in drafts.items():
             os.replace(draft, staged_name(path) if path in staged else path)
     except OSError as error:

@@ -159,7 +159,7 @@ def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
         if index.faults:  # A bad record is never read, so it would not be seen to have been mended.
             file, offsets = portable.extents(index)
             files.confirm(file[list(index.faults)], offsets[list(index.faults)])
-    except (ValueError, TypeError, LookupError, OverflowError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         problem = f"this saved index is not used: {error}. Renew it with `stoker index --save`."
         raise FormatError(problem, file=saved.paths[0]) from None
     return index

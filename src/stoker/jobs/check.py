@@ -118,7 +118,7 @@ def compare(findings: Sequence[Findings]) -> Iterator[Problem]:
     """Yield the records that lack a partner, and those whose streams should be of one length but are not."""
     for other in findings[1:]:
         for a, b in ((findings[0], other), (other, findings[0])):
-            for key in a.ids.take(np.flatnonzero(b.ids.find(a.ids) < 0)) if b.whole else ():
+            for key in a.ids.take(np.flatnonzero((b.ids.find(a.ids) < 0) & b.whole)):
                 yield Problem("missing partner", f"{key!r} is in {a.label}, but not in {b.label}")
     timed = [(found, name) for found in findings for name in found.lengths]
     aligned: set[int] = set()

@@ -27,7 +27,7 @@ from stoker.io.files import PathLike
 from stoker.io.index import saving_indexes
 from stoker.io.output import Outputs, remove_drafts
 from stoker.io.publishing import latest
-from stoker.jobs.destinations import Destination, paths_of
+from stoker.jobs.destinations import Destination, parse_destination, paths_of
 from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
 from stoker.jobs.tasks import Task, run_tasks
@@ -73,7 +73,7 @@ def convert(
     """
     check_source(source)
     check_count("parts", parts, 1)
-    target = Destination.parse(os.fspath(destination), format, parts, compress)
+    target = parse_destination(os.fspath(destination), format, parts=parts, compress=compress)
     draw = EpochSeed(operator.index(seed))
     with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner:
         if is_sequential(source) and parts == 1 and not shuffle:

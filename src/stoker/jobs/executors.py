@@ -4,13 +4,13 @@ import logging
 import operator
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor
 from contextlib import contextmanager
 
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
-from stoker.core.threads import end_with_parent
 
 log = logging.getLogger("stoker")
 
@@ -21,7 +21,16 @@ def _start_worker(jobs: int) -> None:
     os.environ["LOCAL_WORLD_SIZE"] = str(jobs)  # Gives each worker its share of the cores.
     for number in (signal.SIGINT, signal.SIGTERM):  # End at once. The parent removes the drafts.
         signal.signal(number, signal.SIG_DFL)
-    end_with_parent()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """End this worker when its parent ends. An orphan would wait for tasks for ever."""
+    from multiprocessing import parent_process
+
+    if parent := parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _start(pool: Executor) -> None:

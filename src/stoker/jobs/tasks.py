@@ -81,15 +81,6 @@ class Task(NamedTuple):
         return digest_of(self.version, stamps, code_version(*_WRITING_LAYERS)) if known else None
 
 
-def refuse_leftover(path: str) -> None:
-    """Raise if a file exists that only a run with another number of parts would write."""
-    if os.path.isfile(path):
-        raise StokerError(
-            f"{path} is left from a run with more parts, or fewer, or other streams, and would be read with "
-            "these. Remove the files of that run, or write elsewhere."
-        )
-
-
 def run_tasks(
     title: str, tasks: Sequence[Task], executor: Executor | None, last: Task | None = None
 ) -> list[Any]:

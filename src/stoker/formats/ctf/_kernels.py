@@ -5,9 +5,9 @@ from numpy.typing import NDArray
 
 from stoker.core._bits import WIDTH, lowest_bit, matches, word_at
 from stoker.core._numbers import parse_float, parse_int
-from stoker.core._rows import SCRATCH_WORDS, count_tokens, is_blank, parse_floats, short_int
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.jit import inline, kernel
+from stoker.formats.ctf._rows import SCRATCH_WORDS, count_tokens, is_blank, parse_floats, short_int
 from stoker.formats.ctf.grammar import (
     BAD_INDEX,
     BAD_NUMBER,

@@ -78,7 +78,9 @@ class _Process:
         atexit.register(self._close)
 
     def _close(self) -> None:
-        for store in list(self.stores.values()) if self.pid == os.getpid() else ():
+        if self.pid != os.getpid():
+            return
+        for store in list(self.stores.values()):
             with suppress(Exception):
                 asyncio.run_coroutine_threadsafe(store.close(), self.loop).result(1)
 

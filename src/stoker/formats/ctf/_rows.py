@@ -6,7 +6,7 @@ Most numbers are plain: perhaps a minus, up to 7 digits, and perhaps a point and
 and checked 64 bytes at a time, as bit masks. For each, the 8 bytes on either side of its point are put aside,
 and a loop without branches, which the compiler vectorizes, converts them later. A lone 0 costs nothing. Where
 64 bytes hold any other number, they go to `parse_float`, which gives the same values for plain ones.
-On the rows of the `ctf/floats-front` benchmark this parses 3.0 GB a second, and `parse_float` alone 1.4 GB.
+The `ctf/mnist` benchmark takes 1.7 times as long with `parse_float` alone, and `ctf/floats` 1.1 times.
 """
 
 import numpy as np
