@@ -79,7 +79,7 @@ class BlockPlan(PlanForRanks):
             dropped = int(items.sum() - steps.sum() * packer.full)
         elif remainder != "uneven":
             steps[:] = steps.max()
-            if (items < steps).any():  # Such as with batches of one. Dealing single batches may yet do it.
+            if (items < steps).any():  # Such as with batches of one. A plan of all records may yet do it.
                 return self._whole()
         planned = partial(line.planned, steps, only_full=only_full)
         return SharePlan(packer, steps, planned, {packer.unit: dropped} if dropped else {})

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints, offsets_of, runs
+from stoker.core.arrays import Hashes, Ints, offsets_of
 from stoker.core.seeds import hashed
 from stoker.plan.batches import Batches, BatchPlan
 from stoker.plan.layout import Fetch, Layout
-from stoker.plan.order import Records, permutation, stable_order
+from stoker.plan.order import Records, grouped, permutation
 
 _FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is kept decoded.
 
@@ -40,8 +40,8 @@ class FramePlan(BatchPlan):
 
     def fetches(self, batches: Batches) -> list[Fetch]:
         assert batches.windows is not None
-        order, fetches = stable_order(batches.windows), []
-        for steps in np.split(order, runs(batches.windows[order])[1:-1]) if len(order) else ():
+        fetches = []
+        for steps in grouped(batches.windows):
             start, stop = self.window_bounds[batches.windows[steps[0]] :][:2]
             first, last = np.searchsorted(self.firsts, [start, stop - 1], "right") - 1
             fetches.append(Fetch(int(steps[0]), int(steps[-1]) + 1, self.order[first : last + 1]))

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.arrays import Array, Ints, offsets_of, runs
-from stoker.plan.order import stable_order
+from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.plan.order import grouped
 
 Remainder = Literal["split", "drop", "uneven"]
 PerStream = int | Mapping[str, int]
@@ -76,9 +76,9 @@ class Fetch(NamedTuple):
 
 def fetches_of(windows: Ints, records: Ints, firsts: Ints, stops: Ints) -> list[Fetch]:
     """Return one fetch for each window, given each record's window and the steps that read it."""
-    order = stable_order(windows)
-    groups = np.split(order, runs(windows[order])[1:-1]) if len(order) else []
-    return [Fetch(int(firsts[group].min()), int(stops[group].max()), records[group]) for group in groups]
+    return [
+        Fetch(int(firsts[group].min()), int(stops[group].max()), records[group]) for group in grouped(windows)
+    ]
 
 
 @dataclass(frozen=True, eq=False)

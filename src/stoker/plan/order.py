@@ -1,5 +1,6 @@
 """The order of records in an epoch."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -33,6 +34,12 @@ def stable_order(keys: Ints) -> Ints:
     packed.sort()
     packed &= (1 << bits) - 1
     return packed
+
+
+def grouped(keys: Ints) -> list[Ints]:
+    """Return the positions that have each key, for the keys that occur, in rising order. Keys are from 0."""
+    order = stable_order(keys)
+    return [order[start:stop] for start, stop in itertools.pairwise(runs(keys[order]).tolist())]
 
 
 def fractions(hashes: Hashes) -> Array:

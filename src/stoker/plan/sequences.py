@@ -111,8 +111,8 @@ def plan_buckets(records: Records, lengths: Ints, rooms: Ints, quadratic: float 
         moved = moved[stable_order(rooms[order[moved]])]
     if sorted_apart is not None:
         moved = moved[stable_order(sorted_apart[moved])]
-    grouped, segments = records.by_group(order[moved])
-    moved = moved if grouped is None else moved[grouped]
+    by_group, segments = records.by_group(order[moved])
+    moved = moved if by_group is None else moved[by_group]
     order, windows = order[moved], None if windows is None else windows[moved]
     if sorted_apart is not None:
         segments = np.union1d(segments, runs(sorted_apart[moved]))

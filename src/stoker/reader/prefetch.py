@@ -26,7 +26,10 @@ def prefetch(tasks: Generator[Callable[[], T], None, None], threads: int) -> Gen
 
 
 def read_ahead(items: Callable[[threading.Event], Iterator[T]]) -> Generator[T, None, None]:
-    """Yield from `items(stop)`, which runs one item ahead on a thread and should end soon after `stop` is set."""
+    """Yield from `items(stop)`, which runs one item ahead on a thread and should end soon after `stop` is set.
+
+    The thread is not a pool's, which the program would wait for at its end even if a pipe stays silent.
+    """
     stop, wanted, ready = threading.Event(), threading.Semaphore(0), queue.SimpleQueue[tuple[bool, Any]]()
 
     def produce() -> None:

@@ -26,21 +26,24 @@ def _launched() -> tuple[int | None, int]:
     return int(rank) if rank else None, world_size
 
 
-def for_counting(rank: int | None, world_size: int | None) -> Share:
-    """Return the share as far as it is known yet. To count steps, rank 0 can stand in for an unknown one."""
-    launched_rank, launched_size = _launched()
-    world_size = world_size or launched_size
-    if rank is None and world_size == launched_size:
-        rank = launched_rank
-    return Share(min(rank or 0, world_size - 1), world_size)
-
-
-def resolve(rank: int | None, world_size: int | None) -> Share:
-    """Return the rank and the world size, taking from the launcher what was not given."""
+def _known(rank: int | None, world_size: int | None) -> tuple[int | None, int]:
+    """Take from the launcher what was not given."""
     launched_rank, launched_size = _launched()
     world_size = world_size or launched_size
     if rank is None:
         rank = 0 if world_size == 1 else launched_rank if world_size == launched_size else None
+    return rank, world_size
+
+
+def for_counting(rank: int | None, world_size: int | None) -> Share:
+    """Return the share as far as it is known yet. To count steps, rank 0 can stand in for an unknown one."""
+    rank, world_size = _known(rank, world_size)
+    return Share(min(rank or 0, world_size - 1), world_size)
+
+
+def resolve(rank: int | None, world_size: int | None) -> Share:
+    """Return the share that a pass reads."""
+    rank, world_size = _known(rank, world_size)
     if rank is None:
         raise ValueError(
             f"the world size is {world_size}, but this process's rank in it is unknown. Pass rank=, or call "

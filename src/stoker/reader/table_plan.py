@@ -112,9 +112,8 @@ def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed
         error.add_note("Reader(..., on_error='skip') leaves out bad records; `stoker check` lists them all.")
         raise error
     if faults:
-        good = np.ones(len(table), bool)
-        good[list(faults)] = False
-        table, lengths = table.take(np.flatnonzero(good)), lengths[good]
+        good = np.delete(np.arange(len(table)), list(faults))
+        table, lengths = table.take(good), lengths[good]
     if isinstance(multiples := getattr(packer, "pad_to_multiple", None), Mapping):
         for name in multiples:
             table.column(name)

@@ -9,7 +9,6 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
-from stoker.source.fields import readable
 from stoker.source.table import Table
 
 Streams = str | Sequence[str] | Mapping[str, float | Fraction] | None
@@ -50,7 +49,7 @@ class Alignment:
 
     def _inferred(self, table: Table, name: str, rate: float | None, *, required: bool) -> Fraction | None:
         """Return the ratio that the lengths show, or `None` for a stream like a transcript's tokens."""
-        records = readable(table, np.arange(0, len(table), len(table) // _MOST_COMPARED + 1))
+        records = table.readable(np.arange(0, len(table), len(table) // _MOST_COMPARED + 1))
         fine, coarse = (table.counted(stream)[1][records] for stream in (self.by, name))
         if is_finer := coarse.sum() > fine.sum():
             fine, coarse = coarse, fine

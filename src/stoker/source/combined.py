@@ -1,14 +1,14 @@
 """Columns made of other columns: a selection of records, several in a row, a vector on every frame."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
+from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.sparse import SparseRows
+from stoker.plan.order import grouped
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, ones
 from stoker.source.index_arrays import chained, taken
 from stoker.source.places import Need, Places
@@ -71,10 +71,7 @@ class Chained(Column):
     def by_column(self, records: Ints) -> Iterator[tuple[Column, Ints, Ints]]:
         """Yield each column that is needed, which of `records` it holds, and their numbers in it."""
         numbers = np.searchsorted(self.firsts, records, "right") - 1
-        order = np.argsort(numbers, kind="stable")
-        bounds = runs(numbers[order]).tolist()
-        for start, stop in itertools.pairwise(bounds):
-            which = order[start:stop]
+        for which in grouped(numbers):
             number = numbers[which[0]]
             yield self.columns[number], which, records[which] - self.firsts[number]
 

@@ -89,9 +89,7 @@ class _Concatenated(Composed):
         super().__init__(inputs)
         self._sequential = any(each._sequential for each in inputs)
         self._once = any(each._once for each in inputs)
-        indexed = {f"source {i + 1}": each for i, each in enumerate(inputs) if not each._sequential}
-        tables = [table_of(each) for each in indexed.values()]
-        check_class_names(tables, list(indexed))
+        check_class_names({f"source {i + 1}": table_of(s) for i, s in enumerate(inputs) if not s._sequential})
         if not self._sequential:
             table_of(self)
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from stoker.core.seeds import EpochSeed, uniform
 from stoker.core.strings import Strings
 from stoker.source.alignment import Alignment, Streams, names_in
 from stoker.source.column import Column, Pieces, RecordError
-from stoker.source.fields import readable
 from stoker.source.keys import with_own_keys
 from stoker.source.picking import PickedFrames
 from stoker.source.places import Need
@@ -33,26 +32,25 @@ Short = Literal["pad", "repeat", "keep"]
 _MOST_UNREAD_BYTES = 1 << 22
 
 
+@dataclass(eq=False)
 class Cropper:
     """Turns a table into a random window of each record. `Source.random_crop` explains the options."""
 
-    def __init__(
-        self,
-        frames: int | None,
-        seconds: float | None,
-        *,
-        short: Short,
-        by: str | None,
-        streams: Streams,
-    ) -> None:
-        if (frames is None) == (seconds is None):
+    frames: int | None
+    seconds: float | None
+    _: KW_ONLY
+    short: Short
+    by: str | None
+    streams: Streams
+
+    def __post_init__(self) -> None:
+        if (self.frames is None) == (self.seconds is None):
             raise ValueError("give the size of the crop either in frames or in seconds")
-        if frames is not None:
-            check_count("frames", frames, 1)
-        if seconds is not None and not 0 < seconds < math.inf:
-            raise ValueError(f"{seconds=} must be above 0")
-        check_choice("short", short, ("pad", "repeat", "keep"))
-        self.frames, self.seconds, self.short, self.by, self.streams = frames, seconds, short, by, streams
+        if self.frames is not None:
+            check_count("frames", self.frames, 1)
+        if self.seconds is not None and not 0 < self.seconds < math.inf:
+            raise ValueError(f"seconds={self.seconds} must be above 0")
+        check_choice("short", self.short, ("pad", "repeat", "keep"))
         self._alignment: Alignment | None = None
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
@@ -200,7 +198,7 @@ class FrameSelector:
 
     def _count(self, table: Table, faults: Faults) -> tuple[Ints, Faults]:
         counts, alone = np.zeros(len(table), np.int64), replace(table.select([self.by]), faults=faults)
-        waiting = list(portions_of(alone, readable(alone, np.arange(len(table)))))
+        waiting = list(portions_of(alone, alone.readable()))
         while waiting:
             portion = waiting.pop()
             try:

@@ -18,10 +18,6 @@ from stoker.source.portions import Portion, portions_of
 from stoker.source.table import Table
 
 
-def readable(table: Table, records: Ints) -> Ints:
-    return records[~np.isin(records, list(table.faults))] if table.faults else records
-
-
 def python_values(portion: Portion, name: str) -> list[Any]:
     """Return the values of a stream, with numbers as Python's own."""
     stream = portion.table.columns[name].stream
@@ -58,7 +54,7 @@ def labels_of(table: Table, name: str) -> Strings:
         raise ValueError(f"{name!r} must hold a text or a number for each record, but is {column.stream}")
     if (texts := _ready_texts(column)) is not None:
         return texts
-    records = np.arange(len(table)) if column.light else readable(table, np.arange(len(table)))
+    records = np.arange(len(table)) if column.light else table.readable()
     found = [Strings.of(map(str, python_values(p, name))) for p in portions_of(table.select([name]), records)]
     positions = np.zeros(len(table), np.int64)
     positions[records] = np.arange(1, len(records) + 1)
@@ -89,7 +85,7 @@ def renamed(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
 
 def class_names(table: Table, name: str) -> list[str]:
     """Return the distinct values of a stream, sorted."""
-    distinct = labels_of(table, name).take(readable(table, np.arange(len(table)))).unique()[0]
+    distinct = labels_of(table, name).take(table.readable()).unique()[0]
     return sorted(distinct, key=None if table.columns[name].stream.kind == "text" else float)
 
 

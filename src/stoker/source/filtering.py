@@ -18,7 +18,7 @@ from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.io.lines import decode_text
-from stoker.source.fields import labels_of, python_values, readable
+from stoker.source.fields import labels_of, python_values
 from stoker.source.index_arrays import derived
 from stoker.source.lengths import keeps_lengths, with_checked_lengths
 from stoker.source.portions import portions_of
@@ -135,7 +135,7 @@ class Filter(_Choice):
                 keep &= sizes <= limits.most
         wanted = np.ones(len(table), bool) if self.ids is None else self.ids.find(table.ids) >= 0
         if self.where:
-            records = readable(table, np.flatnonzero(keep & wanted))
+            records = table.readable(np.flatnonzero(keep & wanted))
             keep[records] = [bool(self.where(fields)) for fields in _fields(table, records, self.by)]
         keep[list(table.faults)] = True  # Their lengths are unknown, and they must not vanish unseen.
         return keep & wanted

@@ -3,7 +3,7 @@
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -123,19 +123,14 @@ def _drawing(call: Callable[[np.random.Generator], Any], key: int, memo: Memo) -
     return result
 
 
+@dataclass(eq=False)
 class _FunctionColumn(Computed):
-    def __init__(
-        self,
-        base: Column,
-        scope: Scope,
-        function: Function,
-        stream: Stream,
-        lengths: Ints | None,
-        *,
-        exact: bool,
-    ) -> None:
-        self.base, self.scope, self.function = base, scope, function
-        self.stream, self.lengths, self.exact = stream, lengths, exact
+    base: Column
+    scope: Scope
+    function: Function
+    stream: Stream
+    lengths: Ints | None
+    exact: bool = field(kw_only=True)
 
     def _results(self, records: Ints, memo: Memo) -> Iterator[Any]:
         # One at a time, so that each result is copied while it is in the processor's cache.

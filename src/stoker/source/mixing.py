@@ -16,12 +16,12 @@ from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed, hashed
+from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.base import Source, table_of, traits_of
 from stoker.source.compose import Composed
-from stoker.source.fields import readable
 from stoker.source.lengths import keeps_lengths, with_checked_lengths
-from stoker.source.table import Table, chain, check_class_names
+from stoker.source.table import Table, chain, check_agreement, check_class_names
 from stoker.source.traits import Traits, Varies
 from stoker.source.turns import Turns, round_of, spans
 
@@ -97,9 +97,10 @@ class _MixedCorpora(Composed):
         self._traits |= Traits(mixed=True)
         self._labels = [f"corpus {name!r}" for name in self._names]
         tables = [table_of(*each) for each in self._draws(EpochSeed())]
-        _check_sparse_dimensions(self._names, tables)
+        labelled = dict(zip(self._labels, tables, strict=True))
+        check_agreement(labelled, _sparse_dimension, "They must agree: read both with the same dimension.")
         if not separate:
-            check_class_names(tables, self._labels)
+            check_class_names(labelled)
         self._quotas = quotas and quotas(self._names, tables)
         self._sizes = [len(table) - len(table.faults) for table in tables]
         self._turns: list[Turns | None] = [None] * len(tables)
@@ -147,7 +148,7 @@ class _MixedCorpora(Composed):
         whole, copies = quota // self._sizes[i], -(-quota // self._sizes[i])
         for copy in range(copies):
             table = table_of(self._inputs[i], draw._replace(epoch=draw.epoch * copies + copy))
-            yield table, readable(table, np.arange(len(table))) if copy < whole else turns.records(draw)
+            yield table, table.readable() if copy < whole else turns.records(draw)
 
     def _rounds(self, i: int, quota: int, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
         """Yield the next records of a corpus that changes, such as a mix. Each of its epochs is one round."""
@@ -221,15 +222,6 @@ def _total_frames(table: Table, by: str) -> int:
     return int((with_checked_lengths(table, by) if keeps_lengths(table, by) else table).frames(by)[1].sum())
 
 
-def _check_sparse_dimensions(names: list[str], tables: list[Table]) -> None:
+def _sparse_dimension(stream: Stream) -> str | None:
     """`chain` widens sparse streams, but the columns of two corpora are then unlikely to mean the same."""
-    seen: dict[str, tuple[str, str]] = {}
-    for name, table in zip(names, tables, strict=True):
-        for key, stream in table.streams.items():
-            if stream.kind == "sparse" and len(table):
-                first, expected = seen.setdefault(key, (name, str(stream)))
-                if expected != str(stream):
-                    raise StokerError(
-                        f"stream {key!r} is {expected} in corpus {first!r}, but {stream} in corpus {name!r}. "
-                        "They must agree: read both with the same dimension."
-                    )
+    return f"the dimension {stream.frame_shape[0]}" if stream.kind == "sparse" else None

@@ -4,7 +4,7 @@
 loop works on one window of blocks, the reader hands `Column.needs(records)` of the next to each `Store`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
@@ -63,6 +63,11 @@ class Places:
     def on_disk(self) -> Ints:
         """Return the records in the order in which they lie."""
         return np.lexsort((self.offsets, self.file))
+
+
+def heaviest(candidates: Iterable[Places]) -> Places | None:
+    """Return the places with the most bytes. They are the same for a local and a remote copy of a corpus."""
+    return max(candidates, key=lambda places: int(places.sizes[:1000].sum()), default=None)
 
 
 class Store(Protocol):

@@ -118,6 +118,11 @@ class Table:
             left_out=Counter(self.left_out) + lost,
         )
 
+    def readable(self, records: Ints | None = None) -> Ints:
+        """Return these records, or all, without those that are known to be bad."""
+        records = np.arange(len(self)) if records is None else records
+        return records[~np.isin(records, list(self.faults))] if self.faults else records
+
     def fault(self, record: int) -> FormatError:
         """Return the error of a record that is known to be unreadable, with its id."""
         return amended(self.faults[record], key=self.ids[record])
@@ -202,18 +207,23 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     )
 
 
-def check_class_names(tables: Sequence[Table], names: Sequence[str]) -> None:
-    """Raise if a class number means one thing in one table, and something else in another."""
-    seen: dict[str, tuple[str, tuple[str, ...]]] = {}
-    for name, table in zip(names, tables, strict=True):
+def check_agreement(tables: Mapping[str, Table], describe: Callable[[Stream], object], advice: str) -> None:
+    """Raise if a stream is described in two ways by these named tables. `None` agrees with anything."""
+    seen: dict[str, tuple[str, object]] = {}
+    for name, table in tables.items():
         for key, stream in table.streams.items():
-            if stream.names is not None:
-                first, expected = seen.setdefault(key, (name, stream.names))
-                if expected != stream.names:
+            if len(table) and (found := describe(stream)) is not None:
+                first, expected = seen.setdefault(key, (name, found))
+                if expected != found:
                     raise StokerError(
-                        f"the classes of {key!r} are {Strings.of(expected)} in {first}, but {Strings.of(stream.names)} "
-                        f"in {name}. Number them after combining the sources, or give each the same names=."
+                        f"stream {key!r} has {expected!s:.200} in {first}, but {found!s:.200} in {name}. {advice}"
                     )
+
+
+def check_class_names(tables: Mapping[str, Table]) -> None:
+    """Raise if a class number means one thing in one table, and something else in another."""
+    advice = "Number them after combining the sources, or give each the same names=."
+    check_agreement(tables, lambda stream: stream.names and f"the classes {stream.names}", advice)
 
 
 def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None:

@@ -12,9 +12,8 @@ import numpy as np
 from stoker.core.arrays import Ints, runs, spread
 from stoker.core.seeds import EpochSeed
 from stoker.plan.order import permutation, shuffle_within, stable_order
-from stoker.source.fields import readable
+from stoker.source.places import heaviest
 from stoker.source.table import Table
-from stoker.source.values import heaviest
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
 _RUN_RECORDS = 64  # At most,
@@ -23,7 +22,7 @@ _RUNS_PER_EPOCH = 16  # and at least.
 
 def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
     """Return the readable records in the order of round `draw.epoch`, of which an epoch takes `count`."""
-    records = readable(table, np.arange(len(table)))
+    records = table.readable()
     order = _in_runs(table, records, count, draw) if draw.in_runs else _singly(table, records, count, draw)
     if table.turns is not None and table.corpus is not None:
         # The table is itself a sample. Its corpora keep their places, but whoever is a turn behind goes first.
@@ -90,7 +89,7 @@ class Turns:
         turns = [self._round(draw._replace(epoch=number))[span] for number, span in wanted]
         chosen = np.sort(np.concatenate([np.zeros(0, np.int64), *turns]))
         if self._left_out:
-            return readable(self._table, np.delete(np.arange(len(self._table)), chosen))
+            return self._table.readable(np.delete(np.arange(len(self._table)), chosen))
         return chosen
 
     def before(self, draw: EpochSeed) -> Ints:

@@ -11,7 +11,7 @@ from stoker.core.arrays import Array, Ints
 from stoker.core.sparse import is_sparse
 from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.source.column import Column, Memo, Pieces, RecordError, copy_pieces, ones
-from stoker.source.places import Need, Places
+from stoker.source.places import Need, Places, heaviest
 
 
 def as_array(value: Any) -> Any:
@@ -59,11 +59,6 @@ def as_record(value: Any, origin: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping) or not value:
         raise TypeError(f"{origin} must return a dict of streams, but returned {value!r:.60}")
     return value
-
-
-def heaviest(candidates: Iterable[Places]) -> Places | None:
-    """Return the places with the most bytes. They are the same for a local and a remote copy of a corpus."""
-    return max(candidates, key=lambda places: int(places.sizes[:1000].sum()), default=None)
 
 
 class FieldColumn(Column):
