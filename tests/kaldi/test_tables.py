@@ -333,3 +333,11 @@ def test_wrong_files_say_what_they_are(tmp_path):
     ]:
         with pytest.raises(st.FormatError, match=problem):
             st.read_kaldi(name.replace(":", f":{tmp_path}/"))
+
+
+def test_endings_may_be_in_capitals(tmp_path):
+    values = matrices()
+    listed = write_table(tmp_path / "a.ark", {key: floats(value) for key, value in values.items()})
+    (tmp_path / "A.SCP.GZ").write_bytes(gzip.compress(listed.read_bytes()))
+    for path in (tmp_path / "A.SCP.GZ", listed.rename(tmp_path / "A.SCP")):
+        np.testing.assert_array_equal(st.read_kaldi(path)["utt2"]["data"], values["utt2"])

@@ -12,8 +12,8 @@ import stoker as st
 from benchmarks import chain_corpus
 from stoker import egs
 from stoker.cli.egs import main
+from stoker.egs import lookup
 from stoker.egs.making import cutting, utterances
-from stoker.formats.kaldi import reading
 from tests.making.conftest import LENGTHS, PHONES
 
 PLAIN = f"nnet3-get-egs --num-pdfs={2 * PHONES}"
@@ -121,7 +121,7 @@ def test_targets_may_come_in_any_order_and_twice(corpus, targets):
 
 @pytest.mark.parametrize("targets", ["ark:many", "ark:cat many |"])
 def test_passed_targets_are_not_kept_in_memory(corpus, monkeypatch, targets):
-    monkeypatch.setattr(reading, "_KEPT_BYTES", 1 << 16)
+    monkeypatch.setattr(lookup, "_KEPT_BYTES", 1 << 16)
     frames = chain_corpus.posterior([[(1, 1.0)]] * 3000)
     write_table("many", {f"k{i}": frames for i in range(400)})
     write_table("feats", dict.fromkeys(["k399", "k0"], chain_corpus.matrix(np.zeros((3000, 1)))))

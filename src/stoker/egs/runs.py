@@ -7,11 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
+from stoker.egs.lookup import Lookup
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.outline import Eg, Kind
 from stoker.formats.kaldi.egs.parse import EgParser
 from stoker.formats.kaldi.egs.writer import EgsWriter
-from stoker.formats.kaldi.reading import Lookup, TableReader
+from stoker.formats.kaldi.reading import TableReader
 from stoker.formats.kaldi.specifiers import (
     Range,
     ReadSpecifier,

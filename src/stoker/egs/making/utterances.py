@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core.errors import FormatError
+from stoker.egs.lookup import Lookup
 from stoker.egs.making.acceptors import Acceptor, TooLargeError
 from stoker.egs.making.objects import (
     Posterior,
@@ -22,7 +23,6 @@ from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.graphs import check_graphs, vector_graph_at
 from stoker.formats.kaldi.egs.parse import ParsedSupervision, read_text_graph
 from stoker.formats.kaldi.model import TransitionModel
-from stoker.formats.kaldi.reading import Lookup
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables.objects import Matrix
 

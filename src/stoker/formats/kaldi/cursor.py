@@ -21,7 +21,6 @@ CUT_SHORT = "The file looks cut short; copy or write it again"
 
 _CHUNK_BYTES, _PIPE_BYTES, _MOST_WORD_BYTES = 1 << 18, 1 << 20, 4096
 _WORD = re.compile(rb"\s*([^\x00-\x20\x7f]{1,%d})(?:[ \t]|(?=[\r\n]))" % _MOST_WORD_BYTES)
-_PAIRS = re.compile(rb"(?:[!-~]{1,4096} [!-~]{1,4096} ?\n){1,1000}")
 GZIP_MAGIC = b"\x1f\x8b"
 _SPACE = re.compile(rb"\s*")
 _INTEGER = re.compile(rb"[-+]?\d{1,10}")
@@ -35,13 +34,6 @@ def float32(value: float) -> float:
 def shown(found: bytes) -> str:
     """Quote the start of some bytes in a message."""
     return repr(found[:24])[1:]
-
-
-def written_real(word: bytes, what: str = "a number") -> float:
-    try:
-        return float32(float(word))
-    except ValueError:
-        raise FormatError(f"expected {what}, but found {shown(word)}") from None
 
 
 def widen_pipe(descriptor: int) -> None:
@@ -106,19 +98,20 @@ class Cursor:
         return len(self.data) - self.at >= count
 
     def peek(self, count: int) -> bytes:
-        self.fill(count)
+        if len(self.data) - self.at < count:
+            self.fill(count)
         return self.data[self.at : self.at + count]
 
     def take(self, count: int, what: str) -> bytes:
         """Return the next `count` bytes, which hold `what`."""
         if not 0 <= count <= MOST_BYTES:
             raise FormatError(f"{what} cannot have {count} bytes; the file is damaged")
-        left = None
-        if self._size is not None and count > _CHUNK_BYTES:  # A false size must not make us read it all.
-            left = self._size - self.tell()
-        if (left is not None and left < count) or not self.fill(count):
-            left = len(self.data) - self.at if left is None else left
-            raise FormatError(f"{what} needs {count} bytes, but only {left} remain. {CUT_SHORT}")
+        if len(self.data) - self.at < count:
+            # A false size must not make us read the whole file.
+            left = count if self._size is None else self._size - self.tell()
+            if left < count or not self.fill(count):
+                left = left if left < count else len(self.data) - self.at
+                raise FormatError(f"{what} needs {count} bytes, but only {left} remain. {CUT_SHORT}")
         self.at += count
         return self.data[self.at - count : self.at]
 
@@ -170,21 +163,13 @@ class Cursor:
         self.text = False
         return self.word("a key") if self.skip_space() else None
 
-    def pairs(self) -> list[bytes]:
-        """Return the words of as many of the next lines as hold just a key and a word, up to a windowful."""
-        self.fill(2 * _MOST_WORD_BYTES)
-        found = _PAIRS.match(self.data, self.at)
-        return self.take(found.end() - self.at, "lines").split() if found else []
-
     def expect(self, token: str) -> None:
         if (found := self.word(token)) != token.encode():
             raise FormatError(f"expected {token}, but found {shown(found)}; the file is damaged or cut short")
 
     def begin_object(self) -> None:
         """Learn whether the next object is binary or text."""
-        if len(self.data) - self.at < 2:
-            self.fill(2)
-        self.text = not self.data.startswith(b"\0B", self.at)
+        self.text = self.peek(2) != b"\0B"
         self.at += 0 if self.text else 2
 
     def integer(self, what: str, least: int = 0) -> int:
@@ -201,7 +186,11 @@ class Cursor:
     def real(self, what: str) -> float:
         """Return a number, rounded to float32."""
         if self.text:
-            return written_real(self.word(what), what)
+            word = self.word(what)
+            try:
+                return float32(float(word))
+            except ValueError:
+                raise FormatError(f"expected {what}, but found {shown(word)}") from None
         if (size := self.take(1, what)) not in (b"\4", b"\x08"):
             raise FormatError(f"expected {what}, but found {shown(size)}")
         return float32(struct.unpack("<f" if size == b"\4" else "<d", self.take(size[0], what))[0])
@@ -266,7 +255,7 @@ def open_cursor(place: Place) -> Iterator[Cursor]:
             cursor = _in_descriptor(0, place.name)
         else:
             cursor = _in_file(stack, place.target)
-            if place.target.endswith(".gz") and cursor.peek(2) == GZIP_MAGIC:  # Kaldi zips by no ending.
+            if place.target.lower().endswith(".gz") and cursor.peek(2) == GZIP_MAGIC:
                 from stoker.io.sequential import GZIP, unpacked
 
                 blocks = unpacked(place.name, blocks_at(cursor, _CHUNK_BYTES), GZIP, 1 << 22)

@@ -34,7 +34,7 @@ def is_single_use(name: str) -> bool:
 
 def is_sequential(name: str) -> bool:
     """Tell whether the content can be read only from front to back."""
-    return is_command(name) or name.endswith(".gz") or is_single_use(name)
+    return is_command(name) or name.lower().endswith(".gz") or is_single_use(name)
 
 
 def inputs_named(name: str) -> list[str]:

@@ -1,14 +1,13 @@
-"""Reading a table of any type in order or by key, from an archive or through an scp, without NumPy."""
+"""Reading a table of any type in order, from an archive or through an scp, without NumPy."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, nullcontext
-from typing import IO, Any, Generic, Self, TypeVar, cast
+from contextlib import ExitStack
+from typing import Generic, Self, TypeVar
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor, placed, shown, written_real
+from stoker.formats.kaldi.cursor import Cursor, blocks_at, open_cursor, placed, shown
 from stoker.formats.kaldi.specifiers import (
     Place,
     Range,
@@ -25,34 +24,16 @@ T = TypeVar("T")
 log = logging.getLogger("stoker")
 
 _MOST_OPEN_FILES = 64
-_KEPT_BYTES = 1 << 24  # Of a pipe's records that may yet be looked up. The rest wait on disk.
 
 
-class WordParser(Generic[T]):
-    """Parses objects whose text is one word, which lets an archive's lines be split many at a time."""
-
-    def __init__(self, from_text: Callable[[bytes], T], from_binary: Callable[[Cursor], T]) -> None:
-        self._from_text, self._from_binary = from_text, from_binary
-
-    def __call__(self, cursor: Cursor) -> T:
-        cursor.begin_object()
-        return self._from_text(cursor.word("a value")) if cursor.text else self._from_binary(cursor)
-
-    def plain_lines(self, cursor: Cursor) -> Iterator[tuple[bytes, T]]:
-        """Yield records for as long as they are lines of just a key and a word."""
-        while words := cursor.pairs():
-            values: dict[bytes, T] = {}  # There are few different ones.
-            for key, word in zip(words[::2], words[1::2], strict=True):
-                if word not in values:
-                    try:
-                        values[word] = self._from_text(word)
-                    except FormatError as error:
-                        raise FormatError(error.problem, file=cursor.name, key=decode_name(key)) from None
-                yield key, values[word]
+def read_float(cursor: Cursor) -> float:
+    cursor.begin_object()
+    return cursor.real("a number")
 
 
-read_float = WordParser(written_real, lambda cursor: cursor.real("a number"))
-read_token = WordParser(decode_name, lambda cursor: decode_name(cursor.word("a name")))
+def read_token(cursor: Cursor) -> str:
+    cursor.begin_object()
+    return decode_name(cursor.word("a name"))
 
 
 def read_script(name: str) -> Iterator[tuple[int, bytes, bytes]]:
@@ -75,8 +56,6 @@ def walk_archive(cursor: Cursor, parse: Callable[[Cursor], T]) -> Iterator[tuple
     """Yield the key and object of each record, with `cursor.mark` at the start of the object."""
     size = mark_size(cursor.peek(3), cursor.name)
     cursor.at += size
-    if isinstance(parse, WordParser):
-        yield from parse.plain_lines(cursor)
     while True:
         key = None
         try:
@@ -208,106 +187,3 @@ class TableReader(Generic[T]):
         self.cursor = self._files[path][0]
         self.cursor.seek(offset)
         return read_object(self.cursor, self.parse, key)
-
-
-class Lookup(Generic[T]):
-    """Looks up keys in a table, reading an archive only as far as needed and holding it to its flags.
-
-    Unless those say otherwise, any record may be asked for later. Memory stays flat, since of large records
-    only the place is kept: in the archive if that is a file, and else in a temporary copy.
-    """
-
-    def __init__(self, table: TableReader[T]) -> None:
-        self.table, self._flags = table, table.specifier
-        self._lines: dict[bytes, tuple[int, bytes]] = {}
-        self._kept: dict[bytes, Any] = {}  # Objects, or their places.
-        self._copies: IO[bytes] | None = None
-        self._archive: Cursor | None = None  # Where to read on, after going back.
-        self._last_read = self._last_asked = b""
-        self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
-        self._keeps_places = not (self._forgets or isinstance(table.parse, WordParser))
-        self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
-        if self._flags.kind == "ark":
-            self._place = parse_rxfilename(self._flags.name)
-            self._read_until(b"")  # One record: a table that cannot be opened is an error, even if unused.
-        else:
-            for line, key, entry in read_script(self._flags.name):
-                self._admit(key, key in self._lines)
-                self._lines[key] = line, entry
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with self.table, self._copies or nullcontext():
-            # The keys that seemed absent may stand further on, out of order.
-            if kind is None and self._missed:
-                self._forgets, self._keeps_places = True, False
-                self._read_until(None)
-
-    def _put_aside(self, value: T) -> int:
-        cursor = cast(Cursor, self.table.cursor)
-        if cursor.seekable:
-            return cursor.mark
-        import pickle
-        import tempfile
-
-        self._copies = self._copies or tempfile.SpooledTemporaryFile(_KEPT_BYTES)  # noqa: SIM115
-        place = self._copies.seek(0, os.SEEK_END)
-        pickle.dump((cursor.mark, value), self._copies)
-        return place
-
-    def _take_back(self, key: bytes, place: int) -> T:
-        if self._copies is None:
-            self._archive = self._archive or self.table.cursor
-            return self.table.read_at(self._place.path, place, key)
-        import pickle
-
-        self._copies.seek(place)
-        cast(Cursor, self.table.cursor).mark, value = pickle.load(self._copies)
-        return cast(T, value)
-
-    def _admit(self, key: bytes, repeated: bool) -> None:
-        if repeated or key == self._last_read:
-            problem = "this key is in the table twice, so it cannot be looked up"
-        elif self._flags.sorted and key < self._last_read:
-            problem = (
-                f"the flag 's' promises sorted keys, but this one follows {decode_name(self._last_read)!r}; "
-                "drop the flag, or sort with LC_ALL=C"
-            )
-        else:
-            self._last_read = key
-            return
-        raise FormatError(problem, file=self.table.name, key=decode_name(key))
-
-    def _read_until(self, wanted: bytes | None) -> T | None:
-        """Read on to the `wanted` key and return its object. In a sorted table, stop past its place."""
-        values, in_order, forgets = self._kept, self._flags.sorted, self._forgets
-        self.table.cursor = self._archive or self.table.cursor
-        for key, value in self._rest:
-            if in_order or key in values:
-                self._admit(key, key in values)
-            if forgets:
-                values.clear()
-            values[key] = self._put_aside(value) if self._keeps_places else value
-            if key == wanted:
-                return value
-            if wanted is not None and (not wanted or (in_order and key > wanted)):
-                break
-        return None
-
-    def get(self, key: bytes) -> T | None:
-        """Return the object of `key`, or `None` if there is none."""
-        if self._lines:
-            line, entry = self._lines.get(key, (0, b""))
-            return self.table.read_entry(line, key, entry) if line else None
-        if self._forgets:
-            if key < self._last_asked:
-                problem = "the flag 'cs' promises look-ups in sorted order, but this is not; drop the flag"
-                raise FormatError(problem, file=self.table.name, key=decode_name(key))
-            self._last_asked = key
-        if (kept := self._kept.get(key)) is not None:
-            return self._take_back(key, kept) if self._keeps_places else cast(T, kept)
-        value = None if self._flags.sorted and self._last_read > key else self._read_until(key)
-        self._missed |= value is None
-        return value

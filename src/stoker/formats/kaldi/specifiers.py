@@ -167,7 +167,7 @@ def specifier_of(table: str | os.PathLike[str]) -> ReadSpecifier:
     name = os.fspath(table)
     if isinstance(table, str) and is_specifier(name):
         return parse_rspecifier(name)
-    return ReadSpecifier("scp" if name.removesuffix(".gz").endswith(".scp") else "ark", name)
+    return ReadSpecifier("scp" if name.lower().removesuffix(".gz").endswith(".scp") else "ark", name)
 
 
 def parse_wspecifier(text: str) -> WriteSpecifier:
