@@ -96,6 +96,14 @@ def test_values_and_gradients_equal_plain_loops(denominator, frames, leak, scale
         assert_close(torch.autograd.grad(found.sum(), outputs)[0], gradient, atol=1e-4, rtol=0)
 
 
+def test_blocks_of_any_size_give_the_same_gradient(denominator, monkeypatch):
+    egs, outputs = supervision([LOOPS, LOOPS], 4), random_outputs(2, 4)
+    expected = torch.autograd.grad(chain.loss(outputs, egs, denominator), outputs)
+    monkeypatch.setattr("stoker.chain.denominator._CPU_BLOCK_BUNDLES", 1)
+    in_blocks = chain.Denominator(denominator.path)
+    assert_close(torch.autograd.grad(chain.loss(outputs, egs, in_blocks), outputs), expected)
+
+
 def test_gradcheck(denominator):
     egs, outputs = supervision([LOOPS, LOOPS], 4), random_outputs(2, 4)
     assert torch.autograd.gradcheck(lambda x: chain.objective(x, egs, denominator, leaky_hmm=0.1), outputs)
