@@ -1,4 +1,5 @@
 import gzip
+import json
 import pickle
 import subprocess
 from collections import Counter
@@ -306,3 +307,16 @@ def test_a_failing_network_is_not_forgiven_by_a_command(table, monkeypatch):
     monkeypatch.setattr(Files, "read_range", failing)
     with pytest.raises(st.StokerError, match="attempts failed"):
         egs.copy(table, "ark:out")
+
+
+def test_a_checkpoint_from_before_languages_were_kept_apart_resumes():
+    state = json.loads(Path(__file__).with_name("languages_0.1.0.json").read_text())
+    reader = st.Reader(st.read_egs("languages.scp"), st.Sequences(3), seed=3)
+    reader.load_state_dict(state["state"])
+    assert [list(batch.ids) for batch in reader] == state["left"]
+    assert all(len(set(batch.corpus)) == 1 for batch in reader)
+
+
+def test_shifted_egs_are_not_cached():
+    with pytest.raises(st.StokerError, match="cannot be cached"):
+        st.read_egs("ark:chain", frame_shifts=(0, 1)).cache()

@@ -341,3 +341,14 @@ def test_endings_may_be_in_capitals(tmp_path):
     (tmp_path / "A.SCP.GZ").write_bytes(gzip.compress(listed.read_bytes()))
     for path in (tmp_path / "A.SCP.GZ", listed.rename(tmp_path / "A.SCP")):
         np.testing.assert_array_equal(st.read_kaldi(path)["utt2"]["data"], values["utt2"])
+
+
+def test_the_flag_p_keeps_the_start_of_a_cut_gzip(tmp_path, caplog):
+    values = matrices([200] * 8)
+    write_table(tmp_path / "a.ark", {key: floats(value) for key, value in values.items()})
+    (tmp_path / "a.gz").write_bytes(gzip.compress((tmp_path / "a.ark").read_bytes())[:-5000])
+    with pytest.raises(st.FormatError, match="cut short"):
+        len(st.read_kaldi(tmp_path / "a.gz"))
+    source = st.read_kaldi(f"ark,p:{tmp_path}/a.gz")
+    streamed = [key for batch in st.Reader(source, st.Sequences(2), shuffle=False) for key in batch.ids]
+    assert streamed == list(source.ids) == list(values)[:6] and "cut short" in caplog.text

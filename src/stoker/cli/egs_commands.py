@@ -161,7 +161,7 @@ _END_TO_END_OPTIONS = {
 
 COMMANDS = {
     "copy": Command(
-        "Copy egs, deal them to several outputs, or change their times, context, weight or output name.",
+        "Copy egs, share them among outputs, or change their times, context, weight or output name.",
         "IN OUT [OUT ...]",
         range(2, _MANY),
         partial(_call, "copy"),

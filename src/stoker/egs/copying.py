@@ -25,7 +25,7 @@ class _Framing:
         self.warned: set[str] = set()
         self._plan = lru_cache(4096)(self._make_plan)
 
-    def __call__(self, outline: Outline) -> tuple[Outline | None, list[editing.Cut]]:
+    def __call__(self, outline: Outline) -> tuple[Outline | None, list[editing.RowCut]]:
         """Return an eg's new outline, or `None` if it lacks the frame, and how its payloads are to be cut."""
         frame = self.frame
         if frame == "random" and not outline.outputs:
@@ -35,7 +35,7 @@ class _Framing:
 
     def _make_plan(
         self, outline: Outline, frame: int | str | None
-    ) -> tuple[Outline | None, list[editing.Cut]]:
+    ) -> tuple[Outline | None, list[editing.RowCut]]:
         if outline.outputs:
             if frame is not None:
                 raise FormatError("a frame can be chosen only from a plain eg, and this is a chain eg")

@@ -79,7 +79,7 @@ def times_of(outline: Outline) -> Times:
     return Times(min(times["input"]), max(times["input"]), min(times["output"]), max(times["output"]))
 
 
-class Cut(NamedTuple):
+class RowCut(NamedTuple):
     """How the payload of Io `number` is trimmed: by `pick`, or else by decoding one run of its rows."""
 
     number: int
@@ -88,7 +88,7 @@ class Cut(NamedTuple):
     run: tuple[int, int, int] = (0, 0, 0)  # The kind of compression, the first row and the stop.
 
 
-def _cut(number: int, io: IoOutline, runs: list[tuple[int, int]]) -> Cut:
+def _cut(number: int, io: IoOutline, runs: list[tuple[int, int]]) -> RowCut:
     kind, size = compression.KINDS.get(io.form), 4 * io.columns
 
     def pick(payload: Payload) -> Payload:
@@ -96,13 +96,13 @@ def _cut(number: int, io: IoOutline, runs: list[tuple[int, int]]) -> Cut:
         return b"".join([payload[first * size : stop * size] for first, stop in runs])
 
     if kind and len(runs) == 1:
-        return Cut(number, None, io.columns, (kind, *runs[0]))
-    return Cut(number, sparse.row_picker(io.columns, runs) if io.form == SPARSE else pick)
+        return RowCut(number, None, io.columns, (kind, *runs[0]))
+    return RowCut(number, sparse.row_picker(io.columns, runs) if io.form == SPARSE else pick)
 
 
-def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[Cut]]:
+def trimmed(outline: Outline, times: Times) -> tuple[Outline, list[RowCut]]:
     """Return the outline with only the rows of `input`, and of a plain `output`, that lie within `times`."""
-    ios, cuts = list(outline.ios), list[Cut]()
+    ios, cuts = list(outline.ios), list[RowCut]()
     for i, io in enumerate(outline.ios):
         if io.name == "input" or (io.name == "output" and not outline.outputs):
             first, last = times[:2] if io.name == "input" else times[2:]
@@ -129,7 +129,7 @@ class Trimmer:
         self._compressed: defaultdict[int, list[tuple[list[Payload], int]]] = defaultdict(list)
         self._runs: defaultdict[int, list[int]] = defaultdict(list)
 
-    def write(self, writer: EgsWriter, key: bytes, eg: Eg, cuts: list[Cut]) -> None:
+    def write(self, writer: EgsWriter, key: bytes, eg: Eg, cuts: list[RowCut]) -> None:
         """Write an eg whose outline is trimmed already, but whose payloads are not."""
         payloads = list(eg[1])
         self._bytes += len(payloads[0]) + _EG_BYTES

@@ -114,7 +114,7 @@ class Epochs:
         if order.is_version_1 and self._sampled:  # The sample is drawn anew.
             checkpoint.check_fit(position, saved, expected)
             return position
-        if position.order == VERSION_1[0] and self.options.window_frames:
+        if position.order == VERSION_1[0]:
             fitting = (o for o in VERSION_1 if self._fingerprint(o).get("layout") == saved.get("layout"))
             position = replace(position, order=(order := next(fitting, order)))
         fits_table = self.sequential or not order.stream or order.stream in self.source.streams

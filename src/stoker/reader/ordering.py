@@ -15,7 +15,7 @@ from stoker.plan.blocks import MOST_BLOCKS, Blocks, cut_blocks, lie_in_order
 from stoker.plan.order import Records
 from stoker.plan.packers import Packer
 from stoker.source.places import Places
-from stoker.source.table import Table
+from stoker.source.table import Table, language_groups
 
 OrderOption = Literal["auto", "records", "blocks"]
 
@@ -59,6 +59,15 @@ class Order(NamedTuple):
             return np.argsort(places.file, kind="stable")
         return places.on_disk()
 
+    def groups(self, table: Table) -> Ints | None:
+        if (
+            self.name == "version 1, mixed languages"
+            and table.groups is not None
+            and table.corpus is not None
+        ):
+            return table.groups ^ language_groups(table.corpus)
+        return table.groups
+
     def draw(self, seed: int, epoch: int, *, shuffle: bool) -> EpochSeed:
         if self.is_version_1:
             return EpochSeed(seed, epoch, shared_keys=True)
@@ -67,6 +76,7 @@ class Order(NamedTuple):
 
 # That version knew less of where records lie: not where a segment is in its file, nor what a `map` has renamed.
 VERSION_1 = [Order("version 1"), Order("version 1, by file"), Order("version 1, unplaced")]
+VERSION_1.append(Order("version 1, mixed languages"))  # Nor did it group egs by the language in their keys.
 ORDER_NAMES = ("records", "blocks", "runs", *(order.name for order in VERSION_1))
 
 

@@ -69,7 +69,12 @@ class TablePlan:
         table, packer, options = self.table, self.packer, self.options
         capped = {name: table.counted(name)[1] for name in packer.longest_records() if name != self.by}
         records = Records(
-            self.lengths, self.draw, options.shuffle, table.groups, options.window_frames, capped=capped
+            self.lengths,
+            self.draw,
+            options.shuffle,
+            self.order.groups(table),
+            options.window_frames,
+            capped=capped,
         )
         if isinstance(packer, Frames) and any(
             c.stream.timed and not c.sliceable for c in table.columns.values()

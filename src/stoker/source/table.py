@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.core.arrays import Array, Hashes, Ints, offsets_of
 from stoker.core.errors import FormatError, StokerError, amended
+from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.column import Column, Memo, RecordError
@@ -245,3 +246,8 @@ def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None
         shapes_fit = a.shape == b.shape or a.kind == "sparse" or is_image
         if (a.kind, a.dtype, a.timed) != (b.kind, b.dtype, b.timed) or not shapes_fit:
             raise StokerError(f"stream {key!r} is {a} in {name}, but {b} in {other_name}. They must agree.")
+
+
+def language_groups(languages: Strings) -> Ints:
+    """Return what, XORed into `Table.groups`, keeps records of different languages in different batches."""
+    return languages.hashes(EpochSeed().key("language")).view(np.int64)

@@ -109,8 +109,10 @@ class Cutter:
         return splitter.cut(choices, np.array(picks), np.array(falling), gaps), np.array(frames, np.int64)
 
     def _draw_for_chunks(self, count: int, length: int) -> list[int]:
-        is_chain, frames = not self.inputs.num_pdfs, []
-        for _ in range(count if is_chain or self.inputs.ivectors else 0):
+        is_chain, frames = not self.inputs.num_pdfs, list[int]()
+        if not (is_chain or self.inputs.ivectors):
+            return frames
+        for _ in range(count):
             if is_chain:
                 self.rand()  # Kaldi draws one for a check of its own.
             if self.inputs.ivectors:

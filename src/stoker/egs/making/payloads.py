@@ -21,7 +21,7 @@ from stoker.formats.kaldi.egs.parse import ParsedSupervision
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables import codes
 from stoker.formats.kaldi.tables.objects import DENSE, Matrix
-from stoker.formats.kaldi.tables.scanner import read_objects
+from stoker.formats.kaldi.tables.scanner import parse_objects
 
 _HEADER_WORDS = GRAPH_HEADER.size // 4
 _FEWEST_CM_ROWS = 8  # With fewer, the column headers would outweigh the data.
@@ -101,15 +101,17 @@ class Matrices:
 
 
 class Posteriors:
+    """Posteriors whose ids are known to be below `columns`."""
+
     def __init__(self, posteriors: Sequence[Posterior], columns: int) -> None:
         packed = Strings.of_bytes([posterior.payload for posterior in posteriors])
         self.columns = columns
         self.firsts = offsets_of(np.array([posterior.frames for posterior in posteriors]))
         room = len(packed.data) // 2 + 2  # A number takes two bytes or more.
-        self.pairs = memory.empty((room,), np.float64)
-        self.row_ends = np.zeros(self.firsts[-1] + 1, np.int64)
-        bounds = np.append(0, packed.ends)
-        read_objects(packed.data, bounds, bounds[1:], codes.POSTERIOR, self.pairs, self.row_ends[1:])
+        bounds, rows = np.append(0, packed.ends), int(self.firsts[-1])
+        _, self.pairs, self.row_ends = parse_objects(
+            packed.data, bounds, codes.POSTERIOR, numbers=room, rows=rows
+        )
         self.frame_bytes = sparse.ROW.size + sparse.ENTRY.size * int(self.row_ends[-1]) // len(self.row_ends)
 
     def cut(self, which: Ints, firsts: Ints, counts: Ints, weights: Array) -> Strings:

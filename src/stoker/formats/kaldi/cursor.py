@@ -244,8 +244,11 @@ def blocks_at(cursor: Cursor, size: int = 1 << 20) -> Iterator[bytes]:
 
 
 @contextmanager
-def open_cursor(place: Place) -> Iterator[Cursor]:
-    """Give a cursor in a file, local or remote and perhaps gzipped, standard input or a command's output."""
+def open_cursor(place: Place, *, permissive: bool = False) -> Iterator[Cursor]:
+    """Give a cursor in a file, local or remote and perhaps gzipped, standard input or a command's output.
+
+    With `permissive`, damaged gzip data ends at the damage, with a warning.
+    """
     with ExitStack() as stack:
         if place.kind == "command":
             from stoker.io.pipes import read_command
@@ -258,7 +261,9 @@ def open_cursor(place: Place) -> Iterator[Cursor]:
             if place.target.lower().endswith(".gz") and cursor.peek(2) == GZIP_MAGIC:
                 from stoker.io.sequential import GZIP, unpacked
 
-                blocks = unpacked(place.name, blocks_at(cursor, _CHUNK_BYTES), GZIP, 1 << 22)
+                blocks = unpacked(
+                    place.name, blocks_at(cursor, _CHUNK_BYTES), GZIP, 1 << 22, forgive=permissive
+                )
                 cursor = Cursor.of_blocks(place.name, blocks)
             cursor.seek(place.offset)
         yield cursor

@@ -47,16 +47,17 @@ def place_of(name: str) -> Place:
     return parse_rxfilename(name) if is_command(name) or name in ("", "-") else Place("file", name)
 
 
-def blocks_from(name: str) -> Generator[bytes, None, None]:
+def blocks_from(name: str, *, permissive: bool = False) -> Generator[bytes, None, None]:
     """Yield the content of any input."""
-    with open_cursor(place_of(name)) as cursor:
+    with open_cursor(place_of(name), permissive=permissive) as cursor:
         yield from blocks_at(cursor)
 
 
-def cursor_in(files: Files, file: int) -> AbstractContextManager[Cursor]:
+def cursor_in(files: Files, file: int, *, permissive: bool = False) -> AbstractContextManager[Cursor]:
     """Give a cursor in one of `files`, which notices if a regular file has changed."""
-    name = files.paths[file]
-    return open_cursor(place_of(name)) if is_sequential(name) else nullcontext(Cursor.of_file(files, file))
+    if is_sequential(name := files.paths[file]):
+        return open_cursor(place_of(name), permissive=permissive)
+    return nullcontext(Cursor.of_file(files, file))
 
 
 def stamped(names: Sequence[str]) -> Files:
@@ -67,9 +68,10 @@ def stamped(names: Sequence[str]) -> Files:
     return files.spooling(dict.fromkeys(pipes, ())).require()
 
 
-def spooled(files: Files) -> Files:
+def spooled(files: Files, *, permissive: bool = False) -> Files:
     """Return the inputs with all that is sequential read into the spool."""
-    return files.spooling({i: blocks_from(name) for i, name in enumerate(files.paths) if is_sequential(name)})
+    names = {i: name for i, name in enumerate(files.paths) if is_sequential(name)}
+    return files.spooling({i: blocks_from(name, permissive=permissive) for i, name in names.items()})
 
 
 def record_starts(file: Array, offsets: Ints, sizes: Ints) -> Ints:

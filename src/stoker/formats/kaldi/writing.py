@@ -74,7 +74,9 @@ class TableWriter:
         self._streams = [outputs.open(place) for place in table.places]
         self._archive, self._script, *_ = *self._streams, None, None
         self._written_bytes, self._places = 0, dict[bytes, str]()
-        for line, key, place in read_script(table.script or "") if table.archive is None else ():
+        if table.archive is not None:
+            return
+        for line, key, place in read_script(table.script or ""):
             name = self._places[key] = decode_name(place)
             if name.startswith("|") and not allow_commands:
                 raise FormatError(command_refusal(name), file=table.script, line=line, key=decode_name(key))

@@ -124,10 +124,10 @@ def _components(offsets: Array, entries: Array, start: int | np.int32) -> tuple[
     """Return each state's strongly connected component (Tarjan), if all are reached, and which end."""
     count = len(offsets) - 1
     work = np.zeros((7, count), i32)
-    order, low, component, ends, following, path, held = (
+    order, low, component, ends, following, path, stack = (
         work[0], work[1], work[2], work[3], work[4], work[5], work[6],
     )  # fmt: skip
-    visited = holding = 0
+    visited = height = 0
     all_reached = True
     for turn in range(-1 if count else 0, count):
         root = start if turn < 0 else turn
@@ -140,8 +140,8 @@ def _components(offsets: Array, entries: Array, start: int | np.int32) -> tuple[
             if not order[state]:
                 visited += 1
                 order[state], low[state], following[state] = visited, visited, offsets[state]
-                held[holding] = state
-                holding += 1
+                stack[height] = state
+                height += 1
             while following[state] < offsets[state + 1]:
                 target = entries[3 * following[state] + 2]
                 if entries[3 * following[state]] < 0:
@@ -158,8 +158,8 @@ def _components(offsets: Array, entries: Array, start: int | np.int32) -> tuple[
             else:
                 depth -= 1
                 while low[state] == order[state] and not component[state]:
-                    holding -= 1
-                    component[held[holding]], ends[held[holding]] = order[state], ends[state]
+                    height -= 1
+                    component[stack[height]], ends[stack[height]] = order[state], ends[state]
     return component, all_reached, ends
 
 

@@ -50,7 +50,7 @@ class FlatGraphs(NamedTuple):
 
 def check_graphs(payloads: Sequence[Payload], count: int, most_label: int = ANY_LABEL) -> CheckedGraphs:
     """Return the `count` graphs in `payloads`, once it is sure that kernels can follow their numbers."""
-    words = np.frombuffer(b"".join(payloads), np.int32)
+    words = np.frombuffer(data := b"".join(payloads), np.int32, len(data) // 4)
     starts, states, arcs = np.empty((3, count), np.int64)
     if (bad := _graphs.find_graphs(words, most_label, starts, states, arcs)) >= 0:
         raise ItemError("a graph has a state or a label that is out of range; the file is damaged", bad)

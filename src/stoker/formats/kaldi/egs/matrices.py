@@ -26,7 +26,7 @@ def sparse_arrays(payload: Payload, rows: int, columns: int) -> tuple[Ints, Arra
 
 def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload]) -> None:
     """Fill `out`, which is C-contiguous float32 (matrices, rows, columns), from matrices of any forms."""
-    count, rows, columns = out.shape
+    _, rows, columns = out.shape
     compressed = [i for i, form in enumerate(forms) if form in compression.KINDS]
     if compressed:
         chosen = [payloads[i] for i in compressed]
@@ -35,10 +35,10 @@ def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload])
         kinds = np.array([compression.KINDS[forms[i]] for i in compressed])
         zeros, places = np.zeros_like(headers), np.array(compressed) * rows
         compression.decode(data, headers, kinds, zeros, zeros + rows, zeros, out.reshape(-1, columns), places)
-    for i in range(count if len(compressed) < count else 0):
-        if forms[i] == DENSE:
+    for i, form in enumerate(forms):
+        if form == DENSE:
             out[i] = np.frombuffer(payloads[i], np.float32).reshape(rows, columns)
-        elif forms[i] == SPARSE:
+        elif form == SPARSE:
             offsets, places, values = sparse_arrays(payloads[i], rows, columns)
             out[i] = 0
             np.add.at(out[i], (np.repeat(np.arange(rows), np.diff(offsets)), places), values)

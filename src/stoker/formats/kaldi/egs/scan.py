@@ -239,9 +239,12 @@ def index_scripts(paths: Strings, blocks: list[ScriptBlock], tables: EgsTables) 
     )
     files = Files.open(paths).spooling(dict.fromkeys(commands_among(paths), ()))  # As in `stamped`.
     files = _with_spool(files, _scan_entries(scan, lines, files, found, errors))
-    faults = {} if tables.permissive else Faults(lines.ids).merge(errors).checked()
-    for error in errors.values() if tables.permissive else ():
-        scan.forgive(error)
+    faults = {}
+    if tables.permissive:
+        for error in errors.values():
+            scan.forgive(error)
+    else:
+        faults = Faults(lines.ids).merge(errors).checked()
     index, faulty = scan.index(files), np.array(list(faults), np.int64)
     entries = np.append(np.array(found, np.int64), faulty)
     order = np.argsort(entries, kind="stable")

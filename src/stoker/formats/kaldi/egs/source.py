@@ -16,13 +16,14 @@ from stoker.formats.kaldi.egs.folders import EgsTables, find_tables
 from stoker.formats.kaldi.egs.relabel import output_shift
 from stoker.formats.kaldi.egs.scan import EgScan, index_archives, index_scripts
 from stoker.formats.kaldi.egs.shapes import shapes_from
+from stoker.formats.kaldi.egs.supervision import collate
 from stoker.formats.kaldi.inputs import TableFiles, record_starts, spooled, stamped
 from stoker.formats.kaldi.script import ScriptBlock, read_scripts
 from stoker.io.files import Files, PathLike
 from stoker.io.index import Index, Portable
 from stoker.source.base import Derived, Source
 from stoker.source.sequential import TABLE_BYTES
-from stoker.source.table import Table
+from stoker.source.table import Table, language_groups
 from stoker.source.traits import Traits, Varies
 
 
@@ -75,6 +76,8 @@ def _check(index: Index) -> None:
     if "weight" in index.arrays:
         index.require("weight", np.float32, each)
     for shape in shapes:
+        if not (type(shape.group) is int and type(shape.output) is str):
+            raise ValueError("its shapes are damaged")
         if not all(0 <= stream.rows <= index.files.sizes.max() for stream in shape.streams.values()):
             raise ValueError("its egs have more rows than their files have bytes")
     _table(index)  # Its lookups fail on any other damage.
@@ -138,7 +141,7 @@ def _table(index: Index) -> Table:
     if "language" in arrays:
         languages = Strings.of(index.facts["languages"])
         corpus = languages.take(arrays["language"])
-        groups ^= languages.hashes(EpochSeed().key("language")).view(np.int64)[arrays["language"]]
+        groups ^= language_groups(languages)[arrays["language"]]
     elif any(shape.output != "output" for shape in shapes):
         corpus = Strings.of(shape.output for shape in shapes).take(arrays["shape"])
     return Table(
@@ -155,6 +158,8 @@ def _table(index: Index) -> Table:
 def _shifted(shifts: tuple[int, ...], table: Table, seed: EpochSeed) -> Table:
     """Return the egs with this epoch's shift. Kaldi moves the inputs' t, which here moves their window."""
     outputs = [column for column in table.columns.values() if isinstance(column, SupervisionColumn)]
+    if not outputs and any(stream.collate is collate for stream in table.streams.values()):
+        raise StokerError("egs with frame_shifts differ in every epoch, so they cannot be cached")
     if not outputs:
         raise StokerError("frame_shifts is for chain egs: in plain egs, the targets move with the inputs")
     # How far the inputs move against the outputs, for each shape and shift.

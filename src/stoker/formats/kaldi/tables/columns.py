@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core import memory
 from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError, ItemError
 from stoker.core.sparse import SparseRows
@@ -15,7 +14,7 @@ from stoker.core.stream import Stream
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.scanner import read_objects
+from stoker.formats.kaldi.tables.scanner import parse_objects
 from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Memo, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
@@ -50,9 +49,8 @@ class TableColumn(InFiles):
     def parse(self, records: Ints, count: int, rows: Ints) -> tuple[NDArray[np.float64], Ints]:
         """Return the numbers of whole records, of which there are at most `count`, and where their rows end."""
         data, bounds = self.files.read(*self.ranges(records))
-        numbers = memory.empty((count,), np.float64)
-        row_ends = np.zeros(rows.sum() * (self.kind == c.POSTERIOR) + 1, np.int64)
-        found = read_objects(data, bounds, bounds[1:], self.kind, numbers, row_ends[1:])
+        frames = int(rows.sum()) if self.kind == c.POSTERIOR else 0
+        found, numbers, row_ends = parse_objects(data, bounds, self.kind, numbers=count, rows=frames)
         if (i := first_true((found[:, c.STATUS] != c.GOOD) | (found[:, c.ROWS] != rows))) is not None:
             raise self.error(records[i], "the record is not what it was when indexed. Open the source again.")
         return numbers, row_ends

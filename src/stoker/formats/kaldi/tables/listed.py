@@ -17,7 +17,7 @@ from stoker.formats.kaldi.inputs import blocks_from
 from stoker.formats.kaldi.script import ScriptBlock, commands_among
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.archive import Entries, entries_of, index_of, kind_in_file
-from stoker.formats.kaldi.tables.scanner import describe, read_objects
+from stoker.formats.kaldi.tables.scanner import describe, measure_objects
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.scans import map_scans
@@ -74,7 +74,7 @@ def _measure(
             faults[i] = FormatError(problem, file=files.paths[file], byte=offset)
         else:
             faults[i] = explained[file] = explained.get(file) or files.fault(file, 0, 0)
-    for group, data, bounds, rows in _read_objects(files, lines, left, kind):
+    for group, data, bounds, rows in _read_heads(files, lines, left, kind):
         rows[:, c.KEY : c.END + 1] -= bounds[:-1, None]
         good = rows[:, c.STATUS] == c.GOOD
         for j in np.flatnonzero(rows[:, c.STATUS] > c.MORE).tolist():
@@ -91,7 +91,7 @@ def _measure(
     return entries, faults
 
 
-def _read_objects(
+def _read_heads(
     files: Files, lines: ScriptBlock, left: Ints, kind: int
 ) -> Iterator[tuple[Ints, Bytes, Ints, Ints]]:
     """Yield groups of entries with their bytes, the bounds in those, and their rows, until none needs more."""
@@ -100,7 +100,7 @@ def _read_objects(
         data, bounds = files.read(
             lines.file[group], lines.offsets[group], np.minimum(left[group], sizes[group])
         )
-        rows = read_objects(data, bounds, bounds[:-1] + left[group], kind)
+        rows = measure_objects(data, bounds, bounds[:-1] + left[group], kind)
         rows[(rows[:, c.STATUS] == c.MORE) & (sizes[group] > c.MOST_RECORD_BYTES), c.STATUS] = c.BAD_SIZE
         return group, data, bounds, rows
 

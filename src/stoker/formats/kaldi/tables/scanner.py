@@ -1,10 +1,12 @@
 """Calling the object scanner, and wording what is wrong with a record."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.errors import FormatError
 from stoker.core.strings import decode
@@ -12,7 +14,6 @@ from stoker.formats.kaldi.cursor import CUT_SHORT, GZIP_MAGIC, shown
 from stoker.formats.kaldi.tables import codes as c
 from stoker.io.lines import mark_size
 
-_NO_NUMBERS, _NO_ROWS = np.empty(0), np.empty(0, np.int64)
 _NAMES = ("a matrix", "a vector", "an alignment", "a posterior", "a float", "an integer", "a line of text")
 
 _FST = rb"\xd6\xfd\xb2\x7e"
@@ -34,6 +35,12 @@ class HoldsEgsError(FormatError):
     """The table is no plain one."""
 
 
+class ParsedObjects(NamedTuple):
+    found: Ints  # A row for each object.
+    numbers: NDArray[np.float64]  # Of all, end to end.
+    row_offsets: Ints  # Where each frame of a posterior starts among the pairs of numbers, and their total.
+
+
 def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -> Ints:
     """Return a row for each of the first records of an archive that goes on to byte `limit`.
 
@@ -45,29 +52,30 @@ def walk(data: Bytes, limit: int, kind: int, most: int, *, keyed: bool = True) -
     return found[: scan_archive(data, limit, kind, bool(keyed), found)]
 
 
-def read_objects(
-    data: Bytes,
-    bounds: Ints,
-    limits: Ints,
-    kind: int,
-    numbers: NDArray[np.float64] = _NO_NUMBERS,
-    row_ends: Ints = _NO_ROWS,
-) -> Ints:
-    """Return a row for the object at the start of each range of `data`, and keep their numbers if there is room."""
+def measure_objects(data: Bytes, bounds: Ints, limits: Ints, kind: int) -> Ints:
+    """Return a row for the object that starts each range of `data`, whose file goes on to its limit."""
     from stoker.formats.kaldi.tables._objects import scan_objects
 
     found = np.empty((len(limits), c.FIELDS), np.int64)
-    scan_objects(data, bounds, limits, kind, found, numbers, row_ends)
+    scan_objects(data, bounds, limits, kind, found, np.empty(0), np.empty(0, np.int64))
     return found
+
+
+def parse_objects(data: Bytes, bounds: Ints, kind: int, *, numbers: int, rows: int = 0) -> ParsedObjects:
+    """Parse the text or posterior in each range. In all they have at most `numbers`, and posteriors `rows`."""
+    from stoker.formats.kaldi.tables._objects import scan_objects
+
+    found = np.empty((len(bounds) - 1, c.FIELDS), np.int64)
+    values, row_offsets = memory.empty((numbers,), np.float64), np.zeros(rows + 1, np.int64)
+    scan_objects(data, bounds, bounds[1:], kind, found, values, row_offsets[1:])
+    return ParsedObjects(found, values, row_offsets)
 
 
 def parse_matrix(text: bytes) -> tuple[int, int, bytes]:
     """Return the rows, columns and float32 bytes of what stands between a matrix's brackets."""
     data = np.frombuffer(bytearray().join((b"[", text, b"]")), np.uint8)
-    numbers, bounds = np.empty(len(text) // 2 + 1), np.array([0, len(data)])
-    [(status, _, _, _, end, _, rows, columns)] = read_objects(
-        data, bounds, bounds[1:], c.MATRIX, numbers
-    ).tolist()
+    found, numbers, _ = parse_objects(data, np.array([0, len(data)]), c.MATRIX, numbers=len(text) // 2 + 1)
+    [(status, _, _, _, end, _, rows, columns)] = found.tolist()
     if status == c.BAD_ROW:
         raise FormatError(f"row {rows} of a matrix does not have as many numbers as those before it")
     if status != c.GOOD:

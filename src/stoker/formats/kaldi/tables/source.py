@@ -113,13 +113,14 @@ class _ObjectFiles(TableFiles):
 
     def build_index(self) -> Index:
         if self.form == "ark":
-            return archive.index_archives(spooled(self.inputs), self._code, self.permissive)
+            files = spooled(self.inputs, permissive=self.permissive)
+            return archive.index_archives(files, self._code, self.permissive)
         return index_listed(*self.listed(), self._code, self.permissive)
 
     def _block_indexes(self) -> Iterator[Index]:
         kind = self._code
         for file, name in enumerate(self.inputs.paths):
-            with cursor_in(self.inputs, file) as cursor:
+            with cursor_in(self.inputs, file, permissive=self.permissive) as cursor:
                 for index in archive.stream_archive(name, cursor, kind, self.permissive):
                     kind = index.facts["kind"]
                     yield index
