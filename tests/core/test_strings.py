@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as some
 
@@ -19,6 +20,12 @@ def test_strings_act_like_a_list(here, wanted):
     distinct, numbers = strings.unique()
     assert distinct == list(dict.fromkeys(here)) and distinct.take(numbers) == here
     assert Strings.concat([strings[::2], Strings.of(wanted)]) == here[::2] + wanted
+
+
+@pytest.mark.parametrize("odd", ["a", "é", "\udcff"])
+def test_many_strings_come_back_in_any_order(odd):
+    texts, order = [odd, *(str(i) * (i % 3) for i in range(5000))], np.arange(5001)[::-1]
+    assert list(Strings.of(texts).take(order)) == texts[::-1]
 
 
 @given(some.lists(some.integers(0, 2**63 - 1)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any, overload
 
 import numpy as np
@@ -12,6 +13,8 @@ from stoker.core.arrays import Bytes, Hashes, Ints, offsets_of
 from stoker.core.errors import StokerError
 
 MOST_STRINGS = 2**31 - 2
+
+_STEP_STRINGS, _FEWEST_JOINED = 1 << 12, 100
 
 
 def encode(text: str) -> Bytes:
@@ -80,11 +83,17 @@ class Strings(Sequence[str]):
         return decode(self.data[self.starts[index] : self.ends[index]])
 
     def __iter__(self) -> Iterator[str]:
-        data, step = self.data.data, 1 << 14
-        for first in range(0, len(self), step):
-            starts, ends = self.starts[first : first + step], self.ends[first : first + step]
-            for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-                yield str(data[start:end], "utf-8", "surrogateescape")
+        steps = (slice(first, first + _STEP_STRINGS) for first in range(0, len(self), _STEP_STRINGS))
+        return chain.from_iterable(Strings(self.data, self.starts[s], self.ends[s])._decoded() for s in steps)
+
+    def _decoded(self) -> list[str]:
+        """Return all as `str`. For hundreds of ASCII strings, cutting one text is twice as fast."""
+        if len(self) >= _FEWEST_JOINED:
+            packed, offsets = self.pack()
+            if (text := decode(packed)).isascii():
+                return [text[start:end] for start, end in pairwise(offsets.tolist())]
+        data, bounds = self.data.data, zip(self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [str(data[start:end], "utf-8", "surrogateescape") for start, end in bounds]
 
     def __contains__(self, value: object) -> bool:
         return isinstance(value, str) and self.position(value) >= 0

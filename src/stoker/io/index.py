@@ -55,7 +55,10 @@ def saving_indexes() -> Iterator[list[str]]:
     finally:
         _written.reset(token)
     if not written:
-        raise StokerError("no index can be saved for this format, or its files have no folder in common")
+        raise StokerError(
+            "no index can be saved: the data comes from a command, its files have no folder in common, "
+            "or opening it reads nothing but its lists"
+        )
 
 
 def is_saving() -> bool:
@@ -162,7 +165,7 @@ class _Entry:
         everything = (self._inputs, index.files, *looked_at)
         if any(files.mishaps or not files.repeatable() for files in everything):
             return index
-        if any(map(is_passing, index.faults.values())) or not (is_saved or self._inputs.unchanged()):
+        if any(map(is_passing, index.faults.values())):
             return index
         large = self._write(index, looked_at, is_saved) >= index_cache.SMALLEST_MAPPED
         # A mapped index shares its memory with the other ranks.

@@ -46,7 +46,14 @@ class Index:
         high: float | Array | None = None,
     ) -> Array:
         """Return an array, or raise `ValueError` unless it is as said. Both bounds are included; `None` is any."""
-        return checked_array(self.arrays, name, dtype, shape, low, high)
+        array = self.arrays.get(name)
+        if array is None or array.dtype != dtype or array.ndim != len(shape):
+            raise ValueError(f"the array {name!r} is missing or of another type")
+        if any(wanted not in (None, found) for wanted, found in zip(shape, array.shape, strict=True)):
+            raise ValueError(f"the array {name!r} has the shape {array.shape}, not {shape}")
+        if (low is not None and not (array >= low).all()) or (high is not None and not (array <= high).all()):
+            raise ValueError(f"the array {name!r} has a value out of range")
+        return array
 
     def require_places(self, offsets: str = "offsets") -> Ints:
         """Raise unless each record has a `file` and an offset in it. Return how many bytes follow that."""
@@ -55,24 +62,6 @@ class Index:
         sizes = np.maximum(self.files.sizes, 0)[file]
         left: Ints = sizes - self.require(offsets, np.int64, shape, 0, sizes)
         return left
-
-
-def checked_array(
-    arrays: Mapping[str, Array],
-    name: str,
-    dtype: DTypeLike,
-    shape: tuple[int | None, ...],
-    low: float | Array | None = None,
-    high: float | Array | None = None,
-) -> Array:
-    array = arrays.get(name)
-    if array is None or array.dtype != dtype or array.ndim != len(shape):
-        raise ValueError(f"the array {name!r} is missing or of another type")
-    if any(wanted not in (None, found) for wanted, found in zip(shape, array.shape, strict=True)):
-        raise ValueError(f"the array {name!r} has the shape {array.shape}, not {shape}")
-    if (low is not None and not (array >= low).all()) or (high is not None and not (array <= high).all()):
-        raise ValueError(f"the array {name!r} has a value out of range")
-    return array
 
 
 def index_arrays(index: Index) -> dict[str, Array]:

@@ -13,7 +13,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -25,11 +25,11 @@ from isal import isal_zlib
 from stoker.core import urls
 from stoker.core.arrays import Array, Hashes, Ints
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
-from stoker.core.strings import decode
+from stoker.core.strings import Strings, decode
 from stoker.core.threads import map_on_threads
 from stoker.io.checksums import MOST_EXTENT_BYTES, CheckedFiles, checksums_of, cut_extents, hash_extents
 from stoker.io.files import Files, remote_client
-from stoker.io.index_file import Index, checked_array, index_arrays, index_of, laid_out, parse
+from stoker.io.index_file import Index, index_arrays, index_of, laid_out, parse
 from stoker.io.mapped import MOST_MAPPED_BYTES
 from stoker.io.output import open_output
 from stoker.io.sequential import GZIP, blocks_of_file, unpacked, unpacker_for
@@ -149,12 +149,13 @@ def load(saved: Files, inputs: Files, portable: Portable, flags: Path) -> Index:
         same = same and np.array_equal(arrays.get("heads", ()), heads)
         if not same:
             raise ValueError("the corpus has changed since it was saved")
-        cuts, checksums = _extents(arrays, files)
+        unchecked = Index(Strings.of([]), files, arrays)
+        cuts, checksums = _extents(unchecked)
         if files.is_remote or files.line[-1] > _CHECKED_AT_ONCE:
             files = CheckedFiles.of(files, cuts, checksums, stale_flag)
         elif not np.array_equal(hash_extents(files, cuts), checksums):
             raise ValueError("the corpus has changed since it was saved")
-        index = _index(header, arrays, files, inputs)
+        index = _index(header, replace(unchecked, files=files), inputs)
         portable.check(index)
         if index.faults:  # A bad record is never read, so it would not be seen to have been mended.
             file, offsets = portable.extents(index)
@@ -175,24 +176,25 @@ def _content(saved: Files, corpus_bytes: int) -> Iterator[bytes]:
         yield block
 
 
-def _extents(arrays: dict[str, Array], files: Files) -> tuple[Ints, Hashes]:
-    cuts = checked_array(arrays, "cuts", np.int64, (None,), 0, files.line[-1])
+def _extents(unchecked: Index) -> tuple[Ints, Hashes]:
+    files = unchecked.files
+    cuts = unchecked.require("cuts", np.int64, (None,), 0, files.line[-1])
     sizes = np.diff(cuts)
     in_order = ((sizes > 0) & (sizes <= MOST_EXTENT_BYTES)).all()
     if not (in_order and np.array_equal(cuts[np.searchsorted(cuts, files.line)], files.line)):
         raise ValueError("its extents do not cover the files")
-    return cuts, checked_array(arrays, "checksums", np.uint64, (len(sizes),))
+    return cuts, unchecked.require("checksums", np.uint64, (len(sizes),))
 
 
-def _index(header: dict[str, Any], arrays: dict[str, Array], files: Files, inputs: Files) -> Index:
-    text = checked_array(arrays, "ids", np.uint8, (None,))
-    offsets = checked_array(arrays, "id_offsets", np.int64, (None,), 0, len(text))
+def _index(header: dict[str, Any], unchecked: Index, inputs: Files) -> Index:
+    text = unchecked.require("ids", np.uint8, (None,))
+    offsets = unchecked.require("id_offsets", np.int64, (None,), 0, len(text))
     if not len(offsets) or (np.diff(offsets) < 0).any() or not isinstance(header["facts"], dict):
         raise ValueError("its ids or facts are damaged")
-    names, faults = _names(inputs, files) if header["faults"] else [], {}
+    names, faults = _names(inputs, unchecked.files) if header["faults"] else [], {}
     for record, problem, file, byte, line, key in header["faults"]:
         if type(record) is not int or not 0 <= record < len(offsets) - 1:
             raise ValueError("it lists an error of a record that it does not have")
         name = None if file is None else names[file]
         faults[record] = FormatError(str(problem), file=name, byte=byte, line=line, key=key and str(key))
-    return index_of(arrays, files, header["facts"], faults)
+    return index_of(unchecked.arrays, unchecked.files, header["facts"], faults)
