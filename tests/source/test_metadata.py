@@ -119,6 +119,6 @@ def test_classes_mean_the_same_in_every_epoch_and_corpus():
     assert seen == {(str(i), i): 1 for i in range(8)}
     a, b = words.to_classes("word"), words.filter(ids=["7"]).to_classes("word")
     for combine in (lambda: st.concat(a, b), lambda: st.mix({"a": a, "b": b})):
-        with pytest.raises(st.StokerError, match="'word' has the classes"):
+        with pytest.raises(st.StokerError, match="'word' is one of"):
             combine()
     assert st.mix({"a": a, "b": b}, batches="separate").streams["word"].names is None

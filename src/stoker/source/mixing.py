@@ -224,4 +224,4 @@ def _total_frames(table: Table, by: str) -> int:
 
 def _sparse_dimension(stream: Stream) -> str | None:
     """`chain` widens sparse streams, but the columns of two corpora are then unlikely to mean the same."""
-    return f"the dimension {stream.frame_shape[0]}" if stream.kind == "sparse" else None
+    return str(stream) if stream.kind == "sparse" else None

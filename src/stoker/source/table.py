@@ -208,23 +208,25 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     )
 
 
-def check_agreement(tables: Mapping[str, Table], describe: Callable[[Stream], object], advice: str) -> None:
+def check_agreement(
+    tables: Mapping[str, Table], describe: Callable[[Stream], str | None], advice: str
+) -> None:
     """Raise if a stream is described in two ways by these named tables. `None` agrees with anything."""
-    seen: dict[str, tuple[str, object]] = {}
+    seen: dict[str, tuple[str, str]] = {}
     for name, table in tables.items():
         for key, stream in table.streams.items():
             if len(table) and (found := describe(stream)) is not None:
                 first, expected = seen.setdefault(key, (name, found))
                 if expected != found:
                     raise StokerError(
-                        f"stream {key!r} has {expected!s:.200} in {first}, but {found!s:.200} in {name}. {advice}"
+                        f"stream {key!r} is {expected:.200} in {first}, but {found:.200} in {name}. {advice}"
                     )
 
 
 def check_class_names(tables: Mapping[str, Table]) -> None:
     """Raise if a class number means one thing in one table, and something else in another."""
     advice = "Number them after combining the sources, or give each the same names=."
-    check_agreement(tables, lambda stream: stream.names and f"the classes {stream.names}", advice)
+    check_agreement(tables, lambda stream: f"one of {stream.names}" if stream.names else None, advice)
 
 
 def _check_alike(table: Table, other: Table, name: str, other_name: str) -> None:
