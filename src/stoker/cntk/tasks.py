@@ -1,5 +1,6 @@
 """The tasks that fill minibatches, with the reader's filler and windows."""
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -21,6 +22,9 @@ from stoker.source.table import Table, chain
 Decoded = Mapping[ShuffleWindow, Window | None]  # What holds the decoded records of each, if anything.
 
 _TASKS_PER_PLAN = 16  # Planning has a cost for each call, so several tasks share it.
+# A task fills at least two minibatches of up to this size. With one, spliced HTK sequences wait for the GIL, and
+# take a third longer.
+_PAIRED_BYTES = 1 << 24
 
 
 class MinibatchStep(NamedTuple):
@@ -40,21 +44,28 @@ class MinibatchTasks:
         self._filler = Filler({name: 0 for name, form in forms.items() if not form.one_hot}, skip)
         self._decoded: dict[Table, Window] = {}  # Whole records, for as long as slots may be in them.
         self._steps_left = 0
+        dense = (form.info for form in forms.values() if form.info.storage_format == "dense")
+        self._sample_bytes = sum(math.prod(info.sample_shape) * info.dtype.itemsize for info in dense)
 
     def tasks(
         self, at: TimelinePosition, request: MinibatchRequest
     ) -> Generator[Callable[[], list[MinibatchStep]], None, None]:
         """Yield the tasks for this request, repeated until the limit. The first fills one minibatch."""
         filler, tasks = replace(self._filler), 1
+        is_small = request.share * max(request.length, 1) * self._sample_bytes <= _PAIRED_BYTES
+
+        def span() -> int:
+            return max(filler.span, 2) if is_small and tasks > 1 else filler.span
+
         while plan := (
-            cut_slots(at.settled(), request, filler.span * tasks)
+            cut_slots(at.settled(), request, span() * tasks)
             if request.length
-            else cut_sequences(at.settled(), request, max(filler.span, tasks))
+            else cut_sequences(at.settled(), request, max(span(), tasks))
         ):
             first, count = 0, len(plan.ends_sweep)
             reads = self._reads_of_slots(plan) if request.length else {w: w.reads for w in plan.windows}
             while first < count:
-                numbers = range(first, first := min(first + filler.span, count))
+                numbers = range(first, first := min(first + span(), count))
                 yield partial(self._fill, filler, plan, numbers, reads)
             at, tasks = plan.after(count - 1), min(2 * tasks, _TASKS_PER_PLAN)
 
