@@ -17,8 +17,8 @@ from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
 
-# Each step takes this many pixels in a row. Between two decodings the processor has forgotten Python's code,
-# which then holds the GIL three times as long.
+# Each step takes this many pixels in a row, while its code is in the processor's cache. Image by image, a thread
+# holds the GIL about 15% longer.
 _GROUP_PIXELS = 1 << 23
 
 

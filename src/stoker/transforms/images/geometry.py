@@ -1,6 +1,5 @@
 """Transforms that move pixels: `Crop`, `Scale` and `Flip`."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from stoker.core import memory
 from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_choice
@@ -186,15 +184,6 @@ class Scale(ImageTransform):
             return (2 * height * self.width + width) // (2 * width) or 1, self.width
         return self.height, (2 * width * self.height + height) // (2 * height) or 1
 
-    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
-        """Return each record's place in one tall image, from which a single call writes them all."""
-
-        @functools.cache
-        def tall(channels: int, dtype: np.dtype[Any]) -> Array:
-            return memory.empty((len(records) * self.height, self.width, channels), dtype)
-
-        return [(tall, i * self.height) for i in range(len(records))]
-
     def _apply(self, picture: Picture, choice: Any) -> Picture:
         cv2, channels = opencv(), picture.channels
         height, width = self._scaled_size(picture.height, picture.width)
@@ -206,21 +195,15 @@ class Scale(ImageTransform):
         if self.draft:
             picture = picture.reduced(height, width)
         if (height, width) != (picture.height, picture.width):
-            pixels = picture.pixels()
-            if (height, width) == (self.height, self.width):
-                tall, top = choice[0](channels, pixels.dtype), choice[1]
-                cv2.resize(pixels, (width, height), tall[top : top + height], 0, 0, self._method)
-                return Picture(tall).crop(top, 0, height, width)
-            pixels = cv2.resize(pixels, (width, height), interpolation=self._method)
+            pixels = cv2.resize(picture.pixels(), (width, height), interpolation=self._method)
             picture = Picture(pixels.reshape(height, width, channels))
         below, beside = self.height - height, self.width - width
         if below <= 0 and beside <= 0:
             return picture.crop(-below // 2, -beside // 2, self.height, self.width)
         margins = (below // 2, below - below // 2, beside // 2, beside - beside // 2)
         border = cv2.BORDER_REPLICATE if self.pad_value is None else cv2.BORDER_CONSTANT
-        pixels = cv2.copyMakeBorder(
-            picture.pixels(), *margins, border, value=[float(self.pad_value or 0)] * 4
-        )
+        value = [float(self.pad_value or 0)] * 4
+        pixels = cv2.copyMakeBorder(picture.pixels(), *margins, border, value=value)
         return Picture(pixels.reshape(self.height, self.width, channels))
 
 

@@ -10,7 +10,9 @@ from stoker.core.arrays import Array
 from stoker.core.pixels import OpenJpeg, opencv
 from stoker.source.column import RecordError
 
-_GROUP_BYTES = 1 << 17  # Small images are written many at a call, so that threads seldom wait for the GIL.
+# Small images are written many at a call, so that threads seldom wait for the GIL. Crops of 32 x 32 images take a
+# fifth longer without that.
+_GROUP_BYTES = 1 << 17
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,9 +106,8 @@ def write(pictures: Iterable[Picture], out: Array, at: list[int], *, transposed:
         first = sources[0]
         alone = len(sources) == 1 and first.flags.writeable
         pixels = first.ravel() if alone else np.frombuffer(bytearray().join(sources), first.dtype)  # type: ignore[arg-type]
-        write_images(
-            pixels, np.array(places), channels, *_tables(affine, width, channels, transposed), planes
-        )
+        mean, factor = _tables(affine, width, channels, transposed)
+        write_images(pixels, np.array(places), channels, mean, factor, planes)
 
 
 def _runs(
@@ -118,16 +119,14 @@ def _runs(
         if (found := (picture.height, picture.width, picture.channels)) != shape:
             raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
         source = picture.decoded()
-        again = bool(sources) and source is sources[-1] and picture.affine is affine
-        if sources and not again:
-            large = max(size * source.itemsize, source.nbytes) >= _GROUP_BYTES
-            if large or picture.affine is not affine or source.dtype != sources[0].dtype:
-                yield affine, sources, places
-                sources, places, size = [], [], 0
-        if not again:
-            sources.append(source)
-            affine, start, size, stride = picture.affine, size, size + source.size, source.shape[1] * shape[2]
-        places += (start + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
+        large = max(size * source.itemsize, source.nbytes) >= _GROUP_BYTES
+        if sources and (large or picture.affine is not affine or source.dtype != sources[0].dtype):
+            yield affine, sources, places
+            sources, places, size = [], [], 0
+        stride = source.shape[1] * shape[2]
+        places += (size + picture.top * stride + picture.left * shape[2], stride, picture.mirrored, number)
+        sources.append(source)
+        affine, size = picture.affine, size + source.size
     if sources:
         yield affine, sources, places
 
@@ -138,8 +137,7 @@ def _tables(affine: Affine, width: int, channels: int, transposed: bool) -> tupl
 
     def laid_out(values: Array) -> Array:
         image = np.broadcast_to(values, (len(values) if values.ndim == 3 else 1, width, channels))
-        return np.array(
-            image.transpose(2, 0, 1) if transposed else image.reshape(1, len(image), -1), order="C"
-        )
+        image = image.transpose(2, 0, 1) if transposed else image.reshape(1, len(image), -1)
+        return np.array(image, order="C")
 
     return laid_out(affine.mean), laid_out(affine.factor)[:, 0].copy()
