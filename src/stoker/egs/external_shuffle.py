@@ -6,15 +6,17 @@ ticket, so the result does not depend on the memory allowed.
 1. A task for each input sorts as many egs as fit in memory, appends that run to its scratch file, and repeats.
 2. A task for each output merges its slice of every run.
 
-A run is the first row of each output and then the number of rows, the rows, and the egs, as in an archive.
+A run lists the byte at which each output's slice starts, and its own end. Each eg follows its ticket and size.
 """
 
 import glob
+import heapq
 import itertools
 import operator
 import os
 import random
 import shutil
+import struct
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,9 +25,6 @@ from contextlib import suppress
 from functools import partial
 from io import BufferedWriter
 
-import numpy as np
-
-from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import StokerError
 from stoker.egs.array_jobs import Counts, check_outputs, numbered, outputs_of, stamps_of, total_of
 from stoker.egs.runs import Run, Summary, log
@@ -44,7 +43,8 @@ from stoker.jobs.tasks import Task, digest_of, run_tasks
 _RANDOM_BITS = 43
 _MOST_PARTS = 1 << (63 - _RANDOM_BITS)
 _EG_BYTES = 200  # What holding an eg costs besides its bytes.
-_ROW = np.dtype([("ticket", "<i8"), ("offset", "<i8"), ("size", "<i8")])
+_HEAD = struct.Struct("<qq")
+_LEAST_READ_BYTES = 1 << 12
 
 Runs = list[list[int]]  # For each input, the byte at which each of its runs starts.
 
@@ -77,7 +77,7 @@ def shuffle_all(
         raise ValueError("expected at least one source")
     stamps = [*map(stamps_of, tables)]
     check_outputs([destination], parts, stamps)
-    settings, memory = (operator.index(srand), parts, kind), memory_mb << 20
+    settings, memory = (operator.index(srand), parts, kind, _HEAD.format), memory_mb << 20
     versions = [
         digest_of(table, number, read, settings) if all(read.values()) else None
         for number, (table, read) in enumerate(zip(tables, stamps, strict=True))
@@ -88,7 +88,7 @@ def shuffle_all(
     scratch = os.path.join(folder, f".shuffle.{digest_of(destination)[:12]}")
 
     def merges(found: Runs, skipped: dict[str, int]) -> list[Task]:
-        merge = partial(_merge, scratch, found, parts, memory)
+        merge = partial(_merge, scratch, found, memory)
         return [
             Task(partial(merge, part, target, {} if part else skipped), outputs_of([target]), version)
             for part, target in enumerate(targets)
@@ -174,18 +174,17 @@ def _sort(
 
 
 def _write_run(file: BufferedWriter, egs: list[bytes], tickets: Iterator[int], parts: int) -> int:
-    drawn = np.array(array("q", itertools.islice(tickets, len(egs))))
-    order, start, rows = np.argsort(drawn, kind="stable"), file.tell(), np.empty(len(egs), _ROW)
-    egs = [egs[i] for i in order.tolist()]
-    rows["ticket"], rows["size"] = drawn[order], [*map(len, egs)]
-    firsts = np.searchsorted(rows["ticket"] >> _RANDOM_BITS, np.arange(parts + 1)).astype("<i8")
-    rows["offset"] = start + firsts.nbytes + rows.nbytes + offsets_of(rows["size"])[:-1]
-    file.writelines([firsts.data, rows.tobytes(), *egs])
+    ticketed = sorted(((next(tickets), eg) for eg in egs), key=operator.itemgetter(0))
+    start, sizes = file.tell(), [0] * parts
+    for ticket, eg in ticketed:
+        sizes[ticket >> _RANDOM_BITS] += _HEAD.size + len(eg)
+    file.write(array("q", itertools.accumulate(sizes, initial=start + 8 * (parts + 1))))
+    for ticket, eg in ticketed:
+        file.writelines((_HEAD.pack(ticket, len(eg)), eg))
     return start
 
 
-def _read(scratch: str, number: int, offset: int, size: int) -> bytes:
-    path = os.path.join(scratch, str(number))
+def _read(path: str, offset: int, size: int) -> bytes:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         file.seek(offset)
         if len(data := file.read(size)) == size:
@@ -195,41 +194,29 @@ def _read(scratch: str, number: int, offset: int, size: int) -> bytes:
     )
 
 
-def _merged(scratch: str, found: Runs, parts: int, memory: int, part: int) -> Iterator[memoryview]:
-    """Yield the egs of one output in the order of their tickets."""
-    inputs, slices = [], list[Array]()
-    for number, start in ((number, start) for number, starts in enumerate(found) for start in starts):
-        first, stop = np.frombuffer(_read(scratch, number, start + 8 * part, 16), "<i8").tolist()
-        at = start + 8 * (parts + 1) + first * _ROW.itemsize
-        inputs.append(number)
-        slices.append(np.frombuffer(_read(scratch, number, at, (stop - first) * _ROW.itemsize), _ROW))
-    rows = np.concatenate([np.empty(0, _ROW), *slices])
-    run_of = np.arange(len(slices)).repeat([*map(len, slices)]) if slices else np.arange(0)
-    order = np.argsort(rows["ticket"], kind="stable")
-    bounds = runs(offsets_of(rows["size"][order] + _EG_BYTES)[:-1] // memory).tolist() if len(rows) else []
-    for start, stop in itertools.pairwise(bounds):
-        chosen = np.sort(order[start:stop])  # Those of one run lie together.
-        offsets, at = rows["offset"][chosen], offsets_of(rows["size"][chosen]).tolist()
-        egs: list[memoryview] = []
-        for first, end in itertools.pairwise(runs(run_of[chosen]).tolist()):
-            base, number = at[first], inputs[run_of[chosen[first]]]
-            data = memoryview(_read(scratch, number, int(offsets[first]), at[end] - base))
-            egs += (data[at[i] - base : at[i + 1] - base] for i in range(first, end))
-        yield from map(egs.__getitem__, np.searchsorted(chosen, order[start:stop]).tolist())
+def _slice_of_run(path: str, start: int, part: int, read_bytes: int) -> Iterator[tuple[int, bytes]]:
+    """Yield the tickets and egs of one output. No file stays open, since there may be thousands."""
+    first, stop = array("q", _read(path, start + 8 * part, 16))
+    blocks = (_read(path, at, min(read_bytes, stop - at)) for at in range(first, stop, read_bytes))
+    cursor = Cursor.of_blocks(path, blocks)
+    while cursor.fill(1):
+        ticket, size = _HEAD.unpack(cursor.take(_HEAD.size, "a ticket"))
+        yield ticket, cursor.take(size, "an eg")
 
 
-def _merge(
-    scratch: str, found: Runs, parts: int, memory: int, part: int, target: str, skipped: dict[str, int]
-) -> Counts:
+def _merge(scratch: str, found: Runs, memory: int, part: int, target: str, skipped: dict[str, int]) -> Counts:
     """Write one output. `skipped` is handed back, so that it is still reported when the task is not run again."""
+    runs = [(os.path.join(scratch, str(number)), start) for number, own in enumerate(found) for start in own]
+    read_bytes = max(memory // (2 * len(runs) + 2), _LEAST_READ_BYTES)
+    slices = [_slice_of_run(path, start, part, read_bytes) for path, start in runs]
     count, parser = 0, EgParser()
     with TableOutputs() as outputs:
         writer = EgsWriter(target, outputs)
         archive = writer.verbatim
-        for data in _merged(scratch, found, parts, memory, part):
+        for _, data in heapq.merge(*slices, key=operator.itemgetter(0)):
             if archive:
                 archive.write(data)
             else:
-                writer.write(*next(walk_archive(Cursor.of_blocks(scratch, [bytes(data)]), parser)))
+                writer.write(*next(walk_archive(Cursor.of_blocks(scratch, [data]), parser)))
             count += 1
     return count, count, skipped

@@ -73,6 +73,8 @@ class TableWriter:
         self.skipped: Counter[str] = Counter() if skipped is None else skipped
         self._streams = [outputs.open(place) for place in table.places]
         self._archive, self._script, *_ = *self._streams, None, None
+        # The archive, if finished binary records may be written straight to it.
+        self.verbatim = None if self._script or table.text or table.flush else self._archive
         self._written_bytes, self._places = 0, dict[bytes, str]()
         if table.archive is not None:
             return
@@ -80,11 +82,6 @@ class TableWriter:
             name = self._places[key] = decode_name(place)
             if name.startswith("|") and not allow_commands:
                 raise FormatError(command_refusal(name), file=table.script, line=line, key=decode_name(key))
-
-    @property
-    def verbatim(self) -> io.BufferedWriter | None:
-        """The archive, if finished binary records may be written straight to it."""
-        return None if self._script or self.specifier.text or self.specifier.flush else self._archive
 
     def write_object(self, key: bytes, pieces: Sequence[bytes | memoryview]) -> None:
         if self._archive is None:

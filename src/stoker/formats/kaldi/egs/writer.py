@@ -24,4 +24,9 @@ class EgsWriter(TableWriter):
                 raise placed(error, key, self.origin) from None
         else:
             pieces = outline.fill(payloads)
-        self.write_object(key, (b"".join(pieces),) if len(payloads[0]) < _MOST_JOINED_BYTES else pieces)
+        if len(payloads[0]) >= _MOST_JOINED_BYTES:
+            self.write_object(key, pieces)
+        elif self.verbatim:
+            self.verbatim.write(b"".join([key, b" ", *pieces]))
+        else:
+            self.write_object(key, [b"".join(pieces)])
