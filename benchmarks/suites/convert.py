@@ -14,6 +14,7 @@ from benchmarks.suites.ctf import digit, write_text
 OUT = "$STOKER_CACHE"  # The harness gives each run this empty folder, and deletes it off the clock.
 ARCHIVES = 16
 RATE = 16000
+SPEECH_HOURS = {"shar": 5, "parquet": 30}  # So that each peer takes over 5 s.
 
 
 def write_features(path, megabytes, longest=1200, dim=80):
@@ -44,8 +45,8 @@ def make(folder):
         stoker.egs.get(*tables, f"ark:{folder}/cegs.{part}.ark", srand=part, **options)
 
 
-def make_speech(folder, recordings=200, copies=30):
-    """Write FLAC files of about 12 s, and a Lhotse manifest that lists each of them many times."""
+def make_speech(folder, recordings=200, copies=45):
+    """Write FLAC files of about 12 s, and Lhotse manifests that list each of them many times."""
     import soundfile
 
     rng, cuts = np.random.default_rng(0), []
@@ -59,7 +60,8 @@ def make_speech(folder, recordings=200, copies=30):
             recording |= {"duration": samples / RATE, "channel_ids": [0]}
             said = {**whole, "recording_id": key, "text": "some words"}
             cuts.append({**whole, "recording": recording, "supervisions": [said], "type": "MonoCut"})
-    (folder / "cuts.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts))
+    for hours in SPEECH_HOURS.values():
+        (folder / f"{hours}.jsonl").write_text("".join(json.dumps(cut) + "\n" for cut in cuts[: hours * 300]))
 
 
 def kaldi_shuffle():
@@ -100,11 +102,12 @@ def jobs(work):
     yield job("shards", "2 GB of features to WebDataset", f"convert 2000.ark {OUT}/a.tar", peers)
     speech = work / "speech"
     for form, title, peer in ("shar", "Shar", "Lhotse"), ("parquet", "Parquet", "datasets"):
-        ours = Command(f"{shlex.quote(STOKER)} convert cuts.jsonl {form}:{OUT}/out --parts=4", speech)
-        peers = {peer: Command(f"{python} write_{form} cuts.jsonl {OUT}/out 4", speech)}
+        hours = SPEECH_HOURS[form]
+        ours = Command(f"{shlex.quote(STOKER)} convert {hours}.jsonl {form}:{OUT}/out --parts=4", speech)
+        peers = {peer: Command(f"{python} write_{form} {hours}.jsonl {OUT}/out 4", speech)}
         yield Job(
             form,
-            f"20 hours of FLAC files to {title}",
+            f"{hours} hours of FLAC files to {title}",
             ours,
             peers,
             prepare=partial(once, speech, make_speech),

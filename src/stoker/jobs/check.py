@@ -76,7 +76,7 @@ def check_source(label: str, source: Source) -> Generator[Problem, None, Finding
 
 
 def _check_portion(portion: Portion) -> tuple[Portion, list[Problem], dict[str, Ints]]:
-    table, problems, lengths = portion.table, [], {}
+    table, problems, lengths = portion.table, list[Problem](), {}
     try:
         if (i := first_true(np.isin(portion.records, list(table.faults)))) is not None:
             raise table.fault(int(portion.records[i]))
