@@ -11,7 +11,6 @@ from lhotse.dataset import (
     AudioSamples,
     DynamicBucketingSampler,
     IterableDatasetWrapper,
-    OnTheFlyFeatures,
     PrecomputedFeatures,
 )
 
@@ -42,12 +41,10 @@ def workers_for(folder):
     return 0 if "-8x" in folder else 2  # The warm-up needs none.
 
 
-def lhotse_batches(folder, step=None, **_):
+def lhotse_batches(folder):
     if Path(folder, "cuts.jsonl").exists():
         cuts = lhotse.load_manifest(f"{folder}/cuts.jsonl")
         strategy = PrecomputedFeatures() if cuts[0].has_features else AudioSamples()
-        if step == "fbank":
-            strategy = OnTheFlyFeatures(lhotse.Fbank(lhotse.FbankConfig(num_mel_bins=80, dither=0.0)))
         sampler = DynamicBucketingSampler(
             cuts, max_duration=200, num_buckets=min(10, len(cuts) // 4), shuffle=True
         )

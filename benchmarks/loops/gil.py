@@ -14,8 +14,6 @@ import stoker as st
 from stoker.transforms import Crop, Fbank, Flip, Normalize, Scale, Transpose
 
 holder = ctypes.CFUNCTYPE(ctypes.c_ssize_t)(("_PyThreadState_UncheckedGet", ctypes.pythonapi))
-
-
 usleep = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(("usleep", ctypes.CDLL(None)))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,14 +18,17 @@ SERVER = Path(__file__).parents[2] / "tests/shards/servers.py"
 @contextlib.contextmanager
 def located(folder, delay, names=None):
     """Give the shards' paths or, with a delay, their URLs on a server that adds it to each request."""
-    names = names or sorted(path.name for path in Path(folder).glob("*.tar*"))
+    names = names or sorted(path.name for path in Path(folder).glob("*.tar"))
     if delay is None:
         yield [f"{folder}/{name}" for name in names]
         return
     command = [sys.executable, SERVER, folder, str(delay)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         url = server.stdout.readline().strip()
-        yield [f"{url}/{name}" for name in names]
+        try:
+            yield [f"{url}/{name}" for name in names]
+        finally:
+            server.terminate()  # Forked workers may still have its input open.
 
 
 def timed(batches, start, ranks, records):
@@ -86,6 +90,7 @@ def with_mosaic(folder, field, frames, delay, ranks=1, records=None):
     with located(folder.parent, delay, [folder.name]) as [url], tempfile.TemporaryDirectory() as local:
         os.environ.update(S3_ENDPOINT_URL=url.rpartition("/")[0], AWS_EC2_METADATA_DISABLED="true")
         os.environ.update(AWS_ACCESS_KEY_ID="none", AWS_SECRET_ACCESS_KEY="none")
+        shutil.copy(folder / "index.json", local)  # Or the workers inherit the connection that fetched it.
         start = time.perf_counter()
         dataset = streaming.StreamingDataset(
             remote=f"s3://{folder.name}", local=local, shuffle=True, batch_size=16
@@ -112,11 +117,11 @@ def write_mosaic(shards, folder):
             writer.write(row)
 
 
-def bucket(module, items, target, unit):
+def bucket(module, items, target):
     batching = __import__(module, fromlist=["_"]).dynamic_bucketed_batch
     rng = random.Random(0)
-    samples = [{"n": rng.randint(100, 2400) * unit} for _ in range(items)]
-    options = {"target_batch_numel": target * unit, "randint_generator": rng.randint}
+    samples = [{"n": rng.randint(100, 2400)} for _ in range(items)]
+    options = {"target_batch_numel": target, "randint_generator": rng.randint}
     start = time.perf_counter()
     count = sum(1 for _ in batching(samples, "n", None, collate_fn=list, sampler_kwargs=options))
     return {"seconds": time.perf_counter() - start, "work": count}

@@ -100,85 +100,38 @@ def write_photos(folder, count):
 
 
 def jobs(work):
-    def corpus(coding, count, segments=1, seconds=12):
-        folder = work / f"{coding}-{count}x{segments}x{seconds}"
-        return folder, partial(
-            once,
-            folder,
-            partial(write_corpus, coding=coding, count=count, segments=segments, seconds=seconds),
-        )
-
     def made(name, write, *before):
+        """Return a folder, and the function that fills it."""
         return work / name, lambda: [*(step() for step in before), once(work / name, write)]
 
-    def job(name, title, data, tiny, ours, peers=(), target=None, **options):
-        def call(file, function, **python):
-            return Call(
-                file, function, *({"folder": folder, **options} for folder, _ in (data, tiny)), **python
-            )
+    def corpus(coding, count, seconds=12):
+        write = partial(write_corpus, coding=coding, count=count, seconds=seconds)
+        return made(f"{coding}-{count}x1x{seconds}", write)
 
-        theirs = {
-            peer: call("audio_peers.py", function, python=PEER_PYTHON)
-            for peer, function in dict(peers).items()
-        }
-        return Job(name, title, call(*ours.split(":")), theirs, target, lambda: (data[1](), tiny[1]()))
+    def job(name, title, data, ours, peers=(), target=None, **options):
+        """`data` is the corpus, and a tiny one to warm up with."""
+        arguments = [{"folder": folder, **options} for folder, _ in data]
+        theirs = {peer: Call("audio_peers.py", function, *arguments, PEER_PYTHON) for peer, function in peers}
+        call = Call(*ours.split(":"), *arguments)
+        return Job(name, title, call, theirs, target, lambda: [make() for _, make in data])
 
     wav, flac = (corpus("wav", UTTERANCES), corpus("wav", 8)), (corpus("flac", 1000), corpus("flac", 8))
-    by_hand = {"soundfile in a DataLoader": "soundfile_batches"}
-    peers = {"Lhotse": "lhotse_batches", "compute-fbank-feats": "kaldi_features"}
-    yield job(
-        "fbank",
-        "2 hours of WAV to 80 filter banks",
-        *wav,
-        "audio.py:batches",
-        peers,
-        2,
-        step="fbank",
-        kaldi=KALDI,
-    )
-    yield job("wav", "2 hours of WAV, a file for each utterance", *wav, "audio.py:batches", by_hand, 2)
-    segments = corpus("flac", 6, 100), flac[1]
-    yield job(
-        "segments-flac", "600 segments of 20-minute FLAC recordings", *segments, "audio.py:batches", by_hand
-    )
-    for form, title, target in [
-        ("shar", "Shar with FLAC, to waveforms", 2.5),
-        ("lilcom", "lilcom features", 2),
-    ]:
-        data = [
-            made(f"{form}-{folder.name}", partial(write_with_lhotse, form=form, source=folder), make)
-            for folder, make in flac
-        ]
-        yield job(
-            form,
-            f"1,000 utterances of about 12 s: {title}",
-            *data,
-            "audio.py:batches",
-            {"Lhotse": "lhotse_batches"},
-            target,
-        )
+    batches, kaldi = "audio.py:batches", [("compute-fbank-feats", "kaldi_features")]
+    yield job("fbank", "2 hours of WAV to 80 filter banks", wav, batches, kaldi, 2, step="fbank", kaldi=KALDI)
+    by_hand = [("soundfile in a DataLoader", "soundfile_batches")]
+    yield job("wav", "2 hours of WAV to waveforms", wav, batches, by_hand, 2)
+    for form, title, target in [("shar", "FLAC in Shar", 2.5), ("lilcom", "lilcom features", 2)]:
+        write = partial(write_with_lhotse, form=form)
+        data = [made(f"{form}-{folder.name}", partial(write, source=folder), make) for folder, make in flac]
+        yield job(form, f"1,000 utterances of {title}", data, batches, [("Lhotse", "lhotse_batches")], target)
     for style, title in [("nemo", "NeMo segments"), ("lhotse", "Lhotse cuts")]:
-        data = [
-            made(f"{style}-{lines}", partial(write_manifest, style=style, lines=lines))
-            for lines in (LINES, 8)
-        ]
-        yield job(
-            f"manifest-{style}",
-            f"First open of 1,000,000 {title} (aim: 3 s, 300 MB)",
-            *data,
-            "audio.py:first_open",
-        )
+        data = [made(f"{style}-{n}", partial(write_manifest, style=style, lines=n)) for n in (LINES, 8)]
+        yield job(f"manifest-{style}", f"Open 1 M {title} (aim: 3 s, 300 MB)", data, "audio.py:first_open")
     photos = [made(f"jpeg-{count}", partial(write_photos, count=count)) for count in (1024, 8)]
     for kind, copies, title, data in [
-        ("flac", 5, "FLAC of about 12 s", flac),
-        ("jpeg", 6, "JPEG to crops of 224 x 224", photos),
-        ("fbank", 20, "WAV of about 2 s to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
+        ("flac", 3, "FLAC", flac),
+        ("jpeg", 3, "JPEG crops", photos),
+        ("fbank", 15, "short WAVs to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
     ]:
-        yield job(
-            f"gil-{kind}",
-            f"GIL held by one decoding thread (aim: 2.5%): {title}",
-            *data,
-            "gil.py:share",
-            kind=kind,
-            copies=copies,
-        )
+        title = f"GIL held for {title} (aim: 2.5%)"
+        yield job(f"gil-{kind}", title, data, "gil.py:share", kind=kind, copies=copies)

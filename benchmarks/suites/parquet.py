@@ -10,7 +10,6 @@ from benchmarks.suites.shards import flac
 
 def write(count, folder):
     import datasets
-    import pyarrow.parquet as pq
 
     rng = np.random.default_rng(0)
     audio = [{"bytes": flac(rng), "path": None} for _ in range(count)]
@@ -19,7 +18,6 @@ def write(count, folder):
     rows = rows.cast_column("audio", datasets.Audio(16000, decode=False))
     rows.save_to_disk(folder / "arrow")
     rows.to_parquet(folder / "datasets.parquet")
-    pq.write_table(rows.data.table, folder / "snappy.parquet", row_group_size=100)
 
 
 def jobs(work):
@@ -33,9 +31,5 @@ def jobs(work):
         )
 
     peers = {"datasets": call("with_datasets", "arrow", python=PEER_PYTHON)}
-    for name, file, how in (
-        ("flac", "datasets.parquet", "as datasets writes it"),
-        ("snappy", "snappy.parquet", "in compressed row groups"),
-    ):
-        title = f"1,000 FLAC utterances of about 12 s in Parquet, {how}"
-        yield Job(name, title, call("with_stoker", file), peers, 2, prepare, [work / "full" / file])
+    ours, inputs = call("with_stoker", "datasets.parquet"), [work / "full/datasets.parquet"]
+    yield Job("flac", "1,000 FLAC utterances in Parquet", ours, peers, 2, prepare, inputs)

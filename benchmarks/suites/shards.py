@@ -1,6 +1,5 @@
 """Tar shards and dynamic batching, beside WebDataset with SpeechBrain's batching on two workers."""
 
-import gzip
 import io
 import subprocess
 from functools import partial
@@ -15,8 +14,8 @@ PEER = "WebDataset + SpeechBrain"
 MOSAIC_PYTHON = PEERS / "bin/mosaic-python"
 
 
-def features(rng, longest=2360):
-    return npy(rng.standard_normal((rng.integers(longest // 24 + 1, longest), 80), np.float32))
+def features(rng):
+    return npy(rng.standard_normal((rng.integers(99, 2360), 80), np.float32))
 
 
 def flac(rng):
@@ -30,15 +29,14 @@ def flac(rng):
     return stream.getvalue()
 
 
-def write(shards, records, field, make, gzipped, folder):
+def write(shards, records, field, make, folder):
     rng = np.random.default_rng(0)
     for shard in range(shards):
         members = []
         for i in range(records // shards):
             words = " ".join(f"w{word}" for word in rng.integers(0, 5000, 20))
             members += [(f"s{shard}-u{i}.{field}", make(rng)), (f"s{shard}-u{i}.txt", words.encode())]
-        data = gzip.compress(tar(members), 1) if gzipped else tar(members)
-        (folder / f"{shard:05d}.tar{'.gz' * gzipped}").write_bytes(data)
+        (folder / f"{shard:05d}.tar").write_bytes(tar(members))
 
 
 def write_published(shards, folder):
@@ -53,15 +51,15 @@ def write_mosaic(shards, folder):
 
 
 def epoch(work, name, title, shards, records, make, *, target=None, ranks=None):
-    """With `ranks`, the shards are remote, and one of so many ranks is timed."""
-    field, frames = ("flac", 3_200_000) if make is flac else ("npy", 20_000 if make is features else 500)
-    data = f"{name if name == 'gzip' else field}-{shards}-{records}"
+    """With `ranks`, the shards are remote with a saved index, and one of so many ranks is timed."""
+    field, frames = ("flac", 3_200_000) if make is flac else ("npy", 20_000)
+    data = f"{field}-{shards}-{records}"
     folders = [work / data, work / f"{data}-small"]
     has_mosaic = ranks == 1 and MOSAIC_PYTHON.exists()
 
     def prepare():
         for folder, sizes in zip(folders, [(shards, records), (2, 8)], strict=True):
-            once(folder, partial(write, *sizes, field, make, name == "gzip"))
+            once(folder, partial(write, *sizes, field, make))
             if ranks:
                 once(folder.with_suffix(".saved"), partial(write_published, folder))
             if has_mosaic:
@@ -80,25 +78,20 @@ def epoch(work, name, title, shards, records, make, *, target=None, ranks=None):
     )
 
 
-def bucket(name, title, target, unit):
-    def call(module, **python):
-        options = {"module": module, "target": target, "unit": unit}
-        return Call("shards.py", "bucket", {"items": 100_000, **options}, {"items": 10, **options}, **python)
-
-    peers = {"SpeechBrain": call("speechbrain.dataio.iterators", python=PEER_PYTHON)}
-    return Job(name, f"dynamic_bucketed_batch, 100,000 items, {title}", call("stoker.speechbrain"), peers, 2)
+def bucket(module, **python):
+    options = {"module": module, "target": 20_000}
+    return Call("shards.py", "bucket", {"items": 100_000, **options}, {"items": 10, **options}, **python)
 
 
 def jobs(work):
     corpora = {
-        "npy": ("3,072 .npy utterances of about 1,230 x 80 in 32 shards", 3072, features, 5),
-        "flac": ("1,536 FLAC utterances of about 12 s in 32 shards", 1536, flac, 3),
+        "npy": ("3,072 .npy utterances", 3072, features, 5),
+        "flac": ("1,536 FLAC utterances", 1536, flac, 3),
     }
     for name, (title, records, make, target) in corpora.items():
-        yield epoch(work, name, title, 32, records, make, target=target)
+        yield epoch(work, name, f"{title} in 32 shards", 32, records, make, target=target)
         for suffix, ranks, who in (("", 1, "one rank"), ("-8", 8, "one of 8 ranks")):
-            remote = f"{title}, over HTTP with 20 ms and a saved index, {who}"
+            remote = f"{title} over HTTP with 20 ms, {who}"
             yield epoch(work, f"http-{name}{suffix}", remote, 32, records, make, target=2, ranks=ranks)
-    yield epoch(work, "many", "3,000 shards of 4 short records", 3000, 12_000, partial(features, longest=8))
-    yield epoch(work, "gzip", "720 .npy utterances in 12 gzipped shards", 12, 720, features)
-    yield bucket("bucket", "lengths in frames", 20_000, 1)
+    peers = {"SpeechBrain": bucket("speechbrain.dataio.iterators", python=PEER_PYTHON)}
+    yield Job("bucket", "dynamic_bucketed_batch of 100,000 items", bucket("stoker.speechbrain"), peers, 2)

@@ -103,8 +103,9 @@ class Handler(BaseHTTPRequestHandler):
         status = path.stat()
         tags = {"ETag": f'"{status.st_mtime_ns}"', "Last-Modified": formatdate(status.st_mtime, usegmt=True)}
         headers = {server.validator: tags[server.validator]} if server.validator else {}
-        span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        start, stop = (int(span[1]), min(int(span[2]) + 1, status.st_size)) if span else (0, status.st_size)
+        span = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start = int(span[1]) if span else 0
+        stop = min(int(span[2]) + 1, status.st_size) if span and span[2] else status.st_size
         if span and start >= stop:
             self.start(416, {"Content-Range": f"bytes */{status.st_size}", "Content-Length": 0})
             return
