@@ -129,6 +129,13 @@ def test_blocks_serve_sources_made_from_the_remote_one(kind, window):
     assert len(far) == len(set(far)) and len(far) / bucket.requests >= 15
 
 
+def test_blocks_of_chunks_are_as_large_as_those_of_their_records():
+    bucket = Bucket()
+    reader = st.Reader(bucket.source.chunks(10), st.Sequences(256), rank=1, world_size=8, threads=0)
+    records = {key.partition("-")[0] for batch in reader for key in batch.ids}
+    assert len(records) / bucket.requests >= 15
+
+
 def test_other_blocks_meet_in_each_epoch_and_the_length_stays():
     reader = st.Reader(Bucket().source, st.Buckets(max_frames=800), rank=3, world_size=4, threads=0)
     lengths, mates = [], []

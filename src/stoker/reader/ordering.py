@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, runs
 from stoker.core.seeds import EpochSeed
 from stoker.io.index_cache import remembered
 from stoker.plan.block_plan import BlockPlan, Costs, costs_of
@@ -98,7 +98,7 @@ def plan_by_blocks(table: Table, order: Order, packer: Packer, records: Records)
         blocks = Blocks.of_equal_size(count, max(-(-count // MOST_BLOCKS), _RUN_RECORDS))
     else:
         places = table.column(order.stream).places() or Places.in_order(count)
-        blocks = _blocks_at(places, table.copies, records)
+        blocks = _blocks_at(places, table, records)
         known_by += [places.file, places.offsets, places.sizes]
     label = f"block costs, {packer!r}, {order}, {len(blocks)}, {records.window_frames}, {records.shuffle}"
     found = remembered(label, known_by, lambda: costs_of(packer, records, blocks))
@@ -119,13 +119,14 @@ def plan_by_blocks(table: Table, order: Order, packer: Packer, records: Records)
     return BlockPlan(packer, records, blocks, costs, window)
 
 
-def _blocks_at(places: Places, copies: Ints | None, records: Records) -> Blocks:
+def _blocks_at(places: Places, table: Table, records: Records) -> Blocks:
     """Cut the records into blocks where they lie. They weigh their bytes, or with `window_frames` their frames."""
     shards, offsets, count = places.file, places.offsets, len(records)
-    if copies is not None:  # Each repeat is fetched anew, at another time.
-        shards = copies * (int(shards.max()) + 1) + shards
+    if table.copies is not None:  # Each repeat is fetched anew, at another time.
+        shards = table.copies * (int(shards.max()) + 1) + shards
     total = _total(places.sizes)
-    size = min(max(total * _BLOCK_RECORDS // count, total // _FEWEST_BLOCKS), BLOCK_BYTES)
+    uncut = len(runs(offsets)) if table.cut else count
+    size = min(max(total * _BLOCK_RECORDS // uncut, total // _FEWEST_BLOCKS), BLOCK_BYTES)
     weights = places.sizes
     if records.window_frames:
         weights, frames = records.lengths, _total(records.lengths)

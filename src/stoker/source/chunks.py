@@ -18,6 +18,7 @@ from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
 from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, ones
 from stoker.source.keys import keys_of, with_own_keys
 from stoker.source.picking import PickedFrames
+from stoker.source.places import Places
 from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
@@ -184,11 +185,19 @@ def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
 class _Chunked(Rearranged, PickedFrames):
     """Frame `j` of chunk `i` is frame `starts[i] + j * step` of `records[i]`, or the nearest that it has."""
 
+    records: Ints
+
     def __init__(self, base: Column, records: Ints, starts: Ints, lengths: Ints, step: int = 1) -> None:
         assert base.lengths is not None
         self.base, self.records, self.starts, self.lengths, self.step = base, records, starts, lengths, step
         self.stream = replace(base.stream, rate=base.stream.rate and base.stream.rate / step)
         self.sliceable, self.sizes = base.sliceable, base.lengths
+
+    def places(self) -> Places | None:
+        if (places := super().places()) is None:
+            return None
+        chunks = np.bincount(self.records)[self.records]  # They share the bytes of their record.
+        return replace(places, sizes=places.sizes // chunks)
 
     def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
         records, counts = self.in_base(pieces.records), pieces.counts
