@@ -78,7 +78,6 @@ def jobs(work):
         return Job(name, title, ours, {"Kaldi": Command(command, work)}, target, prepare)
 
     copy, shuffle, merge = (f"nnet3-chain-{name}-egs" for name in ("copy", "shuffle", "merge"))
-    three = " ".join(f"ark:{OUT}/{i}.ark" for i in (1, 2, 3))
     one, none = f"ark:{OUT}/out.ark", "ark:/dev/null"  # Decoded egs are too large to keep; recipes pipe them.
     pipe = (
         f"{copy} --frame-shift=1 ark:250.ark ark:- | {shuffle} --buffer-size=5000 ark:- ark:- | "
@@ -86,7 +85,6 @@ def jobs(work):
     )
     trim = "--left-context=10 --right-context=10"
     frame = "--frame=random --left-context=19 --right-context=14"
-    yield job("split", "Split 1.15 GB of egs three ways", f"{copy} --frame-shift=1 ark:1150.ark {three}", 4)
     yield job("from-text", "Copy 140 MB of egs from text", f"{copy} ark:140.txt {none}", 4)
     yield job("merge", "Merge 1.15 GB of chain egs", f"{merge} --minibatch-size=64 ark:1150.ark {none}", 4)
     yield job("pipe", "Copy, shuffle and merge 250 MB of egs", pipe, 2)

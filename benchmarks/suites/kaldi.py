@@ -41,7 +41,6 @@ def jobs(work):
     corpora = {
         "tiny": (rng.integers(100, 500, 50), 80),
         "read": (read_speech(rng, 6000), 80),
-        "short": (rng.integers(5, 40, 50_000), 13),
     }
 
     def prepare(corpus):
@@ -60,7 +59,6 @@ def jobs(work):
 
     yield job("float", "20 hours of float features with alignments", "read", "fm", "kaldiio", 0, 5)
     yield job("compressed", "20 hours of compressed features", "read", "cm", "kaldi_native_io", 2, 10)
-    yield job("short", "50,000 short matrices of 22 x 13", "short", "fm", "kaldi_native_io", 0, 2)
 
     arguments = {"kind": "read", "count": 100_000}, {"kind": "read", "count": 1000}
     peers = {"SpeechBrain's sampler": Call("planning.py", "speechbrain", *arguments, PEER_PYTHON)}

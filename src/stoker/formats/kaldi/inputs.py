@@ -128,11 +128,11 @@ class TableFiles(ABC):
 
     def source(self, name: str, others: Sequence[str] = ()) -> Source:
         """Return the source, which errors call `name`. It also reads the files or commands `others`."""
-        names, reads = list(self.inputs.paths), [self.inputs, *others]
+        names, reads = list(self.inputs.paths), (self.inputs, others)
         commands = any(map(is_command, [*names, *others]))
         if self._is_sequential:
             once = any(map(is_single_use, names))
             return SequentialSource(name, self.blocks, self.whole, once=once, reads=reads, commands=commands)
         index = self.index()
         commands |= self.allow_commands and any(map(is_command, index.files.paths))
-        return Indexed(self.table(index), reads=[*reads, index.files], commands=commands)
+        return Indexed(self.table(index), reads=(reads, index.files), commands=commands)

@@ -103,12 +103,20 @@ def _sparse_pattern(rows: int, columns: int) -> re.Pattern[bytes]:
     return re.compile(b"%s|(?:%s(?:%s)){%d}" % (one_hot_rows(rows, columns), head, entries, rows), re.DOTALL)
 
 
-def _sparse_end(rows: int, columns: int, data: Payload, at: int) -> int:
+def _sparse_end(patterns: list[re.Pattern[bytes]], data: Payload, at: int) -> int:
     """Return where sparse rows end, or -1 if they are not there or one of them is long."""
-    while rows > _ROWS_PER_MATCH and at >= 0:
-        rows, at = rows - _ROWS_PER_MATCH, _sparse_end(_ROWS_PER_MATCH, columns, data, at)
-    found = at >= 0 and _sparse_pattern(rows, columns).match(data, at)
-    return found.end() if found else -1
+    for pattern in patterns:
+        if not (found := pattern.match(data, at)):
+            return -1
+        at = found.end()
+    return at
+
+
+def _end_finder(slot: Slot) -> Callable[[bytes, int], int]:
+    if slot.form != SPARSE:
+        return partial(graphs_end, slot.rows)
+    counts = (min(left, _ROWS_PER_MATCH) for left in range(slot.rows, 0, -_ROWS_PER_MATCH))
+    return partial(_sparse_end, [_sparse_pattern(rows, slot.columns) for rows in counts])
 
 
 def _before_payload(slot: Slot) -> bytes:
@@ -217,9 +225,7 @@ class Outline:
             fixed_format += f"{len(literal)}s"
             payload_format += f"{len(literal)}x"
             if slot is None or slot.form in (SPARSE, b"graphs"):
-                find_end = slot and (
-                    partial(_sparse_end, *slot[1:]) if slot.form == SPARSE else partial(graphs_end, slot.rows)
-                )
+                find_end = slot and _end_finder(slot)
                 check, take = struct.Struct(fixed_format), struct.Struct(payload_format)
                 runs.append(_Run(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end))
                 fixed, fixed_format, payload_format = [], "<", "<"
