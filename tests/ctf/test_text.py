@@ -94,6 +94,10 @@ def test_only_lines_with_data_are_numbered(ctf):
     assert sum(table_of(source).left_out.values()) == 1
 
 
+def test_only_the_first_line_with_a_field_tells_whether_there_are_ids(ctf):
+    assert ctf("|x 1\n7 |x 2\n7 |x 3\n").ids == ["0", "1", "2"]
+
+
 def test_ids_are_any_text_in_any_order_and_may_come_back(ctf):
     text = "spk/é-1 |x 1\nspk/é-1 |x 2\nspk/é-10 |x 3\n007 |x 4\nspk/é-1 |x 5\n"
     assert ctf(text).ids == ["spk/é-1", "spk/é-10", "007", "spk/é-1"]

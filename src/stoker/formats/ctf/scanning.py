@@ -88,7 +88,7 @@ class CtfScanner:
         start, size = 0, _HEAD_BYTES
         while start < self.files.sizes[file]:
             for lines in self._runs(TextBlock(file, start, start + size), IDS):
-                if (run := first_true(lines.data_lines)) is not None:
+                if (run := first_true(lines.data_lines > 0)) is not None:
                     has_id = lines.ids is not None and lines.ids[run] != ""
                     return SKIPPED_IDS if self.skip_ids else IDS if has_id else NO_IDS
             start, size = start + size, min(8 * size, BLOCK_BYTES)
