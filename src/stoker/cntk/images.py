@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from stoker import transforms as native
 from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, Types, custom_transform, inputs_of, renamed
 from stoker.cntk.options import OptionBlock
 from stoker.formats.images import read_images
 from stoker.source.transform import Transform
-from stoker.transforms import images as native
 
 IMAGES = ("file", "grayscale", "multiViewCrop")
 LABELS = ("labelDim", "labelType")

@@ -19,7 +19,7 @@ from stoker.io.files import open_lists
 from stoker.io.lines import split_lines
 from stoker.source.base import Indexed, Source, table_of, traits_of
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
-from stoker.transforms.features import Context
+from stoker.transforms import Context
 
 log = logging.getLogger("stoker")
 

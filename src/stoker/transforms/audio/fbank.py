@@ -208,7 +208,7 @@ class _FeatureColumn(FrameColumn, DenseColumn):
         self.size, self.shift = len(self.analysis.framing.window), self.analysis.framing.shift
         super().__init__(base, scope)
         self.stream = Stream("dense", (len(self.analysis.projection.firsts),), rate=rate / self.shift)
-        self.sliceable = False  # Single frames are better computed once and held.
+        self.sliceable = False  # Single frames are better computed once and kept.
 
     def lengths_after(self, lengths: Ints) -> Ints:
         if self.snip_edges:
