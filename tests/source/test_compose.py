@@ -386,3 +386,19 @@ def test_a_users_index_must_tell_the_truth():
     source.lengths = [2, 4]
     with pytest.raises(st.StokerError, match="'u1', stream 'x': the plan counts 3 frames, but there are 4"):
         list(st.Reader(source, st.Sequences(2)))
+
+
+@pytest.mark.parametrize("form", ["function", "generator", "expression", "source"])
+def test_an_iterable_is_not_written_over_the_file_that_it_reads(form, tmp_path):
+    table = f"ark:{tmp_path}/a.ark"
+    st.convert(corpus([3, 4]).select("x"), table)
+    source, before = st.read_kaldi(table), (tmp_path / "a.ark").read_bytes()
+
+    def halved():
+        for record in source:
+            yield {"data": record["data"][::2]}
+
+    forms = {"function": halved, "generator": halved(), "expression": (r for r in source), "source": source}
+    with pytest.raises((st.StokerError, ValueError), match=r"a\.ark"):
+        st.convert(st.from_iterable(forms[form]), table)
+    assert (tmp_path / "a.ark").read_bytes() == before

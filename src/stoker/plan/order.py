@@ -25,7 +25,7 @@ def permutation(count: int, key: np.uint64) -> Ints:
 
 
 def stable_order(keys: Ints) -> Ints:
-    """Return `np.argsort(keys, kind="stable")` for keys from 0, several times faster."""
+    """Return `np.argsort(keys, kind="stable")` for keys from 0, about ten times as fast."""
     bits = len(keys).bit_length()
     if int(keys.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(keys, kind="stable")

@@ -6,7 +6,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -87,9 +87,7 @@ class Digester:
             return value.__bases__, {
                 name: item for name, item in vars(value).items() if name[:2] != "__" or callable(item)
             }
-        named = {
-            name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__
-        }
+        named = _globals_named(value.__code__, value.__globals__)
         return value.__code__, closure, value.__defaults__, value.__kwdefaults__, named
 
 
@@ -120,10 +118,21 @@ def files_in(code: object) -> list[str]:
     return finder.paths
 
 
+def snapshot(value: object) -> object:
+    """Return `value`, or for a generator what it refers to now. It forgets that when it ends."""
+    if not (isinstance(value, types.GeneratorType) and (frame := value.gi_frame)):
+        return value
+    return [*map(snapshot, frame.f_locals.values())], _globals_named(frame.f_code, frame.f_globals)
+
+
 def _sample(array: Array) -> Array:
     if array.nbytes <= _MOST_BYTES:
         return np.ascontiguousarray(array)
     return np.concatenate([array.flat[at : at + 1024] for at in range(0, array.size, array.size // 1024)])
+
+
+def _globals_named(code: types.CodeType, known: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: known[name] for name in _names(code) if name in known}
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -1,7 +1,7 @@
 """Sources that can be read only from front to back."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stoker.core.errors import StokerError
@@ -10,6 +10,7 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.source.arrays import column_of
 from stoker.source.base import Source
+from stoker.source.identity import snapshot
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits
 from stoker.source.values import as_array, as_record, owned
@@ -99,9 +100,9 @@ def from_iterable(records: _Dicts | Callable[[], _Dicts], *, id_key: str | None 
     """
     if not (isinstance(records, Iterable) or callable(records)):
         raise TypeError(f"expected an iterable of dicts, or a function that returns one; got {records!r:.60}")
-    return SequentialSource(
-        "the iterable", _IterableTables(records, id_key), once=isinstance(records, Iterator)
-    )
+    code = Traits(code=() if isinstance(records, Sequence) else (snapshot(records),))  # It may read files.
+    tables = _IterableTables(records, id_key)
+    return SequentialSource("the iterable", tables, once=isinstance(records, Iterator), reads=code)
 
 
 class _IterableTables:
