@@ -165,7 +165,9 @@ def _index(groups: Groups, files: Files, wanted: Sequence[WantedColumn], numbers
 
     with progress("Indexing rows", None) as advance:
         found = list(map_on_threads(scan, _all_groups(groups, wanted, threads), threads, ahead=threads))
-    pa.default_memory_pool().release_unused()  # It would keep some 40 MB for each thread.
+    memory.release()  # These pools would keep some 60 MB for each thread, beneath all that the epoch takes.
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()
     file, number, rows, repeatable = np.array([place for place, _ in found], np.int64).reshape(-1, 4).T.copy()
     group = np.repeat(np.arange(len(rows)), rows)
     arrays = {"group": group, "file": file[group], "group_file": file, "group_number": number}

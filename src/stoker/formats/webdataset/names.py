@@ -24,8 +24,8 @@ def shard_names(shards: PathLike | Iterable[PathLike]) -> list[str]:
     """Return the shards of a list, or of one string with `::`, `${X}` and braces. Globs work in both."""
     if isinstance(shards, str | os.PathLike):
         text = os.fspath(shards)
-        words = (re.sub(r"\$\{(\w+)\}", _variable, part) for part in _SEPARATOR.split(text))
-        shards = [text] if os.path.lexists(text) else [name for part in words for name in expand_braces(part)]
+        words = (re.sub(r"\$\{(\w+)\}", _variable, word) for word in _SEPARATOR.split(text))
+        shards = [text] if os.path.lexists(text) else [name for word in words for name in expand_braces(word)]
     names = []
     for name in shards:
         names += [name] if isinstance(name, str) and is_command(name) else _files(name)
