@@ -278,7 +278,7 @@ def _joined(
         forms = [form for scan in scans for form in scan.forms] or [([], None)]
         if any(form != forms[0] for form in forms):
             raise UnevenError(column.name)
-        dtype = np.dtype(innermost(column.type).to_pandas_dtype()).str
+        dtype = _dtype_of(innermost(column.type)).str
         facts |= {"dtype": dtype, "shape": forms[0][0], "rate": forms[0][1]}
         facts["size"] = getattr(column.type, "list_size", None)
     return arrays, facts
@@ -292,12 +292,17 @@ def _row_ids(groups: Groups, file: Ints) -> Strings:
     return Strings.of(path[start:] for path in paths).take(file).numbered("-", rows)
 
 
+def _dtype_of(number: Any) -> np.dtype[Any]:
+    """Return NumPy's type for one of Arrow's. `to_pandas_dtype` would need pandas before pyarrow 26."""
+    return np.dtype(pa.nulls(0, number).to_numpy(zero_copy_only=False).dtype)
+
+
 def _given_ids(column: WantedColumn, arrays: dict[str, Array]) -> Strings | None:
     if column.kind == "text":
         return Strings.packed(arrays["data"], offsets_of(arrays["sizes"]))
     if not pa.types.is_integer(column.type):
         return None
-    return Strings.of(map(str, arrays["data"].view(column.type.to_pandas_dtype()).tolist()))
+    return Strings.of(map(str, arrays["data"].view(_dtype_of(column.type)).tolist()))
 
 
 def unpack(groups: Groups, name: str, kind: Kind, index: tuple[Ints, Ints, Ints], unit: int) -> Bytes:
