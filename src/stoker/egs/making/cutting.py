@@ -1,8 +1,8 @@
 """Turning batches of utterances into blocks of egs, with Kaldi's own draws."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from stoker.formats.kaldi.egs.outline import SPARSE, IoOutline, Outline, OutputO
 from stoker.plan.splitting import MOST_WIDTHS, Cuts, Splitter
 
 _MOST_CONTEXT = 1 << 16
-_BLOCK_BYTES = 1 << 22  # Of egs that are made at once, and should stay in the processor's cache.
+_BLOCK_BYTES = 1 << 23  # Of egs that are made at once, and should stay in the processor's cache.
 
 
 class Contexts(NamedTuple):
@@ -61,8 +61,8 @@ class Cutter:
         self.totals: Counter[str] = Counter()
         self.widths: Counter[int] = Counter()
 
-    def blocks(self, utterances: Sequence[Utterance]) -> Iterator[Callable[[], EgBlock]]:
-        """Yield what makes each block, on any thread."""
+    def blocks(self, utterances: Sequence[Utterance]) -> Iterator[EgBlock]:
+        """Yield the egs of a batch, in order."""
         batch = _UtteranceBatch(self, utterances)
         cuts, frames = batch.cuts, sum(utterance.frames for utterance in utterances)
         overlaps = (cuts.starts + cuts.widths)[:-1] - cuts.starts[1:]
@@ -71,7 +71,7 @@ class Cutter:
         widths, counts = np.unique(cuts.widths, return_counts=True)
         self.widths.update(dict(zip(widths.tolist(), counts.tolist(), strict=True)))
         for first in range(0, len(batch.cuts), step := batch.egs_per_block()):
-            yield partial(batch.block, np.arange(first, min(first + step, len(batch.cuts))))
+            yield batch.block(np.arange(first, min(first + step, len(batch.cuts))))
 
     def log_totals(self) -> None:
         """Log what was cut in the words of Kaldi's programs, for its scripts read them."""

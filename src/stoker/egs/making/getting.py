@@ -1,11 +1,8 @@
 """`nnet3-get-egs`, `nnet3-chain-get-egs` and `nnet3-chain-e2e-get-egs`."""
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 
-from stoker.core.threads import map_on_threads
 from stoker.egs.making.blocks import write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
 from stoker.egs.making.normalizing import write_remade
@@ -91,13 +88,12 @@ def get(
             utterances, model = WholeUtterances(run, inputs, read_transition_model(model), widths), None
         else:
             utterances = Utterances(run, inputs)
-        tasks = (task for batch in utterances.batches() for task in cutter.blocks(batch))
+        blocks = (block for batch in utterances.batches() for block in cutter.blocks(batch))
         if graph or model:
             recipe = GraphRecipe(graph or None, normalization_fst_scale, model=model, seed=srand)
-            write_remade((PlacedEg(*eg) for task in tasks for eg in task().egs()), recipe, run, processes)
+            write_remade((PlacedEg(*eg) for block in blocks for eg in block.egs()), recipe, run, processes)
         else:
-            with closing(map_on_threads(operator.call, tasks, 1, ahead=2, name="stoker-cutter")) as blocks:
-                run.summary.written = write_blocks(blocks, run.writers[0])
+            run.summary.written = write_blocks(blocks, run.writers[0])
     cutter.log_totals()
     return run.summary.finish()
 

@@ -26,7 +26,7 @@ from stoker.formats.kaldi.model import TransitionModel
 from stoker.formats.kaldi.specifiers import decode_name
 from stoker.formats.kaldi.tables.objects import Matrix
 
-_BATCH_BYTES, _BATCH_UTTERANCES = 1 << 22, 2048
+_BATCH_BYTES, _BATCH_UTTERANCES = 1 << 23, 2048
 _MOST_ADJUSTED = 4  # Frames by which an utterance is cut or extended to an allowed length.
 _WEIGHT = struct.pack("<f", 1)
 
