@@ -12,7 +12,7 @@ MAPS = "map.txt", "tiny.txt"
 # A name, and then the count, height and width of its images.
 CORPORA = {
     "photos": (2000, 375, 500),
-    "large": (64, 1500, 2000),
+    "large": (256, 1500, 2000),
 }
 
 
@@ -33,7 +33,7 @@ def scene(rng, height, width):
 def make_corpus(count, height, width, folder):
     """Write images, which are windows of a few larger scenes, and map files of all and of the first eight."""
     rng = np.random.default_rng(0)
-    scenes = [scene(rng, height + 200, width + 200) for _ in range(min(count // 16, 24))]
+    scenes = [scene(rng, height + 200, width + 200) for _ in range(24 if height < 1000 else 4)]
     options = [cv2.IMWRITE_JPEG_QUALITY, 94]
     for i in range(count):
         top, left = rng.integers(0, 200, 2)
@@ -64,7 +64,7 @@ def jobs(work):
         ours = Call("images.py", function, *({**given, **options} for given in arguments))
         return Job(name, title, ours, peers, target, partial(make, corpus))
 
-    photos, large = "2,000 JPEGs of 500 x 375", "64 JPEGs of 2,000 x 1,500"
+    photos, large = "2,000 JPEGs of 500 x 375", "256 JPEGs of 2,000 x 1,500"
     yield recipe("recipe", f"{photos} to random crops of 224", "photos", 1.7)
     yield recipe("cached", f"{photos} to crops, second epoch with `cache`", "photos", 6, "with_cache")
     yield recipe("large", f"{large} to crops, with `Scale(draft=True)`", "large", draft=True)

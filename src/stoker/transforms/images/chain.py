@@ -1,4 +1,4 @@
-"""Running image transforms as one chain: a few images at a time go through all of them."""
+"""Running image transforms as one chain: each image goes through all of them, and then into the batch."""
 
 import itertools
 from abc import abstractmethod
@@ -16,10 +16,6 @@ from stoker.source.column import Column, Computed, Memo, Pieces, RecordError, on
 from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.images.picture import Picture, write
-
-# Each step takes this many pixels in a row, while its code is in the processor's cache. Image by image, a thread
-# holds the GIL about 15% longer.
-_GROUP_PIXELS = 1 << 23
 
 
 class ImageForm(NamedTuple):
@@ -106,36 +102,24 @@ class _ImageChain(Computed):
 
     def _pictures(self, records: Ints, memo: Memo) -> Iterator[Picture]:
         steps = [(step._apply, step._choices(scope, records)) for step, scope in self.steps]
-        first = 0
-        for group in self._opened(self.inputs.load(records, memo)):
+        for i, picture in enumerate(self._opened(self.inputs.load(records, memo))):
             for apply, choices in steps:
-                for i, picture in enumerate(group):
-                    group[i] = apply(picture, choices[first + i])
-            first += len(group)
-            group.reverse()
-            while group:
-                yield group.pop()
+                picture = apply(picture, choices[i])
+            yield picture
 
-    def _opened(self, values: list[Any]) -> Iterator[list[Picture]]:
-        """Yield the pictures in groups. The views of one image share its decoding, unless a draft is wanted."""
+    def _opened(self, values: list[Any]) -> Iterator[Picture]:
+        """Yield a picture of each value. The views of one image share its decoding, unless a draft is wanted."""
         if any(getattr(step, "draft", False) for step, _ in self.steps):
             views = [[value] for value in values]
         else:
             views = [list(same) for _, same in itertools.groupby(values, id)]
         dtype, expected = _pixel_type(self.base.stream), self.form.channels
         opened = open_images([value for value, *_ in views if isinstance(value, EncodedImage)])
-        group, pixels = list[Picture](), 0
         for value, *others in views:
             source = next(opened) if isinstance(value, EncodedImage) else _as_pixels(value, dtype)
-            height, width, channels = source.shape
-            if channels != expected:
+            if (channels := source.shape[2]) != expected:
                 raise RecordError(f"expected {expected} channels like the others, but found {channels}.")
-            for same in [decoded(source)] * (1 + len(others)) if others else [source]:
-                group.append(Picture(same))
-                if (pixels := pixels + height * width) >= _GROUP_PIXELS:
-                    yield group
-                    group, pixels = [], 0
-        yield group
+            yield from map(Picture, [decoded(source)] * (1 + len(others)) if others else [source])
 
 
 def _pixel_type(stream: Stream) -> type[np.generic]:
