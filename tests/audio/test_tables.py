@@ -362,3 +362,12 @@ numpy.savez("loaded", *(array for cut in cuts for array in (cut.load_audio()[0],
     for record in both:
         np.testing.assert_allclose(next(loaded), record["audio"], atol=1e-6)
         assert_array_equal(next(loaded), record["feats"])
+
+
+@pytest.mark.parametrize("name", ["list.csv", "shar/cuts.000000.jsonl.gz"])
+def test_saved_indexes_of_version_1_are_still_used(tmp_path, monkeypatch, name):
+    truth = write(tmp_path / "a.flac", 200)
+    monkeypatch.setattr("stoker.corpora.recordings.probe", None)
+    monkeypatch.setattr("stoker.corpora.members.scan", None)
+    source = st.read_audio(Path(__file__).with_name("saved-v1") / name, fields=["text"])
+    assert_equal(list(source), [{"audio": truth[80:160], "text": "hi"}])
