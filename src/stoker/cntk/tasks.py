@@ -23,7 +23,7 @@ Decoded = Mapping[ShuffleWindow, Window | None]  # What holds the decoded record
 
 _TASKS_PER_PLAN = 16  # Planning has a cost for each call, so several tasks share it.
 # A task fills at least two minibatches of up to this size. With one, spliced HTK sequences wait for the GIL, and
-# take a third longer.
+# take at least 15% longer.
 _PAIRED_BYTES = 1 << 24
 
 

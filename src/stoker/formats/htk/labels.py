@@ -192,10 +192,11 @@ def _parse(
         if len(places := np.flatnonzero(wrong)):
             owners, firsts = np.unique(np.searchsorted(np.cumsum(sizes), places, "right"), return_index=True)
             problems[owners], blamed[owners] = code, segment_lines[places[firsts]]
-    newlines = np.flatnonzero(text == 10)
+    bad, is_newline = np.flatnonzero(problems), text == 10
+    numbers = np.flatnonzero(is_newline).searchsorted(lines.starts[blamed[bad]]) if len(bad) else bad
     return _MlfBlock(
         file=block.file,
-        newlines=len(newlines),
+        newlines=int(np.count_nonzero(is_newline)),
         ids=keys_of(Strings(text, name_starts, name_ends), keys).compact(),
         lengths=lengths * (problems == 0),
         segments=sizes,
@@ -203,7 +204,7 @@ def _parse(
         classes=labels.astype(np.int32),
         in_ticks=in_ticks,
         problems={
-            i: (problems[i], int(newlines.searchsorted(lines.starts[blamed[i]])), lines[blamed[i]][:200])
-            for i in np.flatnonzero(problems).tolist()
+            i: (problems[i], number, lines[blamed[i]][:200])
+            for i, number in zip(bad.tolist(), numbers.tolist(), strict=True)
         },
     )
