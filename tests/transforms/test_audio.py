@@ -253,3 +253,29 @@ def test_the_multilingual_example_learns(tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples/train_multilingual_ctc.py"))
     first, *_, last = example["train"](manifests, epochs=12)
     assert all(last[language] < first[language] / 3 for language in manifests)
+
+
+def test_caps_are_checked_at_every_speed_that_where_lets_through():
+    speech = st.from_arrays(audio=[np.zeros(n, np.float32) for n in (400, 1000, 9000)])
+    perturbed = speech.transform(audio=SpeedPerturb((0.5, 1.0, 2.0, 2.0, 2.0, 2.0)))
+    for source in (perturbed, perturbed.filter(min_frames=300)):
+        kept = source.filter(where=lambda record: record["length"] < 1500)
+        with pytest.raises(st.StokerError, match="'1' has 1000 frames"):
+            st.Reader(kept, st.Buckets(max_frames=999))
+    reader = st.Reader(
+        perturbed.filter(where=lambda record: record["length"] < 1500), st.Buckets(max_frames=1000)
+    )
+    assert {n for _ in range(40) for batch in reader for n in batch["audio"].lengths} == {
+        200,
+        400,
+        500,
+        800,
+        1000,
+    }
+
+
+def test_a_limit_after_speed_perturbation_holds_through_further_choices():
+    speech = st.from_arrays(audio=[np.zeros(n, np.float32) for n in (10, 400, 500, 1000)])
+    short = speech.transform(audio=SpeedPerturb()).filter(min_frames=100).filter(max_frames=1000)
+    reader = st.Reader(short.filter(ids=["1", "3"]), st.Buckets(max_frames=1000))
+    assert max(n for _ in range(20) for batch in reader for n in batch["audio"].lengths) == 1000

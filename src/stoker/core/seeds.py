@@ -14,7 +14,9 @@ class EpochSeed(NamedTuple):
 
     seed: int = 0
     epoch: int = 0
-    bounding: bool = False  # It stands for all epochs at once: every record that can come, at its longest.
+    # It stands for all epochs at once: every record that can come, at its longest. With an `epoch` of 1, a record
+    # whose length is random has its second longest, and so on down to its shortest.
+    bounding: bool = False
     shuffle_shards: bool = False  # A sequential source reads its files in random order.
     in_runs: bool = False  # The reader goes by blocks, so a mix gives turns to runs of neighbours.
     shared_keys: bool = False  # Equal ids share their random numbers, as a version 1 checkpoint expects.

@@ -1,6 +1,5 @@
 """Choosing records: `source.filter` and `source.split`."""
 
-import copy
 import io
 import logging
 import numbers
@@ -18,6 +17,7 @@ from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
 from stoker.io.lines import decode_text
+from stoker.source.combined import Chained
 from stoker.source.fields import labels_of, python_values
 from stoker.source.index_arrays import derived
 from stoker.source.lengths import keeps_lengths, with_checked_lengths
@@ -28,6 +28,7 @@ from stoker.source.traits import Varies
 log = logging.getLogger("stoker")
 
 MOST_LOST = 0.1  # The share of ids that may match nothing, with only a warning.
+_MOST_SPEEDS = 256  # The lengths of a record at which `where` is tried before training.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _Choice(ABC):
 
 
 class Filter(_Choice):
-    """Turns a table into the records that pass. `Source.filter` explains the options."""
+    """Turns a table into the records that pass. `Source.filter` explains the options; `tables` are its input."""
 
     reason = "filtered"
     _keeps_lengths: bool | None = None  # Whether the functions before it seem to. The first table tells.
@@ -93,6 +94,7 @@ class Filter(_Choice):
         by: str | None,
         where: Callable[[dict[str, Any]], object] | None,
         base: Varies,
+        tables: Callable[[EpochSeed], Table],
     ) -> None:
         if ids is not None and Varies.IDS in base:
             raise ValueError(
@@ -102,18 +104,20 @@ class Filter(_Choice):
         if where is not None and not callable(where):
             raise TypeError(f"where must be a function of a record's fields, but is {where!r:.60}")
         self.ids, self.limits, self.by, self.where = ids, [*filter(None, limits)], by, where
-        self.random_lengths = Varies.LENGTHS in base
+        self.random_lengths, self.tables = Varies.LENGTHS in base, tables
         moves = base & (Varies.LENGTHS | Varies.IDS) and (self.limits or where)
         self.varies = Varies.RECORDS if moves else Varies.NOTHING
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if self.limits and self._keeps_lengths is None and len(table):
             self._keeps_lengths = keeps_lengths(table, self.by)
-        if self._keeps_lengths:
-            table = with_checked_lengths(table, self.by)
-        return super().__call__(
-            self._clipped(table) if draw.bounding and self.random_lengths else table, draw
-        )
+        table = self._checked(table)
+        if draw.bounding and self.random_lengths and self.varies:
+            return self._bounding(table, draw)
+        return super().__call__(table, draw)
+
+    def _checked(self, table: Table) -> Table:
+        return with_checked_lengths(table, self.by) if self._keeps_lengths else table
 
     def _records(self, table: Table) -> Ints:
         if self.ids is not None or self.where or not self.limits:
@@ -140,16 +144,35 @@ class Filter(_Choice):
         keep[list(table.faults)] = True  # Their lengths are unknown, and they must not vanish unseen.
         return keep & wanted
 
-    def _clipped(self, table: Table) -> Table:
-        """Return a bounding table with no length over the limits: in other epochs, such a record may pass."""
+    def _bounding(self, table: Table, draw: EpochSeed) -> Table:
+        """Return the records that pass at any length that they can have, none longer than when it does."""
+        try:
+            name = table.frames(self.by)[0]
+        except ValueError:  # Then `where` sees none.
+            return super().__call__(table, draw)
+        longest, last = np.full(len(table), -1), None
+        for rank in range(_MOST_SPEEDS if self.where else 1):
+            other = self._checked(self.tables(draw._replace(epoch=rank)))
+            own = other.counted(name)[1]
+            if len(other) != len(table) or (last is not None and np.array_equal(own, last)):
+                break
+            other, last = _shortened(other, name, self._most(other, name)), own
+            longest = np.maximum(longest, np.where(self._kept(other), other.counted(name)[1], -1))
+        return _shortened(table, name, longest.clip(0)).take(np.flatnonzero(longest >= 0), self.reason)
+
+    def _most(self, table: Table, name: str) -> Array | float:
+        """Return the most frames that the limits allow, for all records or for each."""
+        most: Array | float = np.inf
         for limits in self.limits:
             if limits.most is not None:
-                name, lengths = table.frames(self.by)
-                most = limits.most if limits.unit == "frames" else limits.most * _rates(table, name)
-                column = copy.copy(table.columns[name])
-                column.lengths = np.minimum(lengths, most).astype(np.int64)
-                table = replace(table, columns={**table.columns, name: column})
-        return table
+                most = np.minimum(most, limits.most * (1 if limits.unit == "frames" else _rates(table, name)))
+        return most
+
+
+def _shortened(table: Table, name: str, most: Array | float) -> Table:
+    column = Chained([table.columns[name]], [len(table)])  # A `Taken` would be seen through by the next.
+    column.lengths = np.minimum(table.counted(name)[1], most).astype(np.int64)
+    return replace(table, columns={**table.columns, name: column})
 
 
 def _rates(table: Table, name: str) -> Array | float:

@@ -83,7 +83,8 @@ class SpeedPerturb(Transform):
         if set(self.factors) != {1}:
             _refuse_frame_labels(column, scope)
         if scope.draw.bounding:
-            factors = np.broadcast_to(min(self.factors), len(scope.table))
+            slowest = sorted(set(self.factors))[: scope.draw.epoch + 1]
+            factors = np.broadcast_to(slowest[-1], len(scope.table))
         else:
             factors = np.array(self.factors)[(uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(int)]
         return _Resampled(column, before=factors, after=1, rate=None, quality=self.quality)
