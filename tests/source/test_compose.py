@@ -402,3 +402,24 @@ def test_an_iterable_is_not_written_over_the_file_that_it_reads(form, tmp_path):
     with pytest.raises((st.StokerError, ValueError), match=r"a\.ark"):
         st.convert(st.from_iterable(forms[form]), table)
     assert (tmp_path / "a.ark").read_bytes() == before
+
+
+@pytest.mark.parametrize("form", ["literal", "computed", "late", "command"])
+def test_a_file_that_is_opened_on_the_way_is_not_written_over(form, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    st.convert(corpus([3, 4]).select("x"), "a.ark")
+    before = (tmp_path / "a.ark").read_bytes()
+
+    def records(stem, first):
+        yield from [{"data": corpus([3])[0]["x"]}] * first
+        yield from st.read_kaldi(f"ark:{stem}.ark")
+
+    source = {
+        "literal": lambda: corpus([3]).map(lambda _: st.read_kaldi("ark:a.ark")[0]),
+        "computed": lambda: st.from_iterable(records("a", 0)),
+        "late": lambda: st.from_iterable(records("a", 600)),
+        "command": lambda: st.read_kaldi("ark:cat a.ark |"),
+    }[form]()
+    with pytest.raises(st.StokerError, match=r"a\.ark is both read and written"):
+        st.convert(source, "a.ark")
+    assert (tmp_path / "a.ark").read_bytes() == before

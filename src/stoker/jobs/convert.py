@@ -26,7 +26,7 @@ from stoker.formats.writing import Writer, is_labels
 from stoker.io.files import PathLike
 from stoker.io.index import saving_indexes
 from stoker.io.output import Outputs, remove_drafts
-from stoker.io.publishing import latest
+from stoker.io.publishing import latest, refuse_overwriting
 from stoker.jobs.destinations import Destination, parse_destination, paths_of
 from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
@@ -43,6 +43,7 @@ from stoker.source.base import (
 )
 from stoker.source.portions import Portion, portions_of, sizes_of
 from stoker.source.table import Table
+from stoker.source.traits import Traits, noting_sources
 
 log = logging.getLogger("stoker")
 
@@ -75,12 +76,12 @@ def convert(
     check_count("parts", parts, 1)
     target = parse_destination(os.fspath(destination), format, parts=parts, compress=compress)
     draw = EpochSeed(operator.index(seed))
-    with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner:
+    with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner, noting_sources() as opened:
         if is_sequential(source) and parts == 1 and not shuffle:
             classes_known = all(stream.classes or not is_labels(stream) for stream in source.streams.values())
             if classes_known or not target.kind.needs_classes:
                 tables = (_chosen(table, streams) for table in tables_of(source, draw))
-                return _convert_in_order(tables, target, files_of(source))
+                return _convert_in_order(tables, target, files_of(source), opened)
         table = _checked(_chosen(table_of(source, draw), streams), target)
         if len(table) < parts:
             raise StokerError(f"{len(table)} records cannot make {parts} parts")
@@ -171,8 +172,10 @@ def _write_part(parcel: Parcel[_Job], part: int) -> None:
         _write(job.target, writers, portions_of(job.table, job.order[start:stop], start), advance)
 
 
-def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iterable[str]) -> list[str]:
-    """Write a sequential source as it comes."""
+def _convert_in_order(
+    tables: Iterator[Table], target: Destination, inputs: Iterable[str], opened: list[Traits]
+) -> list[str]:
+    """Write a sequential source as it comes. `opened` grows by the sources that it opens on the way."""
     first = next((table for table in tables if len(table)), None)
     if first is None:
         raise StokerError("the source has no records")
@@ -189,6 +192,7 @@ def _convert_in_order(tables: Iterator[Table], target: Destination, inputs: Iter
                 seen.update(table.ids)
             yield from portions_of(table, np.arange(len(table)), count)
             count += len(table)
+        refuse_overwriting(written, Traits.of(opened).paths())
 
     with progress("Writing", None) as advance:
         _write(target, target.writers(first.streams), portions(), advance)

@@ -22,7 +22,7 @@ from stoker.source.column import Memo
 from stoker.source.cropping import Cropper, FrameSelector, Short
 from stoker.source.filtering import Limits
 from stoker.source.functions import Length, RecordFunction, Steps, as_transforms, table_from
-from stoker.source.identity import files_in
+from stoker.source.identity import files_in, files_named
 from stoker.source.keys import with_own_keys_in_turn
 from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits, Varies
@@ -342,7 +342,8 @@ def traits_of(source: Source) -> Traits:
 
 def files_of(source: Source) -> Iterator[str]:
     """Yield the absolute path or URL of every file that `source` reads. Some may come twice, or not exist."""
-    yield from source._traits.paths()
+    for path in source._traits.paths():
+        yield from files_named(path) if source._traits.commands and " " in path else [path]
     yield from files_in(source._traits.code)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import random
+import re
 import sys
 import sysconfig
 import types
@@ -92,7 +93,7 @@ class Digester:
 
 
 class _FileFinder(Digester):
-    """Notes what the sources that it meets read, and any other string that is the path of a file."""
+    """Notes what the sources that it meets read, and the files that any other string names."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,12 +103,18 @@ class _FileFinder(Digester):
         if isinstance(value, Traits):  # Its code is met on the way.
             self.paths += value.paths()
         elif isinstance(value, str | os.PathLike):
-            self.paths += [os.path.abspath(value)] if os.path.isfile(value) else []
+            self.paths += files_named(os.fsdecode(value))
         elif not isinstance(value, np.ndarray):
             return super().of(value)
         elif isinstance(value, np.memmap) and value.filename:
             self.paths.append(os.fspath(value.filename))
         return b""
+
+
+def files_named(text: str) -> list[str]:
+    """Return the files that a path, a Kaldi specifier or a shell command names."""
+    words = dict.fromkeys([text, *re.split(r"""[\s:,;|<>="']+""", text)])
+    return [os.path.abspath(word) for word in words if os.path.isfile(word)]
 
 
 def files_in(code: object) -> list[str]:

@@ -3,6 +3,8 @@
 import enum
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -47,7 +49,10 @@ class Traits:
                 commands |= item.commands
             else:
                 files.append(item if isinstance(item, Files) else _absolute(os.fspath(item), os.getcwd()))
-        return cls(varies, tuple(files), tuple(code), commands)
+        traits = cls(varies, tuple(files), tuple(code), commands)
+        if (opened := _opened.get()) is not None:
+            opened.append(traits)
+        return traits
 
     def __or__(self, other: "Traits") -> "Traits":
         return Traits(
@@ -65,6 +70,19 @@ class Traits:
             else:
                 folder = decode(item.folder)
                 yield from (_absolute(path, folder) for path in item.paths)
+
+
+_opened = ContextVar[list[Traits] | None]("opened", default=None)
+
+
+@contextmanager
+def noting_sources() -> Iterator[list[Traits]]:
+    """Give a list that gets the traits of each source that this thread opens in the block, as in a generator."""
+    token = _opened.set(opened := list[Traits]())
+    try:
+        yield opened
+    finally:
+        _opened.reset(token)
 
 
 def _flat(reads: Reads) -> Iterator[PathLike | Files | Traits]:
