@@ -3,7 +3,11 @@
 Fresh memory costs a page fault for every page, which is as slow as reading the data that goes there.
 """
 
+import ctypes
 import math
+import os
+import sys
+import tempfile
 import weakref
 from collections import deque
 
@@ -15,6 +19,7 @@ from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 _SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
 _HUGE, _LARGEST = 1 << 26, 1 << 30
 _ALIGNMENT = 64  # What JAX needs to take an array without a copy.
+_libc, _MFD_CLOEXEC = ctypes.CDLL(None, use_errno=True), 1
 
 # A deque's operations are atomic. A lock would deadlock when the collector runs a finalizer under it.
 _free: deque[Bytes] = deque(maxlen=12)
@@ -60,6 +65,17 @@ def release() -> None:
     """Give the unused blocks back to the system."""
     _free.clear()
     _free_huge.clear()
+
+
+def nameless_file(name: str) -> int:
+    """Return the descriptor of a new file without a path. On Linux it lies in memory, and /proc shows its `name`."""
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as temporary:
+            return os.dup(temporary.fileno())
+    file: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)  # Conda's Python has no `os.memfd_create`.
+    if file < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def copy_from(addresses: Ints, sizes: Ints, out: Array, at: Ints) -> None:

@@ -3,13 +3,13 @@
 import functools
 import io
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
 
+from stoker.core import memory
 from stoker.core.arrays import Array, Bytes
 from stoker.core.extras import needs_extra
 from stoker.formats.audio import containers, mp3
@@ -92,8 +92,7 @@ def decode(source: Bytes | BinaryIO, start: int, rate: int, last_seek: int, out:
 
 def _descriptor_of(content: Bytes) -> int:
     """Return a nameless file with this content. libsndfile closes it, even if it cannot read it."""
-    make = getattr(os, "memfd_create", None)
-    with open(make("audio"), "wb") if make else tempfile.TemporaryFile() as file:
+    with open(memory.nameless_file("audio"), "wb") as file:
         file.write(content.data)
         file.seek(0)
         return os.dup(file.fileno())

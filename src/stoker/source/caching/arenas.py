@@ -7,6 +7,7 @@ import mmap
 import os
 import socket
 import stat
+import sys
 import tempfile
 import threading
 import weakref
@@ -179,15 +180,11 @@ def _open_shared(owner: object, name: str, size: int) -> int:
 
     Each process leaves a link to its descriptor in a private folder, where the others find it.
     """
-    if not hasattr(os, "memfd_create"):  # On macOS, only forked workers share it.
-        with tempfile.TemporaryFile() as temporary:
-            temporary.truncate(size)
-            file = os.dup(temporary.fileno())
-        weakref.finalize(owner, os.close, file)
-        return file
-    file = os.memfd_create(f"stoker-{name}")
+    file = memory.nameless_file(f"stoker-{name}")
     weakref.finalize(owner, os.close, file).atexit = False
     os.ftruncate(file, size)
+    if sys.platform != "linux":  # Without /proc, only forked workers share it.
+        return file
     try:
         with _meeting_place() as folder:
             for link in folder.iterdir():
