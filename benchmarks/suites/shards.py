@@ -1,6 +1,7 @@
 """Tar shards and dynamic batching, beside WebDataset with SpeechBrain's batching on two workers."""
 
 import io
+import itertools
 import subprocess
 from functools import partial
 
@@ -39,10 +40,10 @@ def write(shards, records, field, make, folder):
         (folder / f"{shard:05d}.tar").write_bytes(tar(members))
 
 
-def write_published(shards, folder):
-    """Link the shards into a folder that also has their saved index."""
-    for path in shards.glob("*.tar"):
-        (folder / path.name).hardlink_to(path)
+def write_published(shards, copies, folder):
+    """Link the shards, so many times, into a folder that also has their saved index."""
+    for path, copy in itertools.product(shards.glob("*.tar"), range(copies)):
+        (folder / f"{copy}-{path.name}").hardlink_to(path)
     subprocess.run([STOKER, "index", "--save", folder / "*.tar"], check=True)
 
 
@@ -50,32 +51,32 @@ def write_mosaic(shards, folder):
     subprocess.run([MOSAIC_PYTHON, HERE / "loops/shards.py", shards, folder], check=True)
 
 
-def epoch(work, name, title, shards, records, make, *, target=None, ranks=None):
+def epoch(work, name, title, shards, records, make, *, target=None, ranks=None, copies=1):
     """With `ranks`, the shards are remote with a saved index, and one of so many ranks is timed."""
     field, frames = ("flac", 3_200_000) if make is flac else ("npy", 20_000)
     data = f"{field}-{shards}-{records}"
     folders = [work / data, work / f"{data}-small"]
+    published = f".saved-{copies}" if ranks else ""
     has_mosaic = ranks == 1 and MOSAIC_PYTHON.exists()
 
     def prepare():
         for folder, sizes in zip(folders, [(shards, records), (2, 8)], strict=True):
             once(folder, partial(write, *sizes, field, make))
             if ranks:
-                once(folder.with_suffix(".saved"), partial(write_published, folder))
+                once(folder.with_suffix(published), partial(write_published, folder, copies))
             if has_mosaic:
                 once(folder.with_suffix(".mds"), partial(write_mosaic, folder))
 
-    def call(function, copy="", **python):
+    def call(function, copy=published, **python):
         options = {"field": field, "frames": frames, "delay": ranks and 0.02}
         full, small = ({"folder": folder.with_suffix(copy), **options} for folder in folders)
-        return Call("shards.py", function, full | {"ranks": ranks or 1, "records": records}, small, **python)
+        full |= {"ranks": ranks or 1, "records": records * copies}
+        return Call("shards.py", function, full, small, **python)
 
     peers = {PEER: call("with_speechbrain", python=PEER_PYTHON)}
     if has_mosaic:
         peers["Mosaic Streaming"] = call("with_mosaic", ".mds", python=str(MOSAIC_PYTHON))
-    return Job(
-        name, title, call("with_stoker", ".saved" if ranks else ""), peers, target, prepare, folders[:1]
-    )
+    return Job(name, title, call("with_stoker"), peers, target, prepare, folders[:1])
 
 
 def bucket(module, **python):
@@ -90,8 +91,9 @@ def jobs(work):
     }
     for name, (title, records, make, target) in corpora.items():
         yield epoch(work, name, f"{title} in 32 shards", 32, records, make, target=target)
-        for suffix, ranks, who in (("", 1, "one rank"), ("-8", 8, "one of 8 ranks")):
-            remote = f"{title} over HTTP with 20 ms, {who}"
-            yield epoch(work, f"http-{name}{suffix}", remote, 32, records, make, target=2, ranks=ranks)
+        remote = partial(epoch, work, shards=32, records=records, make=make, target=2)
+        yield remote(f"http-{name}", "The same over HTTP with 20 ms", ranks=1)
+        yield remote(f"http-{name}-8", "That, as one of 8 ranks", ranks=8)
+        yield remote(f"http-{name}-8-large", "That, on 8 times the corpus", ranks=8, copies=8)
     peers = {"SpeechBrain": bucket("speechbrain.dataio.iterators", python=PEER_PYTHON)}
     yield Job("bucket", "dynamic_bucketed_batch of 100,000 items", bucket("stoker.speechbrain"), peers, 2)

@@ -137,7 +137,8 @@ def test_the_default_bound_follows_the_machine(monkeypatch):
 
 
 @on_linux
-def test_a_pickled_cache_is_the_same_one(links):
+def test_a_pickled_cache_is_the_same_one(links, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)  # As in conda's Python.
     counted = Counting(LENGTHS)
     cached = counted.cache()
     first = bits(st.Reader(cached, st.Sequences(2)))
