@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
 _FRAME_BYTES = 16  # Of a sparse frame: where its entries start in its record, and their size.
+_SIZE_BYTES = 8
 _LARGE_BYTES = 1 << 16  # Such values are kept one by one. Joining photographs makes a first epoch 40% slower.
 
 
@@ -199,16 +200,26 @@ class _CachedRows(_Cached, SparseColumn):
 class _CachedValues(_Cached):
     """Values of any kind are kept as pickles. One that has none is decoded every time."""
 
+    borrows = False  # Whether images are given where they lie.
+
     def warm(self, records: Ints, memo: Memo) -> None:
         if self.arena.room:
             self._decoded(self._missing(records), memo)
+
+    def undecoded(self) -> Column | None:
+        lender = copy.copy(self)
+        lender.borrows = True
+        return lender if self.stream.dtype == np.uint8 else None
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         fresh = self._decoded(self._missing(records), memo)
         values, used = [], set()
         for record in records.tolist():
             if record not in fresh:
-                values.append(pickle.loads(self.arena.read(record)))
+                data = memoryview(self.arena.read(record))
+                stop = _SIZE_BYTES + int.from_bytes(data[:_SIZE_BYTES])
+                pixels = data[stop:] if self.borrows else bytearray(data[stop:])
+                values.append(pickle.loads(data[_SIZE_BYTES:stop], buffers=[pixels]))
             else:
                 values.append(copy.deepcopy(fresh[record]) if record in used else fresh[record])
                 used.add(record)
@@ -222,6 +233,14 @@ class _CachedValues(_Cached):
             with suppress(pickle.PicklingError, TypeError, AttributeError):
                 step = 1 if getattr(values[0], "nbytes", 0) > _LARGE_BYTES else len(values)
                 for i in range(0, len(values), step):
-                    pickles = Strings.of_bytes([pickle.dumps(value, 5) for value in values[i : i + step]])
+                    pickles = Strings.of_bytes([_pickled(value) for value in values[i : i + step]])
                     self.arena.put(records[i : i + step], *pickles.pack())
         return dict(zip(records.tolist(), values, strict=True))
+
+
+def _pickled(value: Any) -> bytes:
+    """Return the size of a value's pickle, the pickle, and for an image its pixels, which can be used in place."""
+    pixels: list[pickle.PickleBuffer] = []
+    is_image = type(value) is np.ndarray and value.dtype == np.uint8
+    data = pickle.dumps(value, 5, buffer_callback=pixels.append if is_image else None)
+    return b"".join([len(data).to_bytes(_SIZE_BYTES), data, *(each.raw() for each in pixels)])
