@@ -51,6 +51,7 @@ class _Training(_Wrapper):
         self.trained_epoch = -1
         self.length: int | None = None
         self.before_last: Mapping[str, Any] | None = None  # The state before a batch that was taken early.
+        self.before_step: Mapping[str, Any] | None = None  # And before the one that is being trained on.
         self.reader.set_epoch(self.reader.state_dict()["epoch"])  # Whatever was looked at comes again.
         try:
             self.sized = len(loader) >= 0
@@ -63,10 +64,12 @@ class _Training(_Wrapper):
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        if self.loop.restarted_on_epoch_end:  # With max_steps, it would train on in the epoch that has ended.
+        progress, ending = self.loop.epoch_loop.batch_progress, self.loop.restarted_on_epoch_end
+        if ending:
             self.loop.epoch_progress.increment_completed()
-            self.loop.epoch_loop.restarting = False
             self.loop.reset_restart_stage()
+        if ending or (progress.is_last_batch and not self.loop.restarted_mid_epoch):
+            self.loop.epoch_loop.restarting = False  # With max_steps, it would train on in the ended epoch.
             self.loop.epoch_loop.reset_restart_stage()
         # Never back: a new Trainer counts from 0, whatever the reader has loaded.
         own = self.state_dict()["epoch"]
@@ -77,7 +80,6 @@ class _Training(_Wrapper):
             self.before_last = None
             self.reader.set_epoch(due)
             iter(self.loop._data_fetcher)  # It holds a batch of the old epoch.
-        progress = self.loop.epoch_loop.batch_progress
         if not self.loop.epoch_loop.restarting:
             self._resize(0)
         else:  # Lightning tells from the counts of the interrupted epoch where to go on.
@@ -109,19 +111,24 @@ class _Training(_Wrapper):
         # Without a length, Lightning takes each batch a step early, to learn which is the last.
         fetcher, state = self.loop._data_fetcher, self.reader.state_dict()
         early = fetcher.length is None and hasattr(fetcher, "prefetch_batches")
+        self.before_step = state
         for taken, batch in enumerate(self.loader):
             if taken >= early:
                 self.trained_epoch = self.reader.epoch
             if early:
                 self.before_last, state = state, self.reader.state_dict()
             yield batch
+            self.before_step = self.state_dict()
         self.before_last = None
 
     def state_dict(self) -> Mapping[str, Any]:
+        counts = self.loop.epoch_loop.batch_progress.current
+        if self.before_step and counts.ready > counts.processed:  # An exception has ended the step.
+            return self.before_step
         return self.before_last or self.reader.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.before_last = None
+        self.before_last = self.before_step = None
         self.reader.load_state_dict(state)
 
 
@@ -175,9 +182,24 @@ class _Hooks:
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Mapping[str, Any]) -> None:
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         self.saved = [state for state in loop.get("combined_loader", []) if {"plan", "steps"} <= set(state)]
+        if self.saved:
+            _reopen(checkpoint["loops"]["fit_loop"], inside_epoch=any(state["steps"] for state in self.saved))
         for wrapper in list(self.wrappers.values())[: len(self.saved)]:  # Some strategies restore this late.
             wrapper.load_state_dict(self.saved.pop(0))
             iter(trainer.fit_loop._data_fetcher)
+
+
+def _reopen(progress: Mapping[str, Any], *, inside_epoch: bool) -> None:
+    """Correct a checkpoint's counts for a step that failed, or an epoch that `max_steps` or `max_time` cut."""
+    batches = progress["epoch_loop.batch_progress"]
+    if batches["current"]["ready"] > batches["current"]["processed"]:
+        batches["is_last_batch"] = False
+        for counts in batches["total"], batches["current"]:
+            counts.update(dict.fromkeys(counts, counts["completed"]))
+    if inside_epoch and not batches["is_last_batch"]:
+        for counts in progress["epoch_progress"].values():
+            for stage in ("processed", "completed"):
+                counts[stage] = min(counts[stage], counts["ready"] - 1)
 
 
 def _requested(source: Any, wrap: Callable[[Any], _Wrapper]) -> Any:

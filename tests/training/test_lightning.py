@@ -133,6 +133,32 @@ def test_every_checkpoint_resumes_with_the_batches_that_were_due(case, tmp_path)
         assert resumed == due, path.name
 
 
+@pytest.mark.parametrize("case", ["validated", "by steps", "sequential", "limited"])
+@pytest.mark.parametrize("stop", [1, 3, 4, 5])
+def test_an_epoch_that_max_steps_has_stopped_is_finished(case, stop, tmp_path):
+    make, loaders, options = CASES[case]
+    due = expected(make(), 3, options.get("limit_train_batches"))
+    stopped = fit(*loaders(make()), save_in=tmp_path, max_epochs=3, **{**options, "max_steps": stop})
+    stopped.trainer.save_checkpoint(tmp_path / "after.ckpt")
+    for path in tmp_path / "after.ckpt", *sorted(tmp_path.glob("epoch*"))[-1:]:
+        assert fit(*loaders(make()), resume=path, max_epochs=3, **options).trained == due, path.name
+
+
+@pytest.mark.parametrize("make", [corpus, stream])
+@pytest.mark.parametrize("failing", [1, 2, 3, 4])
+def test_a_step_that_failed_is_taken_again(make, failing, tmp_path):
+    class Failing(Model):
+        def training_step(self, batch):
+            if len(self.trained) == failing:
+                self.trainer.save_checkpoint(tmp_path / "failed.ckpt")  # As `save_on_exception` would.
+                raise MemoryError
+            return super().training_step(batch)
+
+    with pytest.raises(MemoryError):
+        fit(reader(make=make), model=Failing)
+    assert fit(reader(make=make), resume=tmp_path / "failed.ckpt").trained == expected(reader(make=make))
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_epochs_of_unequal_length_are_whole_and_validated_once_each(seed):
     def make(seed):
