@@ -404,7 +404,7 @@ def test_an_iterable_is_not_written_over_the_file_that_it_reads(form, tmp_path):
     assert (tmp_path / "a.ark").read_bytes() == before
 
 
-@pytest.mark.parametrize("form", ["literal", "computed", "late", "command"])
+@pytest.mark.parametrize("form", ["literal", "computed", "late", "command", "where"])
 def test_a_file_that_is_opened_on_the_way_is_not_written_over(form, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     st.convert(corpus([3, 4]).select("x"), "a.ark")
@@ -416,6 +416,7 @@ def test_a_file_that_is_opened_on_the_way_is_not_written_over(form, tmp_path, mo
 
     source = {
         "literal": lambda: corpus([3]).map(lambda _: st.read_kaldi("ark:a.ark")[0]),
+        "where": lambda: corpus([3]).select("x").filter(where=lambda _: len(st.read_kaldi("ark:a.ark"))),
         "computed": lambda: st.from_iterable(records("a", 0)),
         "late": lambda: st.from_iterable(records("a", 600)),
         "command": lambda: st.read_kaldi("ark:cat a.ark |"),

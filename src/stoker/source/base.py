@@ -133,7 +133,7 @@ class Source:
             listed, limits, by=by, where=where, base=self._traits.varies, tables=partial(table_of, self)
         )
         check = None if listed is None or missing == "drop" else partial(filtering.check_listed, listed)
-        return Derived(choice, self, Traits(choice.varies), check=check)
+        return Derived(choice, self, Traits(choice.varies, code=(where,) if where else ()), check=check)
 
     def split(self, share: float, *, by: str | None = None, seed: int = 0) -> tuple["Source", "Source"]:
         """Return the rest, and a random part with about this share of the records.
