@@ -129,9 +129,8 @@ class Source:
         check_choice("missing", missing, ("raise", "drop"))
         listed = None if ids is None else filtering.id_list(ids)
         limits = Limits("frames", min_frames, max_frames), Limits("seconds", min_seconds, max_seconds)
-        choice = filtering.Filter(
-            listed, limits, by=by, where=where, base=self._traits.varies, tables=partial(table_of, self)
-        )
+        tables = partial(table_of, self)
+        choice = filtering.Filter(listed, limits, by=by, where=where, base=self._traits.varies, tables=tables)
         check = None if listed is None or missing == "drop" else partial(filtering.check_listed, listed)
         return Derived(choice, self, Traits(choice.varies, code=(where,) if where else ()), check=check)
 

@@ -294,7 +294,8 @@ def _row_ids(groups: Groups, file: Ints) -> Strings:
 
 def _dtype_of(number: Any) -> np.dtype[Any]:
     """Return NumPy's type for one of Arrow's. `to_pandas_dtype` would need pandas before pyarrow 26."""
-    return np.dtype(pa.nulls(0, number).to_numpy(zero_copy_only=False).dtype)
+    dtype: np.dtype[Any] = pa.nulls(0, number).to_numpy(zero_copy_only=False).dtype
+    return dtype
 
 
 def _given_ids(column: WantedColumn, arrays: dict[str, Array]) -> Strings | None:
