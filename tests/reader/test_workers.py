@@ -78,6 +78,14 @@ def test_errors_cross_over_from_workers(others):
     assert set(multiprocessing.active_children()) <= others
 
 
+def test_workers_that_are_not_forked_take_lambdas():
+    step = 3
+    reader = st.Reader(corpus(LENGTHS).transform(x=lambda x, rng: x + step), st.Sequences(4))
+    from_workers = bits(reader.dataloader(1, multiprocessing_context="spawn"))
+    reader.set_epoch(0)
+    assert from_workers == bits(reader)
+
+
 def test_streams_that_workers_cannot_share_are_refused():
     with pytest.raises(ValueError, match="only once"):
         st.Reader(st.from_iterable(iter([{"x": 1}])).filter(min_frames=1), st.Sequences(2)).dataloader(2)
@@ -104,7 +112,7 @@ def test_a_reader_copied_into_workers_is_refused():
             return iter(self.reader)
 
     with pytest.raises(TypeError, match="repeat records"):
-        next(iter(DataLoader(Wrapped(), batch_size=None, num_workers=1)))
+        next(iter(DataLoader(Wrapped(), batch_size=None, num_workers=1, multiprocessing_context="fork")))
 
 
 def from_global_generators(x, rng):

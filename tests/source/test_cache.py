@@ -210,6 +210,6 @@ def test_ranks_share_one_cache_that_ends_with_them(tmp_path, links):
 def test_what_workers_decode_outlives_them():
     counted = Counting(LENGTHS)
     reader = st.Reader(counted.cache(), st.Sequences(2))
-    list(reader.dataloader(workers=2))
+    list(reader.dataloader(workers=2, multiprocessing_context="fork"))  # They must see this test's folder.
     counted.reads.clear()
     assert len(list(reader)) == 3 and not counted.reads

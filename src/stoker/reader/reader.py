@@ -223,8 +223,8 @@ class Reader:
         """Return the same batches, filled by worker processes. That gives slow Python functions more cores.
 
         The epoch, the position and the statistics stay in this reader. `multiprocessing_context` is as for
-        PyTorch's `DataLoader`, such as "spawn", for which the source and its functions must pickle. `sized=False`
-        hides the length, for a trainer that would take every epoch to be as long as the first.
+        PyTorch's `DataLoader`, such as "spawn". `sized=False` hides the length, for a trainer that would take
+        every epoch to be as long as the first.
         """
         if _at_least(0, workers=workers) and is_single_pass(self._epochs.source):
             raise ValueError("each worker must open the source itself, but this one can be read only once")

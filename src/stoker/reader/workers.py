@@ -12,8 +12,11 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -59,9 +62,21 @@ def _seed_globals(key: np.uint64) -> None:
     torch.default_generator.manual_seed(int(key))
 
 
+class _LambdaPickler(ForkingPickler):
+    """Also takes lambdas and local functions. Workers are not forked on macOS, or from Python 3.14 on."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type) and "<" in value.__qualname__:
+            return pickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+
 @dataclass(eq=False)
 class _Work(IterableDataset[list[Step]]):
     tasks: Callable[[], Generator[Task, None, None]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _work_of, (bytes(_LambdaPickler.dumps(self.tasks)),)
 
     def __iter__(self) -> Iterator[list[Step]]:
         worker = get_worker_info()
@@ -72,6 +87,10 @@ class _Work(IterableDataset[list[Step]]):
                     yield [replace(step, error=step.error and _portable(step.error)) for step in task()]
             except Exception as error:
                 yield [Step(error=_portable(error))]
+
+
+def _work_of(tasks: bytes) -> _Work:
+    return _Work(pickle.loads(tasks))
 
 
 def _portable(error: Exception) -> Exception:
