@@ -67,6 +67,8 @@ def test_large_batches_arrive_whole_and_the_users_random_numbers_are_left_alone(
 
 
 def test_errors_cross_over_from_workers(others):
+    import distributed  # noqa: F401  It makes tracebacks pickle.
+
     with pytest.raises(st.FormatError) as caught:
         list(st.Reader(Counting(LENGTHS, bad=[7]), st.Sequences(4)).dataloader(2))
     assert (caught.value.file, caught.value.key) == ("corpus.bin", "u7")

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -26,6 +26,8 @@ from stoker.core.errors import StokerError
 from stoker.reader.fill import Filler, Step
 from stoker.reader.prefetch import prefetch
 from stoker.reader.tasks import Task
+
+E = TypeVar("E", bound=Exception)
 
 _SHARED_BYTES = 1 << 18  # Above this, shared memory is quicker than a pipe.
 
@@ -84,7 +86,11 @@ class _Work(IterableDataset[list[Step]]):
         with closing(self.tasks()) as tasks:
             try:
                 for task in itertools.islice(tasks, worker.id, None, worker.num_workers):
-                    yield [replace(step, error=step.error and _portable(step.error)) for step in task()]
+                    steps = task()
+                    for step in steps:
+                        step.error = step.error and _portable(step.error)
+                        step.skipped = [*map(_without_frames, step.skipped)]
+                    yield steps
             except Exception as error:
                 yield [Step(error=_portable(error))]
 
@@ -102,7 +108,13 @@ def _portable(error: Exception) -> Exception:
         return RuntimeError(f"a worker failed:\n{text}")
     if not isinstance(error, StokerError):
         portable.add_note(f"In the worker:\n{text}")
-    return portable
+    return _without_frames(portable)
+
+
+def _without_frames(error: E) -> E:
+    """Dask makes tracebacks pickle. Rebuilt in the parent, one would keep the loader and its workers alive."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def in_workers(
