@@ -21,7 +21,7 @@ SUITES = {
     "shards": "WebDataset",
     "sources": "Composition",
     "kaldi": "Kaldi tables",
-    "features": "Feature transforms and HTK files",
+    "features": "Feature transforms",
     "egs": "Kaldi egs",
     "making": "Making egs",
     "chain": "The chain objective",
@@ -32,18 +32,19 @@ SUITES = {
     "scale": "Large and remote corpora",
 }
 HEADLINES = {
+    "recipe/augment": ("FLAC, augmented, to filter banks", "Lhotse"),
+    "recipe/whisper": ("Parquet to Whisper's features", "datasets"),
+    "audio/shar": ("FLAC in Shar", "Lhotse"),
+    "parquet/flac": ("FLAC in Parquet", "datasets"),
+    "shards/flac": ("Shards of FLAC", "WebDataset"),
+    "shards/npy": ("Shards of .npy features", "WebDataset"),
     "kaldi/float": ("Kaldi features and alignments", "DataLoader"),
     "kaldi/compressed": ("The same, compressed", "DataLoader"),
     "egs/batches": ("Chain egs into batches", "Kaldi"),
-    "egs/pipe": ("Egs: copy, shuffle, merge", "Kaldi"),
     "making/get-chain": ("Making chain egs", "Kaldi"),
-    "ctf/floats-front": ("CTF", "CNTK"),
-    "ctf/binary-front": ("CBF", "CNTK"),
-    "cntk/frames-front": ("HTK and MLF frames", "CNTK"),
-    "shards/npy": ("Shards of .npy features", "WebDataset"),
-    "shards/flac": ("Shards of FLAC", "WebDataset"),
-    "audio/fbank": ("WAV to filter banks", "Kaldi"),
-    "images/recipe": ("JPEGs, first epoch", "Grain, SPDL, DataLoader"),
+    "ctf/floats": ("CTF", "CNTK"),
+    "cntk/frames": ("HTK and MLF frames", "CNTK"),
+    "images/recipe": ("JPEGs, first epoch", "Grain"),
     "images/cached": ("JPEGs, cached epochs", "Grain"),
 }
 
@@ -74,7 +75,8 @@ def _figures(result):
     extra = {
         key: value for key, value in result.items() if key not in ("seconds", "memory_mb", "work", "range")
     }
-    notes = "".join(f"; {key.replace('_', ' ')} {value:.3g}" for key, value in extra.items())
+    shown = {key: value if isinstance(value, str) else f"{value:.3g}" for key, value in extra.items()}
+    notes = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in shown.items())
     low, high = result["range"]
     spread = f" ({low:.2g}-{high:.2g})" if high > WIDE * low and high > 0.1 else ""
     return f"{_seconds(result['seconds'])}{spread}, {result['memory_mb']:.0f} MB{notes}"
