@@ -117,9 +117,26 @@ class Epochs:
         if position.order == VERSION_1[0]:
             fitting = (o for o in VERSION_1 if self._fingerprint(o).get("layout") == saved.get("layout"))
             position = replace(position, order=(order := next(fitting, order)))
+        if order.is_version_1 and not self.sequential and self._is_read_otherwise(position, order, saved):
+            checkpoint.check_fit(position, saved, expected)
+            if position.turns:
+                log.warning(
+                    "stoker 0.1.0 read this corpus otherwise, so epoch %d starts again", position.epoch
+                )
+            return Position(position.epoch)
         fits_table = self.sequential or not order.stream or order.stream in self.source.streams
         checkpoint.check_fit(position, saved, self._fingerprint(order if fits_table else self.order))
         return position
+
+    def _is_read_otherwise(self, position: Position, order: Order, saved: Mapping[str, Any]) -> bool:
+        """Tell whether version 1 had records that are now left out, or mixed languages that are now kept apart."""
+        table, found = self._plan(0, order).table, self._fingerprint(order)
+        untrue = sum(table.left_out.get(reason, 0) for reason in ("no text", "no label", "_skipme"))
+        if untrue:
+            return saved.get("records") in range(found["records"] + 1, found["records"] + untrue + 1)
+        differing = [name for name, value in found.items() if saved.get(name) != value]
+        regrouped = table.corpus is not None and table.groups is not None and differing == ["layout"]
+        return regrouped and bool(position.turns)
 
     def _fingerprint(self, order: Order) -> dict[str, Any]:
         if order not in self._fingerprints:
