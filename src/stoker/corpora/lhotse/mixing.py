@@ -133,10 +133,10 @@ def _features(recipe: Recipe, clips: Sequence[Array], width: int) -> Array:
         return clips[recipe.clips[0]]
     tracks = [_features(track.recipe, clips, width) for track in recipe.tracks]
     paddings = [track.recipe.padding for track in recipe.tracks[1:]] if tracks else [recipe.padding]
-    if paddings and None not in paddings and not any(track.offset for track in recipe.tracks[:1]):
+    if paddings and None not in paddings and not (tracks and recipe.tracks[0].offset):
         out = np.full((recipe.length, width), paddings[0], np.float32)
-        for frames in tracks[:1]:
-            out[: len(frames)] = frames[: len(out)]
+        if tracks:
+            out[: len(tracks[0])] = tracks[0][: len(out)]
         return out
     powers = _powers(recipe, map(np.exp, tracks))
     out, end = np.full((recipe.length, width), -np.inf, np.float32), 0
