@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 import resource
+import shutil
 import struct
 import subprocess
 import sys
@@ -56,7 +57,10 @@ def test_processes_that_start_together_on_cold_caches_build_the_index_once(tmp_p
         print(*(int(record) for batch in reader for record in batch["data"].data[:, 0, 0]))
     """
     count = 8 if FULL else 3
+    # Kernels are also looked for beside the package and in the user's cache, so the programs get a bare copy.
+    shutil.copytree(st.__path__[0], tmp_path / "stoker", ignore=shutil.ignore_patterns("__pycache__"))
     caches = {"STOKER_CACHE": "indexes", "NUMBA_CACHE_DIR": "kernels", "WORLD_SIZE": str(count)}
+    caches |= {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
 
     def start(rank):
         return python(program, cwd=tmp_path, env={**os.environ, **caches, "RANK": str(rank)})
