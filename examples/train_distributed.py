@@ -13,6 +13,9 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+
+# An optimizer would import this later. It would then keep the process group's threads, which can abort the exit.
+import torch.distributed.nn
 from torch import nn
 
 import stoker as st
