@@ -63,9 +63,8 @@ class _Evaluation(_Collated):
         epoch, self.ids = self.reader.epoch, []
         self.reader.set_epoch(epoch)
         ranks = gather_object([self.reader.rank])
-        counts = (
-            ranks.index(self.reader.rank) == self.accelerator.process_index
-        )  # Model-parallel ranks repeat.
+        # Model-parallel ranks read the same rows, and only the first of them counts.
+        counts = ranks.index(self.reader.rank) == self.accelerator.process_index
         with closing(iter(self.loader)) as batches:
             following, self.last = next(batches, None), False
             while not self.last:
@@ -200,10 +199,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _updates(self, batches: int) -> int:
         return math.ceil(batches / int(self.args.gradient_accumulation_steps))
 
-    def _init_training_state(self, max_steps: int, *args: Any, **options: Any) -> tuple[int, int]:
-        epoch, batches = super()._init_training_state(max_steps, *args, **options)
+    def _init_training_state(
+        self, max_steps: int, per_epoch: int, epochs: int, *args: Any
+    ) -> tuple[int, int]:
+        """Return the first epoch to train, and the batches to skip in it."""
+        epoch, batches = super()._init_training_state(max_steps, per_epoch, epochs, *args)
         if not _is_ours(self.train_dataset):
             return epoch, batches
+        if self.state.global_step >= max_steps:  # The loop looks at the limit only after a step.
+            return epochs, 0
         return reader_of(self.train_dataset).epoch - (self._first_epoch or 0), 0
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
@@ -212,7 +216,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             reader.set_epoch((self._first_epoch or 0) + epoch)
             done = self._updates(sum(steps for _, steps in reader.state_dict()["steps"])) * accumulated
             done *= options["resume_from_checkpoint"] is not None
-            left = options["steps_in_epoch"] if is_sequential(reader.source) else reader.steps_left
+            if is_sequential(reader.source):  # `state.epoch` counts it as long as the run, also when resumed.
+                due = (self.state.max_steps - self.state.global_step) * accumulated
+                left = max(options["steps_in_epoch"] - done, due)
+            else:
+                left = reader.steps_left
             if len(set(gather_object([left]))) > 1:
                 raise ValueError(
                     'the ranks would take unequal steps and hang; train without remainder="uneven"'

@@ -132,7 +132,7 @@ def by_steps(folder):
             (again := trainer(folder, varying(make).dataloader(0), **options)).train(
                 f"{folder}/checkpoint-{done}"
             )
-            assert again.model.trained == flat(due[done:])
+            assert again.model.trained == flat(due[done:]) and again.state.epoch == whole.state.epoch
     state = json.loads((path := folder / "checkpoint-1/trainer_state.json").read_text())
     path.write_text(json.dumps({**state, "stateful_callbacks": {}}))
     with pytest.raises(st.StokerError, match="holds no reader's position"):
@@ -141,3 +141,20 @@ def by_steps(folder):
 
 def test_a_number_of_steps_runs_through_epochs_and_resumes(tmp_path):
     assert ranks(1, by_steps, tmp_path) == [0]
+
+
+def finished(folder):
+    first_epoch = len(updates(varying())[0])
+    limits = {"max_steps": 2}, {"max_steps": first_epoch}, {"num_train_epochs": 1.5}, {"num_train_epochs": 1}
+    for make, limit in [(stream, limits[0]), *((corpus, limit) for limit in limits)]:
+        (whole := trainer(folder, varying(make), **limit)).train()
+        last = f"{folder}/checkpoint-{whole.state.global_step}"
+        (again := trainer(folder, varying(make), **limit)).train(last)
+        assert again.model.trained == [] and again.state.global_step == whole.state.global_step
+        assert torch.equal(again.model.layer.weight, whole.model.layer.weight)
+        (longer := trainer(folder, varying(make), max_steps=whole.state.global_step + 1)).train(last)
+        assert longer.model.trained == flat(updates(varying(make)))[whole.state.global_step]
+
+
+def test_a_finished_run_takes_no_more_steps_unless_its_limit_is_raised(tmp_path):
+    assert ranks(1, finished, tmp_path) == [0]

@@ -144,6 +144,16 @@ def test_an_epoch_that_max_steps_has_stopped_is_finished(case, stop, tmp_path):
         assert fit(*loaders(make()), resume=path, max_epochs=3, **options).trained == due, path.name
 
 
+@pytest.mark.parametrize("case", ["validated", "sequential"])
+@pytest.mark.parametrize("limit", [{"max_steps": 3}, {"max_steps": 5}, {"max_epochs": 1}])
+def test_a_finished_run_takes_no_more_steps(case, limit, tmp_path):
+    make, loaders, options = CASES[case]
+    whole = fit(*loaders(make()), save_in=tmp_path, **options | limit)
+    whole.trainer.save_checkpoint(tmp_path / "after.ckpt")
+    for name in "after.ckpt", f"step{whole.trainer.global_step}.ckpt":
+        assert fit(*loaders(make()), resume=tmp_path / name, **options | limit).trained == whole.trained
+
+
 @pytest.mark.parametrize("make", [corpus, stream])
 @pytest.mark.parametrize("failing", [1, 2, 3, 4])
 def test_a_step_that_failed_is_taken_again(make, failing, tmp_path):
