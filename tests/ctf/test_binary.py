@@ -101,9 +101,9 @@ def test_parts_of_records(write):
     columns = table_of(st.read_cbf(write(cbf_bytes(streams)))).columns
     pieces = Pieces(np.array([3, 0, 3]), np.array([2, 1, 0]), np.array([2, 1, 1]), Memo())
     x, bag, words = (np.concatenate([v[3][2:4], v[0][1:2], v[3][:1]]) for _, _, v in streams[:3])
-    assert np.array_equal(columns["x"].gather(pieces)[0], x)
+    assert np.array_equal(pieces.gather(columns["x"])[0], x)
     assert np.array_equal(columns["bag"].rows(pieces).matrix(7).toarray(), bag)
-    assert np.array_equal(columns["wörter"].gather(pieces)[0], words.argmax(1))
+    assert np.array_equal(pieces.gather(columns["wörter"])[0], words.argmax(1))
 
 
 def patched(data, at, value):

@@ -258,9 +258,9 @@ def test_frames_keep_their_streams_together(sentences):
 def test_parts_of_records(sentences):
     columns = table_of(st.read_ctf(sentences)).columns
     pieces = Pieces(np.array([4, 2, 4]), np.array([3, 0, 1]), np.array([2, 1, 1]), Memo())
-    assert columns["x"].gather(pieces)[0].tolist() == [[4, 3], [4, 4], [2, 0], [4, 1]]
+    assert pieces.gather(columns["x"])[0].tolist() == [[4, 3], [4, 4], [2, 0], [4, 1]]
     assert (
-        columns["w"].gather(pieces)[0].tolist() == columns["b"].rows(pieces).indices.tolist() == [3, 4, 0, 1]
+        pieces.gather(columns["w"])[0].tolist() == columns["b"].rows(pieces).indices.tolist() == [3, 4, 0, 1]
     )
 
 

@@ -168,7 +168,7 @@ def test_any_pieces_of_any_encoding(mixed, picks):
     scp, expected = mixed
     records, a, b = np.array(picks, np.int64).reshape(-1, 3).T.copy()
     column = pickle.loads(pickle.dumps(table_of(st.read_htk(scp)).columns["data"]))
-    out, _ = column.gather(Pieces(records, np.minimum(a, b), abs(a - b), Memo()))
+    out, _ = Pieces(records, np.minimum(a, b), abs(a - b), Memo()).gather(column)
     assert out.tolist() == [row for r, *ends in picks for row in expected[r][min(ends) : max(ends)].tolist()]
 
 

@@ -168,7 +168,7 @@ def test_any_pieces_from_any_blocks(tmp_path_factory, utterances, block_bytes, d
         start = data.draw(some.integers(0, len(expected["data"][record])))
         picks.append((record, start, data.draw(some.integers(0, len(expected["data"][record]) - start))))
     for name, values in expected.items():
-        out, _ = table.columns[name].gather(Pieces(*np.array(picks).T.copy(), Memo()))
+        out, _ = Pieces(*np.array(picks).T.copy(), Memo()).gather(table.columns[name])
         assert out.tolist() == [value for r, start, n in picks for value in values[r][start : start + n]]
 
 

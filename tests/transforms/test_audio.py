@@ -78,7 +78,7 @@ def test_whisper_mel_equals_hugging_face(bins):
     assert_allclose(batch["audio"].data, theirs.transpose(0, 2, 1), atol=2e-4, strict=True)
     piece = Pieces(np.array([4, 3]), np.array([20, 2990]), np.array([30, 10]), Memo())
     expected = np.concatenate([batch["audio"].data[4, 20:50], batch["audio"].data[3, 2990:]])
-    assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], expected)
+    assert_array_equal(piece.gather(table_of(source).columns["audio"])[0], expected)
 
 
 def test_whisper_mel_refuses_what_it_would_cut_or_mishear():
@@ -131,7 +131,7 @@ def test_fbank_frames_have_the_same_bits_however_they_are_read(lengths, snip, sh
     start = data.draw(some.integers(0, len(alone["0"])))
     count = data.draw(some.integers(0, len(alone["0"]) - start))
     piece = Pieces(np.array([0]), np.array([start]), np.array([count]), Memo())
-    assert_array_equal(table_of(source).columns["audio"].gather(piece)[0], alone["0"][start : start + count])
+    assert_array_equal(piece.gather(table_of(source).columns["audio"])[0], alone["0"][start : start + count])
 
 
 def test_transforms_follow_a_function_that_changes_lengths():

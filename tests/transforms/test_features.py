@@ -265,7 +265,7 @@ def test_the_same_bits_however_records_are_read(chain, before):
         expected = [whole[source.ids[r]][a : a + n] for r, a, n in zip(records, starts, sizes, strict=True)]
         for variant in (column, Caching(everything=True).column(column, len(column.lengths))):
             assert np.array_equal(
-                variant.gather(Pieces(records, starts, sizes, Memo()))[0], np.concatenate(expected)
+                Pieces(records, starts, sizes, Memo()).gather(variant)[0], np.concatenate(expected)
             )
 
 
@@ -307,7 +307,7 @@ def test_context_holds_and_reads_only_plain_frames():
     column = table_of(source_of().transform(x=Context(5, 5))).columns["x"]
     asked, fill = [], column.base.fill
     column.base.fill = lambda pieces, *rest: (asked.append(pieces), fill(pieces, *rest))
-    column.gather(Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), Memo()))
+    Pieces(*np.array([[5, 5], [100, 498], [20, 1]]), Memo()).gather(column)
     assert [(p.starts.tolist(), p.counts.tolist()) for p in asked] == [([95, 493], [30, 7])]
     assert cached_bytes(column) == 4 * DIM
 

@@ -114,7 +114,7 @@ class _KaldiClasses(Computed, DenseColumn):
             if (np.diff(indptr) != 1).any() or (weights != 1).any():
                 raise FormatError("each frame needs a single label, with the weight 1.", file=self.file)
         else:
-            labels, _ = self.base.gather(pieces)
+            labels, _ = pieces.gather(self.base)
         found = self.numbers.searchsorted(labels) % len(self.numbers)
         if (i := first_true(self.numbers[found] != labels)) is not None:
             problem = f"the label {labels[i]} is not among the first labelDim of labelMappingFile."

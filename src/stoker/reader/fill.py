@@ -192,7 +192,7 @@ class _LayoutReader:
         if stream.timed and layout.starts is not None and layout.counts is not None:
             pieces = Pieces(self.records, self.pick(layout.starts), self.pick(layout.counts), self.memo)
         elif planned and column.lengths is not None:
-            pieces = column.whole(self.records, self.memo)
+            pieces = Pieces.whole(column, self.records, self.memo)
         else:
             column, pieces = measured(column, self.records, self.memo)
         if stream.kind == "sparse":

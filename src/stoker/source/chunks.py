@@ -233,6 +233,6 @@ class _Weights(DenseColumn):
         self.cuts, self.stream, self.lengths = cuts, Stream("dense"), cuts.widths // cuts.subsampling
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        firsts = offsets_of(self.whole(pieces.records, pieces.memo).counts)[:-1] + pieces.starts
+        firsts = offsets_of(Pieces.whole(self, pieces.records, pieces.memo).counts)[:-1] + pieces.starts
         weights = self.cuts.weights(np.array(pieces.records, np.int64))
         out[spread(at, pieces.counts)] = weights[spread(firsts, pieces.counts)]

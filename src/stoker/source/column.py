@@ -54,12 +54,25 @@ class Pieces:
     counts: Ints
     memo: Memo
 
+    @classmethod
+    def whole(cls, column: "Column", records: Ints, memo: Memo) -> "Pieces":
+        """Return all the frames that these records have in a column."""
+        assert column.lengths is not None
+        return cls(records, np.zeros(len(records), np.int64), column.lengths[records], memo)
+
     def take(self, which: Array) -> "Pieces":
         return Pieces(self.records[which], self.starts[which], self.counts[which], self.memo)
 
     def of(self, records: Ints) -> "Pieces":
         """Return the same frames of other records."""
         return Pieces(records, self.starts, self.counts, self.memo)
+
+    def gather(self, column: "Column") -> tuple[Array, Ints]:
+        """Return these frames of an array stream end to end, and where each piece starts, followed by their total."""
+        at = offsets_of(self.counts)
+        out = memory.empty((int(at[-1]), *column.stream.frame_shape), column.stream.dtype)
+        column.fill(self, out, at[:-1])
+        return out, at
 
 
 class Column(ABC):
@@ -109,18 +122,6 @@ class Column(ABC):
         """
         return None
 
-    def whole(self, records: Ints, memo: Memo) -> Pieces:
-        """Return the pieces that are these records."""
-        assert self.lengths is not None
-        return Pieces(records, np.zeros(len(records), np.int64), self.lengths[records], memo)
-
-    def gather(self, pieces: Pieces) -> tuple[Array, Ints]:
-        """Return the pieces of an array stream end to end, and where each starts, followed by their total."""
-        at = offsets_of(pieces.counts)
-        out = memory.empty((int(at[-1]), *self.stream.frame_shape), self.stream.dtype)
-        self.fill(pieces, out, at[:-1])
-        return out, at
-
 
 def ones(count: int) -> Ints:
     """Return the lengths of a stream without a time axis. They take no memory."""
@@ -134,7 +135,7 @@ class DenseColumn(Column):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None: ...
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        out, at = self.gather(self.whole(records, memo))
+        out, at = Pieces.whole(self, records, memo).gather(self)
         if not self.stream.timed:
             return [out[i, ...] for i in range(len(out))]
         return [out[start:stop] for start, stop in zip(at[:-1].tolist(), at[1:].tolist(), strict=True)]
@@ -147,7 +148,7 @@ class SparseColumn(Column):
     def rows(self, pieces: Pieces) -> SparseRows: ...
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
-        pieces = self.whole(records, memo)
+        pieces = Pieces.whole(self, records, memo)
         rows, at = self.rows(pieces), offsets_of(pieces.counts).tolist()
         return [rows.slice(at[i], at[i + 1]).matrix(self.stream.frame_shape[0]) for i in range(len(records))]
 

@@ -134,7 +134,7 @@ class Broadcast(Rearranged, DenseColumn):
         self.stream = replace(base.stream, timed=True, rate=rate)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        frames, _ = self.base.gather(self.base.whole(pieces.records, pieces.memo))
+        frames, _ = Pieces.whole(self.base, pieces.records, pieces.memo).gather(self.base)
         out[spread(at, pieces.counts)] = np.repeat(frames, pieces.counts, axis=0)
 
     def places(self) -> Places | None:

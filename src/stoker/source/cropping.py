@@ -226,7 +226,7 @@ class _Voiced(PickedFrames):
         self.base, self.voiced, self.stream, self.lengths = base, voiced, base.stream, lengths
 
     def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
-        flags, bounds = self.voiced.gather(self.voiced.whole(pieces.records, pieces.memo))
+        flags, bounds = Pieces.whole(self.voiced, pieces.records, pieces.memo).gather(self.voiced)
         frames = np.flatnonzero(flags.ravel())
         firsts = np.searchsorted(frames, bounds)
         assert self.lengths is not None

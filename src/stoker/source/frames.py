@@ -63,7 +63,7 @@ class InPlaceColumn(FrameColumn, DenseColumn):
         assert self.lengths is not None
         if self.needs_whole and not np.array_equal(pieces.counts, self.lengths[pieces.records]):
             records, which = np.unique(pieces.records, return_inverse=True)
-            frames, _ = self.gather(self.whole(records, pieces.memo))
+            frames, _ = Pieces.whole(self, records, pieces.memo).gather(self)
             ArrayColumn(frames, self.lengths[records]).fill(pieces.of(which), out, at)
         else:
             self.base.fill(pieces, out, at)
@@ -80,7 +80,7 @@ class _Float32(FrameColumn, DenseColumn):
         self.stream = replace(base.stream, kind="dense", dtype=np.dtype(np.float32), classes=None)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        out[spread(at, pieces.counts)] = self.base.gather(pieces)[0]
+        out[spread(at, pieces.counts)] = pieces.gather(self.base)[0]
 
 
 def as_floats(transform: object, column: Column, scope: Scope) -> Column:

@@ -19,7 +19,7 @@ def measured(column: Column, records: Ints, memo: Memo) -> tuple[Column, Pieces]
     """Return a column and the pieces of it that are these records. If need be, they are read to count them."""
     if column.lengths is None or not column.exact:
         column, records = _Loaded(column.load(records, memo), column.stream), np.arange(len(records))
-    return column, column.whole(records, memo)
+    return column, Pieces.whole(column, records, memo)
 
 
 class _Loaded(Column):
@@ -61,7 +61,7 @@ class _LengthChecked(Computed):
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         values = self.base.load(records, memo)
-        for value, length in zip(values, self.whole(records, memo).counts.tolist(), strict=True):
+        for value, length in zip(values, Pieces.whole(self, records, memo).counts.tolist(), strict=True):
             check_value(value, self.stream, length)
         return values
 

@@ -22,7 +22,7 @@ class PickedFrames(Computed, DenseColumn, SparseColumn):
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         spans, positions = self._spans(pieces)
-        out[spread(at[: len(pieces.counts)], pieces.counts)] = self.base.gather(spans)[0][positions]
+        out[spread(at[: len(pieces.counts)], pieces.counts)] = spans.gather(self.base)[0][positions]
 
     def rows(self, pieces: Pieces) -> SparseRows:
         spans, positions = self._spans(pieces)

@@ -58,7 +58,7 @@ class Portion:
 
     def _frames(self, name: str) -> tuple[Array, Ints]:
         column, pieces = measured(self.table.columns[name], self.records, self.memo)
-        return column.gather(pieces)[0], pieces.counts
+        return pieces.gather(column)[0], pieces.counts
 
     def _rows(self, name: str) -> tuple[SparseRows, Ints]:
         column, pieces = measured(self.table.columns[name], self.records, self.memo)

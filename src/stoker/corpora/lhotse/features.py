@@ -76,7 +76,7 @@ class _FeatureRows(Computed, DenseColumn):
         if self.base.stream.dtype == out.dtype:
             self.base.fill(inner, out, at)
         else:
-            out[spread(at, counts)] = self.base.gather(inner)[0]
+            out[spread(at, counts)] = inner.gather(self.base)[0]
         lasts = (at + counts)[counts < pieces.counts]
         out[lasts] = out[lasts - 1]
 

@@ -139,7 +139,7 @@ class _CachedArrays(_Cached, DenseColumn):
             at = offsets_of(self.lengths[records])
             frames = np.empty((at[-1], *self.stream.frame_shape), self.stream.dtype)
             _, steady = self._decode(
-                lambda memo: self.base.fill(self.whole(records, memo), frames, at[:-1]), memo
+                lambda memo: self.base.fill(Pieces.whole(self, records, memo), frames, at[:-1]), memo
             )
             if steady:
                 self.arena.put(records, frames, at * size)
@@ -166,7 +166,7 @@ class _CachedRows(_Cached, SparseColumn):
         assert self.lengths is not None
         if not self.arena.room or not len(records := self._missing(records)):
             return
-        rows, steady = self._decode(lambda memo: self.base.rows(self.whole(records, memo)), memo)
+        rows, steady = self._decode(lambda memo: self.base.rows(Pieces.whole(self, records, memo)), memo)
         if steady:
             entries = np.empty(len(rows.indices), _ENTRY)
             entries["index"], entries["value"] = rows.indices, rows.values

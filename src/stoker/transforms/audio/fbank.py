@@ -225,7 +225,7 @@ class _FeatureColumn(FrameColumn, DenseColumn):
         firsts = np.minimum(np.maximum(offsets - margin, 0), sizes)
         stops = np.minimum(offsets + counts * self.shift + (self.size - self.shift + margin), sizes)
         needed = Pieces(pieces.records, firsts, np.maximum(stops - firsts, 0), pieces.memo)
-        samples, bounds = self.base.gather(needed)
+        samples, bounds = needed.gather(self.base)
         samples = np.ascontiguousarray(samples, np.float32).reshape(-1)
         signals = Signals(samples, bounds, offsets - lead - firsts, counts, starts)
         if self.analysis.framing.dither:

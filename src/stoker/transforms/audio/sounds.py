@@ -46,7 +46,7 @@ class Sounds:
             lengths = self._lengths[records]
             pieces = Pieces(records, _starts(lengths, counts, draws), np.minimum(counts, lengths), Memo())
             try:
-                samples, bounds = self._column.gather(pieces)
+                samples, bounds = pieces.gather(self._column)
             except FormatError:
                 self.whole(records)  # Raises the same error, with the id of the record to blame.
                 raise

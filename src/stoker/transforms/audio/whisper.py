@@ -95,8 +95,8 @@ class _WhisperColumn(Computed, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if (pieces.counts != _FRAMES).any():  # Every frame depends on its record's loudest.
             records, which = np.unique(pieces.records, return_inverse=True)
-            whole = self.whole(records, pieces.memo)
-            ArrayColumn(self.gather(whole)[0], whole.counts).fill(pieces.of(which), out, at)
+            whole = Pieces.whole(self, records, pieces.memo)
+            ArrayColumn(whole.gather(self)[0], whole.counts).fill(pieces.of(which), out, at)
             return
         from stoker.transforms.audio._spectrum_kernels import pad_and_reflect, scale_for_whisper
 
@@ -116,7 +116,7 @@ class _WhisperColumn(Computed, DenseColumn):
     def _signals(self, pieces: Pieces) -> tuple[Array, Ints]:
         """Return the samples of the records end to end, and their bounds."""
         if self.base.exact and self.base.lengths is not None:
-            samples, bounds = self.base.gather(self.base.whole(pieces.records, pieces.memo))
+            samples, bounds = Pieces.whole(self.base, pieces.records, pieces.memo).gather(self.base)
         else:
             signals = [np.ravel(signal) for signal in self.base.load(pieces.records, pieces.memo)]
             samples = np.concatenate([np.zeros(0, np.float32), *signals])
