@@ -31,7 +31,7 @@ __all__ = ["Seq2SeqTrainer", "Trainer"]
 _KEY = "stoker"  # In `trainer_state.json`, among the callbacks' states.
 
 
-class _Collated:
+class _CollatedLoader:
     """The model's arguments for each batch of a reader."""
 
     def __init__(self, loader: Reader | Loader, collate: Callable[[Batch], Any]) -> None:
@@ -49,7 +49,7 @@ class _Collated:
         )
 
 
-class _Evaluation(_Collated):
+class _EvaluationLoader(_CollatedLoader):
     """One epoch in equal steps on all ranks, whose rows are gathered whatever their numbers."""
 
     def __init__(self, loader: Reader | Loader, collate: Callable[[Batch], Any], trainer: Any) -> None:
@@ -172,18 +172,18 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"the model has {replicas} copies, but the reader has {world_size=}. Give it the rank and the "
                 "world size among the copies."
             )
-        return _Collated(self.train_dataset, self._collator())
+        return _CollatedLoader(self.train_dataset, self._collator())
 
     def num_examples(self, dataloader: Any) -> int:
         return (
             len(dataloader.reader.source)
-            if isinstance(dataloader, _Collated)
+            if isinstance(dataloader, _CollatedLoader)
             else int(super().num_examples(dataloader))
         )
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         epochs, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        if not isinstance(dataloader, _Collated):
+        if not isinstance(dataloader, _CollatedLoader):
             return epochs, *others, max_steps
         if args.max_steps > 0:
             return sys.maxsize, *others, max_steps
@@ -211,7 +211,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return reader_of(self.train_dataset).epoch - (self._first_epoch or 0), 0
 
     def _run_epoch(self, *, epoch: int, train_dataloader: Any, **options: Any) -> None:
-        if isinstance(train_dataloader, _Collated):
+        if isinstance(train_dataloader, _CollatedLoader):
             reader, accumulated = train_dataloader.reader, self.args.gradient_accumulation_steps
             reader.set_epoch((self._first_epoch or 0) + epoch)
             done = self._updates(sum(steps for _, steps in reader.state_dict()["steps"])) * accumulated
@@ -232,7 +232,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_resumed_dataloader(self, dataloader: Any, *args: Any) -> Any:
         return (
             dataloader
-            if isinstance(dataloader, _Collated)
+            if isinstance(dataloader, _CollatedLoader)
             else super().get_resumed_dataloader(dataloader, *args)
         )
 
@@ -260,10 +260,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             and reader_of(test_dataset) is reader_of(self.train_dataset)
         ):
             raise ValueError("evaluation would move the training reader; make a second Reader of the source")
-        return _Evaluation(test_dataset, self._collator(), self)
+        return _EvaluationLoader(test_dataset, self._collator(), self)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        if not isinstance(dataloader, _Evaluation):
+        if not isinstance(dataloader, _EvaluationLoader):
             return super().evaluation_loop(dataloader, *args, **options)
         compute, predict, ordered = (
             self.compute_metrics,

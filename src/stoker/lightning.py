@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from stoker.reader.reader import Loader, Reader
 
 
-class _Wrapper:
+class _WrappedLoader:
     """What Lightning gets in place of a reader or its loader."""
 
     def __init__(self, loader: "Reader | Loader") -> None:
@@ -35,7 +35,7 @@ class _Wrapper:
         return True
 
 
-class _Evaluation(_Wrapper):
+class _ValidationLoader(_WrappedLoader):
     """Always the same epoch, whose length Lightning has noted."""
 
     def __iter__(self) -> Iterator["Batch"]:
@@ -44,7 +44,7 @@ class _Evaluation(_Wrapper):
         return iter(self.loader)
 
 
-class _Training(_Wrapper):
+class _TrainingLoader(_WrappedLoader):
     def __init__(self, loader: "Reader | Loader", trainer: Any) -> None:
         super().__init__(loader)
         self.trainer, self.loop = trainer, trainer.fit_loop
@@ -59,7 +59,7 @@ class _Training(_Wrapper):
             self.sized = False
 
     @property
-    def sampler(self) -> "_Training":
+    def sampler(self) -> "_TrainingLoader":
         """Lightning announces each epoch to `sampler.set_epoch`."""
         return self
 
@@ -132,7 +132,7 @@ class _Training(_Wrapper):
         self.reader.load_state_dict(state)
 
 
-def _wrapped(loaders: Any, wrap: Callable[[Any], _Wrapper]) -> Any:
+def _wrapped(loaders: Any, wrap: Callable[[Any], _WrappedLoader]) -> Any:
     """Return a loader, or a collection or `CombinedLoader` of them, with ours wrapped."""
     ours = sys.modules.get("stoker.reader.reader")
     if ours is None:
@@ -144,7 +144,7 @@ def _wrapped(loaders: Any, wrap: Callable[[Any], _Wrapper]) -> Any:
     if type(loaders) in (list, tuple):
         return type(loaders)(_wrapped(loader, wrap) for loader in loaders)
     if type(loaders).__name__ == "CombinedLoader":
-        bare = [each.loader if isinstance(each, _Wrapper) else each for each in loaders.flattened]
+        bare = [each.loader if isinstance(each, _WrappedLoader) else each for each in loaders.flattened]
         loaders.flattened = _wrapped(bare, wrap)
     return loaders
 
@@ -154,7 +154,7 @@ class _Hooks:
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.saved: list[Mapping[str, Any]] = []
-        self.wrappers: dict[int, _Training] = {}
+        self.wrappers: dict[int, _TrainingLoader] = {}
         for source, wrap in self._sources(trainer):
             source.dataloader = functools.partial(_requested, source, wrap)
 
@@ -163,17 +163,17 @@ class _Hooks:
             vars(source).pop("dataloader", None)
         vars(self).clear()
 
-    def _sources(self, trainer: Any) -> list[tuple[Any, Callable[[Any], _Wrapper]]]:
+    def _sources(self, trainer: Any) -> list[tuple[Any, Callable[[Any], _WrappedLoader]]]:
         loop = trainer.fit_loop
         training = functools.partial(self._training, trainer)
-        return [(loop._data_source, training), (loop.epoch_loop.val_loop._data_source, _Evaluation)]
+        return [(loop._data_source, training), (loop.epoch_loop.val_loop._data_source, _ValidationLoader)]
 
-    def _training(self, trainer: Any, loader: "Reader | Loader") -> _Training:
+    def _training(self, trainer: Any, loader: "Reader | Loader") -> _TrainingLoader:
         known = self.wrappers.get(id(getattr(loader, "reader", loader)))
         if known is not None:  # Loaders are reloaded every few epochs.
             known.loader = loader
             return known
-        wrapper = _Training(loader, trainer)
+        wrapper = _TrainingLoader(loader, trainer)
         self.wrappers[id(wrapper.reader)] = wrapper
         if self.saved:
             wrapper.load_state_dict(self.saved.pop(0))
@@ -202,7 +202,7 @@ def _reopen(progress: Mapping[str, Any], *, inside_epoch: bool) -> None:
                 counts[stage] = min(counts[stage], counts["ready"] - 1)
 
 
-def _requested(source: Any, wrap: Callable[[Any], _Wrapper]) -> Any:
+def _requested(source: Any, wrap: Callable[[Any], _WrappedLoader]) -> Any:
     return _wrapped(type(source).dataloader(source), wrap)
 
 

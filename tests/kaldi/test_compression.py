@@ -67,7 +67,9 @@ def test_parts_of_many_matrices_in_one_call(width):
     np.testing.assert_array_equal(data[offsets[2] :], c.encode(frames[405:])[1])
     firsts, stops, columns, places = np.array([[3, 1, 29], [390, 4, 30], [1, 0, 1], [5, 0, 4]])
     out, expected = np.zeros((2, 392, width), f32)
-    c.decode(data, offsets[:-1], kinds, firsts, stops, columns, out, places)
+    c.decode(
+        data, offsets[:-1], kinds, out, places, first_rows=firsts, stop_rows=stops, first_columns=columns
+    )
     for i, count in enumerate(stops - firsts):
         whole = reference_decode(data[offsets[i] : offsets[i + 1]], kinds[i])
         expected[places[i] :][:count] = whole[firsts[i] : stops[i], columns[i] :][:, :width]
@@ -82,7 +84,8 @@ def test_an_item_that_does_not_fit_is_named(field, value):
     items = np.array([[0, kind, 0, 10, 0, 0]] * 2).T.copy()
     items[field, 1] = value
     with pytest.raises(ItemError) as caught:
-        c.decode(data, *items[:5], np.empty((10, 4), f32), items[5])
+        span = dict(zip(("first_rows", "stop_rows", "first_columns"), items[2:5], strict=True))
+        c.decode(data, *items[:2], np.empty((10, 4), f32), items[5], **span)
     assert caught.value.item == 1
 
 

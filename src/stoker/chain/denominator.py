@@ -18,7 +18,7 @@ from torch.nn.functional import embedding_bag
 from stoker.chain.tensors import empty, indices
 from stoker.core.arrays import Array, offsets_of, runs
 from stoker.core.errors import FormatError
-from stoker.formats.kaldi.egs.graphs import FlatGraphs, read_fst
+from stoker.formats.kaldi.egs.graphs import FlatGraphs, flatten, read_graph
 from stoker.io.files import PathLike
 
 _WARM_UP_STEPS = 100  # Kaldi's initial probabilities are the mean occupancy over so many frames.
@@ -98,7 +98,7 @@ class Denominator:
 
     def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
-        self._graph = graph = read_fst(self.path)
+        self._graph = graph = flatten(read_graph(self.path))
         if not len(graph.labels) or graph.labels.min() < 1:
             raise FormatError(
                 "expected a graph with a pdf on every arc. Pass den.fst, as chain-make-den-fst writes it.",

@@ -89,7 +89,7 @@ def _run(name: str, command: Command, kind: str | None, arguments: list[str]) ->
     values, positional = (parse_script if command.script else parse_program)(arguments, options)
     if not values.get("help") and values.get("print-args", True):
         print(name, shlex.join(arguments), file=sys.stderr)
-    if values.get("help") or len(positional) not in command.counts:
+    if values.get("help") or not command.takes(len(positional)):
         sys.stderr.write(_usage(name, command, options))
         return 0 if values.get("help") else _NOTHING_DONE
     if values.get("verbose", 0) > 0:

@@ -1,6 +1,7 @@
 """The table of `stoker egs` commands: their options, and the names under which `link` offers them."""
 
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,18 +19,22 @@ _MOST_PROCESSES = 4  # By default. Recipes run many of these commands side by si
 class Command(NamedTuple):
     """One command. `run` gets the positional arguments, then `kind` and the options that are set by name.
 
-    `links` maps each of Kaldi's names to the kind of egs that it takes. `counts` are the numbers of
-    positional arguments allowed. A `script` has the option syntax and exit statuses of Kaldi's scripts.
+    `links` maps each of Kaldi's names to the kind of egs that it takes. A `script` has the option syntax
+    and exit statuses of Kaldi's scripts.
     """
 
     about: str
     arguments: str
-    counts: range
     run: Callable[..., "Summary"]
     options: Options
     links: dict[str, str]
     succeeded: Callable[["Summary"], bool] = lambda summary: summary.written > 0
     script: bool = False
+
+    def takes(self, count: int) -> bool:
+        """Tell whether so many positional arguments fit the usage in `arguments`."""
+        needed = len(re.sub(r"\[.*?\]", "", self.arguments).split())
+        return needed <= count and ("..." in self.arguments or count <= len(self.arguments.split()))
 
 
 def _call(name: str, /, *arguments: Any, **options: Any) -> "Summary":
@@ -108,7 +113,6 @@ def _combine(count: str, *folders: str, **options: Any) -> "Summary":
     return egs.combine(folders[:-1], folders[-1], **options)
 
 
-_TWO, _MANY = range(2, 3), 1 << 30
 _OWN = "stoker"  # No kind of egs, so no link offers the option.
 _TASKS = {
     "parts": Option(integer, "how many parts there are; JOB in a name stands for 1, 2, ...", only=_OWN),
@@ -162,10 +166,9 @@ _END_TO_END_OPTIONS = {
 COMMANDS = {
     "copy": Command(
         "Copy egs, share them among outputs, or change their times, context, weight or output name.",
-        "IN OUT [OUT ...]",
-        range(2, _MANY),
-        partial(_call, "copy"),
-        {
+        arguments="IN OUT [OUT ...]",
+        run=partial(_call, "copy"),
+        options={
             "keep-proportion": Option(real, "how many times each eg is written, on average (1)"),
             "random": Option(boolean, "pick each eg's output at random, not by turns (false)"),
             **_SRAND,
@@ -177,88 +180,83 @@ COMMANDS = {
             "frame": Option(_frame, "keep one target of a plain eg: its t, or 'random'", only="plain"),
             **_TASKS,
         },
-        _pair("copy"),
+        links=_pair("copy"),
     ),
     "shuffle": Command(
         "Write egs in a random order.",
-        "IN OUT",
-        _TWO,
-        partial(_call, "shuffle"),
-        {**_SRAND, "buffer-size": Option(integer, "egs to hold for a partial shuffle (0: a whole one)")},
-        _pair("shuffle"),
+        arguments="IN OUT",
+        run=partial(_call, "shuffle"),
+        options={
+            **_SRAND,
+            "buffer-size": Option(integer, "egs to hold for a partial shuffle (0: a whole one)"),
+        },
+        links=_pair("shuffle"),
     ),
     "shuffle-all": Command(
         "Shuffle the egs of many archives, which a glob may name, into --parts others.",
-        "IN [IN ...] OUT",
-        range(2, _MANY),
-        _shuffle_all,
-        {**_SRAND, "memory-mb": Option(integer, "the egs that a task may hold (128)"), **_TASKS},
-        {},
+        arguments="IN [IN ...] OUT",
+        run=_shuffle_all,
+        options={**_SRAND, "memory-mb": Option(integer, "the egs that a task may hold (128)"), **_TASKS},
+        links={},
     ),
     "subset": Command(
         "Write some of the egs, chosen at random.",
-        "IN OUT",
-        _TWO,
-        partial(_call, "subset"),
-        {
+        arguments="IN OUT",
+        run=partial(_call, "subset"),
+        options={
             "n": Option(integer, "how many egs to keep (1000)"),
             **_SRAND,
             "randomize-order": Option(boolean, "shuffle the chosen egs (true)"),
         },
-        _pair("subset"),
+        links=_pair("subset"),
         succeeded=lambda summary: summary.read > 0,
     ),
     "merge": Command(
         "Merge egs of one shape into minibatches.",
-        "IN OUT",
-        _TWO,
-        partial(_call, "merge"),
-        {
+        arguments="IN OUT",
+        run=partial(_call, "merge"),
+        options={
             "minibatch-size": Option(str, "as in 128,64 or 1:32,64 or 150=64/300=32 (chain 64, plain 256)"),
             "compress": Option(boolean, "compress the merged matrices (false)"),
             "multilingual-eg": Option(boolean, "name a chain output after the ?lang= of its key (false)"),
             **_obsolete("measure-output-frames"),
             **_obsolete("discard-partial-minibatches"),
         },
-        _pair("merge"),
+        links=_pair("merge"),
     ),
     "get": Command(
         "Cut utterances into egs: plain ones from posteriors, given --num-pdfs, or else chain ones.",
-        "[NORMALIZATION_FST] FEATS TARGETS OUT",
-        range(3, 5),
-        _get,
-        _GET_OPTIONS | _TASKS,
-        _pair("get"),
+        arguments="[NORMALIZATION_FST] FEATS TARGETS OUT",
+        run=_get,
+        options=_GET_OPTIONS | _TASKS,
+        links=_pair("get"),
     ),
     "get-e2e": Command(
         "Make an end-to-end chain eg of each utterance, from its training graph.",
-        "[NORMALIZATION_FST] FEATS GRAPHS TRANSITION_MODEL OUT",
-        range(4, 6),
-        _get_end_to_end,
-        _END_TO_END_OPTIONS | _TASKS,
-        {"nnet3-chain-e2e-get-egs": "chain"},
+        arguments="[NORMALIZATION_FST] FEATS GRAPHS TRANSITION_MODEL OUT",
+        run=_get_end_to_end,
+        options=_END_TO_END_OPTIONS | _TASKS,
+        links={"nnet3-chain-e2e-get-egs": "chain"},
         succeeded=lambda _: True,  # As in Kaldi, whose script gives some jobs only held-out utterances.
     ),
     "normalize": Command(
         "Add the costs of the normalization graph to chain egs.",
-        "NORMALIZATION_FST IN OUT",
-        range(3, 4),
-        partial(_make, "normalize"),
-        _NORMALIZE_OPTIONS | _TASKS,
-        {"nnet3-chain-normalize-egs": "chain"},
+        arguments="NORMALIZATION_FST IN OUT",
+        run=partial(_make, "normalize"),
+        options=_NORMALIZE_OPTIONS | _TASKS,
+        links={"nnet3-chain-normalize-egs": "chain"},
     ),
     "combine": Command(
         "Mix the egs directories of N languages into one, by writing lists.",
-        "N DIR_1 ... DIR_N OUT",
-        range(3, _MANY),
-        _combine,
-        {
+        arguments="N DIR [DIR ...] OUT",
+        run=_combine,
+        options={
             "block-size": Option(integer, "consecutive egs taken from one language (256)"),
             "lang2weight": Option(lambda text: text.split(",") if text else None, "N weights, as in 0.3,0.7"),
             "stage": Option(integer, "1 leaves the training lists as they are (0)"),
             "cmd": Option(str, "a job launcher; not needed", passed=False),
         },
-        {"combine_egs.sh": "plain", "chain_combine_egs.sh": "chain"},
+        links={"combine_egs.sh": "plain", "chain_combine_egs.sh": "chain"},
         succeeded=lambda _: True,
         script=True,
     ),

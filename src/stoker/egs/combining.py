@@ -55,10 +55,8 @@ def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
 
 def _read_lists(paths: list[Path]) -> list[Entries]:
     """Return each language's keys and places, once it is sure that no key is in two languages."""
-    lists, owners = (
-        [[(key, place) for _, key, place in read_script(str(path))] for path in paths],
-        dict[bytes, int](),
-    )
+    lists = [[(key, place) for _, key, place in read_script(str(path))] for path in paths]
+    owners: dict[bytes, int] = {}
     for language, path in enumerate(paths):
         for key, _ in lists[language]:
             if owners.setdefault(key, language) != language:

@@ -14,7 +14,7 @@ from stoker.formats.kaldi.egs.relabel import renamed, shifted
 from stoker.formats.kaldi.reading import read_float, read_token
 
 
-class _Framing:
+class _Reframing:
     """Chooses an eg's frame, trims its context and shifts it, in the order that Kaldi has for its kind."""
 
     def __init__(
@@ -92,7 +92,7 @@ def copy(
     copies = math.floor(proportion)
     chance_of_more = proportion - copies
     left, right = (None if context == -1 else context for context in (left_context, right_context))
-    framing = _Framing(rand, frame=frame, left=left, right=right, shift=frame_shift)
+    framing = _Reframing(rand, frame=frame, left=left, right=right, shift=frame_shift)
     reframes = framing.trims or frame_shift != 0
     with Run(*destinations, allow_commands=allow_commands) as run:
         weight_of = run.look_up(weights, read_float) if weights else None

@@ -37,22 +37,22 @@ class Compressed:
     """A compressed matrix, kept as stored so that writing it back loses nothing. `np.asarray` decodes it."""
 
     form: str
-    stored: bytes = field(repr=False)
+    payload: bytes = field(repr=False)
 
     @classmethod
     def of(cls, matrix: Array) -> Self:
         """Compress a matrix as Kaldi's egs tools do."""
-        kind, stored = compression.encode(np.asarray(matrix))
-        return cls(compression.TOKENS[kind].decode(), stored.tobytes())
+        kind, payload = compression.encode(np.asarray(matrix))
+        return cls(compression.TOKENS[kind].decode(), payload.tobytes())
 
     @property
     def shape(self) -> tuple[int, int]:
-        _, _, rows, columns = compression.HEADER.unpack_from(self.stored)
+        _, _, rows, columns = compression.HEADER.unpack_from(self.payload)
         return rows, columns
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(
-            compression.decode_matrix(self.stored, compression.KINDS[self.form.encode()]), dtype
+            compression.decode_matrix(self.payload, compression.KINDS[self.form.encode()]), dtype
         )
 
 
@@ -122,11 +122,11 @@ class Example:
     outputs: list[ChainOutput] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> Any:
-        parts: list[Io | ChainOutput] = [*self.ios, *self.outputs]
-        for part in parts:
-            if part.name == name:
-                return part
-        raise KeyError(f"the eg {self.key!r} has no {name!r}, only {', '.join(part.name for part in parts)}")
+        members: list[Io | ChainOutput] = [*self.ios, *self.outputs]
+        for member in members:
+            if member.name == name:
+                return member
+        raise KeyError(f"the eg {self.key!r} has no {name!r}, only {', '.join(m.name for m in members)}")
 
 
 def _index_array(indexes: Indexes) -> Array:
@@ -199,7 +199,7 @@ def _pack_io(io: Io) -> tuple[IoOutline, Payload]:
         raise ValueError(f"{io.name!r} has {indexes.rows} indexes for a matrix of shape {shape}")
     payload: Payload
     if isinstance(matrix, Compressed):
-        form, payload = matrix.form.encode(), matrix.stored
+        form, payload = matrix.form.encode(), matrix.payload
     elif hasattr(matrix, "tocsr"):
         csr = matrix.tocsr()
         entries = list(zip(csr.indices.tolist(), csr.data.astype(np.float32).tolist(), strict=True))
@@ -219,9 +219,15 @@ def _pack_output(output: ChainOutput) -> tuple[OutputOutline, list[Payload]]:
         raise ValueError(f"{output.name!r} needs at least one sequence, one label and one index")
     alignment = np.asarray(() if output.alignment_pdfs is None else output.alignment_pdfs, np.int32)
     derivs = np.asarray(() if output.deriv_weights is None else output.deriv_weights, np.float32)
-    sizes = sequences, indexes.rows // sequences, label_dim
     outline = OutputOutline(
-        _word(output.name), indexes, *sizes, bool(output.end_to_end), alignment.size, derivs.size
+        _word(output.name),
+        indexes,
+        num_sequences=sequences,
+        frames_per_sequence=indexes.rows // sequences,
+        label_dim=label_dim,
+        end_to_end=bool(output.end_to_end),
+        alignment_size=alignment.size,
+        deriv_size=derivs.size,
     )
     if problem := output_problem(outline):
         raise ValueError(problem)

@@ -23,7 +23,7 @@ _MOST_COUNTED, _MOST_LISTED = 200_000, 8
 _LEAST_POOLED = 32  # Fewer frames after a single target may be its right context.
 
 
-def _stored_egs(tables: EgsTables, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
+def _egs_in(tables: EgsTables, wanted: bytes | None, allow_commands: bool) -> Generator[tuple[bytes, Eg]]:
     """Yield the egs, or those with the `wanted` key."""
     for table in tables.specifiers():
         with TableReader(table, EgParser(), allow_commands=allow_commands) as egs:
@@ -36,7 +36,7 @@ def _stored_egs(tables: EgsTables, wanted: bytes | None, allow_commands: bool) -
 
 
 def _sizes(outline: Outline) -> tuple[tuple[str, int], ...]:
-    return tuple((part.name, part.indexes.rows) for part in outline.parts)
+    return tuple((member.name, member.indexes.rows) for member in outline.members)
 
 
 def survey(
@@ -44,7 +44,7 @@ def survey(
 ) -> tuple[Facts, Example]:
     """Return the facts about egs, and the one that they explain: that of `key`, or else the first."""
     wanted = None if key is None else encode_name(key)
-    with closing(_stored_egs(find_tables(path, subset), wanted, allow_commands)) as egs:
+    with closing(_egs_in(find_tables(path, subset), wanted, allow_commands)) as egs:
         if (first := next(egs, None)) is None:
             raise StokerError(
                 f"{path} has no egs" if key is None else f"{path} has no eg with the key {key!r}"
@@ -66,7 +66,7 @@ def is_target(io: Io) -> bool:
     return io.name.startswith("output")
 
 
-def main_parts(example: Example) -> tuple[Io, Io | ChainOutput | None]:
+def features_and_output(example: Example) -> tuple[Io, Io | ChainOutput | None]:
     """Return the features of an eg and its first output."""
     features = next((io for io in example.ios if io.name == "input"), example.ios[0])
     outputs: list[Io | ChainOutput] = [*example.outputs, *filter(is_target, example.ios)]
@@ -75,7 +75,7 @@ def main_parts(example: Example) -> tuple[Io, Io | ChainOutput | None]:
 
 def labels_whole_chunk(example: Example) -> bool:
     """Tell an x-vector eg: a long chunk with one label, which stands at its first frame."""
-    features, output = main_parts(example)
+    features, output = features_and_output(example)
     if not isinstance(output, Io):
         return False
     given, wanted = _time_facts(features), _time_facts(output)
@@ -84,23 +84,23 @@ def labels_whole_chunk(example: Example) -> bool:
     )
 
 
-def _time_facts(part: Io | ChainOutput) -> Facts:
-    times = np.unique(part.indexes[:, 1]).tolist()
+def _time_facts(member: Io | ChainOutput) -> Facts:
+    times = np.unique(member.indexes[:, 1]).tolist()
     step = times[1] - times[0] if len(times) > 1 else 1
     first, last = (times[0], times[-1]) if times else (None, None)
-    return {"name": part.name, "frames": len(times), "first_t": first, "last_t": last, "step": step}
+    return {"name": member.name, "frames": len(times), "first_t": first, "last_t": last, "step": step}
 
 
 def _io_facts(io: Io) -> Facts:
     if isinstance(io.matrix, Compressed):
-        stored = f"compressed ({io.matrix.form})"
+        form = f"compressed ({io.matrix.form})"
     else:
-        stored = "float32" if isinstance(io.matrix, np.ndarray) else "sparse"
+        form = "float32" if isinstance(io.matrix, np.ndarray) else "sparse"
     rows, columns = io.matrix.shape
     return _time_facts(io) | {
         "rows": rows,
         "label_dim" if is_target(io) else "columns": columns,
-        "stored": stored,
+        "stored": form,
     }
 
 
@@ -126,7 +126,7 @@ def _output_facts(output: ChainOutput) -> Facts:
 
 
 def _example_facts(example: Example) -> Facts:
-    features, output = main_parts(example)
+    features, output = features_and_output(example)
     facts = {
         "key": example.key,
         "sequences": len(np.unique(features.indexes[:, 0])),
@@ -147,11 +147,11 @@ def _example_facts(example: Example) -> Facts:
     }
 
 
-def _times(part: Facts) -> str:
-    if part["frames"] < 2:
-        return f"t = {part['first_t']}" if part["frames"] else "no frames"
-    steps = f" in steps of {part['step']}" if part["step"] != 1 else ""
-    return f"t = {part['first_t']}..{part['last_t']}{steps}"
+def _times(member: Facts) -> str:
+    if member["frames"] < 2:
+        return f"t = {member['first_t']}" if member["frames"] else "no frames"
+    steps = f" in steps of {member['step']}" if member["step"] != 1 else ""
+    return f"t = {member['first_t']}..{member['last_t']}{steps}"
 
 
 def _output_words(output: Facts) -> list[str]:

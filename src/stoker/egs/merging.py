@@ -61,7 +61,7 @@ class MinibatchRules:
             eg_size = _parse_range(head, text)[0] if equals or "/" in text else 0
             if eg_size in self._rules or ":" in head:
                 raise ValueError(f"the minibatch size {text!r} must name each size of eg singly, and once")
-            self._rules[eg_size] = [_parse_range(part, text) for part in sizes.split(",")]
+            self._rules[eg_size] = [_parse_range(size, text) for size in sizes.split(",")]
 
     def largest(self, eg_size: int, *, most: int = 2**31) -> int:
         """Return the largest minibatch of at most `most` egs of this size that is allowed, or 0."""
@@ -77,7 +77,7 @@ def _shape(outline: Outline) -> tuple[Hashable, int, list[int]]:
     if len({io.name for io in outline.ios}) < len(outline.ios):
         raise FormatError("this eg has two inputs of one name, so it cannot be merged")
     weights = [outline.first_payload(i) + WEIGHT for i in range(len(outline.outputs))]
-    return outline.shape, max(part.indexes.rows for part in outline.parts), weights
+    return outline.shape, max(member.indexes.rows for member in outline.members), weights
 
 
 @lru_cache(1024)
@@ -89,11 +89,6 @@ def _in_language(outline: Outline, language: bytes) -> Outline:
 @lru_cache(256)
 def _stacked_indexes(indexes: Indexes, count: int, stride: int) -> Indexes:
     triples = decode_indexes(indexes)
-    if triples and triples[0][0] == 0:
-        rest = indexes.data[len(encode_indexes([triples[0]]).data) :]
-        if len(rest) < len(triples):  # All but the first are steps in t, and so the same in every eg.
-            firsts = [encode_indexes([(k * stride, *triples[0][1:])]).data for k in range(count)]
-            return Indexes(count * indexes.rows, rest.join(firsts) + rest)
     return encode_indexes((n + k * stride, t, x) for k in range(count) for n, t, x in triples)
 
 

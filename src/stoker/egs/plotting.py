@@ -8,7 +8,7 @@ import numpy as np
 from stoker.core.arrays import Array
 from stoker.core.extras import needs_extra
 from stoker.egs.examples import ChainOutput, Example, Graph, Io
-from stoker.egs.explaining import labels_whole_chunk, main_parts
+from stoker.egs.explaining import features_and_output, labels_whole_chunk
 from stoker.io.output import open_output
 
 _MOST_LABELLED_PDFS = 45
@@ -40,10 +40,10 @@ def allowed_pdfs(graph: Graph, frames: int, *, whole: bool = True) -> list[Array
     return pdfs[::-1]
 
 
-def _first_sequence(part: Io | ChainOutput) -> tuple[Array, Array]:
+def _first_sequence(member: Io | ChainOutput) -> tuple[Array, Array]:
     """Return the rows of the first sequence, and their t."""
-    rows = np.flatnonzero(part.indexes[:, 0] == part.indexes[0, 0])
-    return rows, part.indexes[rows, 1]
+    rows = np.flatnonzero(member.indexes[:, 0] == member.indexes[0, 0])
+    return rows, member.indexes[rows, 1]
 
 
 def _draw_matrix(axes: Any, matrix: Array, times: Array) -> None:
@@ -100,7 +100,7 @@ def plot(example: Example, path: str | os.PathLike[str]) -> None:
     with needs_extra("plot"):
         from matplotlib.figure import Figure
 
-    features, output = main_parts(example)
+    features, output = features_and_output(example)
     if output is None or not (len(output.indexes) and len(features.indexes)):
         raise ValueError(f"the eg {example.key!r} needs an input and an output to be drawn")
     figure = Figure(figsize=(11, 9), layout="constrained")

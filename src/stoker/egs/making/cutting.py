@@ -192,7 +192,16 @@ class _UtteranceBatch:
         indexes = _indexes(0, frames, self.factor)
         if isinstance(self.targets, Posteriors):
             return outline_of((*ios, IoOutline("output", indexes, SPARSE, self.targets.columns)), ())
-        output = OutputOutline("output", indexes, 1, frames, self.targets.label_dim, self.whole, 0, frames)
+        output = OutputOutline(
+            "output",
+            indexes,
+            num_sequences=1,
+            frames_per_sequence=frames,
+            label_dim=self.targets.label_dim,
+            end_to_end=self.whole,
+            alignment_size=0,
+            deriv_size=frames,
+        )
         return outline_of(tuple(ios), (output,))
 
 

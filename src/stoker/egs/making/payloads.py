@@ -90,7 +90,7 @@ class Matrices:
         else:
             kinds = np.full_like(counts, compression.KINDS[self.form])
             frames = compression.decode_all(
-                pieces.data, pieces.starts, kinds, 0 * counts, counts, self.columns
+                pieces, kinds, first_rows=0 * counts, stop_rows=counts, columns=self.columns
             )
         if not compress:
             return floats(frames, counts * self.columns)

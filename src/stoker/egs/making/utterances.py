@@ -106,10 +106,8 @@ class Utterances:
     def _matched(self) -> Iterator[tuple[bytes, Utterance | str]]:
         """Yield each utterance, or the reason to skip it."""
         run, inputs = self._run, self._inputs
-        self._targets: Lookup[Posterior | ParsedSupervision]
-        self._targets = run.look_up(
-            inputs.targets, PosteriorParser() if inputs.num_pdfs else SupervisionParser()
-        )
+        parse = PosteriorParser() if inputs.num_pdfs else SupervisionParser()
+        self._targets: Lookup[Posterior | ParsedSupervision] = run.look_up(inputs.targets, parse)
         self._deriv_weights = run.look_up(inputs.deriv_weights, vector_at) if inputs.deriv_weights else None
         for key, features in run.read(inputs.features, matrix_at, cropped):
             yield key, self._match(key, features)
@@ -190,6 +188,11 @@ class WholeUtterances(Utterances):
             return "too short for the phones of its graph"
         labels[:] = self._labels[labels]
         targets = ParsedSupervision(
-            _WEIGHT, 1, width // factor, self._model.pdf_count, True, graph.payload(), b""
+            _WEIGHT,
+            num_sequences=1,
+            frames_per_sequence=width // factor,
+            label_dim=self._model.pdf_count,
+            end_to_end=True,
+            graphs=graph.payload(),
         )
         return Utterance(key, width, features, targets, ivectors, None, *place)

@@ -34,8 +34,8 @@ def _float32(data: Bytes, at: int) -> np.float32:
 
 @inline
 def _knot(data: Bytes, header: int, column: int, which: int) -> np.float32:
-    stored = f32(_uint16(data, header + _HEADER + 8 * column + 2 * which))
-    return _float32(data, header) + _float32(data, header + 4) * f32(1 / 65535) * stored
+    level = f32(_uint16(data, header + _HEADER + 8 * column + 2 * which))
+    return _float32(data, header) + _float32(data, header + 4) * f32(1 / 65535) * level
 
 
 @inline
@@ -48,8 +48,8 @@ def _expand(data: Bytes, header: int, column: int, codes: Bytes, out: Array) -> 
         code = f32(codes[i])
         bottom, middle = code - f32(64), code - f32(192)
         low = c if middle > zero else b if bottom > zero else a
-        part = (d - c) * middle if middle > zero else (c - b) * bottom if bottom > zero else (b - a) * code
-        out[i] = f64(low) + f64(part) * (1 / 63 if middle > zero else 1 / 128 if bottom > zero else 1 / 64)
+        rise = (d - c) * middle if middle > zero else (c - b) * bottom if bottom > zero else (b - a) * code
+        out[i] = f64(low) + f64(rise) * (1 / 63 if middle > zero else 1 / 128 if bottom > zero else 1 / 64)
 
 
 @inline
@@ -153,7 +153,7 @@ def _padded(rows: int) -> int:
 
 
 @inline
-def _store_knots(levels: Array, rows: int, stored: Bytes, at: int) -> None:
+def _store_knots(levels: Array, rows: int, payload: Bytes, at: int) -> None:
     least, most = i32(65535), i32(0)
     for i in range(rows):
         least, most = min(least, levels[i]), max(most, levels[i])
@@ -165,13 +165,13 @@ def _store_knots(levels: Array, rows: int, stored: Bytes, at: int) -> None:
         else:
             level = int(least if rank == 0 else most)
         knot = min(max(level, knot + 1), 65532 + which)
-        stored[at + 2 * which], stored[at + 2 * which + 1] = knot & 255, knot >> 8
+        payload[at + 2 * which], payload[at + 2 * which + 1] = knot & 255, knot >> 8
 
 
 @inline
-def _store_column(values: Array, stored: Bytes, column: int, to: int) -> None:
-    a, b = _knot(stored, 0, column, 0), _knot(stored, 0, column, 1)
-    c, d = _knot(stored, 0, column, 2), _knot(stored, 0, column, 3)
+def _store_column(values: Array, payload: Bytes, column: int, to: int) -> None:
+    a, b = _knot(payload, 0, column, 0), _knot(payload, 0, column, 1)
+    c, d = _knot(payload, 0, column, 2), _knot(payload, 0, column, 3)
     for i in range(len(values)):
         value = values[i]
         bottom, middle = value < b, value < c
@@ -180,10 +180,8 @@ def _store_column(values: Array, stored: Bytes, column: int, to: int) -> None:
         steps = f32(64) if bottom else f32(128) if middle else f32(63)
         base = i32(0) if bottom else i32(64) if middle else i32(192)
         place = (value - low) / (high - low) * steps  # Not finite if the knots coincide.
-        place = (
-            min(place, steps) if (place > f32(0)) & (place < f32(2**31)) else f32(0)
-        )  # Knots can coincide.
-        stored[u64(to) + u64(i)] = base + i32(f64(place) + 0.5)
+        place = min(place, steps) if (place > f32(0)) & (place < f32(2**31)) else f32(0)
+        payload[u64(to) + u64(i)] = base + i32(f64(place) + 0.5)
 
 
 @inline
@@ -203,14 +201,16 @@ def _extremes(values: Array) -> tuple[np.float32, np.float32]:
 
 
 @inline
-def _store_int32(stored: Bytes, at: int, value: int) -> None:
+def _store_int32(payload: Bytes, at: int, value: int) -> None:
     for i in range(4):
-        stored[at + i] = value >> 8 * i & 255
+        payload[at + i] = value >> 8 * i & 255
 
 
 @inline
-def _store_columns(values: Array, rows: int, columns: int, band: Array, levels: Array, stored: Bytes) -> None:
-    low, span = _float32(stored, 0), _float32(stored, 4)
+def _store_columns(
+    values: Array, rows: int, columns: int, band: Array, levels: Array, payload: Bytes
+) -> None:
+    low, span = _float32(payload, 0), _float32(payload, 4)
     padded = levels[: _padded(rows)]
     for row in range(rows, len(padded)):
         padded[row] = 1 << 16
@@ -221,8 +221,8 @@ def _store_columns(values: Array, rows: int, columns: int, band: Array, levels: 
         picked = band[column % _BAND_COLUMNS * rows :][:rows]
         for row in range(rows):
             padded[row] = _quantize(picked[row], low, span, 65535)
-        _store_knots(padded, rows, stored, _HEADER + 8 * column)
-        _store_column(picked, stored, column, _HEADER + 8 * columns + column * rows)
+        _store_knots(padded, rows, payload, _HEADER + 8 * column)
+        _store_column(picked, payload, column, _HEADER + 8 * columns + column * rows)
 
 
 @kernel
@@ -233,24 +233,24 @@ def encode_matrices(frames: Array, columns: int, kinds: Ints, counts: Ints, offs
         longest = max(longest, counts[item] if kinds[item] == _CM else 0)
     band, levels = np.empty(min(_BAND_COLUMNS, columns) * longest, f32), np.empty(_padded(longest), i32)
     for item in range(len(counts)):
-        rows, stored = counts[item], out[offsets[item] : offsets[item + 1]]
+        rows, payload = counts[item], out[offsets[item] : offsets[item + 1]]
         values = frames[first : first + rows * columns]
         first += rows * columns
         low, high = _extremes(values)
         span = f32(f32(f64(low) + (1 + abs(f64(low)))) if high == low else high) - low
         if not 0 < span < np.inf:
             return item
-        _store_int32(stored, 0, int(f32(low).view(i32)))
-        _store_int32(stored, 4, int(f32(span).view(i32)))
-        _store_int32(stored, 8, rows)
-        _store_int32(stored, 12, columns)
+        _store_int32(payload, 0, int(f32(low).view(i32)))
+        _store_int32(payload, 4, int(f32(span).view(i32)))
+        _store_int32(payload, 8, rows)
+        _store_int32(payload, 12, columns)
         if kinds[item] == _CM2:
             for i in range(len(values)):
                 level = _quantize(values[i], low, span, 65535)
-                stored[u64(_HEADER + 2 * i)], stored[u64(_HEADER + 2 * i + 1)] = level & 255, level >> 8
+                payload[u64(_HEADER + 2 * i)], payload[u64(_HEADER + 2 * i + 1)] = level & 255, level >> 8
         elif kinds[item] == _CM3:
             for i in range(len(values)):
-                stored[u64(_HEADER + i)] = _quantize(values[i], low, span, 255)
+                payload[u64(_HEADER + i)] = _quantize(values[i], low, span, 255)
         else:
-            _store_columns(values, rows, columns, band, levels, stored)
+            _store_columns(values, rows, columns, band, levels, payload)
     return -1

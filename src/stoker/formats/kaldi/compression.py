@@ -15,6 +15,7 @@ from stoker.core.errors import ItemError
 
 if TYPE_CHECKING:
     from stoker.core.arrays import Array, Bytes, Ints
+    from stoker.core.strings import Strings
 
 CM, CM2, CM3 = 1, 2, 3
 KINDS = {b"CM": CM, b"CM2": CM2, b"CM3": CM3}
@@ -31,34 +32,36 @@ def decode(
     data: Bytes,
     headers: Ints,
     kinds: Ints,
+    out: Array,
+    at: Ints,
+    *,
     first_rows: Ints,
     stop_rows: Ints,
-    first_columns: Ints,
-    out: Array,
-    destinations: Ints,
+    first_columns: Ints | None = None,
 ) -> None:
-    """Decode parts of many matrices into `out`, which is C-contiguous float32 (frames, columns).
+    """Decode pieces of many matrices into `out`, which is C-contiguous float32 (frames, columns).
 
     Item `i` has its header at `data[headers[i]]`. Its rows `first_rows[i]:stop_rows[i]`, from column
-    `first_columns[i]`, go to `out[destinations[i]:]`. Sizes that do not fit raise `ItemError`.
+    `first_columns[i]` or 0, go to `out[at[i]:]`. Sizes that do not fit raise `ItemError`.
     """
     import numpy as np
 
     if out.dtype != np.float32 or out.ndim != 2 or not out.flags.c_contiguous:
         raise ValueError("out must be a C-contiguous float32 matrix")
-    items = np.array((headers, kinds, first_rows, stop_rows, first_columns, destinations), np.int64)
+    columns = np.zeros_like(headers) if first_columns is None else first_columns
+    items = np.array((headers, kinds, first_rows, stop_rows, columns, at), np.int64)
     data = data.view()
     data.flags.writeable = False
     _decode(data, items, out)
 
 
-def decode_all(data: Bytes, headers: Ints, kinds: Ints, firsts: Ints, stops: Ints, columns: int) -> Array:
-    """Return the rows `firsts:stops` of many matrices, end to end."""
+def decode_all(payloads: Strings, kinds: Ints, *, first_rows: Ints, stop_rows: Ints, columns: int) -> Array:
+    """Return some rows of each of many matrices, end to end."""
     from stoker.core import arrays, memory
 
-    places = arrays.offsets_of(stops - firsts)
-    out = memory.empty((int(places[-1]), columns), "f4")
-    decode(data, headers, kinds, firsts, stops, 0 * firsts, out, places[:-1])
+    at = arrays.offsets_of(stop_rows - first_rows)
+    out = memory.empty((int(at[-1]), columns), "f4")
+    decode(payloads.data, payloads.starts, kinds, out, at[:-1], first_rows=first_rows, stop_rows=stop_rows)
     return out
 
 
@@ -83,16 +86,15 @@ def _decode(data: Bytes, items: Ints, out: Array) -> None:
     raise ItemError(problem, item)
 
 
-def decode_matrix(payload: bytes | memoryview, kind: int, first: int = 0, stop: int | None = None) -> Array:
-    """Return as float32 the rows `first:stop` of the matrix whose header starts `payload`."""
+def decode_matrix(payload: bytes | memoryview, kind: int) -> Array:
+    """Return as float32 the matrix whose header starts `payload`."""
     import numpy as np
 
     rows, columns = HEADER.unpack_from(payload)[2:] if len(payload) >= HEADER.size else (0, 0)
-    stop = rows if stop is None else stop
-    sound = 0 <= first <= stop <= rows and columns >= 0 and payload_size(kind, rows, columns) <= len(payload)
-    out = np.empty((stop - first, columns) if sound else (0, 0), np.float32)
+    sound = min(rows, columns) >= 0 and payload_size(kind, rows, columns) <= len(payload)
+    out = np.empty((rows, columns) if sound else (0, 0), np.float32)
     data = np.frombuffer(memoryview(payload).toreadonly(), np.uint8)
-    _decode(data, np.array((0, kind, first, stop, 0, 0), np.int64).reshape(6, 1), out)
+    _decode(data, np.array((0, kind, 0, rows, 0, 0), np.int64).reshape(6, 1), out)
     return out
 
 

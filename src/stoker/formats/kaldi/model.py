@@ -55,7 +55,7 @@ def _parse_text(data: bytes) -> tuple[_Topology, Ints]:
     for entry in topology_text.split("<TopologyEntry>")[1:]:
         phones = entry.partition("<ForPhones>")[2].partition("</ForPhones>")[0].split()
         states = [
-            list(map(int, re.findall(r"<Transition>\s+(\d+)", part))) for part in entry.split("<State>")[1:]
+            list(map(int, re.findall(r"<Transition>\s+(\d+)", state))) for state in entry.split("<State>")[1:]
         ]
         topology.update(dict.fromkeys(map(int, phones), states))
     token, count, *numbers = rest.split()

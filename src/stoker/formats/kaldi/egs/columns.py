@@ -83,7 +83,7 @@ class MatrixColumn(_Payloads, DenseColumn):
             first, stop = firsts[packed], firsts[packed] + counts[packed]
             try:
                 compression.decode(
-                    data, headers[which], forms[packed], first, stop, 0 * first, out, at[packed]
+                    data, headers[which], forms[packed], out, at[packed], first_rows=first, stop_rows=stop
                 )
             except ItemError as error:
                 raise self.located(error, records[which[error.item]]) from None
@@ -94,7 +94,7 @@ class SparseMatrixColumn(_Payloads, SparseColumn):
 
     def __init__(self, index: Index, shapes: list[EgShape], name: str) -> None:
         super().__init__(index, shapes, name)
-        self.stream = Stream("sparse", (max(part.columns for part in self.layouts),))
+        self.stream = Stream("sparse", (max(layout.columns for layout in self.layouts),))
         self.lengths = self.field(self.by_shape.rows, slice(None))
 
     def rows(self, pieces: Pieces) -> SparseRows:
@@ -123,8 +123,8 @@ class SupervisionColumn(_Payloads):
         self.lengths = ones(len(self.shape))
         inputs = [shape.streams.get("input", next(iter(shape.streams.values()))) for shape in shapes]
         self.facts = [
-            (part.rows, part.columns, part.first_t - features.first_t, part.step or 1)
-            for part, features in zip(self.layouts, inputs, strict=True)
+            (layout.rows, layout.columns, layout.first_t - features.first_t, layout.step or 1)
+            for layout, features in zip(self.layouts, inputs, strict=True)
         ]
 
     def with_less_context(self, rows: list[int]) -> Self:
@@ -154,4 +154,4 @@ def columns_of(index: Index, shapes: list[EgShape]) -> dict[str, Column]:
     """Return a column for each stream, `input` first: it is the one whose frames count."""
     classes = {IN_SPARSE_ROWS: SparseMatrixColumn, IN_GRAPHS: SupervisionColumn}
     streams = sorted(shapes[0].streams.items(), key=lambda item: item[0] != "input")
-    return {name: classes.get(part.form, MatrixColumn)(index, shapes, name) for name, part in streams}
+    return {name: classes.get(layout.form, MatrixColumn)(index, shapes, name) for name, layout in streams}

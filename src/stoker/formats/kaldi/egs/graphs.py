@@ -15,7 +15,6 @@ from stoker.formats.kaldi.egs.outline import GRAPH_HEADER, GRAPH_MAGIC, Payload
 from stoker.formats.kaldi.specifiers import parse_rxfilename
 
 ANY_LABEL = 2**31 - 1
-_BLANK_HEADER = np.frombuffer(GRAPH_HEADER.pack(GRAPH_MAGIC, 0, 0, 0, 0), np.int32)
 _VECTOR_MAGIC = struct.pack("<ii6si8sii", 2125659606, 6, b"vector", 8, b"standard", 2, 0)
 _VECTOR_HEADER = struct.Struct("<34sQqqq")  # The magic, properties, start, states and arcs.
 _AT_ZERO = np.zeros(1, np.int64)
@@ -99,13 +98,6 @@ def seal(offsets: Array, entries: Array, start: int) -> bytes:
     return words.tobytes()
 
 
-def assemble(lines: Array, costs: Array, start: int, states: int) -> bytes:
-    """Return a graph from int32 lines of (source, target or -1 if final, label, spare) that are in range."""
-    words = _graphs.assemble_graph(_BLANK_HEADER, lines, costs, int(start) if states else -1, states)
-    seal_all(words, _AT_ZERO)
-    return words.tobytes()
-
-
 def store_graph(
     start: int, sources: Array, targets: Array, labels: Array, costs: Array, final_costs: Array
 ) -> bytes:
@@ -116,10 +108,13 @@ def store_graph(
     ends = np.concatenate((sources, targets, [start] if states else []))
     if len(ends) and (ends.min() < 0 or ends.max() >= states or labels.min(initial=0) < 0):
         raise ValueError(f"a graph needs states from 0 to {states - 1}, and labels from 0")
-    lines = np.full((len(sources) + states, 4), -1, np.int32)
-    lines[:, 0] = np.concatenate((sources, np.arange(states)))
-    lines[: len(sources), 1], lines[: len(sources), 2] = targets, labels
-    return assemble(lines, np.concatenate((costs, final_costs), dtype=np.float32), start, states)
+    finals = np.flatnonzero(final_costs != np.inf)  # Each is the first entry of its state.
+    owners = np.concatenate((finals, sources)).astype(np.int64)
+    entries = np.full((len(owners), 3), -1, np.int32)
+    entries[len(finals) :, 0], entries[len(finals) :, 2] = labels, targets
+    entries[:, 1] = np.concatenate((final_costs[finals], costs), dtype=np.float32).view(np.int32)
+    offsets = offsets_of(np.bincount(owners, minlength=states)).astype(np.int32)
+    return seal(offsets, entries[np.argsort(owners, kind="stable")].reshape(-1), int(start) if states else -1)
 
 
 def join(payloads: Sequence[Payload]) -> bytes:
@@ -194,8 +189,3 @@ def read_graph(name: str | os.PathLike[str]) -> CheckedGraphs:
         except FormatError as error:
             raise cursor.locate(error, None) from None
     return graph
-
-
-def read_fst(name: str | os.PathLike[str]) -> FlatGraphs:
-    """Return the arcs of the graph in a file such as `den.fst`."""
-    return flatten(read_graph(name))

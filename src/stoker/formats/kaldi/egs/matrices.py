@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, as_bytes, offsets_of
+from stoker.core.arrays import Array, Ints, as_bytes
 from stoker.core.errors import ItemError
+from stoker.core.strings import Strings
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs import sparse
 from stoker.formats.kaldi.egs.outline import SPARSE, Payload
@@ -29,12 +30,12 @@ def decode_into(out: Array, forms: Sequence[bytes], payloads: Sequence[Payload])
     _, rows, columns = out.shape
     compressed = [i for i, form in enumerate(forms) if form in compression.KINDS]
     if compressed:
-        chosen = [payloads[i] for i in compressed]
-        data = np.frombuffer(b"".join(chosen), np.uint8)
-        headers = offsets_of(np.fromiter(map(len, chosen), np.int64))[:-1]
-        kinds = np.array([compression.KINDS[forms[i]] for i in compressed])
-        zeros, places = np.zeros_like(headers), np.array(compressed) * rows
-        compression.decode(data, headers, kinds, zeros, zeros + rows, zeros, out.reshape(-1, columns), places)
+        chosen, frames = Strings.of_bytes([payloads[i] for i in compressed]), out.reshape(-1, columns)
+        kinds, at = np.array([compression.KINDS[forms[i]] for i in compressed]), np.array(compressed) * rows
+        first = np.zeros_like(at)
+        compression.decode(
+            chosen.data, chosen.starts, kinds, frames, at, first_rows=first, stop_rows=first + rows
+        )
     for i, form in enumerate(forms):
         if form == DENSE:
             out[i] = np.frombuffer(payloads[i], np.float32).reshape(rows, columns)

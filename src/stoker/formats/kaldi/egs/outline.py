@@ -128,7 +128,7 @@ def _before_payload(slot: Slot) -> bytes:
     return {b"float": b"\4", b"ints": binary_int(rows)}.get(form, b"")
 
 
-class _Run(NamedTuple):
+class _FixedSpan(NamedTuple):
     """A span of a record in which all sizes are known, and the payload of unknown size after it."""
 
     size: int
@@ -143,7 +143,7 @@ class Outline:
 
     def __init__(self, ios: tuple[IoOutline, ...], outputs: tuple[OutputOutline, ...]) -> None:
         self.ios, self.outputs = ios, outputs
-        self.parts: list[IoOutline | OutputOutline] = [*ios, *outputs]
+        self.members: list[IoOutline | OutputOutline] = [*ios, *outputs]
         self.kind: Kind = "chain" if outputs else "plain"
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -157,7 +157,7 @@ class Outline:
 
     @cached_property
     def merged(self) -> bool:
-        return any(n for part in self.parts for n, _, _ in decode_indexes(part.indexes))
+        return any(n for member in self.members for n, _, _ in decode_indexes(member.indexes))
 
     def first_payload(self, output: int) -> int:
         """Return the number of the first payload of a chain output."""
@@ -168,7 +168,7 @@ class Outline:
         return [payloads[at : at + PER_OUTPUT] for at in range(len(self.ios), len(payloads), PER_OUTPUT)]
 
     def items(self) -> Iterator[Item]:
-        """Yield the parts of an eg in the order in which they are written."""
+        """Yield the items of an eg in the order in which they are written."""
         chain = bool(self.outputs)
         line_break = (None,) if chain else ()
         yield from (OPENING[self.kind], "<NumInputs>" if chain else "<NumIo>", len(self.ios), *line_break)
@@ -216,8 +216,8 @@ class Outline:
         return pieces
 
     @cached_property
-    def _runs(self) -> list[_Run]:
-        runs = []
+    def _spans(self) -> list[_FixedSpan]:
+        spans = []
         fixed: list[bytes] = []
         fixed_format = payload_format = "<"
         for literal, slot in zip(self.binary[::2], [*self.slots, None], strict=True):
@@ -227,7 +227,9 @@ class Outline:
             if slot is None or slot.form in (SPARSE, b"graphs"):
                 find_end = slot and _end_finder(slot)
                 check, take = struct.Struct(fixed_format), struct.Struct(payload_format)
-                runs.append(_Run(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end))
+                spans.append(
+                    _FixedSpan(check.size, check.unpack_from, tuple(fixed), take.unpack_from, find_end)
+                )
                 fixed, fixed_format, payload_format = [], "<", "<"
             elif slot.form in compression.KINDS:  # Its header holds its shape, after the min and range.
                 size = compression.payload_size(compression.KINDS[slot.form], slot.rows, slot.columns)
@@ -238,13 +240,13 @@ class Outline:
                 size = 4 * slot.rows * (slot.columns if slot.form == DENSE else 1)
                 fixed_format += f"{size}x"
                 payload_format += f"{size}s"
-        return runs
+        return spans
 
     def match(self, data: bytes, at: int) -> tuple[list[Payload], int] | None:
         """Return the payloads and the end of the binary eg at `at`, if it is whole and has this outline."""
         payloads: list[Payload] = []
         try:
-            for size, read_fixed, fixed, read_payloads, find_end in self._runs:
+            for size, read_fixed, fixed, read_payloads, find_end in self._spans:
                 if read_fixed(data, at) != fixed:
                     return None
                 payloads += read_payloads(data, at)
@@ -277,7 +279,7 @@ def _spell_binary(item: Item) -> bytes:
 
 @lru_cache(1024)
 def outline_of(ios: tuple[IoOutline, ...], outputs: tuple[OutputOutline, ...]) -> Outline:
-    """Return the outline with these parts. A plain eg has no `outputs`: its targets are among its Ios."""
+    """Return the outline with these members. A plain eg has no `outputs`: its targets are among its Ios."""
     return Outline(ios, outputs)
 
 
@@ -287,6 +289,6 @@ Eg = tuple[Outline, Sequence[Payload]]
 def assembled(
     ios: Sequence[tuple[IoOutline, Payload]], outputs: Sequence[tuple[OutputOutline, Sequence[Payload]]]
 ) -> Eg:
-    """Return the eg of these parts, each with its payloads."""
+    """Return the eg of these members, each with its payloads."""
     outline = outline_of(tuple(io for io, _ in ios), tuple(output for output, _ in outputs))
     return outline, [*(payload for _, payload in ios), *(payload for _, own in outputs for payload in own)]

@@ -183,7 +183,7 @@ class ParsedSupervision(NamedTuple):
     label_dim: int
     end_to_end: bool
     graphs: bytes
-    alignment: bytes
+    alignment: bytes = b""
 
 
 def read_supervision(cursor: Cursor) -> ParsedSupervision:
@@ -209,7 +209,14 @@ def _output(cursor: Cursor) -> tuple[OutputOutline, list[Payload]]:
     supervision, derivs = read_supervision(cursor), _deriv_weights(cursor)
     cursor.expect("</NnetChainSup>")
     output = OutputOutline(
-        name, indexes, *supervision[1:5], len(supervision.alignment) // 4, len(derivs) // 4
+        name,
+        indexes,
+        supervision.num_sequences,
+        supervision.frames_per_sequence,
+        supervision.label_dim,
+        end_to_end=supervision.end_to_end,
+        alignment_size=len(supervision.alignment) // 4,
+        deriv_size=len(derivs) // 4,
     )
     if problem := output_problem(output):
         raise FormatError(problem)

@@ -18,7 +18,7 @@ def language_of(key: bytes) -> bytes | None:
 @lru_cache(1024)
 def output_places(outline: Outline) -> list[int]:
     """Return the numbers of the chain outputs, or of a plain eg's Ios, that are called `output`."""
-    names = [part.name for part in outline.outputs or outline.ios]
+    names = [member.name for member in outline.outputs or outline.ios]
     if "output" not in names:
         raise FormatError(f"this eg has nothing called 'output', only {', '.join(names)}")
     return [i for i, name in enumerate(names) if name == "output"]

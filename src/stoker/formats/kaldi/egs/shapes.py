@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stoker.core.errors import FormatError
 from stoker.formats.kaldi import compression
 from stoker.formats.kaldi.egs.indexes import decode_indexes, frame_step
-from stoker.formats.kaldi.egs.outline import Outline
+from stoker.formats.kaldi.egs.outline import IoOutline, Outline, OutputOutline
 from stoker.formats.kaldi.tables.objects import DENSE
 
 IN_FLOATS, IN_SPARSE_ROWS, IN_GRAPHS = 0, -1, -2  # The other forms are the kinds of compression.
@@ -33,26 +33,26 @@ class EgShape(NamedTuple):
     output: str  # What the eg itself calls the stream `output`.
 
 
+def _stream_shape(member: IoOutline | OutputOutline, payload: int) -> StreamShape:
+    if isinstance(member, OutputOutline):
+        form, columns = IN_GRAPHS, member.label_dim
+    else:
+        form = compression.KINDS.get(member.form, IN_FLOATS if member.form == DENSE else IN_SPARSE_ROWS)
+        columns = member.columns
+    indexes = member.indexes
+    first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
+    return StreamShape(payload, form, indexes.rows, columns, first_t, step=frame_step(indexes) or 0)
+
+
 def _shape_of(outline: Outline) -> EgShape:
-    outputs = [
-        part.name for part in outline.parts if part.name == "output" or part.name.startswith("output-")
-    ]
+    outputs = [member.name for member in outline.members if member.name.partition("-")[0] == "output"]
     language = outputs[0] if len(outputs) == 1 else "output"
-    forms = [
-        compression.KINDS.get(io.form, IN_FLOATS if io.form == DENSE else IN_SPARSE_ROWS)
-        for io in outline.ios
-    ]
-    places = [(i, forms[i], io.columns) for i, io in enumerate(outline.ios)]
-    places += [
-        (outline.first_payload(i), IN_GRAPHS, output.label_dim) for i, output in enumerate(outline.outputs)
-    ]
-    streams = {}
-    for each, (payload, form, columns) in zip(outline.parts, places, strict=True):
-        name, indexes = each.name, each.indexes
-        first_t = decode_indexes(indexes)[0][1] if indexes.rows else 0
-        part = StreamShape(payload, form, indexes.rows, columns, first_t, frame_step(indexes) or 0)
-        streams["output" if name == language else name] = part
-    if len(streams) < len(outline.parts) or any(output.num_sequences > 1 for output in outline.outputs):
+    payloads = [*range(len(outline.ios)), *map(outline.first_payload, range(len(outline.outputs)))]
+    streams = {
+        "output" if member.name == language else member.name: _stream_shape(member, payload)
+        for member, payload in zip(outline.members, payloads, strict=True)
+    }
+    if len(streams) < len(payloads) or any(output.num_sequences > 1 for output in outline.outputs):
         raise FormatError("this eg has two parts of one name, or several sequences under one n")
     digest = hashlib.blake2b(repr(outline.shape).encode(), digest_size=7).digest()
     return EgShape(
@@ -62,7 +62,7 @@ def _shape_of(outline: Outline) -> EgShape:
 
 def _streams(shape: EgShape) -> dict[str, str]:
     kinds = {IN_SPARSE_ROWS: "sparse", IN_GRAPHS: "supervision"}
-    return {name: kinds.get(part.form, f"{part.columns} columns") for name, part in shape.streams.items()}
+    return {name: kinds.get(own.form, f"{own.columns} columns") for name, own in shape.streams.items()}
 
 
 class EgShapes:
@@ -95,5 +95,5 @@ class EgShapes:
 def shapes_from(facts: list[Any]) -> list[EgShape]:
     """Return shapes after their way through JSON."""
     return [
-        EgShape({name: StreamShape(*part) for name, part in parts.items()}, *rest) for parts, *rest in facts
+        EgShape({name: StreamShape(*own) for name, own in streams.items()}, *rest) for streams, *rest in facts
     ]

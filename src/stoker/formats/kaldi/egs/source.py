@@ -164,7 +164,7 @@ def _shifted(shifts: tuple[int, ...], table: Table, seed: EpochSeed) -> Table:
         raise StokerError("frame_shifts is for chain egs: in plain egs, the targets move with the inputs")
     # How far the inputs move against the outputs, for each shape and shift.
     moves = np.array(
-        [[shift - output_shift(shift, part.step) for shift in shifts] for part in outputs[0].layouts]
+        [[shift - output_shift(shift, layout.step) for shift in shifts] for layout in outputs[0].layouts]
     )
     latest, earliest = moves.max(axis=1), moves.min(axis=1)
     columns = dict(table.columns)
@@ -173,8 +173,8 @@ def _shifted(shifts: tuple[int, ...], table: Table, seed: EpochSeed) -> Table:
             columns[name] = column.with_less_context(latest.tolist())
         elif name != "ivector":
             if not isinstance(column, MatrixColumn) or any(
-                part.step != 1 or part.rows <= lost
-                for part, lost in zip(column.layouts, latest - earliest, strict=True)
+                layout.step != 1 or layout.rows <= lost
+                for layout, lost in zip(column.layouts, latest - earliest, strict=True)
             ):
                 raise StokerError(f"frame_shifts needs {name!r} to be dense, with a row for each frame")
             columns[name] = column.cropped(latest - moves[:, seed.epoch % len(shifts)], latest - earliest)

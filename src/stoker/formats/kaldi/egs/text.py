@@ -30,7 +30,10 @@ def parse_graph(text: bytes, *, acceptor: bool) -> bytes:
         raise FormatError(f"line {line + 1} of a graph has two different labels")
     if states > max(len(text), 1 << 16):
         raise FormatError(f"a graph of {lines} lines cannot have a state {states - 1}")
-    return graphs.assemble(fields[:lines], costs, fields[0, 0], states)
+    (sources, targets, labels, _), costs = fields[:lines].T, costs[:lines]
+    arcs, finals = targets >= 0, np.full(states, np.inf, np.float32)
+    finals[sources[~arcs]] = costs[~arcs]
+    return graphs.store_graph(fields[0, 0], sources[arcs], targets[arcs], labels[arcs], costs[arcs], finals)
 
 
 def _print_graphs(payload: Payload, count: int) -> bytes:

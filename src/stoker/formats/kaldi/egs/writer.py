@@ -5,8 +5,6 @@ from stoker.formats.kaldi.cursor import placed
 from stoker.formats.kaldi.egs.outline import Eg
 from stoker.formats.kaldi.writing import TableWriter
 
-_MOST_JOINED_BYTES = 1 << 16  # Copying a minibatch costs more than a call for each of its pieces.
-
 
 class EgsWriter(TableWriter):
     """`origin` is the table that the egs come from, which is to blame if one cannot be printed."""
@@ -24,9 +22,7 @@ class EgsWriter(TableWriter):
                 raise placed(error, key, self.origin) from None
         else:
             pieces = outline.fill(payloads)
-        if len(payloads[0]) >= _MOST_JOINED_BYTES:
-            self.write_object(key, pieces)
-        elif self.verbatim:
+        if self.verbatim:
             self.verbatim.write(b"".join([key, b" ", *pieces]))
         else:
             self.write_object(key, [b"".join(pieces)])

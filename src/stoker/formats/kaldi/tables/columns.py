@@ -99,10 +99,10 @@ class FloatColumn(TableColumn, DenseColumn):
         first = self.arrays["first_columns"][records] if "first_columns" in self.arrays else records * 0
         direct = out.dtype == np.float32
         target = out if direct else np.empty((counts.sum(), out.shape[1]), np.float32)
-        rows = (pieces.starts, pieces.starts + counts)
+        rows = {"first_rows": pieces.starts, "stop_rows": pieces.starts + counts, "first_columns": first}
         try:
             places = at if direct else offsets_of(counts)[:-1]
-            compression.decode(data, bounds[:-1], np.full(len(records), form), *rows, first, target, places)
+            compression.decode(data, bounds[:-1], np.full(len(records), form), target, places, **rows)
         except ItemError as error:
             raise self.error(records[error.item], error.problem) from None
         if not direct:
