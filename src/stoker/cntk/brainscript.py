@@ -285,7 +285,9 @@ class Expression:
         return ":".join(map(str, items))
 
 
-def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> OptionBlock:
+def parse(
+    text: str, file: str | None, variables: Mapping[str, Any], types: Mapping[str, Any] | None = None
+) -> OptionBlock:
     """Return the top level of a config. `variables` are assigned after all that the text has."""
     top = ParsedBlock()
     top.read(*_parse(text, file))
@@ -296,4 +298,4 @@ def parse(text: str, file: str | None, variables: Mapping[str, Any]) -> OptionBl
             word = _Node("WORD", 0, len(value), 1)
             value = Expression(_Text(value, f"the variable {name}", frozenset()), [word], None)
         top.assign(name, value)
-    return OptionBlock(top, "the top level", file=file)
+    return OptionBlock(top, "the top level", file=file, types=types)

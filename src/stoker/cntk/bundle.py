@@ -2,15 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.cntk import images, members, speech
-from stoker.cntk.members import BundleMember, Types, custom_source
+from stoker.cntk.members import BundleMember, custom_source
 from stoker.cntk.minibatch import StreamForm, StreamInformation
 from stoker.cntk.options import OptionBlock, OptionError
 from stoker.core.arrays import Ints, first_true
@@ -33,13 +33,21 @@ DESERIALIZER = (
     "type", "module", "input", "maxErrors", "precision", "frameMode", "verbosity", "traceLevel", "cacheIndex",
     "keepDataInMemory", "hashSequenceKeys", "multiThreadedDeserialization", "definesMBSize", "maxSequenceLength",
 )  # fmt: skip
-OPTIONS_OF = {
-    "CNTKTextFormatDeserializer": (*members.CTF, *members.FIELD),
-    "CNTKBinaryFormatDeserializer": ("file",),
-    "HTKFeatureDeserializer": speech.HTK,
-    "HTKMLFDeserializer": speech.MLF,
-    "ImageDeserializer": images.IMAGES,
-    "Base64ImageDeserializer": images.IMAGES,
+
+
+class _DeserializerType(NamedTuple):
+    options: Sequence[str]
+    open: Callable[[OptionBlock], BundleMember]
+    per_stream: bool = False  # Whether each stream is a deserializer of its own.
+
+
+DESERIALIZER_TYPES = {
+    "CNTKTextFormatDeserializer": _DeserializerType((*members.CTF, *members.FIELD), members.text_format),
+    "CNTKBinaryFormatDeserializer": _DeserializerType(("file",), members.binary_format),
+    "HTKFeatureDeserializer": _DeserializerType(speech.HTK, speech.htk_features, per_stream=True),
+    "HTKMLFDeserializer": _DeserializerType(speech.MLF, speech.htk_labels, per_stream=True),
+    "ImageDeserializer": _DeserializerType(images.IMAGES, images.image_files),
+    "Base64ImageDeserializer": _DeserializerType(images.IMAGES, partial(images.image_files, base64=True)),
 }
 
 
@@ -68,19 +76,15 @@ class Bundle:
         return replace(table, columns={name: table.columns[name] for name in names}), sizes
 
 
-def open_deserializer(options: OptionBlock, types: Types) -> list[BundleMember]:
-    if (kind := options.kind([*OPTIONS_OF, *types])) in types:
-        return [custom_source(types[kind], options)]
-    options.expect(DESERIALIZER, OPTIONS_OF[kind])
-    if kind.startswith("HTK"):  # Each stream is a deserializer of its own.
-        open_stream = speech.htk_labels if "MLF" in kind else speech.htk_features
-        return [open_stream(stream) for stream in members.inputs_of(options).values()]
-    if "Image" in kind:
-        return [images.image_files(options, types, base64="Base64" in kind)]
-    return [members.text_format(options) if "Text" in kind else members.binary_format(options)]
+def open_deserializer(options: OptionBlock) -> list[BundleMember]:
+    if (name := options.kind(DESERIALIZER_TYPES)) in options.types:
+        return [custom_source(name, options)]
+    kind = DESERIALIZER_TYPES[name]
+    options.expect(DESERIALIZER, kind.options)
+    return [*map(kind.open, members.inputs_of(options).values() if kind.per_stream else [options])]
 
 
-def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *, frame_mode: bool) -> Bundle:
+def bundle(opened: Sequence[BundleMember], reader: OptionBlock, *, frame_mode: bool) -> Bundle:
     """Join the opened deserializers. The first is the primary, which gives the order."""
     names = Counter(name for member in opened for name in member.source.streams)
     if repeated := [name for name, count in names.items() if count > 1]:
@@ -103,12 +107,12 @@ def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *,
         raise reader.error(f"there are no sequences of {', '.join(names)}")
     if any(member.ten_views for member in opened):
         source = ten_views(source)
-    steps = {name: steps for member in opened for name, steps in member.steps.items()}
+    transforms = {name: own for member in opened for name, own in member.transforms.items()}
     for name, stream in inputs.items():
-        if name not in steps and stream.owns("transforms"):
-            steps[name] = images.native_transforms(images.steps_of(stream, types))
-    if steps:
-        source = source.transform(steps)
+        if name not in transforms and stream.owns("transforms"):
+            transforms[name] = images.native_transforms(images.steps_of(stream))
+    if transforms:
+        source = source.transform(transforms)
     if frame_mode:
         whole = [name for member in opened if not member.splits for name in member.source.streams]
         source = Derived(partial(single_samples, whole), source, Traits())
@@ -120,9 +124,13 @@ def bundle(opened: Sequence[BundleMember], reader: OptionBlock, types: Types, *,
         for name in member.source.streams:
             if name != member.sizes and name not in member.boundaries.values():
                 shape, storage, one_hot = _sample(table, name, member)
-                info = StreamInformation(name, len(forms), storage, dtype, shape, name in defining)
+                info = StreamInformation(
+                    name, len(forms), storage, dtype, shape, defines_mb_size=name in defining
+                )
                 timed = table.columns[name].stream.timed and not frame_mode
-                forms[name] = StreamForm(info, timed, one_hot, member.boundaries.get(name), dtype=dtype)
+                forms[name] = StreamForm(
+                    info, timed=timed, one_hot=one_hot, boundaries=member.boundaries.get(name), dtype=dtype
+                )
     counted = [name for name in defining or counted if table.columns[name].lengths is not None]
     return Bundle(source, forms, counted, opened[0].chunks)
 

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from stoker.cntk import brainscript, images, members, speech
-from stoker.cntk.bundle import DESERIALIZER, OPTIONS_OF, Bundle, bundle, open_deserializer
-from stoker.cntk.members import BundleMember, Types, custom_source
+from stoker.cntk.bundle import DESERIALIZER, DESERIALIZER_TYPES, Bundle, bundle, open_deserializer
+from stoker.cntk.file_timeline import FileTimeline
+from stoker.cntk.members import BundleMember, custom_source
 from stoker.cntk.options import OptionBlock, OptionError
 from stoker.cntk.source import DEFAULT_RANDOMIZATION_WINDOW_IN_CHUNKS, MinibatchSource
-from stoker.cntk.sweeps import FileSweeps, SourceSettings
+from stoker.cntk.timeline import SourceSettings
 from stoker.io.lines import read_text
 from stoker.source.base import Source
 
@@ -37,7 +38,7 @@ def from_config(
     path: str | os.PathLike[str],
     section: str | None = None,
     *,
-    types: Types | None = None,
+    types: Mapping[str, Any] | None = None,
     allow_commands: bool = False,
     **variables: Any,
 ) -> MinibatchSource:
@@ -54,7 +55,7 @@ def from_config(
 
 class _ConfiguredSource(MinibatchSource):
     def __init__(self, reader: "ConfiguredReader") -> None:
-        self._start(lambda: FileSweeps(reader.bundle(), reader.settings), reader.settings)
+        self._start(lambda: FileTimeline(reader.bundle(), reader.settings), reader.settings)
 
 
 class ConfiguredReader:
@@ -66,19 +67,19 @@ class ConfiguredReader:
         section: str | None = None,
         variables: Mapping[str, Any] | None = None,
         *,
-        types: Types | None = None,
+        types: Mapping[str, Any] | None = None,
         allow_commands: bool = False,
     ) -> None:
         text = read_text(path, 4 * brainscript.MOST_CHARACTERS + 4)
         variables = {"ConfigDir": Path(path).absolute().parent, **(variables or {})}
-        top = brainscript.parse(text, str(path), variables)
-        self._types, self._allow_commands = types or {}, allow_commands
+        top = brainscript.parse(text, str(path), variables, types)
+        self._allow_commands = allow_commands
         self._block = reader = _find_reader(top, section)
         if "verbosity" in reader:
             log.setLevel(_LEVELS[min(reader.integer("verbosity"), 2)])
         self.kind = ""
         if not reader.owns("deserializers") and "readerType" in reader:
-            self.kind = reader.choice("readerType", (_TEXT, _BINARY, _IMAGE, *_SPEECH, *self._types))
+            self.kind = reader.choice("readerType", (_TEXT, _BINARY, _IMAGE, *_SPEECH, *reader.types))
         self.settings = _settings(reader, self.kind)
 
     def source(self) -> Source:
@@ -90,19 +91,19 @@ class ConfiguredReader:
         reader = self._block
         if not (opened := self._members()):
             raise reader.error("the reader has no streams")
-        joined = bundle(opened, reader, self._types, frame_mode=self.settings.frame_mode)
+        joined = bundle(opened, reader, frame_mode=self.settings.frame_mode)
         log.info("%s, line %s: %r", reader.file, reader.line, joined.source)
         return joined
 
     def _members(self) -> list[BundleMember]:
         """Open the deserializers, or what an older `readerType` stands for."""
-        reader, kind, types = self._block, self.kind, self._types
+        reader, kind = self._block, self.kind
         if not kind:
-            reader.expect(_READER, ["deserializers"], *OPTIONS_OF.values())
+            reader.expect(_READER, ["deserializers"], *(each.options for each in DESERIALIZER_TYPES.values()))
             blocks = reader.blocks("deserializers")
-            return [member for block in blocks for member in open_deserializer(block, types)]
-        if kind in types:
-            return [custom_source(types[kind], reader)]
+            return [member for block in blocks for member in open_deserializer(block)]
+        if kind in reader.types:
+            return [custom_source(kind, reader)]
         if kind in (_TEXT, _BINARY):
             reader.expect(_READER, members.CTF, members.FIELD)
             return [members.text_format(reader) if kind == _TEXT else members.binary_format(reader)]
@@ -210,5 +211,5 @@ def _image_reader(reader: OptionBlock) -> BundleMember:
     kinds = ["Crop", "Scale", "Color", "Intensity", "Mean"]
     if picture.choice("mbFormat", ("nchw", "nhwc", "cudnn", "legacy"), "nchw") in ("nchw", "cudnn"):
         kinds.append("Transpose")
-    member = images.image_member(reader, picture, labels, [(kind, picture) for kind in kinds], base64=False)
+    member = images.image_member(reader, picture, labels, [(kind, picture) for kind in kinds])
     return replace(member, dense=[label.name for label in labels])

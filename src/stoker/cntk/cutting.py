@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.cntk.minibatch import SlotRows
-from stoker.cntk.timeline import Partition, ReadLimit, ShuffleWindow, TimelinePosition, Unfinished, Upcoming
+from stoker.cntk.timeline import Partition, ReadLimit, ShuffleWindow, TimelinePosition, Unfinished, by_window
 from stoker.core.arrays import Ints, offsets_of, spread
 from stoker.core.errors import StokerError
 from stoker.plan.order import stable_order
@@ -32,11 +33,69 @@ class MinibatchPlan(NamedTuple):
     slot_rows: SlotRows | None = None
 
 
+class _Upcoming:
+    """A worker's unfinished sequences, and then its next items: at least `samples` in size and `count` in number.
+
+    If the limit comes first, `end` is the sample at which it does.
+    """
+
+    def __init__(
+        self, at: TimelinePosition, limit: ReadLimit, partition: Partition, *, samples: int, count: int
+    ) -> None:
+        window, (rank, workers) = at.window, partition
+        self.windows, self.end = [window], None
+        while at.sample > window.end.sample:
+            self.windows.append(window := window.following())
+        item = window.items_at(at.sample)
+        starts = [np.array([sequence.start for sequence in at.unfinished], np.int64)]
+        sizes = [self._sizes(starts[0]) if at.unfinished else starts[0]]
+        while samples > 0 or count > 0:
+            start, end = window.start, window.end
+            stop = window.items_at(min(limit.samples, end.sample)) if start.sweep < limit.sweeps else 0
+            if (first := item + (rank - start.item - item) % workers) < stop:
+                likely = -(-samples * len(window) // (end.sample - start.sample))
+                item = min(int(first) + (max(likely, count) - 1) * workers + 1, stop)
+                items = np.arange(first, item, workers)
+                starts.append(window.samples_of(items))
+                sizes.append(window.samples_of(items + 1) - starts[-1])
+                samples, count = samples - int(sizes[-1].sum()), count - len(items)
+            elif end.sample >= limit.samples or end.sweep >= limit.sweeps:
+                self.end = int(window.samples_of(max(stop, item)))
+                break
+            elif end.sweep > start.sweep and end.item == 0 and (total := start.item + len(window)) <= rank:
+                raise StokerError(f"a sweep has {total} sequences, which leaves none for partition {rank}")
+            else:
+                window, item = window.following(), 0
+                self.windows.append(window)
+        self.starts, self.sizes = np.concatenate(starts), np.concatenate(sizes)
+
+    def _sizes(self, starts: Ints) -> Ints:
+        sizes = np.empty_like(starts)
+        for window, which in by_window(self.windows, starts):
+            sizes[which] = window.samples_of(window.items_at(starts[which]) + 1) - starts[which]
+        return sizes
+
+    def valid(self) -> NDArray[np.bool_]:
+        valid = np.ones(len(self.starts), bool)
+        for window, which in by_window(self.windows, self.starts) if len(self.windows[0].invalid) else ():
+            valid[which] = ~np.isin(window.locate(self.starts[which])[0], window.invalid)
+        return valid
+
+    def sweeps_ended(self, first: int, then: Ints, looked_on: NDArray[np.bool_] | bool = False) -> Ints:
+        """Return how many sweeps end as the position moves from `first` to each of `then` in turn.
+
+        An empty last window comes to light only once the position passes it, or has `looked_on` for more.
+        """
+        ends = [2 * w.end.sample + (not len(w)) for w in self.windows if w.end.sweep > w.start.sweep]
+        passed = np.array(ends, np.int64).searchsorted(np.append(2 * first, 2 * then + looked_on), "right")
+        return passed[1:] - passed[:-1]
+
+
 def cut_sequences(at: TimelinePosition, request: MinibatchRequest, count: int) -> MinibatchPlan | None:
     """Return 1 to `count` minibatches whose sizes add up to at most the share, or `None` at the end."""
     from stoker.cntk._kernels import cut_by_sum
 
-    items = Upcoming(at, request.limit, request.partition, samples=request.share * count, count=count)
+    items = _Upcoming(at, request.limit, request.partition, samples=request.share * count, count=count)
     bounds = np.zeros(count + 1, np.int64)
     bounds = bounds[: 1 + cut_by_sum(items.sizes, request.share, items.end is not None, bounds[1:])]
     if len(bounds) == 1:
@@ -73,7 +132,7 @@ def cut_slots(at: TimelinePosition, request: MinibatchRequest, count: int) -> Mi
     queue = seated + [sequence for sequence in at.unfinished if not 0 <= sequence.slot < slots]
     at, old, kept, reach = at._replace(unfinished=queue), len(queue), len(seated), slots
     while True:
-        items = Upcoming(at, limit, partition, samples=length * count * reach, count=2 * reach)
+        items = _Upcoming(at, limit, partition, samples=length * count * reach, count=2 * reach)
         done, slot, starts = np.zeros((3, len(items.starts)), np.int64)  # `starts` count within the slot.
         done[:old], slot[:kept] = [each.done for each in queue], [each.slot for each in seated]
         left, ends = (items.sizes - done) * items.valid(), np.zeros(slots, np.int64)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.cntk.minibatch import Minibatch, MinibatchData, StreamInformation, form_of, samples_of
+from stoker.cntk.minibatch import Minibatch, MinibatchData, StreamInformation, as_batched, form_of, samples_of
 from stoker.cntk.source import FULL_DATA_SWEEP, INFINITELY_REPEAT, HasStreams, checked_request
 from stoker.core.arrays import Ints, offsets_of, spread
+from stoker.core.batch import Batch
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 
@@ -91,15 +92,14 @@ class MinibatchSourceFromData(UserMinibatchSource):
         self._cursor = stop % self._count
         ends = stop == self._count or self._is_over()
 
-        own, minibatch = np.arange(start + rank, stop, workers), Minibatch()
+        own, streams = np.arange(start + rank, stop, workers), {}
         for name, form in self._forms.items():
             rows, lengths = own, np.ones_like(own)
             if (firsts := self._firsts.get(name)) is not None:
                 lengths = firsts[own + 1] - firsts[own]
                 rows = spread(firsts[own], lengths)
-            samples = _rows_of(self._samples[name], rows)
-            minibatch[form.info] = MinibatchData._of_samples(form, samples, lengths, ends)
-        return minibatch
+            streams[name] = as_batched(form, _rows_of(self._samples[name], rows), lengths)
+        return Minibatch.of(Batch(streams), self._forms, ends)
 
     def _size(self, start: int, stop: int) -> int:
         return max([stop - start, *(int(firsts[stop] - firsts[start]) for firsts in self._firsts.values())])

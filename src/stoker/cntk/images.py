@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stoker import transforms as native
-from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, Types, custom_transform, inputs_of, renamed
+from stoker.cntk.members import CHUNK_BYTES, INPUT, BundleMember, custom_transform, inputs_of, renamed
 from stoker.cntk.options import OptionBlock
+from stoker.core.errors import FormatError
 from stoker.formats.images import read_images
 from stoker.source.transform import Transform
 
@@ -27,7 +28,7 @@ TransformStep = tuple[str, Any]
 """A transform's type with its options, or "" with one of stoker's own transforms or a function."""
 
 
-def image_files(options: OptionBlock, types: Types, *, base64: bool) -> BundleMember:
+def image_files(options: OptionBlock, *, base64: bool = False) -> BundleMember:
     inputs = inputs_of(options)
     labels = [stream for stream in inputs.values() if stream.owns("labelDim")]
     images = [stream for stream in inputs.values() if not stream.owns("labelDim")]
@@ -35,7 +36,7 @@ def image_files(options: OptionBlock, types: Types, *, base64: bool) -> BundleMe
         stream.expect(INPUT, LABELS)
     if len(images) != 1 or len(labels) > 1:
         raise options.error("expected one stream with transforms, and at most one with labelDim", "input")
-    return image_member(options, images[0], labels, steps_of(images[0], types), base64=base64)
+    return image_member(options, images[0], labels, steps_of(images[0]), base64=base64)
 
 
 def image_member(
@@ -44,7 +45,7 @@ def image_member(
     labels: Sequence[OptionBlock],
     steps: Sequence[TransformStep],
     *,
-    base64: bool,
+    base64: bool = False,
 ) -> BundleMember:
     file, classes = options.path("file"), None
     for label in labels:
@@ -59,13 +60,13 @@ def image_member(
         renamed(source, {image.name: "image"} | {label.name: "label" for label in labels}),
         {stream.name: stream for stream in (image, *labels)},
         chunks=os.path.getsize(file) // CHUNK_BYTES + 1 if base64 and os.path.isfile(file) else None,
-        steps={image.name: transforms},
+        transforms={image.name: transforms},
         ten_views=options.flag("multiViewCrop")
         or any(kind == "Crop" and _position(block) == "ten_views" for kind, block in steps),
     )
 
 
-def steps_of(stream: OptionBlock, types: Types) -> list[TransformStep]:
+def steps_of(stream: OptionBlock) -> list[TransformStep]:
     """Return the `transforms` of a stream."""
     steps: list[TransformStep] = []
     for item in stream.array("transforms") if stream.owns("transforms") else ():
@@ -75,9 +76,8 @@ def steps_of(stream: OptionBlock, types: Types) -> list[TransformStep]:
             steps.append(("", item))
             continue
         block = OptionBlock(item, "transforms", stream)
-        kind = block.kind([*TRANSFORMS, *types])
-        if kind in types:
-            steps += [("", transform) for transform in custom_transform(types[kind], block)]
+        if (kind := block.kind(TRANSFORMS)) in block.types:
+            steps += [("", transform) for transform in custom_transform(kind, block)]
         else:
             block.expect(("type", "module", "precision"), TRANSFORMS[kind])
             steps.append((kind, block))
@@ -90,7 +90,7 @@ def native_transforms(steps: Sequence[TransformStep]) -> list[Any]:
         try:
             transforms += _BUILDERS[kind](step) if kind else [step]
         except ValueError as error:
-            raise error if hasattr(error, "problem") else step.error(f"{kind}: {error}") from None
+            raise error if isinstance(error, FormatError) else step.error(f"{kind}: {error}") from None
     return transforms
 
 

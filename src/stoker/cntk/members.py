@@ -23,8 +23,6 @@ from stoker.source.table import Table
 from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Transform
 
-Types = Mapping[str, Any]  # Users' own sources and transforms, by the `type` that names them in a config.
-
 CHUNK_BYTES = 32 << 20
 
 # The options of any stream. Some cannot change what is read.
@@ -49,7 +47,7 @@ class BundleMember:
     broadcast: Collection[str] = ()
     boundaries: Mapping[str, str] = field(default_factory=dict)  # For labels, the stream of phone boundaries.
     sizes: str | None = None  # A stream without data, whose lengths count in place of the others'.
-    steps: dict[str, list[Any]] = field(default_factory=dict)  # The transforms, applied after the join.
+    transforms: dict[str, list[Any]] = field(default_factory=dict)  # Applied after the join.
     ten_views: bool = False
 
 
@@ -148,8 +146,9 @@ def binary_format(options: OptionBlock) -> BundleMember:
     return BundleMember(with_sizes, inputs, chunks, shapes=shapes, sizes=name)
 
 
-def _made(given: Any, options: OptionBlock) -> Any:
-    """Return what a value of `types` stands for. A callable that takes one argument gets the options."""
+def _made(kind: str, options: OptionBlock) -> Any:
+    """Return what one of `types` stands for. A callable that takes one argument gets the options."""
+    given = options.types[kind]
     options.check_syntax()
     if isinstance(given, Source | Transform) or not callable(given):
         return given
@@ -160,8 +159,8 @@ def _made(given: Any, options: OptionBlock) -> Any:
     return given(options)
 
 
-def custom_source(given: Any, options: OptionBlock) -> BundleMember:
-    source, kind = _made(given, options), options.text("type", options.name)
+def custom_source(kind: str, options: OptionBlock) -> BundleMember:
+    source = _made(kind, options)
     if not isinstance(source, Source):
         raise TypeError(f"types[{kind!r}] must be or return a stoker.Source, not {source!r:.60}")
     inputs = inputs_of(options, needed=False) if options.owns("input") else {}
@@ -177,6 +176,6 @@ def custom_source(given: Any, options: OptionBlock) -> BundleMember:
     return BundleMember(renamed(source, names) if names else source, inputs, splits=True, shapes=classes)
 
 
-def custom_transform(given: Any, options: OptionBlock) -> list[Any]:
-    made = _made(given, options)
+def custom_transform(kind: str, options: OptionBlock) -> list[Any]:
+    made = _made(kind, options)
     return list(made) if isinstance(made, list | tuple) else [made]

@@ -109,6 +109,24 @@ def samples_of(data: Any, info: StreamInformation) -> tuple[Any, Ints]:
     return np.concatenate(flat or [np.zeros((0, size))], dtype=np.float32), lengths
 
 
+def as_batched(form: StreamForm, samples: Any, lengths: Ints) -> StreamData:
+    """Return what `samples_of` gives as a native batch has it: padded, or as one CSR matrix."""
+    if isinstance(samples, SparseRows):
+        return StreamData(samples.matrix(math.prod(form.info.sample_shape)), lengths)
+    width = int(lengths.max(initial=0))
+    return StreamData(_padded(samples, lengths, width) if form.timed else samples, lengths)
+
+
+def _real(lengths: Ints, width: int) -> NDArray[np.bool_]:
+    return np.arange(width) < lengths[:, None]
+
+
+def _padded(samples: Array, lengths: Ints, width: int, pad: int = 0) -> Array:
+    result = np.full((len(lengths), width, *samples.shape[1:]), pad, samples.dtype)
+    result[_real(lengths, width)] = samples
+    return result
+
+
 class MinibatchData:
     """One stream of a minibatch, which stays valid for as long as it is kept.
 
@@ -116,33 +134,27 @@ class MinibatchData:
     of such sequences, or an array (sequences, samples, ...).
     """
 
-    _values: Any = None  # A padded array, or a CSR matrix with a row for each sample.
-    _slot_rows: SlotRows | None = None
-    _boundaries: Array | None = None
-
     def __init__(self, value: Any, num_sequences: int, num_samples: int, sweep_end: bool) -> None:
         if isinstance(value, np.ndarray) and value.ndim > 1 and num_samples != num_sequences:
             value = list(value)
         form = form_of(value, "value", 0)
-        self._set_samples(form, *samples_of(value, form.info), bool(sweep_end))
+        self._hold(form, as_batched(form, *samples_of(value, form.info)), bool(sweep_end))
         if (len(self), self.num_samples) != (num_sequences, num_samples):
             raise ValueError(
                 f"the value has {len(self)} sequences and {self.num_samples} samples, not {num_sequences} "
                 f"and {num_samples}. Give sequences of different lengths as a list."
             )
 
-    @classmethod
-    def _of_samples(cls, form: StreamForm, samples: Any, lengths: Ints, end_of_sweep: bool) -> Self:
-        (data := cls.__new__(cls))._set_samples(form, samples, lengths, end_of_sweep)
-        return data
-
-    def _set_samples(self, form: StreamForm, samples: Any, lengths: Ints, end_of_sweep: bool) -> None:
-        """Hold what `samples_of` returns."""
-        self._form, self._lengths, self.end_of_sweep = form, lengths, end_of_sweep
-        if isinstance(samples, SparseRows):
-            self._values = samples.matrix(math.prod(form.info.sample_shape))
-        else:
-            self._values = self._padded(samples, 0) if form.timed else samples
+    def _hold(
+        self,
+        form: StreamForm,
+        stream: StreamData,
+        end_of_sweep: bool,
+        slot_rows: SlotRows | None = None,
+        boundaries: Array | None = None,
+    ) -> None:
+        self._form, (self._values, self._lengths), self.end_of_sweep = form, stream, end_of_sweep
+        self._slot_rows, self._boundaries = slot_rows, boundaries
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -184,7 +196,7 @@ class MinibatchData:
     @property
     def mask(self) -> NDArray[np.int8]:
         """2 at the first sample of a sequence, 1 at its others, and 0 at padding."""
-        mask = self._real().astype(np.int8)
+        mask = _real(self._lengths, self._width()).astype(np.int8)
         mask[slice(None) if self._slot_rows is None else self._slot_rows.starts == 0, :1] *= 2
         return mask
 
@@ -202,7 +214,7 @@ class MinibatchData:
         if form.one_hot or not isinstance(values, np.ndarray):
             return self._expanded() if form.shows_time else values
         if self._slot_rows is not None and not form.timed:
-            values = self._padded(values, 0)
+            values = _padded(values, self._lengths, self._width())
         return values.astype(self.dtype, copy=False).reshape(self.shape)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -231,17 +243,9 @@ class MinibatchData:
             return int(self._values.shape[1])
         return int(self._lengths.max(initial=0))
 
-    def _real(self) -> NDArray[np.bool_]:
-        return np.arange(self._width()) < self._lengths[:, None]
-
     def _samples(self, values: Array) -> Array:
         """Return the real samples end to end."""
-        return values[self._real()] if self._form.timed else values
-
-    def _padded(self, samples: Array, pad: int) -> Array:
-        result = np.full((len(self), self._width(), *samples.shape[1:]), pad, samples.dtype)
-        result[self._real()] = samples
-        return result
+        return values[_real(self._lengths, self._width())] if self._form.timed else values
 
     def _sparse_rows(self) -> SparseRows:
         if not self._form.one_hot:
@@ -254,7 +258,7 @@ class MinibatchData:
 
     def _expanded(self) -> Array:
         rows, result = self._sparse_rows(), np.zeros(self.shape, self.dtype)
-        samples = np.repeat(np.flatnonzero(self._real()), np.diff(rows.indptr))
+        samples = np.repeat(np.flatnonzero(_real(self._lengths, self._width())), np.diff(rows.indptr))
         places = samples * math.prod(self._form.info.sample_shape) + rows.indices
         np.add.at(result.reshape(-1), places, rows.values)
         return result
@@ -265,7 +269,8 @@ class MinibatchData:
         if form.one_hot:
             values = values.astype(np.int64, copy=False)
         elif label:
-            values = self._padded(self._classes(), IGNORED_CLASS) if form.timed else self._classes()
+            values = self._classes()
+            values = _padded(values, self._lengths, self._width(), IGNORED_CLASS) if form.timed else values
         else:
             values = values.astype(self.dtype, copy=False)
             if isinstance(values, np.ndarray):
@@ -294,7 +299,7 @@ class Minibatch(dict[Any, MinibatchData]):
 
     @classmethod
     def of(
-        cls, batch: Batch, forms: Mapping[str, StreamForm], ends_sweep: bool, rows: SlotRows | None
+        cls, batch: Batch, forms: Mapping[str, StreamForm], ends_sweep: bool, rows: SlotRows | None = None
     ) -> Self:
         """Return a native batch as CNTK shows it. One-hot vectors stay class numbers until they are asked for."""
         if rows and not (lengths := next(iter(batch.values())).lengths).all():  # Some could not be read.
@@ -305,8 +310,9 @@ class Minibatch(dict[Any, MinibatchData]):
         minibatch._native = batch
         for name, form in forms.items():
             minibatch[form.info] = data = MinibatchData.__new__(MinibatchData)
-            data._form, (data._values, data._lengths), data.end_of_sweep = form, batch[name], ends_sweep
-            data._slot_rows, data._boundaries = rows, batch[form.boundaries].data if form.boundaries else None
+            data._hold(
+                form, batch[name], ends_sweep, rows, batch[form.boundaries].data if form.boundaries else None
+            )
         return minibatch
 
     @property

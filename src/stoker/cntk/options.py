@@ -58,7 +58,10 @@ class OptionEntry(NamedTuple):
 
 
 class OptionBlock(Mapping[str, Any]):
-    """One block. As a mapping it gives numbers, booleans, text, lists and further blocks."""
+    """One block. As a mapping it gives numbers, booleans, text, lists and further blocks.
+
+    `types` has users' own sources and transforms, by the `type` that names them. A block inherits it and `file`.
+    """
 
     def __init__(
         self,
@@ -67,9 +70,11 @@ class OptionBlock(Mapping[str, Any]):
         parent: "OptionBlock | None" = None,
         *,
         file: str | None = None,
+        types: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.parent = name, parent
         self.file: str | None = parent.file if parent is not None else file
+        self.types: Mapping[str, Any] = parent.types if parent is not None else types or {}
         self.line: int | None = getattr(values, "line", None)
         self.values_given = values
         self._entries = {key.lower(): OptionEntry(key, value, self) for key, value in values.items()}
@@ -159,11 +164,11 @@ class OptionBlock(Mapping[str, Any]):
         return known[value.lower()]
 
     def kind(self, choices: Iterable[str]) -> str:
-        """Return the block's own `type`."""
+        """Return the block's own `type`: one of `choices`, or of `types`."""
         if not self.owns("type"):
             self.check_syntax()
             raise self.error("a block has no type")
-        return self.choice("type", choices)
+        return self.choice("type", [*choices, *self.types])
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self.text(name, str(default))

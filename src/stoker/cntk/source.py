@@ -12,13 +12,21 @@ from typing import Any
 from stoker.cntk.bundle import bundle, open_deserializer
 from stoker.cntk.cutting import MinibatchRequest
 from stoker.cntk.deserializers import Record
+from stoker.cntk.file_timeline import FileTimeline
 from stoker.cntk.members import BundleMember
 from stoker.cntk.minibatch import Minibatch, StreamInformation
 from stoker.cntk.options import Default, OptionBlock, OptionError, suggestion
-from stoker.cntk.sweeps import POSITION, FileSweeps, SourceSettings, Sweeps
 from stoker.cntk.tasks import MinibatchStep, MinibatchTasks
-from stoker.cntk.timeline import ENDLESS, Partition, ReadLimit, TimelinePosition
-from stoker.cntk.user import UserDeserializer, UserSweeps
+from stoker.cntk.timeline import (
+    ENDLESS,
+    POSITION,
+    Partition,
+    ReadLimit,
+    SourceSettings,
+    Timeline,
+    TimelinePosition,
+)
+from stoker.cntk.user import UserDeserializer, UserTimeline
 from stoker.core import memory
 from stoker.core.errors import ChangedFileError, FormatError, StokerError, amended
 from stoker.core.threads import REMOTE_THREADS, default_threads
@@ -122,39 +130,39 @@ class MinibatchSource(HasStreams):
             max_errors=_whole(max_errors=max_errors),
         )
         given = _snapshot(deserializers if isinstance(deserializers, list | tuple) else [deserializers])
-        self._start(partial(_open_sweeps, given, settings), settings)
+        self._start(partial(_open_timeline, given, settings), settings)
 
-    def _start(self, open_sweeps: Callable[[], Sweeps], settings: SourceSettings) -> None:
-        self._open_sweeps, self._settings = open_sweeps, settings
+    def _start(self, open_timeline: Callable[[], Timeline], settings: SourceSettings) -> None:
+        self._open_timeline, self._settings = open_timeline, settings
         self._position: Callable[[], TimelinePosition] | None = None  # It is worked out when it is needed.
         self._asked: tuple[Any, ...] | None = None
         self._ahead: Generator[list[MinibatchStep], None, None] | None = None
         self._steps: Iterator[MinibatchStep] = iter(())
         self._invalid: set[str] = set()
         self._threaded = False
-        self._use(open_sweeps())
+        self._use(open_timeline())
         super().__init__()
-        self._count_invalid(self._sweeps.faults.values())
+        self._count_invalid(self._timeline.faults.values())
 
-    def _use(self, sweeps: Sweeps) -> None:
+    def _use(self, timeline: Timeline) -> None:
         """Read from this timeline, at the place reached so far."""
         state = self._position and self.get_checkpoint_state()
-        self._sweeps, self._pid = sweeps, os.getpid()
-        self._tasks = MinibatchTasks(sweeps.forms, skip=self._settings.max_errors > 0)
+        self._timeline, self._pid = timeline, os.getpid()
+        self._tasks = MinibatchTasks(timeline.forms, skip=self._settings.max_errors > 0)
         if state:
             self.restore_from_checkpoint(state)
 
     def stream_infos(self) -> list[StreamInformation]:
-        return [form.info for form in self._sweeps.forms.values()]
+        return [form.info for form in self._timeline.forms.values()]
 
     def __del__(self) -> None:
-        if hasattr(self, "_sweeps"):
+        if hasattr(self, "_timeline"):
             self.close()
 
     def close(self) -> None:
         """End the threads that read ahead. Dropping the source does this too; reading starts them again."""
         self._stop()
-        self._sweeps.close()
+        self._timeline.close()
 
     def _stop(self) -> None:
         ahead, self._ahead, self._steps = self._ahead, None, iter(())
@@ -180,14 +188,14 @@ class MinibatchSource(HasStreams):
         wanted = {key: self[stream.m_name] for key, stream in input_map.items()} if input_map else None
         asked = minibatch_size_in_samples, num_data_partitions, partition_index
         if self._pid != os.getpid():  # After a fork the threads are gone, and their work may be half done.
-            self._use(self._open_sweeps() if self._position else self._sweeps)
+            self._use(self._open_timeline() if self._position else self._timeline)
         try:
             minibatch = self._take(asked)
         except ChangedFileError as error:
-            if not (sweeps := self._open_sweeps()).same_as(self._sweeps):
+            if not (timeline := self._open_timeline()).same_as(self._timeline):
                 raise
             log.warning("%s was written again, with the same keys and lengths. Reading goes on.", error.file)
-            self._use(sweeps)
+            self._use(timeline)
             minibatch = self._take(asked)
         if wanted and minibatch:
             streams = dict(minibatch)
@@ -199,10 +207,10 @@ class MinibatchSource(HasStreams):
         if self._ahead is None or asked != self._asked:
             request = self._request(*asked)
             self._stop()
-            self._position = self._position or self._sweeps.restored({POSITION: 0}).settled
+            self._position = self._position or self._timeline.restored({POSITION: 0}).settled
             # A size that has just changed may change again, and then all that was read ahead would be lost.
             steady = self._asked in (None, asked)
-            threads = max(default_threads(), REMOTE_THREADS if self._sweeps.remote else 0) if steady else 0
+            threads = max(default_threads(), REMOTE_THREADS if self._timeline.remote else 0) if steady else 0
             self._ahead = prefetch(self._tasks.tasks(self._position(), request), threads)
             self._steps = itertools.chain.from_iterable(self._ahead)
             self._asked, self._threaded = asked, threads > 0
@@ -214,7 +222,7 @@ class MinibatchSource(HasStreams):
         if not self._threaded or not minibatch:
             self._stop()
         if not minibatch:
-            self._sweeps.close()
+            self._timeline.close()
             memory.release()
         return minibatch
 
@@ -263,14 +271,14 @@ class MinibatchSource(HasStreams):
 
     def get_checkpoint_state(self) -> dict[str, Any]:
         """Return the position after the last minibatch, as a small dict that survives JSON."""
-        return self._sweeps.saved(self._position()) if self._position else {POSITION: 0}
+        return self._timeline.saved(self._position()) if self._position else {POSITION: 0}
 
     def restore_from_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         """Go on from a state of this source, or of one with the same arguments."""
         if "slots" in checkpoint and not self._settings.truncated:
             raise StokerError("the checkpoint has unfinished sequences, so it needs truncated mode")
         self._stop()
-        self._position, self._asked = self._sweeps.restored(checkpoint).settled, None
+        self._position, self._asked = self._timeline.restored(checkpoint).settled, None
 
     current_position = property(get_checkpoint_state, restore_from_checkpoint)
 
@@ -292,16 +300,16 @@ def _snapshot(value: Any) -> Any:
     return [_snapshot(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _open_sweeps(deserializers: Sequence[Any], settings: SourceSettings) -> Sweeps:
+def _open_timeline(deserializers: Sequence[Any], settings: SourceSettings) -> Timeline:
     if not deserializers:
         raise OptionError("expected at least one deserializer")
     if len(deserializers) == 1 and isinstance(deserializers[0], UserDeserializer):
-        return UserSweeps(deserializers[0], settings)
+        return UserTimeline(deserializers[0], settings)
     reader, members = OptionBlock({"maxErrors": settings.max_errors}, "MinibatchSource"), list[BundleMember]()
     for given in deserializers:
         if isinstance(given, UserDeserializer):
             raise OptionError("a UserDeserializer has no keys, so it cannot be combined with another")
         if not isinstance(given, Mapping):
             raise TypeError(f"expected a deserializer, such as CTFDeserializer returns; got {given!r:.60}")
-        members += open_deserializer(OptionBlock(given, str(given.get("type")), reader), {})
-    return FileSweeps(bundle(members, reader, {}, frame_mode=settings.frame_mode), settings)
+        members += open_deserializer(OptionBlock(given, str(given.get("type")), reader))
+    return FileTimeline(bundle(members, reader, frame_mode=settings.frame_mode), settings)

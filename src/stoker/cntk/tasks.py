@@ -107,7 +107,7 @@ def _layout(plan: MinibatchPlan, bounds: Ints, reads: Decoded) -> tuple[Table, L
     starts, bounds = plan.starts[rows], bounds - bounds[0]
     records, frames, tables = np.empty_like(starts), np.empty_like(starts), []
     for window, which in by_window(plan.windows, starts):
-        records[which], found = window.locate(window.items_at(starts[which]))
+        records[which], found = window.locate(starts[which])
         if found is not None:
             frames[which] = found
         if window.fetched:

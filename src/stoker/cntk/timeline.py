@@ -5,22 +5,26 @@ refer to windows, so what has been read is freed. An item is a sequence or, in f
 by the sample at which it starts. Item number `i` of the timeline belongs to worker `i % workers`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from stoker.cntk.minibatch import StreamForm
 from stoker.core.arrays import Ints, runs
-from stoker.core.errors import StokerError
+from stoker.core.errors import FormatError, StokerError
+from stoker.core.seeds import EpochSeed
+from stoker.plan.frames import FramePlan
 from stoker.reader.fetching import FetchedWindow
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
 ENDLESS = 1 << 62
+POSITION = "minibatchSourcePosition"
 
 
 class WindowStart(NamedTuple):
@@ -49,10 +53,11 @@ class Partition(NamedTuple):
 class ShuffleWindow:
     start: WindowStart
     end: WindowStart  # Where the next starts.
-    firsts: Ints | None  # Each item's first sample, from 0, and then their total. `None` for frames.
-    locate: Callable[[Ints], tuple[Ints, Ints | None]]  # Gives each item's record, and its frame if any.
+    order: Ints | FramePlan  # The records of its sequences, or the frames of its whole sweep.
     table: Table
     load: "Callable[[WindowStart], ShuffleWindow]"
+    _: KW_ONLY
+    firsts: Ints | None = None  # The first sample of each sequence, from 0, and then their total.
     reads: Window | None = None  # Holds the decoded records, if they should be.
     to_fetch: Ints | None = None  # Records whose bytes should be brought near together.
     invalid: Sequence[int] = ()  # Records that take up their place on the timeline, but are not delivered.
@@ -73,6 +78,15 @@ class ShuffleWindow:
         """Return the first item that starts at a sample of the window or later, or at each of an array."""
         samples = samples - self.start.sample
         return samples if self.firsts is None else self.firsts.searchsorted(samples)
+
+    def locate(self, starts: Ints) -> tuple[Ints, Ints | None]:
+        """Return the record of the item at each of these samples, and its frame if it is one."""
+        items = self.items_at(starts)
+        if not isinstance(self.order, FramePlan):
+            return self.order[items], None
+        first = self.order.window_bounds[self.start.window]
+        layout = self.order.lay_out(items + first, np.array([0, len(items)]))
+        return layout.records, layout.starts
 
     def following(self) -> "ShuffleWindow":
         if self._following is None:
@@ -121,59 +135,73 @@ def by_window(windows: Sequence[ShuffleWindow], starts: Ints) -> Iterator[tuple[
         yield windows[numbers[order[first]]], order[first:stop]
 
 
-class Upcoming:
-    """A worker's unfinished sequences, and then its next items: at least `samples` in size and `count` in number.
+@dataclass(frozen=True)
+class SourceSettings:
+    """The options of a reader, whether they come from Python or from a config."""
 
-    If the limit comes first, `end` is the sample at which it does.
-    """
+    limit: ReadLimit = ReadLimit()  # noqa: RUF009 - a tuple
+    randomize: bool = True
+    seed: int = 0
+    window: int | None = None  # `None`: all the data.
+    window_in_samples: bool = False
+    frame_mode: bool = False
+    truncation_length: int = 0
+    slots: int = 0  # If set, the minibatch size is the truncation length.
+    max_errors: int = 0
 
-    def __init__(
-        self, at: TimelinePosition, limit: ReadLimit, partition: Partition, *, samples: int, count: int
-    ) -> None:
-        window, (rank, workers) = at.window, partition
-        self.windows, self.end = [window], None
-        while at.sample > window.end.sample:
-            self.windows.append(window := window.following())
-        item = window.items_at(at.sample)
-        starts = [np.array([sequence.start for sequence in at.unfinished], np.int64)]
-        sizes = [self._sizes(starts[0]) if at.unfinished else starts[0]]
-        while samples > 0 or count > 0:
-            start, end = window.start, window.end
-            stop = window.items_at(min(limit.samples, end.sample)) if start.sweep < limit.sweeps else 0
-            if (first := item + (rank - start.item - item) % workers) < stop:
-                likely = -(-samples * len(window) // (end.sample - start.sample))
-                item = min(int(first) + (max(likely, count) - 1) * workers + 1, stop)
-                items = np.arange(first, item, workers)
-                starts.append(window.samples_of(items))
-                sizes.append(window.samples_of(items + 1) - starts[-1])
-                samples, count = samples - int(sizes[-1].sum()), count - len(items)
-            elif end.sample >= limit.samples or end.sweep >= limit.sweeps:
-                self.end = int(window.samples_of(max(stop, item)))
-                break
-            elif end.sweep > start.sweep and end.item == 0 and (total := start.item + len(window)) <= rank:
-                raise StokerError(f"a sweep has {total} sequences, which leaves none for partition {rank}")
-            else:
-                window, item = window.following(), 0
-                self.windows.append(window)
-        self.starts, self.sizes = np.concatenate(starts), np.concatenate(sizes)
+    @property
+    def truncated(self) -> bool:
+        return bool(self.truncation_length or self.slots)
 
-    def _sizes(self, starts: Ints) -> Ints:
-        sizes = np.empty_like(starts)
-        for window, which in by_window(self.windows, starts):
-            sizes[which] = window.samples_of(window.items_at(starts[which]) + 1) - starts[which]
-        return sizes
+    def order(self, sweep: int) -> EpochSeed:
+        """Return what shuffles a sweep. As in CNTK, the next sweep has the next seed."""
+        return EpochSeed(self.seed + sweep)
 
-    def valid(self) -> NDArray[np.bool_]:
-        valid = np.ones(len(self.starts), bool)
-        for window, which in by_window(self.windows, self.starts) if len(self.windows[0].invalid) else ():
-            valid[which] = ~np.isin(window.locate(window.items_at(self.starts[which]))[0], window.invalid)
-        return valid
 
-    def sweeps_ended(self, first: int, then: Ints, looked_on: NDArray[np.bool_] | bool = False) -> Ints:
-        """Return how many sweeps end as the position moves from `first` to each of `then` in turn.
+class Timeline(ABC):
+    """Where the windows come from, and how a position among them is saved."""
 
-        An empty last window comes to light only once the position passes it, or has `looked_on` for more.
-        """
-        ends = [2 * w.end.sample + (not len(w)) for w in self.windows if w.end.sweep > w.start.sweep]
-        passed = np.array(ends, np.int64).searchsorted(np.append(2 * first, 2 * then + looked_on), "right")
-        return passed[1:] - passed[:-1]
+    forms: Mapping[str, StreamForm]
+    faults: Mapping[int, FormatError]  # The sequences known to be invalid from the start.
+    remote = False
+    saves_window = False  # Whether finding a sample without its window's start means reading all before it.
+
+    @abstractmethod
+    def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
+        """Return a window that starts at or before a sample: if `saves_window`, the one at `start`."""
+
+    def saved(self, at: TimelinePosition) -> dict[str, Any]:
+        """Return CNTK's position, with the window to load first and the unfinished sequences of slots."""
+        state: dict[str, Any] = {POSITION: at.sample}
+        if self.saves_window:
+            state["window"] = list(at.settled().window.start)
+        if at.unfinished:
+            state["slots"] = [list(sequence) for sequence in at.unfinished]
+        return state
+
+    def restored(self, state: Mapping[str, Any]) -> TimelinePosition:
+        try:
+            sample, start = int(state[POSITION]), WindowStart(*map(int, state.get("window", ())))
+            unfinished = [Unfinished(*map(int, row)) for row in state.get("slots", ())]
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise StokerError(f"{state!r:.100} is not a checkpoint of a MinibatchSource") from error
+        first = min([sample, *(each.start for each in unfinished)])
+        if not 0 <= start.sample <= first <= sample < ENDLESS or any(e.start >= sample for e in unfinished):
+            raise StokerError(f"the checkpoint has an impossible position: {state!r:.100}")
+        earliest = self.find(first, start)
+        for each in unfinished:
+            window = earliest.reaching(each.start + 1)
+            item = window.items_at(each.start)
+            start_there, stop_there = window.samples_of(np.array([item, min(item + 1, len(window))]))
+            if start_there != each.start or not 0 <= each.done < stop_there - start_there:
+                raise StokerError("the checkpoint does not fit: the data or its order has changed")
+        window = earliest.reaching(sample)
+        sample = int(window.samples_of(window.items_at(sample)))
+        return TimelinePosition(earliest, sample, unfinished).settled()
+
+    def same_as(self, other: "Timeline") -> bool:
+        """Tell whether the sequences are known to be those of another timeline."""
+        return False
+
+    def close(self) -> None:  # noqa: B027 - most have nothing to stop
+        """Stop reading ahead."""

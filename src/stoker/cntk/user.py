@@ -13,8 +13,7 @@ from stoker.cntk.bundle import invalid_sequences, single_samples
 from stoker.cntk.deserializers import Record
 from stoker.cntk.minibatch import StreamForm, StreamInformation, samples_of
 from stoker.cntk.options import OptionError
-from stoker.cntk.sweeps import SourceSettings, Sweeps, sequences_at
-from stoker.cntk.timeline import ShuffleWindow, WindowStart
+from stoker.cntk.timeline import ShuffleWindow, SourceSettings, Timeline, WindowStart
 from stoker.core.arrays import Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
@@ -65,7 +64,7 @@ class _LoadedWindow(NamedTuple):
 
 
 class _ChunkLoader:
-    """Loads windows. It is apart from `UserSweeps` so that the thread which runs it keeps no source alive."""
+    """Loads windows. It is apart from `UserTimeline` so that the thread which runs it keeps no source alive."""
 
     def __init__(
         self, user: UserDeserializer, infos: Sequence[StreamInformation], settings: SourceSettings
@@ -130,7 +129,7 @@ class _ChunkLoader:
         return table, sizes
 
 
-class UserSweeps(Sweeps):
+class UserTimeline(Timeline):
     """A window is one chunk or, when shuffling, several. The next is loaded while one is in use."""
 
     saves_window = True
@@ -170,4 +169,4 @@ class UserSweeps(Sweeps):
             end = end._replace(sweep=end.sweep + 1, item=0)  # Every sweep's first sequence goes to worker 0.
         if end.sweep < self._max_sweeps:
             self._ahead = end, windows
-        return ShuffleWindow(start, end, firsts, partial(sequences_at, order), table, self._load)
+        return ShuffleWindow(start, end, order, table, self._load, firsts=firsts)

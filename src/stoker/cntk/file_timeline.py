@@ -1,101 +1,21 @@
-"""The windows of a timeline over indexed files, and the checkpoints of any timeline."""
-
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+"""The timeline of indexed files. Its order, decoded windows and fetching are those of `stoker.Reader`."""
 
 import numpy as np
 
 from stoker.cntk.bundle import Bundle, invalid_sequences
-from stoker.cntk.minibatch import StreamForm
-from stoker.cntk.timeline import ENDLESS, ReadLimit, ShuffleWindow, TimelinePosition, Unfinished, WindowStart
+from stoker.cntk.timeline import ShuffleWindow, SourceSettings, Timeline, WindowStart
 from stoker.core.arrays import Ints, offsets_of, runs
-from stoker.core.errors import FormatError, StokerError
+from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.plan.frames import FramePlan, plan_frames
 from stoker.plan.order import Records
 from stoker.reader.windows import Window
 from stoker.source.table import Table
 
-POSITION = "minibatchSourcePosition"
 _FRAME_STEP = 1 << 12  # Windows of frames are a multiple of this.
 
 
-@dataclass(frozen=True)
-class SourceSettings:
-    """The options of a reader, whether they come from Python or from a config."""
-
-    limit: ReadLimit = ReadLimit()  # noqa: RUF009 - a tuple
-    randomize: bool = True
-    seed: int = 0
-    window: int | None = None  # `None`: all the data.
-    window_in_samples: bool = False
-    frame_mode: bool = False
-    truncation_length: int = 0
-    slots: int = 0  # If set, the minibatch size is the truncation length.
-    max_errors: int = 0
-
-    @property
-    def truncated(self) -> bool:
-        return bool(self.truncation_length or self.slots)
-
-    def order(self, sweep: int) -> EpochSeed:
-        """Return what shuffles a sweep. As in CNTK, the next sweep has the next seed."""
-        return EpochSeed(self.seed + sweep)
-
-
-class Sweeps(ABC):
-    """A timeline with its data."""
-
-    forms: Mapping[str, StreamForm]
-    faults: Mapping[int, FormatError]  # The sequences known to be invalid from the start.
-    remote = False
-    saves_window = False  # Whether finding a sample without its window's start means reading all before it.
-
-    @abstractmethod
-    def find(self, sample: int, start: WindowStart) -> ShuffleWindow:
-        """Return a window that starts at or before a sample: if `saves_window`, the one at `start`."""
-
-    def saved(self, at: TimelinePosition) -> dict[str, Any]:
-        """Return CNTK's position, with the window to load first and the unfinished sequences of slots."""
-        state: dict[str, Any] = {POSITION: at.sample}
-        if self.saves_window:
-            state["window"] = list(at.settled().window.start)
-        if at.unfinished:
-            state["slots"] = [list(sequence) for sequence in at.unfinished]
-        return state
-
-    def restored(self, state: Mapping[str, Any]) -> TimelinePosition:
-        try:
-            sample, start = int(state[POSITION]), WindowStart(*map(int, state.get("window", ())))
-            unfinished = [Unfinished(*map(int, row)) for row in state.get("slots", ())]
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise StokerError(f"{state!r:.100} is not a checkpoint of a MinibatchSource") from error
-        first = min([sample, *(each.start for each in unfinished)])
-        if not 0 <= start.sample <= first <= sample < ENDLESS or any(e.start >= sample for e in unfinished):
-            raise StokerError(f"the checkpoint has an impossible position: {state!r:.100}")
-        earliest = self.find(first, start)
-        for each in unfinished:
-            window = earliest.reaching(each.start + 1)
-            item = window.items_at(each.start)
-            start_there, stop_there = window.samples_of(np.array([item, min(item + 1, len(window))]))
-            if start_there != each.start or not 0 <= each.done < stop_there - start_there:
-                raise StokerError("the checkpoint does not fit: the data or its order has changed")
-        window = earliest.reaching(sample)
-        sample = int(window.samples_of(window.items_at(sample)))
-        return TimelinePosition(earliest, sample, unfinished).settled()
-
-    def same_as(self, other: "Sweeps") -> bool:
-        """Tell whether the sequences are known to be those of another timeline."""
-        return False
-
-    def close(self) -> None:  # noqa: B027 - most have nothing to stop
-        """Stop reading ahead."""
-
-
-class FileSweeps(Sweeps):
+class FileTimeline(Timeline):
     """Every sweep has the same size, so a position alone tells the place."""
 
     def __init__(self, bundle: Bundle, settings: SourceSettings) -> None:
@@ -123,9 +43,9 @@ class FileSweeps(Sweeps):
         sweep = sample // self._size
         return self._load(WindowStart(sweep, 0, sweep * self._size, sweep * self._count))
 
-    def same_as(self, other: Sweeps) -> bool:
+    def same_as(self, other: Timeline) -> bool:
         return (
-            isinstance(other, FileSweeps)
+            isinstance(other, FileTimeline)
             and (self.forms, self.faults.keys()) == (other.forms, other.faults.keys())
             and np.array_equal(self._sizes, other._sizes)
             and np.array_equal(self._table.ids.hashes(np.uint64(0)), other._table.ids.hashes(np.uint64(0)))
@@ -163,35 +83,25 @@ class FileSweeps(Sweeps):
         first, stop = bounds[start.window : start.window + 2]
         firsts, reads, to_fetch, samples = None, None, None, stop - first
         if isinstance(order, FramePlan):
-            locate = partial(_frames_at, order, first)
             reads = self._only or Window(table, self._sizes, frames=order.decoded_frames)
             if len(bounds) == 2 and not self._bundle.varies:
                 self._only = reads  # What it holds serves every sweep.
         else:
-            records = order[first:stop]
-            locate, firsts = partial(sequences_at, records), offsets_of(self._sizes[records])
+            order = order[first:stop]
+            firsts = offsets_of(self._sizes[order])
             samples = int(firsts[-1])
             if len(bounds) > 2 and not self._settings.truncated:
-                to_fetch = records
+                to_fetch = order
         following = (sweep + 1, 0) if stop == bounds[-1] else (sweep, start.window + 1)
         end = WindowStart(*following, start.sample + samples, start.item + stop - first)
         return ShuffleWindow(
             start,
             end,
-            firsts,
-            locate,
+            order,
             table,
             self._load,
+            firsts=firsts,
             reads=reads,
             to_fetch=to_fetch,
             invalid=self._invalid,
         )
-
-
-def sequences_at(order: Ints, items: Ints) -> tuple[Ints, Ints | None]:
-    return order[items], None
-
-
-def _frames_at(plan: FramePlan, first: int, items: Ints) -> tuple[Ints, Ints | None]:
-    layout = plan.lay_out(items + first, np.array([0, len(items)]))
-    return layout.records, layout.starts
