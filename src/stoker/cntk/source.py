@@ -5,7 +5,7 @@ import logging
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,9 +28,10 @@ from stoker.cntk.timeline import (
 )
 from stoker.cntk.user import UserDeserializer, UserTimeline
 from stoker.core import memory
-from stoker.core.errors import ChangedFileError, FormatError, StokerError, amended
+from stoker.core.errors import ChangedFileError, StokerError
 from stoker.core.threads import REMOTE_THREADS, default_threads
 from stoker.reader.prefetch import prefetch
+from stoker.reader.stats import Stats
 
 log = logging.getLogger("stoker")
 
@@ -138,11 +139,11 @@ class MinibatchSource(HasStreams):
         self._asked: tuple[Any, ...] | None = None
         self._ahead: Generator[list[MinibatchStep], None, None] | None = None
         self._steps: Iterator[MinibatchStep] = iter(())
-        self._invalid: set[str] = set()
+        self._stats = Stats()
         self._threaded = False
         self._use(open_timeline())
         super().__init__()
-        self._count_invalid(self._timeline.faults.values())
+        self._stats.skip(self._timeline.faults.values(), settings.max_errors)
 
     def _use(self, timeline: Timeline) -> None:
         """Read from this timeline, at the place reached so far."""
@@ -229,7 +230,7 @@ class MinibatchSource(HasStreams):
     def _next(self) -> Minibatch:
         ends_sweep = 0
         for minibatch, step, plan, number in self._steps:
-            self._count_invalid(step.skipped)
+            self._stats.skip(step.skipped, self._settings.max_errors)
             if step.error:
                 raise step.error
             if minibatch is None:  # All its sequences were invalid.
@@ -257,17 +258,6 @@ class MinibatchSource(HasStreams):
                 f"{worker.workers} partitions need a slot each, but the size {size} gives {slots} slots"
             )
         return MinibatchRequest(settings.limit, worker, worker.share(slots), length)
-
-    def _count_invalid(self, errors: Iterable[FormatError]) -> None:
-        most = self._settings.max_errors
-        for error in errors:
-            if str(error) in self._invalid:
-                continue
-            if len(self._invalid) >= most:
-                problem = f"{error.problem} That is one invalid sequence more than max_errors={most} allows."
-                raise amended(error, problem=problem)
-            self._invalid.add(str(error))
-            log.warning("left out an invalid sequence: %s", error)
 
     def get_checkpoint_state(self) -> dict[str, Any]:
         """Return the position after the last minibatch, as a small dict that survives JSON."""

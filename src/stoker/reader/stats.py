@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from stoker.core.errors import FormatError, amended
@@ -49,13 +50,18 @@ class Stats:
 
     def _report(self, step: Step, max_errors: int | None) -> None:
         self.left_out += Counter(step.left_out)
-        for error in step.skipped:
+        self.skip(step.skipped, max_errors)
+
+    def skip(self, errors: Iterable[FormatError], max_errors: int | None) -> None:
+        """Count and warn of each bad record that is new, and raise at the one that `max_errors` does not allow."""
+        for error in errors:
             if (text := str(error)) not in self._known:
+                if len(self.skipped) == max_errors:
+                    check_max_errors([*self.skipped, error], max_errors)
                 log.warning("skipped a bad record: %s", text)
                 self._known.add(text)
                 self.skipped.append(error)
                 self.left_out["bad"] += 1
-        check_max_errors(self.skipped, max_errors)
 
     def __str__(self) -> str:
         left_out = ", ".join(f"{count:,} ({reason})" for reason, count in self.left_out.items()) or "nothing"

@@ -236,37 +236,6 @@ def set_properties(words: Array, starts: Ints) -> None:
 
 
 @kernel
-def assemble_graph(header: Array, lines: Array, costs: Array, start: int, states: int) -> Array:
-    """Return the words of a graph, from lines of (source, target, label, ...) that are in range.
-
-    A line whose target is -1 gives its source's final cost.
-    """
-    finals, ends, arcs = np.full(states, np.inf, f32), np.zeros(states + 1, i32), 0
-    for line in range(len(lines)):
-        if lines[line, 1] < 0:
-            finals[lines[line, 0]] = costs[line]
-        else:
-            ends[lines[line, 0] + 1] += 1
-            arcs += 1
-    for state in range(states):
-        ends[state + 1] += ends[state] + (finals[state] != np.inf)
-    entries = OFFSETS + states + 1
-    words = np.full(entries + 3 * ends[states], -1, i32)
-    for i in range(entries):
-        words[i] = header[i] if i < OFFSETS else ends[i - OFFSETS]
-    words[START], words[START + 1], words[STATES], words[ARCS] = start, start >> 32, states, arcs
-    for state in range(states):
-        if finals[state] != np.inf:
-            words[entries + 3 * ends[state] + 1] = f32(finals[state]).view(i32)
-            ends[state] += 1
-    for line in range(len(lines)):
-        if lines[line, 1] >= 0:
-            source, target, label = lines[line, 0], lines[line, 1], lines[line, 2]
-            ends[source] = put_entry(words[entries:], ends[source], label, costs[line], target)
-    return words
-
-
-@kernel
 def compact_vector(vector: Array, states: int, offsets: Array, entries: Array) -> int:
     """Convert the states of a `vector` graph, keeping its input labels. Return the words read, or -1.
 
