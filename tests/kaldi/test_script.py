@@ -14,8 +14,7 @@ from benchmarks import chain_corpus
 from stoker.core.strings import Strings
 from stoker.formats.kaldi.grammar import split_place
 from stoker.formats.kaldi.script import split_places
-from stoker.formats.kaldi.tables.source import read_places
-from stoker.io.files import Files
+from stoker.formats.kaldi.tables.source import index_places, matrix_table
 from stoker.source.base import files_of, runs_commands
 
 SPAN = r"(?:(\d+):(\d+)|:)"
@@ -52,8 +51,8 @@ def test_a_source_knows_its_lists_archives_and_model():
 
 def test_matrices_at_places():
     Path("feats").write_text("a [\n 1 2\n 3 4 ]\n")
-    table = read_places(
-        Strings.of(["feats:2[1:1]", "gone:2"]), Strings.of(["x y", "z"]), Files.open(["feats"])
+    table = matrix_table(
+        index_places(Strings.of(["feats:2[1:1]", "gone:2"]), Strings.of(["x y", "z"]), "list")
     )
     assert table.value("data", 0).tolist() == [[3, 4]] and list(table.faults) == [1]
 

@@ -1,18 +1,18 @@
 """What a list says about its records besides their audio, gathered a block at a time in little memory."""
 
-import itertools
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.core.urls import redact
+from stoker.corpora.growing import Growing, GrowingStrings
 from stoker.io.index import Index
 from stoker.source.column import Column
 from stoker.source.memory_columns import ArrayColumn, TextColumn
@@ -30,60 +30,14 @@ _INTEGER = re.compile(r"-?(0|[1-9]\d{0,17})")
 _FRACTION = re.compile(r"-?(0|[1-9]\d{0,17})?(\.\d+)?(?<=\d)([eE][-+]?\d+)?|nan|-?inf(inity)?", re.I)
 
 
-class Growing:
-    """An array that grows in place."""
-
-    def __init__(self, dtype: Any) -> None:
-        self._dtype, self._data = np.dtype(dtype), bytearray()
-
-    def __len__(self) -> int:
-        return len(self._data) // int(self._dtype.itemsize)
-
-    def add(self, values: Any) -> None:
-        self._data += np.asarray(values, self._dtype).tobytes()
-
-    def array(self) -> Array:
-        return np.frombuffer(self._data, self._dtype)
-
-
-class GrowingStrings:
-    def __init__(self) -> None:
-        self._data, self._sizes = bytearray(), Growing(np.int32)
-
-    def add(self, texts: Sequence[str]) -> None:
-        if (joined := "".join(texts)).isascii():
-            self._data += joined.encode()
-            self._sizes.add(np.fromiter(map(len, texts), np.int32, len(texts)))
-        else:
-            encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
-            self._data += b"".join(encoded)
-            self._sizes.add([*map(len, encoded)])
-
-    def strings(self) -> Strings:
-        return Strings.packed(np.frombuffer(self._data, np.uint8), offsets_of(self._sizes.array()))
-
-
-class GrowingPaths:
-    """Paths that often repeat, as those of segments do."""
-
-    def __init__(self) -> None:
-        self._paths, self._numbers, self._count = GrowingStrings(), Growing(np.int32), 0
-
-    def add(self, paths: Sequence[str], locate: Callable[[list[str]], list[str]] = list) -> None:
-        numbers = dict(zip(dict.fromkeys(paths), itertools.count(self._count)))
-        self._paths.add(locate(list(numbers)))
-        self._numbers.add(np.fromiter(map(numbers.__getitem__, paths), np.int32, len(paths)))
-        self._count += len(numbers)
-
-    def unique(self) -> tuple[Strings, Ints]:
-        """Return the distinct paths, and the number of each path among them. This empties the object."""
-        (paths, which), numbers = self._paths.strings().unique(), self._numbers.array()
-        self._paths, self._numbers = GrowingStrings(), Growing(np.int32)
-        return paths, which[numbers]
-
-
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value)
+
+
+def as_texts(values: Sequence[Any], types: set[type] | None = None) -> Sequence[str]:
+    """Return `as_text` of each. `types` are theirs, if the caller knows them."""
+    types = types or set(map(type, values))
+    return values if types == {str} else [*map(str if types <= {int, float} else as_text, values)]
 
 
 class _GrowingField:
@@ -94,8 +48,7 @@ class _GrowingField:
     def add(self, values: Sequence[Any]) -> None:
         self.types |= (types := set(map(type, values)))
         self.absent.add([value is None for value in values] if type(None) in types else np.zeros(len(values)))
-        spell = str if types <= {int, float} else as_text
-        self.texts.add(values if types == {str} else [*map(spell, values)])
+        self.texts.add(as_texts(values, types))
 
 
 class GrowingFields:
@@ -119,7 +72,8 @@ class GrowingFields:
 
     def expect(self, name: str) -> None:
         """Keep this field even if no record has a value for it."""
-        self._fields.setdefault(name, _GrowingField(self.count))
+        if name not in self._fields:
+            self._fields[name] = _GrowingField(self.count)
 
     def store(self, index: Index, file: str, wanted: Sequence[str] | None) -> Index:
         """Add the fields to the index, and return it. `wanted` are those that must be there."""
@@ -128,7 +82,8 @@ class GrowingFields:
                 raise FormatError(f"no record has the field {name!r}. Check its spelling.", file=file)
         found = [*(name for name in FIELDS if name in self._fields), *self._fields]
         names = list(dict.fromkeys(found if wanted is None else wanted))
-        index.facts.update(fields=names, list=redact(file))
+        index.facts.update(fields=names, list=redact(file), lost=[])
+        lacking = {}
         for name in names:
             field = self._fields.pop(name)
             texts, absent = field.texts.strings(), field.absent.array()
@@ -136,12 +91,19 @@ class GrowingFields:
                 index.arrays[f"text {name}"], index.arrays[f"text offsets {name}"] = texts.pack()
             else:
                 index.arrays[f"numbers {name}"] = numbers
-            if name in _TARGETS and absent.any():
-                index.arrays[f"absent {name}"] = absent
+            if name in _TARGETS:
+                lacking[name] = absent
             elif absent.any() and not self._is_table:
                 blank = "''" if numbers is None else "NaN"
-                lacking = f"{absent.sum()} of {len(absent)} records have no {name!r}"
-                log.warning("%s: %s, and get %s.", redact(file), lacking, blank)
+                problem = f"{absent.sum()} of {len(absent)} records have no {name!r}"
+                log.warning("%s: %s, and get %s.", redact(file), problem, blank)
+        kept = np.ones(self.count, bool)
+        for name in filter(lacking.__contains__, _TARGETS):
+            if len(lost := np.flatnonzero(lacking[name] & kept)):
+                index.facts["lost"].append((name, len(lost), list(index.ids.take(lost[:3]))))
+                kept[lost] = False
+        if index.facts["lost"]:
+            index.arrays["kept"] = np.flatnonzero(kept)
         return index
 
     def _numbers(self, name: str, field: _GrowingField, texts: Strings) -> Array | None:
@@ -170,21 +132,19 @@ def table_with_fields(
             columns[name] = ArrayColumn(arrays[f"numbers {name}"])
         else:
             columns[name] = TextColumn(Strings.packed(arrays[f"text {name}"], arrays[f"text offsets {name}"]))
-    table = Table(index.ids, columns, faults=faults, left_out=index.facts.get("left_out", {}))
-    kept = np.ones(len(table), bool)
-    for name in _TARGETS:
-        if (absent := arrays.get(f"absent {name}")) is not None and (absent := absent[kept]).any():
-            lost = table.ids.take(np.flatnonzero(absent))
-            report_lost(f"true {name}", lost, len(table), index.facts["list"], missing)
-            table, kept[kept] = table.take(np.flatnonzero(~absent), f"no {name}"), ~absent
-    return table
+    count, left_out = len(index.ids), dict(index.facts.get("left_out", {}))
+    for name, lost, examples in index.facts.get("lost", ()):
+        report_lost(f"true {name}", lost, examples, count, index.facts["list"], missing)
+        count, left_out[f"no {name}"] = count - lost, lost
+    table = Table(index.ids, columns, faults=faults, left_out=left_out)
+    return table.take(arrays["kept"]) if "kept" in arrays else table
 
 
-def report_lost(what: str, lost: Strings, count: int, file: str, missing: Missing) -> None:
+def report_lost(what: str, lost: int, examples: list[str], count: int, file: str, missing: Missing) -> None:
     """Warn that some of `count` records are left out for lack of something, or raise if they are many."""
-    message = f"{len(lost):,} of the {count:,} records have no {what}, such as {lost[:3]}."
-    if len(lost) == count or (len(lost) > _MOST_LOST * count and missing != "drop"):
-        advice = "Pass missing='drop' to leave them out" if len(lost) < count else "Check the list"
+    message = f"{lost:,} of the {count:,} records have no {what}, such as {examples}."
+    if lost == count or (lost > _MOST_LOST * count and missing != "drop"):
+        advice = "Pass missing='drop' to leave them out" if lost < count else "Check the list"
         raise FormatError(f"{message} {advice}, or ask only for the streams that all have.", file=file)
     log.warning("%s: %s They are left out.", redact(file), message)
 

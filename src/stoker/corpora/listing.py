@@ -19,7 +19,9 @@ from stoker.formats.audio.column import Segments
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
+from stoker.source.index_arrays import derived, taken
 
+_PER_RECORD = {"file", "offsets", "sizes", "headers", "starts", "lengths", "channels", "changes"}
 _OVERSHOOT_SECONDS = 0.5  # How far a segment may pass the end of its recording, as in Kaldi and Lhotse.
 _ROUNDING_SECONDS = 0.1
 _STEP_RECORDS = 1 << 16  # Times become samples in steps, so that the arrays on the way stay small.
@@ -60,17 +62,18 @@ def audio_index(kind: object, options: ListOptions, inputs: Files, build: Callab
     return index
 
 
-def column_of(index: Index, pick: int, which: Array | slice = slice(None)) -> ListedAudio:
+def column_of(index: Index, pick: int, which: Ints | None = None) -> ListedAudio:
     """Return the audio of an index, or of some of its records. `pick` is the `channel` option."""
-    file, offsets, sizes, headers, starts, lengths = (
-        index.arrays[name][which] for name in ("file", "offsets", "sizes", "headers", "starts", "lengths")
-    )
-    picks = np.broadcast_to(np.int64(pick), len(file))
-    if (channels := index.arrays.get("channels")) is not None:
-        picks = np.where(channels[which] == c.ALL_CHANNELS, picks, channels[which])
-    changes = index.arrays["changes"][which] if "changes" in index.arrays else None
-    ranges = Ranges(index.files, file, offsets, sizes)
-    return ListedAudio(ranges, headers, Segments(starts, lengths, picks), index.arrays["piped"], changes)
+    arrays = {
+        name: index.arrays[name] if which is None else taken(index.arrays[name], which)
+        for name in index.arrays.keys() & _PER_RECORD
+    }
+    picks = np.broadcast_to(np.int64(pick), len(arrays["file"]))
+    if (own := arrays.get("channels")) is not None:
+        picks = derived(f"picks {pick}", [own], lambda: np.where(own == c.ALL_CHANNELS, pick, own))
+    ranges = Ranges(index.files, arrays["file"], arrays["offsets"], arrays["sizes"])
+    segments = Segments(arrays["starts"], arrays["lengths"], picks)
+    return ListedAudio(ranges, arrays["headers"], segments, index.arrays["piped"], arrays.get("changes"))
 
 
 def index_listing(listing: Listing, lists: Files | None, *, read_headers: bool) -> Index:

@@ -18,7 +18,7 @@ from stoker.io.sequential import blocks_of_file, unpacked, unpacker_for
 
 T = TypeVar("T")
 
-BLOCK_ITEMS = 2048
+_BLOCK_ITEMS = 2048
 _BLOCK_BYTES = 1 << 18  # The objects of a block then stay in the processor's cache.
 _DOCUMENT = re.compile(rb'\s*(\[|\{\s*[\r\n]|\{\s*"[^"]*"\s*:\s*\{)')
 _BEFORE_FIRST = re.compile(r'\s*(\[\s*|\{\s*"(?!recording"|custom"|features")[^"]*"\s*:\s*)?(?=\{)')
@@ -102,11 +102,11 @@ def _in_document(content: bytes, name: str, kind: Any) -> Iterator[ItemBlock] | 
 
     def block(first: int) -> ItemBlock:
         items = ItemBlock(
-            document[first : first + BLOCK_ITEMS], name, lambda i: {"key": f"item {first + i + 1}"}
+            document[first : first + _BLOCK_ITEMS], name, lambda i: {"key": f"item {first + i + 1}"}
         )
         return items._replace(items=items.converted(partial(_typed, kind)))
 
-    return map(block, range(0, len(document), BLOCK_ITEMS))
+    return map(block, range(0, len(document), _BLOCK_ITEMS))
 
 
 def _typed(kind: Any, values: Sequence[Any]) -> Any:

@@ -25,6 +25,7 @@ from stoker.formats.audio.headers import Errors, archived, blank_headers, frame_
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, is_saving, saved_or_built
+from stoker.io.index_file import blank_ids
 
 MOST_SECONDS = 1e8
 _SPOT_CHECKS = 64
@@ -113,8 +114,7 @@ class Recordings:
         self._settle(believe and not is_saving())
         files, file, offsets, sizes = self.ranges
         arrays = {"file": file, "offsets": offsets, "sizes": sizes, "headers": self.headers}
-        no_ids = Strings.packed(np.zeros(0, np.uint8), np.zeros(len(file) + 1, np.int64))
-        return Index(no_ids, files, arrays, faults=dict(self.faults))
+        return Index(blank_ids(len(file)), files, arrays, faults=dict(self.faults))
 
     def _check(self, index: Index) -> None:
         file = self.ranges.file

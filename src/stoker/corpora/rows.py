@@ -4,8 +4,9 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,13 @@ from stoker.core.arrays import Array, first_true
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.urls import redact
-from stoker.corpora.fields import FIELDS, Growing, GrowingFields, GrowingPaths, GrowingStrings, as_text
+from stoker.corpora.fields import FIELDS, GrowingFields, as_text, as_texts
+from stoker.corpora.growing import Growing, GrowingPaths, GrowingStrings
 from stoker.corpora.listing import ListOptions, index_listing
 from stoker.corpora.manifests import ItemBlock, json_items
 from stoker.corpora.names import Locator, folder_of, ids_of, replaced, segment_ids
 from stoker.corpora.recordings import MOST_SECONDS, Listing
-from stoker.corpora.spreadsheets import csv_items, plain_name
+from stoker.corpora.spreadsheets import Spreadsheet, plain_name
 from stoker.corpora.tarred import Tars
 from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
@@ -27,7 +29,7 @@ from stoker.io.lines import decode_text
 
 log = logging.getLogger("stoker")
 
-Row = dict[str, Any]
+Columns = dict[str, list[Any]]  # The values of some rows, by key. None where a row has none.
 
 _OTHER_TEXTS = ("sentence", "wrd", "words", "transcript", "transcription")
 # The columns that can play each role, the preferred one first.
@@ -57,26 +59,40 @@ def _names(options: ListOptions, role: str) -> Sequence[str]:
     return [options.columns[role]] if role in options.columns else ROLES.get(role, [role])
 
 
-class _RowBlock(NamedTuple):
-    """Some rows as columns. Times are in seconds, or if `in_samples` in samples; NaN if not stated."""
-
-    ids: list[str] | None
-    paths: list[str]
-    starts: Array
-    durations: Array
-    in_samples: bool
-    fields: dict[str, list[Any]]
-    shards: list[Any] | None
+def _columns_of(rows: Sequence[dict[str, Any]]) -> Columns:
+    keys = dict.fromkeys([*rows[0], *sorted(set[str]().union(*rows))])
+    return {key: [row.get(key) for row in rows] for key in keys}
 
 
-class _Columns:
-    """The columns of some rows, by role."""
+class _Rows:
+    """Some rows of a list, whose columns are looked up by role. Those with `_skipme` are left out."""
 
-    def __init__(self, rows: Sequence[Row], options: ListOptions, is_table: bool) -> None:
-        self.rows, self.options, self.keys = rows, options, set[str]().union(*rows)
-        self.nemo = "audio_filepath" in self.keys and not is_table
-        self._spellings = {plain_name(key): key for key in sorted(self.keys)}
-        self._spellings.update((key, key) for key in self.keys)
+    def __init__(self, columns: Columns, count: int, options: ListOptions, *, is_table: bool) -> None:
+        if any(skipped := columns.get("_skipme", ())):
+            kept = [i for i, skip in enumerate(skipped) if not skip]
+            columns, count = {key: [values[i] for i in kept] for key, values in columns.items()}, len(kept)
+        self.columns, self.count, self.options = columns, count, options
+        self.nemo = "audio_filepath" in columns and not is_table
+        self._learn_spellings()
+
+    def _learn_spellings(self) -> None:
+        self._spellings = {plain_name(key): key for key in sorted(self.columns)}
+        self._spellings.update((key, key) for key in self.columns)
+
+    def paths(self) -> list[str]:
+        """Return the audio. SpeechBrain's `{"file": ..., "start": ...}` adds its keys to the columns."""
+        paths = self.values("audio") or [None] * self.count
+        if dict in (types := set(map(type, paths))):
+            for key, inner in _columns_of([path if isinstance(path, dict) else {} for path in paths]).items():
+                self.columns[key] = _first_of(inner, self.columns.get(key))
+            self._learn_spellings()
+            paths = [path.get("file", path.get("path")) if isinstance(path, dict) else path for path in paths]
+            types = set(map(type, paths))
+        if types != {str}:
+            key = (self.keys_of("audio") or _names(self.options, "audio"))[0]
+            found = "nothing" if paths[0] is None else json.dumps(paths[0])[:60]
+            raise ValueError(f"expected the path of the audio as a string for {key!r}, but found {found}")
+        return paths
 
     def keys_of(self, role: str) -> list[str]:
         names = _names(self.options, role)
@@ -87,18 +103,16 @@ class _Columns:
     def values(self, role: str, *, as_field: bool = False) -> list[Any] | None:
         """Return for each row its first column of this role that has a value."""
         values = None
-        for key in self.keys_of(role) or [role] * (as_field and role in self.keys):
-            more = [row.get(key) for row in self.rows]
+        for key in self.keys_of(role) or [role] * (as_field and role in self.columns):
+            more = self.columns[key]
             if key == "text_filepath":
                 more = [path and _TextFile(as_text(path)) for path in more]
-            if values is not None:
-                more = [later if first is None else first for first, later in zip(values, more, strict=True)]
-            values = more
+            values = more if values is None else _first_of(values, more)
         return values
 
     def numbers(self, role: str, most: float = MOST_SECONDS) -> Array:
         if (values := self.values(role)) is None:
-            return np.full(len(self.rows), np.nan)
+            return np.full(self.count, np.nan)
         try:
             numbers = np.array(values, float).reshape(len(values))
         except (ValueError, TypeError):
@@ -107,6 +121,10 @@ class _Columns:
         if (i := first_true((numbers < 0) | (numbers >= most))) is not None:
             raise ValueError(f"{role!r} is {values[i]}, which is out of range")
         return numbers
+
+
+def _first_of(values: list[Any], others: list[Any] | None) -> list[Any]:
+    return [b if a is None else a for a, b in zip(values, others, strict=True)] if others else values
 
 
 class _TextFile(str):
@@ -121,21 +139,19 @@ class RowReader:
         self.options, self.tars, self.is_table = options, tars, is_table
         folder = folder_of(self.name)
         homes = [folder, ""] if options.root is None else [options.root]
-        self.locate, self.locate_texts = (
-            Locator([*homes, os.path.join(homes[0], "clips")]),
-            Locator([folder, ""]),
-        )
+        self.locate = Locator([*homes, os.path.join(homes[0], "clips")])
+        self.locate_texts = Locator([folder, ""])
         self.ids, self.paths, self.shards = GrowingStrings(), GrowingPaths(), GrowingStrings()
         self.starts, self.durations = Growing(float), Growing(float)
         self.fields, self.companions = GrowingFields(is_table=is_table), list[str]()
+        self.units = set[bool]()  # For each block with times, whether they count samples.
 
     def index(self) -> Index:
-        skipped, units = 0, set[bool]()
-        for items in self._items():
-            block = items.converted(self._block)
-            self._add(block)
-            skipped += len(items.items) - len(block.paths)
-            units |= set() if np.isnan(block.starts).all() else {block.in_samples}
+        listed, units = 0, self.units
+        blocks, columns_of = self._blocks()
+        for block in blocks:
+            listed += block.converted(partial(self._add, columns_of))
+        skipped = listed - len(self.starts)
         if not len(self.starts):
             raise FormatError("every line has _skipme." if skipped else "the list is empty.", file=self.name)
         if len(units) > 1:
@@ -151,20 +167,35 @@ class RowReader:
             log.warning("%s: %s, %s.", redact(self.name), problem, advice)
         return index
 
-    def _items(self) -> Iterator[ItemBlock]:
+    def _blocks(self) -> tuple[Iterator[ItemBlock], Callable[[Sequence[Any]], Columns]]:
+        """Return the list's rows, and what turns some of them into columns."""
         if not self.is_table:
-            return json_items(self.inputs, 0)
+            return json_items(self.inputs, 0), _columns_of
         texts = [*_names(self.options, "text"), *_names(self.options, "id")]
-        return csv_items(self.inputs, 0, _names(self.options, "audio"), texts)
+        sheet = Spreadsheet(self.inputs, 0, _names(self.options, "audio"), texts)
+        return sheet.blocks(), sheet.columns
 
-    def _add(self, block: _RowBlock) -> None:
-        count = len(block.paths)
-        self.ids.add(block.ids or [""] * count)
-        self.paths.add(block.paths, list if self.tars else self._located)
-        self.shards.add([*map(as_text, block.shards or [None] * count)] if self.tars else [])
-        self.starts.add(block.starts)
-        self.durations.add(block.durations)
-        self.fields.add(count, self._with_texts(block.fields))
+    def _add(self, columns_of: Callable[[Sequence[Any]], Columns], items: Sequence[Any]) -> int:
+        """Keep some rows and return their number, or raise `ValueError`."""
+        rows = _Rows(columns_of(items), len(items), self.options, is_table=self.is_table)
+        if not rows.count:
+            return len(items)
+        for role, name in self.options.columns.items():
+            if not rows.keys_of(role) and self.is_table:
+                raise ValueError(f"there is no column {name!r}, only {sorted(rows.columns)}")
+        if any(rows.values("wav_opts") or ()):
+            raise ValueError("the column wav_opts is from before SpeechBrain 0.5. Give start and stop")
+        self.paths.add(rows.paths(), list if self.tars else self._located)
+        self.ids.add(as_texts(rows.values("id") or [""] * rows.count))
+        if self.tars:
+            self.shards.add(as_texts(rows.values("shard_id") or [""] * rows.count))
+        starts, durations, in_samples = _times(rows)
+        self.starts.add(starts)
+        self.durations.add(durations)
+        if not np.isnan(starts).all():
+            self.units.add(in_samples)
+        self.fields.add(rows.count, self._with_texts(self._fields(rows)))
+        return len(items)
 
     def _listing(self, *, in_samples: bool) -> Listing:
         (names, recording), ids = self.paths.unique(), self.ids.strings()
@@ -191,43 +222,17 @@ class RowReader:
             paths = [_ROOT.sub("", path) for path in paths]
         return self.locate(paths)
 
-    def _block(self, rows: Sequence[Row]) -> _RowBlock:
-        columns = _Columns(rows, self.options, self.is_table)
-        if "_skipme" in columns.keys:
-            columns = _Columns([row for row in rows if not row.get("_skipme")], self.options, self.is_table)
-        for role, name in self.options.columns.items():
-            if columns.rows and not columns.keys_of(role) and self.is_table:
-                raise ValueError(f"there is no column {name!r}, only {sorted(columns.keys)}")
-        if any(columns.values("wav_opts") or ()):
-            raise ValueError("the column wav_opts is from before SpeechBrain 0.5. Give start and stop")
-        paths = columns.values("audio") or [None] * len(columns.rows)
-        if dict in set(map(type, paths)):  # SpeechBrain's {"file": ..., "start": ..., "stop": ...}.
-            key = columns.keys_of("audio")[0]
-            spread = [
-                row | path | {key: path.get("file", path.get("path"))} if isinstance(path, dict) else row
-                for row, path in zip(columns.rows, paths, strict=True)
-            ]
-            columns = _Columns(spread, self.options, self.is_table)
-            paths = [row.get(key) for row in spread]
-        if not set(map(type, paths)) <= {str}:
-            key = (columns.keys_of("audio") or _names(self.options, "audio"))[0]
-            found = "nothing" if paths[0] is None else json.dumps(paths[0])[:60]
-            raise ValueError(f"expected the path of the audio as a string for {key!r}, but found {found}")
-        ids = columns.values("id")
-        shards = columns.values("shard_id") if self.tars else None
-        return _RowBlock(ids and [*map(as_text, ids)], paths, *_times(columns), self._fields(columns), shards)
-
-    def _fields(self, columns: _Columns) -> dict[str, list[Any]]:
+    def _fields(self, rows: _Rows) -> Columns:
         names = self.options.fields
         if names is None:
             names = [*FIELDS, *(name for name in self.options.columns if name not in _NO_STREAMS)]
-            if columns.rows and not columns.nemo:
-                taken = {key for role in _NO_STREAMS for key in columns.keys_of(role)[:1]} | {"audio", "file"}
-                names += [key for key in (*columns.rows[0], *sorted(columns.keys)) if key not in taken]
-        found = {name: columns.values(name, as_field=True) for name in dict.fromkeys(names)}
+            if not rows.nemo:
+                taken = {key for role in _NO_STREAMS for key in rows.keys_of(role)[:1]} | {"audio", "file"}
+                names += [key for key in rows.columns if key not in taken]
+        found = {name: rows.values(name, as_field=True) for name in dict.fromkeys(names)}
         return {name: values for name, values in found.items() if values is not None}
 
-    def _with_texts(self, fields: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    def _with_texts(self, fields: Columns) -> Columns:
         """Return the fields, with the content of each `text_filepath` in its place."""
         texts = fields.get("text", [])
         if _TextFile in set(map(type, texts)):
@@ -240,20 +245,20 @@ class RowReader:
         return fields
 
 
-def _times(columns: _Columns) -> tuple[Array, Array, bool]:
+def _times(rows: _Rows) -> tuple[Array, Array, bool]:
     """Return the starts and durations of some rows, and whether they count samples.
 
     A duration of 0 or NaN stands for all that follows, and a negative one for a segment that cannot be.
     """
-    durations = columns.numbers("duration")
-    if role := next(filter(columns.keys_of, ("stop", "end")), None):
-        starts, ends = np.nan_to_num(columns.numbers("start", 2**40)), columns.numbers(role, 2**40)
+    durations = rows.numbers("duration")
+    if role := next(filter(rows.keys_of, ("stop", "end")), None):
+        starts, ends = np.nan_to_num(rows.numbers("start", 2**40)), rows.numbers(role, 2**40)
         # SpeechBrain counts samples. Fractions, or a duration that equals the difference, mean seconds.
         seconds = (starts % 1 > 0) | (ends % 1 > 0) | (abs(ends - starts - durations) < 0.02)
         in_samples = role == "stop" and not (seconds & (ends > starts)).any()
         empty = (ends == starts) & (starts > 0) & (not in_samples)  # SpeechBrain reads on to the file's end.
         return starts, np.where(empty, -1, ends - starts), in_samples
-    starts = columns.numbers("offset" if columns.keys_of("offset") else "start")
-    if not columns.nemo:  # Only NeMo cuts a file to a duration that has no offset.
+    starts = rows.numbers("offset" if rows.keys_of("offset") else "start")
+    if not rows.nemo:  # Only NeMo cuts a file to a duration that has no offset.
         durations[np.isnan(starts)] = np.nan
     return starts, durations, False

@@ -8,36 +8,60 @@ from functools import partial
 from typing import Any
 
 from stoker.core.errors import FormatError
-from stoker.corpora.manifests import BLOCK_ITEMS, ItemBlock, content_of
+from stoker.corpora.manifests import ItemBlock, content_of
 from stoker.io.files import Files
 from stoker.io.lines import line_blocks
 
 _DELIMITERS = "\t,;|"
 _MOST_TITLE_LINES = 20
+_BLOCK_ROWS = 512  # Their objects stay in the processor's cache.
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
-def csv_items(
-    files: Files, file: int, audio_names: Collection[str], text_names: Collection[str]
-) -> Iterator[ItemBlock]:
-    """Yield the rows as dicts, in which an empty cell is None. The header is the first line with an audio column."""
-    name, lines = files.paths[file], _lines(files, file)
-    skipped, delimiter, header, quoted = _header(lines, name, audio_names)
-    if repeated := [key for i, key in enumerate(header) if key and key in header[:i]]:
-        raise FormatError(f"two columns are called {repeated[0]!r}. Rename one.", file=name, line=skipped)
-    if delimiter == "\t" and not quoted:
-        rows = _tabbed(lines, skipped, literal="client_id" in map(plain_name, header))
-    else:
-        rows = _quoted(lines, skipped, delimiter, name)
-    # Where commas do not separate the cells, they may be decimal points.
-    numeric = [key for key in header if delimiter == ";" and not {key, plain_name(key)} & {*text_names}]
-    filled = ((number, cells) for number, cells in rows if any(map(str.strip, cells)))
-    while block := list(itertools.islice(filled, BLOCK_ITEMS)):
-        items = ItemBlock(
-            [cells for _, cells in block], name, partial(_place, [number for number, _ in block])
-        )
-        yield items._replace(items=items.converted(partial(_as_dicts, header, numeric, delimiter)))
+class Spreadsheet:
+    """A list whose header is the first line with an audio column. `text_names` are never numbers."""
+
+    def __init__(
+        self, files: Files, file: int, audio_names: Collection[str], text_names: Collection[str]
+    ) -> None:
+        self.name, lines = files.paths[file], _lines(files, file)
+        skipped, self.delimiter, header, quoted = _header(lines, self.name, audio_names)
+        if repeated := [key for i, key in enumerate(header) if key and key in header[:i]]:
+            problem = f"two columns are called {repeated[0]!r}. Rename one."
+            raise FormatError(problem, file=self.name, line=skipped)
+        if self.delimiter == "\t" and not quoted:
+            self._rows = _tabbed(lines, skipped, literal="client_id" in map(plain_name, header))
+        else:
+            self._rows = _quoted(lines, skipped, self.delimiter, self.name)
+        self.header, self.text_names = header, {*text_names}
+
+    def blocks(self) -> Iterator[ItemBlock]:
+        """Yield the rows that are not blank, as lists of cells."""
+        while block := list(itertools.islice(self._rows, _BLOCK_ROWS)):
+            if filled := [row for row in block if row[1] and (row[1][0].strip() or "".join(row[1]).strip())]:
+                numbers, rows = zip(*filled, strict=True)
+                yield ItemBlock(rows, self.name, partial(_place, numbers))
+
+    def columns(self, rows: Sequence[list[str]]) -> dict[str, list[Any]]:
+        """Return the columns of some rows, with None for an empty cell."""
+        width = len(self.header)
+        for cells in rows if set(map(len, rows)) != {width} else ():
+            # Editors strip the tabs at the end of a line.
+            if (len(cells) < width and self.delimiter != "\t") or any(cells[width:]):
+                raise ValueError(
+                    f"expected {width} cells as in the header, but found {len(cells)}. "
+                    f"A cell that holds {self.delimiter!r} must be in quotes"
+                )
+        columns = {}
+        for key, *cells in itertools.zip_longest(self.header, *rows, fillvalue=""):
+            cells = [*map(str.strip, cells)]
+            # Where commas do not separate the cells, they may be decimal points.
+            if self.delimiter == ";" and not {key, plain_name(key)} & self.text_names:
+                cells = [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
+            columns[key] = [cell or None for cell in cells]
+        columns.pop("", None)
+        return columns
 
 
 def plain_name(column: str) -> str:
@@ -100,23 +124,3 @@ def _quoted(lines: Iterator[str], skipped: int, delimiter: str, name: str) -> It
     except csv.Error as error:
         problem = f"a cell that starts with a quote must end with one, and double those within it ({error})."
         raise FormatError(problem, file=name, line=number) from None
-
-
-def _as_dicts(
-    header: Sequence[str], numeric: Sequence[str], delimiter: str, rows: Sequence[list[str]]
-) -> list[dict[str, str | None]]:
-    items = []
-    for cells in rows:
-        # Editors strip the tabs at the end of a line.
-        if (len(cells) < len(header) and delimiter != "\t") or any(cells[len(header) :]):
-            raise ValueError(
-                f"expected {len(header)} cells as in the header, but found {len(cells)}. "
-                f"A cell that holds {delimiter!r} must be in quotes"
-            )
-        pairs = itertools.zip_longest(header, cells, fillvalue="")
-        item = {key: cell.strip() or None for key, cell in pairs if key}
-        for key in numeric:
-            if (cell := item.get(key)) and _DECIMAL_COMMA.fullmatch(cell):
-                item[key] = cell.replace(",", ".")
-        items.append(item)
-    return items

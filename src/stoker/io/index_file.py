@@ -64,6 +64,11 @@ class Index:
         return left
 
 
+def blank_ids(count: int) -> Strings:
+    """Return the ids of an index whose records are named by another. They take no memory."""
+    return Strings.packed(np.zeros(0, np.uint8), np.zeros(count + 1, np.int64))
+
+
 def index_arrays(index: Index) -> dict[str, Array]:
     """Return the ids and the format's own arrays, under the names by which they are stored."""
     text, offsets = index.ids.pack()

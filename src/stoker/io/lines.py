@@ -79,7 +79,7 @@ def line_blocks(blocks: Iterable[bytes], file: str | None) -> Iterator[tuple[int
             if MARK[0] in lines:  # One byte is found much faster than three.
                 lines = lines.removeprefix(MARK).replace(b"\n" + MARK, b"\n")
             yield number, lines
-            number += lines.count(b"\n")
+            number += len(lines) - len(lines.replace(b"\n", b""))  # `count` is 5 times slower on manifests.
         rest.append(block[end:])
         if (rest_bytes := rest_bytes + len(rest[-1])) > MOST_LINE_BYTES:
             raise FormatError(f"a line must have at most {MOST_LINE_BYTES:,} bytes.", file=file, line=number)

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from operator import attrgetter
 
 import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.corpora import commands
-from stoker.corpora.fields import Growing, GrowingPaths
-from stoker.corpora.lhotse.clips import ClipBlock, Clips
+from stoker.corpora.growing import Growing, GrowingPaths
+from stoker.corpora.lhotse.clips import Clips
 from stoker.corpora.lhotse.schema import AudioSource, Cut, Recording, count_samples
 from stoker.corpora.lhotse.shar import shar_members, sibling
 from stoker.corpora.listing import ListOptions, index_listing
@@ -51,13 +50,8 @@ class AudioClips(Clips[AudioClip]):
         if (recording := cut.recording) is None:
             raise ValueError(_NO_RECORDING.format(cut.type or "cut"))
         own = [channel for source in recording.sources for channel in source.channels]
-        wanted = (
-            {*own}
-            if cut.channel is None
-            else {cut.channel}
-            if isinstance(cut.channel, int)
-            else {*cut.channel}
-        )
+        channel = own if cut.channel is None else cut.channel
+        wanted = {channel} if isinstance(channel, int) else {*channel}
         if not wanted or not wanted <= {*own}:
             raise ValueError(f"the cut is of channel {cut.channel}, but its recording has {own}")
         return [
@@ -80,14 +74,7 @@ class AudioClips(Clips[AudioClip]):
             )
         return max(widths), rates.pop()
 
-    def find(self, cuts: Sequence[Cut]) -> ClipBlock[AudioClip]:
-        block = super().find(cuts)
-        for cut, recording, source, _ in block.clips:
-            if source.type != "file" or recording.transforms or cut.duration is None:
-                self._check(cut, recording, source)
-        return block
-
-    def _check(self, cut: Cut, recording: Recording, source: AudioSource) -> None:
+    def _check(self, cut: Cut, source: AudioSource) -> None:
         if source.type == "command" and not self.options.allow_commands:
             raise ValueError(command_refusal(source.source))
         if source.type not in ("file", "url", "command", "shar"):
@@ -95,14 +82,18 @@ class AudioClips(Clips[AudioClip]):
                 f"audio can come from a file, URL, command or Shar, but not from {source.type!r:.60}"
             )
         cut.seconds()
-        _changes(cut, recording)
 
-    def add(self, block: ClipBlock[AudioClip], manifest: str, locate: Locator) -> None:
-        super().add(block, manifest, locate)
-        if not block.clips:
-            return
-        cuts, recordings, sources, picks = zip(*block.clips, strict=True)
+    def add_clips(self, clips: Sequence[AudioClip], manifest: str, locate: Locator) -> None:
+        cuts, recordings, sources, picks = zip(*clips, strict=True)
         self.kinds |= (kinds := {source.type for source in sources})
+        changed = any(recording.transforms for recording in recordings)
+        starts, durations = (
+            np.array([cut.start for cut in cuts]),
+            np.array([cut.duration for cut in cuts], float),
+        )
+        if kinds != {"file"} or np.isnan(durations).any():
+            for cut, source in zip(cuts, sources, strict=True):
+                self._check(cut, source)
         paths = [source.source for source in sources]
         if "command" in kinds:
             paths = [self._command(one.source) if one.type == "command" else one.source for one in sources]
@@ -110,11 +101,8 @@ class AudioClips(Clips[AudioClip]):
             self.paths.add([sibling(manifest, "recording", ".tar")] * len(paths))
         else:
             self.paths.add(paths, locate)
-        starts, durations = np.array([cut.start for cut in cuts]), np.array([cut.duration for cut in cuts])
-        if len(self.changes) or any(map(attrgetter("transforms"), recordings)):
-            unchanged = self.starts.array()[
-                len(self.changes) // 3 :
-            ].tolist()  # Those before the first change.
+        if changed or len(self.changes):
+            unchanged = self.starts.array()[len(self.changes) // 3 :].tolist()  # Before the first change.
             self.changes.add([(start, 1, 1) for start in unchanged])
             self.changes.add([*map(_changes, cuts, recordings)])
         self.starts.add(starts)
@@ -140,7 +128,9 @@ class AudioClips(Clips[AudioClip]):
         listing.stated = self.stated.array().reshape(-1, 3)
         listing.piped = Strings.of(self.command_paths).find(paths) >= 0 if self.command_paths else None
         listing.starts, listing.durations = self.starts.array(), self.durations.array()
-        listing.channels = picks if ((picks := self.picks.array()) != c.ALL_CHANNELS).any() else None
+        listing.channels = (
+            picks.astype(np.int64) if ((picks := self.picks.array()) != c.ALL_CHANNELS).any() else None
+        )
         listing.changes = self.changes.array().reshape(-1, 3) if len(self.changes) else None
         if "shar" in self.kinds:
             if len(self.kinds) > 1:

@@ -6,23 +6,21 @@ index has a record for each of their clips, and a recipe that puts these togethe
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Generic, TypeVar, cast
 
 import msgspec
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import offsets_of, spread
 from stoker.core.strings import Strings
-from stoker.corpora.fields import Growing, GrowingStrings
+from stoker.corpora.growing import Growing, GrowingStrings
 from stoker.corpora.lhotse.schema import Cut, MixTrack
 from stoker.corpora.names import Locator
 from stoker.io.index import Index
 
 Clip = TypeVar("Clip")
 
-# The columns of a composite's row: the number of its cut, the count of its clips, and what it adds up to.
-CUT, CLIPS, LENGTH, WIDTH, RATE = range(5)
 _MOST_SECONDS = 24 * 3600
 
 
@@ -43,22 +41,14 @@ class RecipeTrack(msgspec.Struct, array_like=True):
     audible: bool
 
 
-@dataclass
-class ClipBlock(Generic[Clip]):
-    """The clips of some cuts, and for each composite among those its recipe and its row."""
-
-    ids: list[str]
-    clips: list[Clip]
-    recipes: list[str]
-    composites: list[tuple[int, int, int, int, float]]
-
-
 class Clips(ABC, Generic[Clip]):
-    """Gathers the clips of one stream. `find` raises `ValueError` and changes nothing; `add` keeps its result."""
+    """Gathers the clips of one stream."""
 
     def __init__(self) -> None:
-        self._ids, self._recipes, self._composites = GrowingStrings(), GrowingStrings(), Growing(float)
-        self._count = 0
+        self._ids, self._recipes, self._count = GrowingStrings(), GrowingStrings(), 0
+        self._composites = Growing(
+            float
+        )  # For each: the number of its cut, its clips, length, width and rate.
 
     @abstractmethod
     def whole(self, cut: Cut) -> Clip | None:
@@ -77,26 +67,42 @@ class Clips(ABC, Generic[Clip]):
         """Return the width of a frame and the frames a second. Padding that fits any width has 0."""
 
     @abstractmethod
+    def add_clips(self, clips: Sequence[Clip], manifest: str, locate: Locator) -> None:
+        """Keep some clips of a manifest, or raise `ValueError`."""
+
+    @abstractmethod
     def index_clips(self, ids: Strings, companions: Sequence[str]) -> Index:
         """Return the index of all clips, which have these ids."""
+
+    def padding_frames(self, cut: Cut, like: Cut) -> int:
+        return self.frames(cut.seconds(), like)
 
     def check_mix(self, cut: Cut) -> None:
         if cut.transforms:
             raise ValueError(f"a MixedCut with the transform {cut.transforms[0].name} cannot be read")
 
-    def find(self, cuts: Sequence[Cut]) -> ClipBlock[Clip]:
-        ids, wholes = [cut.id for cut in cuts], [*map(self.whole, cuts)]
-        if None not in wholes:
-            return ClipBlock(ids, cast(list[Clip], wholes), [], [])
-        block = ClipBlock[Clip](ids, [], [], [])
-        for i, (cut, whole) in enumerate(zip(cuts, wholes, strict=True)):
-            clips = [whole] if whole else []
+    def add(self, manifest: str, locate: Locator, cuts: Sequence[Cut]) -> None:
+        """Keep some cuts of a manifest, or raise `ValueError`."""
+        wholes = [*map(self.whole, cuts)]
+        clips = cast(list[Clip], wholes) if all(wholes) else self._taken_apart(cuts, wholes)
+        if clips:
+            self.add_clips(clips, manifest, locate)
+        self._ids.add([cut.id for cut in cuts])
+        self._count += len(cuts)
+
+    def _taken_apart(self, cuts: Sequence[Cut], wholes: Sequence[Clip | None]) -> list[Clip]:
+        """Return the clips of cuts, and keep the recipes of those that are not whole."""
+        clips, recipes, composites = list[Clip](), [], []
+        for number, (cut, whole) in enumerate(zip(cuts, wholes, strict=True), self._count):
+            own = [whole] if whole else []
             if not whole:
-                recipe = self._recipe(cut, cut.first(), clips)
-                block.recipes.append(msgspec.json.encode(recipe).decode())
-                block.composites.append((i, len(clips), recipe.length, *self.shape(cut)))
-            block.clips += clips
-        return block
+                recipe = self._recipe(cut, cut.first(), own)
+                recipes.append(msgspec.json.encode(recipe).decode())
+                composites.append((number, len(own), recipe.length, *self.shape(cut)))
+            clips += own
+        self._recipes.add(recipes)
+        self._composites.add(composites)
+        return clips
 
     def _recipe(self, cut: Cut, like: Cut, clips: list[Clip]) -> Recipe:
         """Return the recipe of a cut, and append its clips."""
@@ -106,7 +112,7 @@ class Clips(ABC, Generic[Clip]):
             )
         length, first = self.frames(seconds, like), len(clips)
         if cut.is_padding():
-            return Recipe(length, padding=cut.feat_value or 0.0)
+            return Recipe(self.padding_frames(cut, like), padding=cut.feat_value or 0.0)
         if not cut.tracks:
             clips += self.channels(cut)
             return Recipe(length, [*range(first, len(clips))])
@@ -124,27 +130,26 @@ class Clips(ABC, Generic[Clip]):
         recipe.reference = min(range(len(tracks)), key=lambda i: rank(tracks[i]))
         return recipe
 
-    def add(self, block: ClipBlock[Clip], manifest: str, locate: Locator) -> None:
-        self._ids.add(block.ids)
-        self._recipes.add(block.recipes)
-        self._composites.add([(self._count + i, *rest) for i, *rest in block.composites])
-        self._count += len(block.ids)
-
     def index(self, companions: Sequence[str]) -> Index:
-        """Return an index with the arrays and faults of the clips, and the ids and recipes of the cuts."""
-        ids, composites = self._ids.strings(), self._composites.array().reshape(-1, RATE + 1)
-        index = self.index_clips(clip_ids(ids, composites), companions)
+        """Return an index with the arrays of the clips, and the ids, faults and recipes of the cuts."""
+        ids, composites = self._ids.strings(), self._composites.array().reshape(-1, 5)
+        if not len(composites):
+            return self.index_clips(ids, companions)
+        composed, counts, lengths, widths = composites[:, :4].T.astype(np.int64)
+        plain, clips_each = np.delete(np.arange(len(ids)), composed), np.ones(len(ids), np.int64)
+        clips_each[composed] = counts
+        firsts, owners = offsets_of(clips_each), np.arange(len(ids)).repeat(clips_each)
+        index = self.index_clips(ids.take(owners), companions)
         index.arrays["recipes"], index.arrays["recipe offsets"] = self._recipes.strings().pack()
-        index.arrays["composites"] = composites
-        return replace(index, ids=ids)
-
-
-def clip_counts(cuts: int, composites: Array) -> Ints:
-    counts = np.ones(cuts, np.int64)
-    counts[composites[:, CUT].astype(np.int64)] = composites[:, CLIPS]
-    return counts
-
-
-def clip_ids(ids: Strings, composites: Array) -> Strings:
-    """Return for each clip the id of its cut."""
-    return ids.take(np.arange(len(ids)).repeat(clip_counts(len(ids), composites))) if len(composites) else ids
+        index.arrays.update(
+            plain_clips=firsts[plain],
+            composite_clips=spread(firsts[composed], counts),
+            composite_bounds=offsets_of(counts),
+            composite_lengths=lengths,
+            composite_rates=composites[:, 4].copy(),
+            order=np.argsort(np.concatenate([plain, composed])),
+        )
+        _, examples = np.unique(widths, return_index=True)
+        index.facts["widths"] = [(int(widths[i]), ids[composed[i]]) for i in np.sort(examples) if widths[i]]
+        index.facts["rates"] = np.unique(composites[:, 4]).tolist()
+        return replace(index, ids=ids, faults={int(owners[clip]): e for clip, e in index.faults.items()})

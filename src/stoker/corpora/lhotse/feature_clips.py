@@ -2,61 +2,60 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from stoker.core.arrays import first_true, offsets_of
+from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.strings import Strings
-from stoker.corpora.fields import Growing, GrowingStrings
-from stoker.corpora.lhotse.clips import ClipBlock, Clips
+from stoker.corpora.growing import Growing, GrowingPaths, GrowingStrings
+from stoker.corpora.lhotse.clips import Clips
+from stoker.corpora.lhotse.features import CHUNK_FRAMES, CHUNKY, KALDI, LILCOM, NUMPY, with_headers
 from stoker.corpora.lhotse.schema import Cut, Features, count_frames
-from stoker.corpora.lhotse.shar import shar_members, sibling
+from stoker.corpora.lhotse.shar import PREFIX, shar_members, sibling
 from stoker.corpora.names import Locator, replaced
 from stoker.corpora.scp import KeyedList
 from stoker.formats.kaldi.script import split_places
 from stoker.io.files import Files
 from stoker.io.index import Index
 
-CHUNKY, LILCOM, NUMPY, KALDI, SHAR = range(5)
-_KINDS = {
+_SHAR = KALDI + 1  # Until the member's name tells which of the others it is.
+_IN_TAR = "/"  # In place of a path.
+_STORAGES = {
     "lilcom_chunky": CHUNKY,
     "lilcom_files": LILCOM,
     "lilcom_url": LILCOM,
     "numpy_files": NUMPY,
     "kaldiio": KALDI,
-    "shar": SHAR,
+    "shar": _SHAR,
 }
-CHUNK_FRAMES = 500
-# The columns of a clip's numbers. It has LENGTH frames, of which COUNT lie from FIRST on; the last may repeat.
-KIND, FIRST, COUNT, LENGTH, OFFSET, CHUNKS = range(6)
+# A clip has `lengths` frames, of which `counts` lie in its matrix from `firsts` on. The last may repeat.
+_ARRAYS = ("storages", "firsts", "counts", "lengths", "offsets", "chunks")
 
-
-class FeatureClip(NamedTuple):
-    path: str  # Empty in a Shar.
-    key: str  # In a Kaldi list.
-    chunk_sizes: list[int]  # Of those that are needed.
-    shape: tuple[int, float]  # The values in a frame, and the frame shift.
-    numbers: tuple[int, ...]
+FeatureClip = tuple[Cut, Features]
 
 
 class FeatureClips(Clips[FeatureClip]):
-    def __init__(self) -> None:
+    def __init__(self, inputs: Files) -> None:
         super().__init__()
-        self.paths, self.keys, self.shapes = GrowingStrings(), GrowingStrings(), set[tuple[int, float]]()
-        self.numbers, self.chunk_sizes = Growing(np.int64), Growing(np.int64)
+        self.inputs, self.shapes = inputs, set[tuple[int, float]]()
+        self.paths, self.kaldi_keys, self.chunk_sizes = GrowingPaths(), GrowingStrings(), Growing(np.int64)
+        self.arrays = {name: Growing(np.int8 if name == "storages" else np.int64) for name in _ARRAYS}
 
     def whole(self, cut: Cut) -> FeatureClip | None:
-        return None if cut.features is None else _clip(cut, cut.features)
+        return None if cut.features is None else (cut, cut.features)
 
     def channels(self, cut: Cut) -> list[FeatureClip]:
-        return [_clip(cut, _features_of(cut))]
+        return [(cut, _features_of(cut))]
 
     def frames(self, seconds: float, like: Cut) -> int:
         _, rate = self.shape(like)
-        return count_frames(seconds, 1 / rate, like.sampling_rate or _features_of(like).sampling_rate)
+        return int(count_frames(seconds, 1 / rate, like.sampling_rate or _features_of(like).sampling_rate))
+
+    def padding_frames(self, cut: Cut, like: Cut) -> int:
+        return super().padding_frames(cut, like) if cut.num_frames is None else cut.num_frames
 
     def shape(self, cut: Cut) -> tuple[int, float]:
         if (cut := cut.first()).num_features and cut.frame_shift:
@@ -75,48 +74,60 @@ class FeatureClips(Clips[FeatureClip]):
                         f"only filter banks can be mixed, not {features.type}. Pass streams=['audio']"
                     )
 
-    def add(self, block: ClipBlock[FeatureClip], manifest: str, locate: Locator) -> None:
-        super().add(block, manifest, locate)
-        if not block.clips:
-            return
-        paths, keys, chunk_sizes, shapes, numbers = zip(*block.clips, strict=True)
-        located = locate([path or "/" for path in paths])
-        in_tar = "" if all(paths) else sibling(manifest, "features", ".tar")
-        self.paths.add([place if path else in_tar for path, place in zip(paths, located, strict=True)])
-        self.keys.add(keys)
-        self.chunk_sizes.add([*itertools.chain(*chunk_sizes)])
-        self.numbers.add(numbers)
-        self.shapes.update(shapes)
+    def add_clips(self, clips: Sequence[FeatureClip], manifest: str, locate: Locator) -> None:
+        cuts, features = zip(*clips, strict=True)
+        storages = [_STORAGES.get(one.storage_type) for one in features]
+        if None in storages:
+            found = features[storages.index(None)].storage_type
+            raise ValueError(f"features stored as {found!r:.60} cannot be read, only {', '.join(_STORAGES)}")
+        if any(not isinstance(x, int) and len(x) > 1 for x in {one.channels or 0 for one in features}):
+            raise ValueError("features of several channels cannot be read. Pass streams=['audio', ...]")
+        self.shapes |= {(one.num_features, one.frame_shift) for one in features}
         if len(self.shapes) > 1:
             found = " and ".join(f"{width} every {shift} s" for width, shift in sorted(self.shapes))
             raise FormatError(
                 f"the features must have one size and frame shift, but there are {found}.", file=manifest
             )
+        firsts, counts, lengths = _frames(cuts, features)
+        offsets, chunks, sizes = _chunks(features, np.equal(storages, CHUNKY), firsts, counts)
+        for name, values in zip(_ARRAYS, (storages, firsts, counts, lengths, offsets, chunks), strict=True):
+            self.arrays[name].add(values)
+        self.chunk_sizes.add(sizes)
+        paths = [_path(one, storage) for one, storage in zip(features, storages, strict=True)]
+        tar = sibling(manifest, "features", ".tar") if _SHAR in storages else ""
+        self.paths.add(paths, lambda found: [tar if path == _IN_TAR else path for path in locate(found)])
+        self.kaldi_keys.add([one.storage_key for one in features if one.storage_type == "kaldiio"])
 
     def index_clips(self, ids: Strings, companions: Sequence[str]) -> Index:
-        paths, numbers = self.paths.strings(), self.numbers.array().reshape(-1, CHUNKS + 1)
-        faults, kinds, chunk_sizes = Faults(ids), numbers[:, KIND], self.chunk_sizes.array()
-        kaldi = np.flatnonzero(kinds == KALDI)
-        places, lists = _kaldi_places(paths.take(kaldi), self.keys.strings().take(kaldi), ids.take(kaldi))
-        names, file = replaced(paths, kaldi, split_places(places).paths).unique()
-        files = Files.open([*names, *companions, *lists])
-        sizes = files.sizes[file]
-        if len(shar := np.flatnonzero(kinds == SHAR)):
-            members, lost = shar_members(*paths.take(shar).unique(), ids.take(shar))
+        arrays = {name: growing.array() for name, growing in self.arrays.items()}
+        storages, offsets, faults = arrays["storages"], arrays["offsets"], Faults(ids)
+        (paths, file), places, lists = self.paths.unique(), Strings.of([]), list[str]()
+        if len(kaldi := np.flatnonzero(storages == KALDI)):
+            places, lists = _kaldi_places(paths.take(file[kaldi]), self.kaldi_keys.strings(), ids.take(kaldi))
+            split = split_places(places)
+            (paths, file), offsets[kaldi] = (
+                replaced(paths.take(file), kaldi, split.paths).unique(),
+                split.offsets,
+            )
+        files = Files.open(Strings.concat([paths, Strings.of([*companions, *lists])]))
+        sizes, tars = np.maximum(files.sizes[file], 0) * (storages != KALDI), None
+        if len(shar := np.flatnonzero(storages == _SHAR)):
+            members, lost = shar_members(*paths.take(file[shar]).unique(), ids.take(shar))
             faults.merge({int(shar[i]): error for i, error in lost.items()})
-            files = members.ranges.files if len(shar) == len(ids) else files
-            numbers[shar, OFFSET], sizes[shar] = members.ranges.offsets, members.ranges.sizes
-            kinds[shar] = np.where(members.names.data[members.names.ends - 1] == ord("y"), NUMPY, LILCOM)
-        bounds = offsets_of(numbers[:, CHUNKS])
-        chunk_sizes[bounds[:-1][kinds != CHUNKY]] = np.maximum(sizes, 0)[kinds != CHUNKY]
-        sizes = np.diff(offsets_of(chunk_sizes)[bounds])
-        short = np.flatnonzero(numbers[:, OFFSET] + sizes > files.sizes[file])
-        faults.add(short, lambda i: files.fault(int(file[i]), int(numbers[i, OFFSET]), int(sizes[i])))
-        arrays = {"numbers": numbers, "file": file, "sizes": sizes, "chunk sizes": chunk_sizes}
-        arrays["places"], arrays["place offsets"] = places.pack()
+            tars = members.ranges.files if len(shar) == len(ids) else None
+            offsets[shar], sizes[shar] = members.ranges.offsets, members.ranges.sizes
+            storages[shar] = np.where(members.names.data[members.names.ends - 1] == ord("y"), NUMPY, LILCOM)
+        chunk_sizes, bounds = self.chunk_sizes.array(), offsets_of(arrays.pop("chunks"))
+        chunk_sizes[bounds[:-1][storages != CHUNKY]] = sizes[storages != CHUNKY]
+        chunk_starts = offsets_of(chunk_sizes)
+        sizes = np.diff(chunk_starts[bounds])
+        short = np.flatnonzero((offsets + sizes > files.sizes[file]) & (storages != KALDI))
+        faults.add(short, lambda i: files.fault(int(file[i]), int(offsets[i]), int(sizes[i])))
+        arrays.update(file=file, sizes=sizes, first_chunks=bounds[:-1], chunk_starts=chunk_starts)
         width, shift = max(self.shapes, default=(1, 1))
-        facts = {"width": width, "rate": 1 / shift, "commands": False}
-        return Index(ids, files, arrays, facts, faults.checked())
+        index = Index(ids, files, arrays, {"width": width, "rate": 1 / shift, "commands": False}, faults)
+        index = with_headers(index, places, self.inputs, PREFIX if len(shar) else "")
+        return replace(index, files=tars or index.files)
 
 
 def _features_of(cut: Cut) -> Features:
@@ -127,34 +138,45 @@ def _features_of(cut: Cut) -> Features:
     return cut.features
 
 
-def _clip(cut: Cut, features: Features) -> FeatureClip:
-    path, key, kind = features.storage_path, features.storage_key, _KINDS.get(features.storage_type)
-    if kind is None:
-        raise ValueError(
-            f"features stored as {features.storage_type!r:.60} cannot be read, only {', '.join(_KINDS)}"
-        )
-    if isinstance(features.channels, tuple) and len(features.channels) > 1:
-        raise ValueError("features of several channels cannot be read. Pass streams=['audio', ...]")
-    shift, rate = features.frame_shift, features.sampling_rate
-    first = count_frames(max(cut.start - features.start, 0), shift, rate)
-    length = count_frames(cut.seconds(), shift, rate)
-    count = min(length, features.num_frames - first)
-    if cut.start < features.start - 0.001 or count < min(length, 1) or not (path or kind == SHAR):
-        raise ValueError(
-            f"the cut starts at {cut.start} s, outside its {features.num_frames} frames from {features.start} s"
-        )
-    offset, sizes = 0, [0]
-    if kind == CHUNKY:
-        offset, *sizes = map(int, key.split(","))
-        skipped, last = first // CHUNK_FRAMES, -(-(first + count) // CHUNK_FRAMES)
-        if len(sizes) < last or not 0 <= min(offset, *sizes, 0) <= offset + sum(sizes) < 1 << 50:
-            raise ValueError(f"the storage key {key!r:.60} does not fit {features.num_frames} frames")
-        offset, sizes, first = offset + sum(sizes[:skipped]), sizes[skipped:last], first % CHUNK_FRAMES
-    elif kind in (LILCOM, NUMPY):
-        path = f"{path.rstrip('/')}/{key.lstrip('/')}"
-    numbers = kind, first, count, length if count == length - 1 else count, offset, len(sizes)
-    path, key = "" if kind == SHAR else path, key if kind == KALDI else ""
-    return FeatureClip(path, key, sizes, (features.num_features, shift), numbers)
+def _path(features: Features, storage: int | None) -> str:
+    if storage == _SHAR:
+        return _IN_TAR
+    if not (path := features.storage_path):
+        raise ValueError("the features have no storage_path")
+    return f"{path.rstrip('/')}/{features.storage_key.lstrip('/')}" if storage in (LILCOM, NUMPY) else path
+
+
+def _frames(cuts: Sequence[Cut], features: Sequence[Features]) -> tuple[Ints, Ints, Ints]:
+    """Return the first frame of each cut in its features, how many of its frames are there, and its length."""
+    shift, rates = features[0].frame_shift, np.array([one.sampling_rate for one in features])
+    starts = np.array([cut.start for cut in cuts]) - [one.start for one in features]
+    firsts = count_frames(np.maximum(starts, 0), shift, rates)
+    lengths = count_frames(np.array([cut.duration or cut.seconds() for cut in cuts]), shift, rates)
+    counts = np.minimum(lengths, [one.num_frames for one in features] - firsts)
+    if (i := first_true((starts < -0.001) | (counts < np.minimum(lengths, 1)))) is not None:
+        there = f"{features[i].num_frames} frames from {features[i].start} s"
+        raise ValueError(f"the cut starts at {cuts[i].start} s, outside its {there}")
+    return firsts, counts, np.where(counts == lengths - 1, lengths, counts)
+
+
+def _chunks(
+    features: Sequence[Features], chunky: Array, firsts: Ints, counts: Ints
+) -> tuple[Ints, Ints, Ints]:
+    """Return the first byte and the number of the chunks that each cut needs, and all their sizes.
+
+    `firsts` then count from the first of those. A matrix that is not in chunks has one, of a size not yet known.
+    """
+    keys = [one.storage_key if own else "0,0" for one, own in zip(features, chunky.tolist(), strict=True)]
+    listed = np.array([key.count(",") for key in keys])  # A key is an offset, and the size of each chunk.
+    numbers, bounds = np.array([*map(int, ",".join(keys).split(","))], np.int64), offsets_of(listed + 1)
+    skipped = firsts // CHUNK_FRAMES * chunky
+    needed = np.where(chunky, -(-(firsts + counts) // CHUNK_FRAMES), 1)
+    absurd = np.logical_or.reduceat((numbers < 0) | (numbers >= 1 << 44), bounds[:-1])
+    if (i := first_true(absurd | (listed < needed))) is not None:
+        raise ValueError(f"the storage key {keys[i]!r:.60} does not fit {features[i].num_frames} frames")
+    firsts -= skipped * CHUNK_FRAMES
+    starts, totals = bounds[:-1] + 1 + skipped, offsets_of(numbers)
+    return totals[starts] - totals[bounds[:-1]], needed - skipped, numbers[spread(starts, needed - skipped)]
 
 
 def _kaldi_places(paths: Strings, keys: Strings, ids: Strings) -> tuple[Strings, list[str]]:

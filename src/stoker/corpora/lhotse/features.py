@@ -1,6 +1,7 @@
-"""The columns over the stored features of cuts."""
+"""The matrices that hold the features of cuts: their headers, and the columns over them."""
 
-from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,63 +11,128 @@ from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.corpora.lhotse import feature_clips as c
-from stoker.corpora.lhotse.clips import clip_ids
-from stoker.corpora.lhotse.mixing import assembled
-from stoker.formats.kaldi.tables.source import read_places
-from stoker.formats.webdataset.npy import npy_column
+from stoker.formats.fields import Field
+from stoker.formats.kaldi.tables.archive import check_index
+from stoker.formats.kaldi.tables.source import index_places, matrix_table
+from stoker.formats.webdataset import npy
 from stoker.io.files import Files
-from stoker.io.index import Index
+from stoker.io.index import Index, Portable, saved_or_built
+from stoker.io.index_file import blank_ids
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
 from stoker.source.combined import Taken, scattered
 from stoker.source.file_columns import InFiles
-from stoker.source.memory_columns import ArrayColumn
-from stoker.source.table import Table
+
+CHUNKY, LILCOM, NUMPY, KALDI = range(4)  # How a matrix is stored.
+CHUNK_FRAMES = 500
+
+_Clips = Ints | slice
 
 
-def feature_table(index: Index, inputs: Files) -> Table:
-    """Return the cuts in an index of features. `inputs` are their manifests."""
-    ids = clip_ids(index.ids, index.arrays["composites"])
-    column, faults = _feature_column(index, ids, inputs) if len(ids) else (ArrayColumn(np.zeros(0)), {})
-    return assembled(index, "feats", lambda which: Taken(column, np.arange(len(ids))[which]), faults, None)
+def with_headers(index: Index, places: Strings, manifests: Files, prefix: str) -> Index:
+    """Add to an index of clips what only their matrices tell. This can be saved, under a name with `prefix`.
 
-
-def _feature_column(index: Index, ids: Strings, inputs: Files) -> tuple[Column, dict[int, FormatError]]:
-    """Return the features of the clips in an index, whose ids these are, and the clips that cannot be read."""
-    arrays, faults = index.arrays, Faults(ids).merge(index.faults)
-    numbers, stream = arrays["numbers"], Stream("dense", (index.facts["width"],), rate=index.facts["rate"])
-    kinds, needed = np.maximum(numbers[:, c.KIND], c.LILCOM), numbers[:, c.FIRST] + numbers[:, c.COUNT]
-    columns, groups = list[Column](), [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]
+    `places` are those of the clips in Kaldi's archives.
+    """
+    arrays, faults = index.arrays, Faults(index.ids).merge(index.faults)
+    check, extents = partial(_check_headers, index), (arrays["file"], arrays["offsets"])
+    portable = Portable("features", 1, check, lambda _: extents, lambda: index.files, prefix)
+    headers = saved_or_built(
+        len(index.files), manifests, lambda: _headers(index, places, manifests), portable
+    )
+    storages = np.unique(np.maximum(arrays["storages"], LILCOM)).tolist()
+    facts = headers.facts | index.facts | {"storages": storages}
+    index = Index(index.ids, headers.files, headers.arrays | arrays, facts)
+    needed, width = arrays["firsts"] + arrays["counts"], facts["width"]
 
     def lacking(clip: int) -> FormatError:
-        promised = f"{needed[clip]} frames of {index.facts['width']} values"
-        problem = f"the manifest promises {promised}, but they are not stored."
+        problem = f"the manifest promises {needed[clip]} frames of {width} values, but they are not stored."
         return FormatError(problem, file=index.files.paths[arrays["file"][clip]])
 
-    for which in groups:
-        found: Mapping[int, FormatError] = {}
-        if kinds[which[0]] == c.LILCOM:
-            column: Column = _LilcomColumn(index, which, needed[which], stream)
-        elif kinds[which[0]] == c.NUMPY:
-            places = arrays["file"][which], numbers[which, c.OFFSET], arrays["sizes"][which]
-            column, found = npy_column(index.files, *places)
-        else:
-            in_archives = Strings.packed(arrays["places"], arrays["place offsets"])
-            table = read_places(in_archives, ids.take(which), inputs)
-            column, found = table.column("data"), table.faults
-        faults.merge({int(which[i]): error for i, error in found.items()})
-        lengths = column.lengths if column.stream.shape == stream.shape else None
+    faults.merge(headers.faults)
+    for storage in {NUMPY, KALDI}.intersection(storages):
+        column = _matrices(index, storage, which := _clips_in(index, storage))
+        lengths = column.lengths if column.stream.shape == (width,) else None
         faults.add(which if lengths is None else which[lengths < needed[which]], lacking)
-        columns.append(_FeatureRows(column, numbers[which], stream))
-    return scattered(columns, groups), faults.checked()
+    return replace(index, faults=faults.checked())
+
+
+def _clips_in(index: Index, storage: int) -> Ints:
+    return np.flatnonzero(np.maximum(index.arrays["storages"], LILCOM) == storage)
+
+
+def _headers(index: Index, places: Strings, manifests: Files) -> Index:
+    headers = Index(blank_ids(len(index.ids)), index.files, {})
+    if len(which := _clips_in(index, NUMPY)):
+        present = np.flatnonzero(~np.isin(which, list(index.faults)))
+        found = npy.read_headers(_npy_field(index, which), present, None, None)
+        headers.arrays["npy"], headers.facts["npy"], errors = found
+        headers.faults.update({int(which[i]): error for i, error in errors.items()})
+    if len(which := _clips_in(index, KALDI)):
+        kaldi = index_places(places, index.ids.take(which), manifests.paths[0])
+        kaldi.arrays["file"] = index.arrays["file"][which].astype(np.int32)
+        headers.arrays.update({f"kaldi {name}": array for name, array in kaldi.arrays.items()})
+        headers.facts["kaldi"], errors = kaldi.facts, matrix_table(replace(kaldi, files=index.files)).faults
+        headers.faults.update({int(which[i]): error for i, error in errors.items()})
+    return headers
+
+
+def _check_headers(index: Index, headers: Index) -> None:
+    if len(headers.ids) != len(index.ids):
+        raise ValueError("it is of other cuts")
+    if len(which := _clips_in(index, NUMPY)):
+        rows = headers.require("npy", np.int64, (len(which), 3), 0)
+        npy.check_headers(rows, headers.facts["npy"], index.arrays["sizes"][which], gzipped=False)
+    if len(which := _clips_in(index, KALDI)):
+        file = index.arrays["file"][which]
+        headers.require("kaldi file", np.int32, file.shape, file, file)
+        check_index(_kaldi_index(headers))
+
+
+def _npy_field(index: Index, which: _Clips) -> Field:
+    file, offsets, sizes = (index.arrays[name][which] for name in ("file", "offsets", "sizes"))
+    return Field("npy", index.files, file, offsets, sizes, gzipped=False)
+
+
+def _kaldi_index(index: Index) -> Index:
+    arrays = {name.removeprefix("kaldi "): x for name, x in index.arrays.items() if name.startswith("kaldi ")}
+    return Index(blank_ids(len(arrays["file"])), index.files, arrays, index.facts["kaldi"])
+
+
+def _matrices(index: Index, storage: int, which: _Clips) -> Column:
+    """Return the matrices of all the clips that are stored in one way."""
+    if storage == NUMPY:
+        return npy.NpyColumn(_npy_field(index, which), index.arrays["npy"], index.facts["npy"])
+    return (
+        matrix_table(_kaldi_index(index)).column("data") if storage == KALDI else _LilcomColumn(index, which)
+    )
+
+
+def feature_column(index: Index, clips: Ints | None) -> Column:
+    """Return the features of some of the clips in an index, or of all."""
+
+    def rows(storage: int, which: _Clips) -> Column:
+        return _FeatureRows(_matrices(index, storage, which), index, which)
+
+    if len(storages := index.facts["storages"]) == 1:
+        column = rows(storages[0], slice(None))
+    else:
+        groups = [_clips_in(index, storage) for storage in storages]
+        column = scattered([*map(rows, storages, groups)], groups)
+    return column if clips is None else Taken(column, clips)
+
+
+def _stream_of(index: Index) -> Stream:
+    return Stream("dense", (index.facts["width"],), rate=index.facts["rate"])
 
 
 class _FeatureRows(Computed, DenseColumn):
-    """The rows of stored matrices that cuts cover. If one is lacking the last repeats, as in Lhotse."""
+    """The rows of matrices that cuts cover. If one is lacking the last repeats, as in Lhotse."""
 
-    def __init__(self, base: Column, numbers: Ints, stream: Stream) -> None:
-        self.base, self.stream, self.sliceable = base, stream, base.sliceable
-        self.firsts, self.counts, self.lengths = numbers[:, [c.FIRST, c.COUNT, c.LENGTH]].T.copy()
+    def __init__(self, base: Column, index: Index, which: _Clips) -> None:
+        self.base, self.stream, self.sliceable = base, _stream_of(index), base.sliceable
+        self.firsts, self.counts, self.lengths = (
+            index.arrays[x][which] for x in ("firsts", "counts", "lengths")
+        )
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         records, firsts, there = pieces.records, self.firsts[pieces.records], self.counts[pieces.records]
@@ -87,20 +153,23 @@ class _FeatureRows(Computed, DenseColumn):
 class _LilcomColumn(InFiles, DenseColumn):
     """Matrices that are compressed whole, or in chunks of 500 frames that lie end to end."""
 
-    def __init__(self, index: Index, which: Ints, lengths: Ints, stream: Stream) -> None:
-        numbers, self.stream, self.lengths = index.arrays["numbers"], stream, lengths
-        self.files, self.file = index.files, index.arrays["file"][which]
-        self.offsets, self.sizes = numbers[which, c.OFFSET], index.arrays["sizes"][which]
-        self.chunk_frames = np.where(
-            numbers[which, c.KIND] == c.CHUNKY, c.CHUNK_FRAMES, np.maximum(lengths, 1)
+    lengths = None  # Only the manifest tells them.
+
+    def __init__(self, index: Index, which: _Clips) -> None:
+        self.stream, self.files, self.chunk_starts = (
+            _stream_of(index),
+            index.files,
+            index.arrays["chunk_starts"],
         )
-        self.first_chunks = offsets_of(numbers[:, c.CHUNKS])[which]
-        self.chunk_starts = offsets_of(index.arrays["chunk sizes"])
+        self.file, self.offsets, self.sizes, self.storages, self.first_chunks = (
+            index.arrays[name][which] for name in ("file", "offsets", "sizes", "storages", "first_chunks")
+        )
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.corpora.lhotse._kernels import SPARE_BYTES, decompress
 
-        frames, ends = self.chunk_frames[pieces.records], pieces.starts + pieces.counts
+        ends = pieces.starts + pieces.counts
+        frames = np.where(self.storages[pieces.records] == CHUNKY, CHUNK_FRAMES, ends + 1)
         lowest = pieces.starts // frames
         numbers = np.where(pieces.counts > 0, -(-ends // frames) - lowest, 0)
         piece, chunk = np.repeat(np.arange(len(at)), numbers), spread(lowest, numbers)

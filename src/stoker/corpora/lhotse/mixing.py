@@ -7,64 +7,54 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
+from stoker.core.arrays import Array, Ints, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.corpora.lhotse.clips import CLIPS, LENGTH, RATE, Recipe, clip_counts
+from stoker.corpora.lhotse.clips import Recipe
 from stoker.formats.audio import codes as c
 from stoker.io.index import Index
 from stoker.source.column import Column, Memo
-from stoker.source.combined import scattered
+from stoker.source.combined import Chained, Taken
+from stoker.source.index_arrays import derived
 from stoker.source.places import Need, Places
-from stoker.source.table import Table
 
 _LOG_FLOOR = math.log(1e-10)  # Lhotse's, for filter banks.
 
 
-def assembled(
-    index: Index,
-    name: str,
-    clips: Callable[[Ints | slice], Column],
-    faults: dict[int, FormatError],
-    pick: int | None,
-) -> Table:
-    """Return the cuts of an index, given the column of any of its `clips`. `pick` is None for features."""
-    composites = index.arrays["composites"]
-    if not len(composites):
-        return Table(index.ids, {name: clips(slice(None))}, faults=faults)
-    composed, counts, _, widths = composites[:, :RATE].T.astype(np.int64)
-    firsts = offsets_of(clip_counts(len(index.ids), composites))
-    plain = np.delete(np.arange(len(index.ids)), composed)
-    simple = clips(firsts[plain]) if len(plain) else None
-    if pick not in (None, c.ALL_CHANNELS):
-        if (i := first_true((widths > 0) & (widths <= pick))) is not None:
-            problem = f"there is no channel {pick}: the cut has {widths[i]}, counted from 0."
-            raise FormatError(problem, key=index.ids[composed[i]])
-        widths = np.ones_like(widths)
-    width = math.prod(simple.stream.frame_shape) if simple else int(widths.max(initial=1))
-    if (i := first_true((widths > 0) & (widths != width))) is not None:
+def assembled(index: Index, clips: Callable[[Ints | None], Column], pick: int | None) -> Column:
+    """Return the cuts of an index, given the column of some or all `clips`. `pick` is None for features."""
+    if "recipes" not in index.arrays:
+        return clips(None)
+    plain, inner = index.arrays["plain_clips"], index.arrays["composite_clips"]
+    simple, widths = clips(plain) if len(plain) else None, dict(index.facts["widths"])
+    if pick is not None and pick != c.ALL_CHANNELS:
+        if narrow := next((width for width in widths if width <= pick), None):
+            problem = f"there is no channel {pick}: the cut has {narrow}, counted from 0."
+            raise FormatError(problem, key=widths[narrow])
+        widths = {}
+    width = math.prod(simple.stream.frame_shape) if simple else max(widths, default=1)
+    if other := next((other for other in widths if other != width), None):
         advice = "The features must agree." if pick is None else "Pass channel=0 or channel='mean'."
-        problem = f"this cut's frames have {widths[i]} values, but others {width}. {advice}"
-        raise FormatError(problem, key=index.ids[composed[i]])
-    base = clips(spread(firsts[composed], counts)) if counts.any() else None
-    mixed = _Composites(index, base, width, pick)
-    column = scattered([simple, mixed], [plain, composed]) if simple else mixed
-    owners = np.searchsorted(firsts, list(faults), "right") - 1
-    return Table(index.ids, {name: column}, faults=dict(zip(owners.tolist(), faults.values(), strict=True)))
+        raise FormatError(
+            f"this cut's frames have {other} values, but others {width}. {advice}", key=widths[other]
+        )
+    mixed = _Composites(index, clips(inner) if len(inner) else None, width, pick)
+    if simple is None:
+        return mixed
+    return Taken(Chained([simple, mixed], [len(plain), len(mixed.recipes)]), index.arrays["order"])
 
 
 class _Composites(Column):
     """The composite cuts of an index. `base` has their clips, cut after cut."""
 
     def __init__(self, index: Index, base: Column | None, width: int, pick: int | None) -> None:
-        composites = index.arrays["composites"]
+        arrays, (rate, *other_rates) = index.arrays, index.facts["rates"]
         self.base, self.pick, self._width = base, pick, width
-        self.recipes = Strings.packed(index.arrays["recipes"], index.arrays["recipe offsets"])
-        self.bounds = offsets_of(composites[:, CLIPS].astype(np.int64))
-        self.lengths = composites[:, LENGTH].astype(np.int64)
-        self._rates = composites[:, RATE].astype(np.float64 if pick is None else np.int64)
-        rate = self._rates[0].item() if (self._rates == self._rates[0]).all() else None
+        self.recipes = Strings.packed(arrays["recipes"], arrays["recipe offsets"])
+        self.bounds, self.lengths = arrays["composite_bounds"], arrays["composite_lengths"]
+        self._rates = arrays["composite_rates"]
+        rate = None if other_rates else rate if pick is None else int(rate)
         self.stream = Stream("dense", () if width == 1 and pick is not None else (width,), rate=rate)
 
     def _clips(self, records: Ints) -> Ints:
@@ -92,21 +82,24 @@ class _Composites(Column):
 
     def places(self) -> Places | None:
         places = self.base.places() if self.base else None
-        return places and places.take(np.minimum(self.bounds[:-1], self.bounds[-1] - 1))
+        return places and places.take(derived("firsts", [self.bounds], self._first_clips))
+
+    def _first_clips(self) -> Ints:
+        return np.minimum(self.bounds[:-1], self.bounds[-1] - 1)
 
     def rates(self) -> Array | None:
         return self._rates
 
 
 def _powers(recipe: Recipe, energies: Iterable[Array]) -> list[float]:
-    """Return the factor for each track's energy. The first is left as it is if it is the reference."""
+    """Return the factor for each track's energy. The first to be heard stays as it is if it is the reference."""
     if all(track.snr is None for track in recipe.tracks):
         return [1.0] * len(recipe.tracks)
     means = [float(energy.sum() / max(energy.size, 1)) for energy in energies]
-    wanted = means[recipe.reference]
+    wanted, first = means[recipe.reference], [track.audible for track in recipe.tracks].index(True)
     return [
         wanted * 10 ** (-track.snr / 10) / mean
-        if track.snr is not None and wanted > 0 < mean and (i or recipe.reference)
+        if track.snr is not None and wanted > 0 < mean and not i == first == recipe.reference
         else 1
         for i, (track, mean) in enumerate(zip(recipe.tracks, means, strict=True))
     ]
@@ -124,6 +117,9 @@ def _audio(recipe: Recipe, clips: Sequence[Array]) -> Array:
         if track.audible:
             target = out[track.offset : track.offset + len(audio)]
             target += audio[: len(target)] * np.float32(math.sqrt(power))
+    end = max((track.offset + track.recipe.length for track in recipe.tracks if track.audible), default=0)
+    if 0 < end < len(out):  # Rounding has left the last sample empty.
+        return np.pad(out[:end], ((0, len(out) - end), (0, 0)), "reflect")
     return out
 
 
@@ -131,21 +127,25 @@ def _features(recipe: Recipe, clips: Sequence[Array], width: int) -> Array:
     """Return the features of a recipe. Tracks that overlap are logarithms of energies, which add up."""
     if recipe.clips:
         return clips[recipe.clips[0]]
+    if not recipe.tracks:
+        return np.full((recipe.length, width), recipe.padding, np.float32)
     tracks = [_features(track.recipe, clips, width) for track in recipe.tracks]
-    paddings = [track.recipe.padding for track in recipe.tracks[1:]] if tracks else [recipe.padding]
-    if paddings and None not in paddings and not (tracks and recipe.tracks[0].offset):
+    mixed = zip(recipe.tracks, tracks, _powers(recipe, map(np.exp, tracks)), strict=True)
+    (first, start, _), *rest = heard = [
+        (track, frames, power) for track, frames, power in mixed if track.audible
+    ]
+    paddings = [track.recipe.padding for track, _, _ in rest]
+    if paddings and None not in paddings and first.snr is None and not first.offset:
         out = np.full((recipe.length, width), paddings[0], np.float32)
-        if tracks:
-            out[: len(tracks[0])] = tracks[0][: len(out)]
+        out[: len(start)] = start[: len(out)]
         return out
-    powers = _powers(recipe, map(np.exp, tracks))
     out, end = np.full((recipe.length, width), -np.inf, np.float32), 0
-    for i, (track, frames, power) in enumerate(zip(recipe.tracks, tracks, powers, strict=True)):
-        if track.audible:
-            target, end = out[track.offset : track.offset + len(frames)], max(end, track.offset + len(frames))
-            np.logaddexp(target, frames[: len(target)] + np.float32(math.log(power)), out=target)
-        if i or len(tracks) == 1:
-            out[out == -np.inf] = _LOG_FLOOR
+    for track, frames, power in heard:
+        target, end = out[track.offset : track.offset + len(frames)], max(end, track.offset + len(frames))
+        np.logaddexp(target, frames[: len(target)] + np.float32(math.log(power)), out=target)
+        if track is not first and len(frames):
+            np.maximum(out, _LOG_FLOOR, out=out)
     if 0 < end < len(out):  # Rounding has left the last frame empty.
         out[end:] = out[end - 1]
+    out[out == -np.inf] = _LOG_FLOOR
     return out

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from stoker.corpora.recordings import MOST_SECONDS
@@ -82,6 +83,7 @@ class Cut(Struct, gc=False):
     transforms: tuple[AudioTransform, ...] | None = None
     sampling_rate: Rate | None = None
     feat_value: float | None = None
+    num_frames: Annotated[int, Meta(ge=0, lt=1 << 27)] | None = None
     num_features: Annotated[int, Meta(gt=0, lt=1 << 20)] | None = None
     frame_shift: Annotated[float, Meta(gt=0, lt=1000)] | None = None
 
@@ -117,6 +119,7 @@ def count_samples(seconds: float, rate: float) -> int:
     return int(round(seconds * rate, 8) + 0.5)
 
 
-def count_frames(seconds: float, shift: float, rate: int) -> int:
-    hop = max(round(shift * rate), 1)
-    return (round(seconds * rate) + hop // 2) // hop
+def count_frames(seconds: Any, shift: float, rate: Any) -> Any:
+    """Return the frames in a time as Lhotse counts them, for numbers or arrays."""
+    hop = np.maximum(np.rint(shift * rate), 1)
+    return ((np.rint(seconds * rate) + hop // 2) // hop).astype(np.int64)

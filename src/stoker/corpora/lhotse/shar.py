@@ -13,6 +13,7 @@ from stoker.corpora.names import stems_of
 from stoker.io.files import Files
 
 CUTS = re.compile(r"(?<![^/])cuts((?:\.\d+)?)\.jsonl(?:\.gz)?$")
+PREFIX = "cuts."  # Of a saved index. Lhotse takes any other name for a field.
 
 
 def sibling(cuts: str, field: str, ending: str) -> str:
@@ -31,7 +32,7 @@ def sibling(cuts: str, field: str, ending: str) -> str:
 
 def shar_members(tars: Strings, file: Ints, ids: Strings) -> tuple[TarMembers, Faults]:
     """Return the member with the data of each cut, which is in tar number `file[i]`."""
-    members = members_of(Files.open(tars).require(), "cuts.")  # Lhotse takes any other name for a field.
+    members = members_of(Files.open(tars).require(), PREFIX)
     stems = Strings(members.names.data, members.names.starts, stems_of(members.names).ends)
     keys = stems.numbered("/", members.ranges.file)
     wanted = ids.numbered("/", file)

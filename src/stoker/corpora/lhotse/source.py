@@ -3,18 +3,17 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from stoker.core.errors import FormatError, StokerError
-from stoker.core.strings import Strings
 from stoker.core.urls import public_name
 from stoker.corpora.fields import FIELDS, GrowingFields, Missing, names_in, report_lost, table_with_fields
 from stoker.corpora.lhotse.audio_clips import AudioClips
 from stoker.corpora.lhotse.clips import Clips
 from stoker.corpora.lhotse.cuts import CutManifests, is_lhotse, kinds_of_data
 from stoker.corpora.lhotse.feature_clips import FeatureClips
-from stoker.corpora.lhotse.features import feature_table
+from stoker.corpora.lhotse.features import feature_column
 from stoker.corpora.lhotse.mixing import assembled
 from stoker.corpora.lhotse.shar import CUTS
 from stoker.corpora.lhotse.supervisions import fields_of
@@ -25,7 +24,7 @@ from stoker.formats.audio.column import Channel, pick_of
 from stoker.io.files import Files, PathLike, expand, is_folder, list_folder, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.source.base import Indexed, Source
-from stoker.source.table import Table
+from stoker.source.column import Column
 
 _DATA = ("audio", "feats")
 
@@ -94,20 +93,18 @@ def read_cuts(
     inputs: Files, count: int, data: Sequence[str], options: ListOptions, order: Sequence[str] | None = None
 ) -> Source:
     """Read `data`, which is some of `_DATA`, from the first `count` files. Any others have supervisions."""
-    tables, indexes = list[Table](), list[Index]()
+    columns, indexes = dict[str, Column](), list[Index]()
     for name in data:
-        own = replace(options, fields=[]) if tables else options
+        own = replace(options, fields=[]) if columns else options
         build, kind = partial(_index, inputs, count, name, own), ("lhotse", count, name)
         if name == "audio":
             index = audio_index(kind, own, inputs, build)
-            clips = partial(column_of, index, options.pick)
-            tables.append(assembled(index, name, clips, index.faults, options.pick))
+            columns[name] = assembled(index, partial(column_of, index, options.pick), options.pick)
         else:
             index = cached_index((kind, own.key()), inputs, build)
-            tables.append(feature_table(index, inputs))
+            columns[name] = assembled(index, partial(feature_column, index), None)
         indexes.append(index)
-    columns = {name: column for table in tables for name, column in table.columns.items()}
-    faults = {record: error for table in tables for record, error in table.faults.items()}
+    faults = {record: error for index in indexes for record, error in index.faults.items()}
     table = table_with_fields(indexes[0], columns, faults, options.missing)
     table = replace(table, columns={name: table.columns[name] for name in order or table.columns})
     reads = [inputs, *(index.files for index in indexes)]
@@ -117,20 +114,21 @@ def read_cuts(
 def _index(inputs: Files, count: int, data: str, options: ListOptions) -> Index:
     """Return the index of one stream of data, and of the fields."""
     names = FIELDS if options.fields is None else options.fields
-    clips: Clips[Any] = AudioClips(inputs, options) if data == "audio" else FeatureClips()
+    clips: Clips[Any] = AudioClips(inputs, options) if data == "audio" else FeatureClips(inputs)
     manifests = CutManifests(inputs, count, names, with_features=data == "feats")
-    fields, locators, name = GrowingFields(), dict[str, Locator](), inputs.paths[-1]
+    fields, locator, name = GrowingFields(), cache(Locator), inputs.paths[-1]
     for manifest, cuts in manifests:
-        folders = ["", folder_of(manifest)] if options.root is None else [options.root]
-        clips.add(cuts.converted(clips.find), manifest, locators.setdefault(folders[-1], Locator(folders)))
+        folders = ("", folder_of(manifest)) if options.root is None else (options.root,)
+        cuts.converted(partial(clips.add, manifest, locator(folders)))
         values, has_words = cuts.converted(partial(fields_of, names=names))
         if has_words and "text" in names:
             fields.expect("text")
         fields.add(len(cuts.items), values)
     if lost := manifests.lost:
-        report_lost("recording", Strings.of(lost), fields.count + len(lost), name, options.missing)
+        report_lost("recording", len(lost), lost[:3], fields.count + len(lost), name, options.missing)
     if not fields.count:
         raise FormatError("the manifest is empty.", file=name)
     index = clips.index(manifests.companions)
+    del clips  # Its arrays need not lie beside those of the fields.
     index.facts["left_out"] = {"no recording": len(lost)} if lost else {}
     return fields.store(index, name, options.fields)

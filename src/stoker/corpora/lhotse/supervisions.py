@@ -1,75 +1,89 @@
 """The text, speaker and other fields of cuts."""
 
 from collections.abc import Iterable, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
+
+from msgspec.structs import replace
 
 from stoker.corpora.fields import as_text
 from stoker.corpora.lhotse.schema import Cut, SupervisionSegment
 
 _SLACK_SECONDS = 0.0101  # Supervisions often have times with two decimals.
 _OF_THE_CUT = ("id", "type", "start", "duration", "channel")
-
-
-def _inside(cut: Cut) -> Sequence[SupervisionSegment]:
-    """Return the supervisions that lie wholly inside a cut, in order of time."""
-    if cut.tracks:
-        timed = [(track.offset + one.start, one) for track in cut.audible() for one in _inside(track.cut)]
-        return [one for _, one in sorted(timed, key=itemgetter(0))]
-    end = (cut.duration or 0) + _SLACK_SECONDS
-    inside = []
-    for one in cut.supervisions:  # This runs for each line, where a comprehension's own cost shows.
-        if one.start >= -_SLACK_SECONDS and one.start + (one.duration or 0) <= end:
-            inside.append(one)
-    return inside if len(inside) < 2 else sorted(inside, key=attrgetter("start"))
-
-
-def _within(cut: Cut) -> list[Cut]:
-    return [cut, *(inner for track in cut.audible() for inner in _within(track.cut))]
+_NONE = SupervisionSegment()
 
 
 def fields_of(cuts: Sequence[Cut], names: Iterable[str]) -> tuple[dict[str, list[Any]], bool]:
     """Return these fields of each cut, and whether any cut has words, even if it cuts through them."""
-    inside = [*map(_inside, cuts)]
-    singles = [said[0] for said in inside if len(said) == 1]
-    plain = len(singles) == len(cuts) and not any(map(attrgetter("tracks"), cuts))
-    holders: list[Cut | SupervisionSegment] = [*singles, *cuts]
-    customs = {key for holder in holders if holder.custom for key in holder.custom}
+    # Most cuts are just their one supervision, and take their fields a column at a time.
+    singles = [
+        one
+        if len(said := cut.supervisions) == 1
+        and -_SLACK_SECONDS
+        <= (one := said[0]).start
+        <= (cut.duration or 0) + _SLACK_SECONDS - (one.duration or 0)
+        else _NONE
+        for cut in cuts
+    ]
+    others = {i: _Said(cuts[i]) for i, one in enumerate(singles) if one is _NONE}
+    supervisions = singles + [one for said in others.values() for one in said.supervisions]
+    holders: list[Any] = [*supervisions, *cuts, *(cut for said in others.values() for cut in said.cuts)]
+    customs = set[str]().union(*[holder.custom for holder in holders if holder.custom])
     fields = dict[str, list[Any]]()
     for name in names:
         if name in _OF_THE_CUT:
             fields[name] = [cut.seconds() if name == "duration" else getattr(cut, name) for cut in cuts]
-        elif not plain or name in customs:
-            fields[name] = [_value(name, cut, said) for cut, said in zip(cuts, inside, strict=True)]
-        elif name in SupervisionSegment.__struct_fields__:
-            fields[name] = [*map(attrgetter(name), singles)]
-
-    everything = (one for cut in cuts for inner in _within(cut) for one in inner.supervisions)
-    return fields, not plain and any(one.text is not None for one in everything)
-
-
-def _value(name: str, cut: Cut, inside: Sequence[SupervisionSegment]) -> Any:
-    """Return the texts one after another, or the distinct other values.
-
-    Who speaks, and in what language, is also true of a supervision that the cut holds only in part.
-    """
-    cuts = _within(cut)
-    in_part = () if name == "text" or inside else [one for inner in cuts for one in inner.supervisions]
-    for values in (
-        [_stated(one, name) for one in inside],
-        [_stated(one, name) for one in in_part],
-        [(one.custom or {}).get(name) for one in cuts],
-    ):
-        if values := [value for value in values if value is not None]:
-            if isinstance(values[0], dict) and values[0].keys() & {"sources", "storage_type", "array"}:
-                raise ValueError(
-                    f"the custom field {name!r} is an array or a recording, which cannot be read"
-                )
-            texts = [*map(as_text, values)] if name == "text" else [*dict.fromkeys(map(as_text, values))]
-            return values[0] if len(texts) == 1 else " ".join(filter(None, texts))
-    return None
+            continue
+        is_own = name in SupervisionSegment.__struct_fields__
+        values = [*map(attrgetter(name), supervisions)] if is_own else [None] * len(supervisions)
+        if name in customs or any(values) or values.count(None) < len(values):
+            fields[name] = values = values[: len(cuts)]
+            for i in range(len(cuts)) if name in customs else others:
+                values[i] = (others.get(i) or _Said(cuts[i])).value(name)
+    return fields, any(one.text is not None for one in supervisions)
 
 
-def _stated(supervision: SupervisionSegment, name: str) -> Any:
-    own = getattr(supervision, name, None)
-    return (supervision.custom or {}).get(name) if own is None else own
+class _Said:
+    """What is said in a cut of any kind: in the `cuts` that it is made of, and by their `supervisions`."""
+
+    inside: list[SupervisionSegment]  # Those that lie wholly inside it, in order of time.
+
+    def __init__(self, cut: Cut) -> None:
+        self.cuts, self.supervisions, self.inside = [cut], cut.supervisions, []
+        if cut.tracks:
+            for track in cut.audible():
+                inner = _Said(track.cut)
+                self.cuts += inner.cuts
+                self.supervisions += inner.supervisions
+                self.inside += [replace(one, start=track.offset + one.start) for one in inner.inside]
+        else:
+            end = (cut.duration or 0) + _SLACK_SECONDS
+            self.inside = [
+                one for one in cut.supervisions if -_SLACK_SECONDS <= one.start <= end - (one.duration or 0)
+            ]
+        self.inside.sort(key=attrgetter("start"))
+
+    def value(self, name: str) -> Any:
+        """Return the texts of the supervisions that lie wholly inside, or the distinct other values.
+
+        Who speaks, and in what language, is also true of a supervision that the cut holds only in part.
+        """
+        values = []
+        for one in self.inside or (() if name == "text" else self.supervisions):
+            if (value := getattr(one, name, None)) is not None or (
+                one.custom and (value := one.custom.get(name)) is not None
+            ):
+                values.append(value)
+        if not values:
+            values = [
+                value for cut in self.cuts if cut.custom and (value := cut.custom.get(name)) is not None
+            ]
+        if not values:
+            return None
+        if isinstance(values[0], dict) and values[0].keys() & {"sources", "storage_type", "array"}:
+            raise ValueError(f"the custom field {name!r} is an array or a recording, which cannot be read")
+        if len(values) == 1:
+            return values[0]
+        texts = [*map(as_text, values)] if name == "text" else [*dict.fromkeys(map(as_text, values))]
+        return values[0] if len(texts) == 1 else " ".join(filter(None, texts))

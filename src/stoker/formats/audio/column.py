@@ -1,5 +1,6 @@
 """The columns that decode audio, and a record's audio as a file for writers."""
 
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import AudioError, Ranges
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
+from stoker.source.index_arrays import derived
 from stoker.source.places import Places
 
 Channel = int | Literal["mean"] | None
@@ -59,7 +61,8 @@ def pick_of(channel: Channel) -> int:
 def audio_column(ranges: Ranges, headers: Ints, channel: Channel = None) -> Column:
     """Return the whole recordings in these ranges, given their headers from `probe`."""
     starts, picks = (np.broadcast_to(np.int64(n), len(headers)) for n in (0, pick_of(channel)))
-    return AudioColumn(ranges, headers, Segments(starts, headers[:, c.FRAMES].copy(), picks))
+    frames = derived("frames", [headers], headers[:, c.FRAMES].copy)
+    return AudioColumn(ranges, headers, Segments(starts, frames, picks))
 
 
 class AudioColumn(InFiles, DenseColumn):
@@ -68,12 +71,16 @@ class AudioColumn(InFiles, DenseColumn):
     def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments) -> None:
         self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
-        rates = headers[:, c.RATE]
-        good, rate = rates > 0, int(rates.max(initial=0))
-        width = self._width(good)
-        uniform = rate > 0 and not (good & (rates != rate)).any()
-        self.stream = Stream("dense", () if width == 1 else (width,), rate=rate if uniform else None)
-        self.sliceable = bool((c.SAMPLE_BYTES > 0)[headers[:, c.CODING]].all(where=good))
+        rate, width, sliceable = derived("audio stream", [headers, cuts.picks], self._survey).tolist()
+        self.stream = Stream("dense", () if width == 1 else (width,), rate=rate or None)
+        self.sliceable = bool(sliceable)
+
+    def _survey(self) -> Ints:
+        """Return the rate of all records or else 0, their channels, and whether all are PCM."""
+        rates = self.headers[:, c.RATE]
+        good, rate = rates > 0, rates.max(initial=0)
+        is_pcm = (c.SAMPLE_BYTES > 0)[self.headers[:, c.CODING]].all(where=good)
+        return np.array([rate * (rates == rate).all(where=good), self._width(good), is_pcm])
 
     def _width(self, good: Array) -> int:
         """Return the channels that each record has. It is the option, not a file, that is wrong otherwise."""
@@ -128,9 +135,13 @@ class AudioColumn(InFiles, DenseColumn):
         return file, offsets + first, np.maximum(np.minimum(last, sizes) - first, 0)
 
     def places(self) -> Places | None:
-        if self.cuts.starts.any() and not self.files.read_whole:
-            return Places(*self.ranges(np.arange(len(self.file))), slow=self.files.is_remote)
-        return super().places()
+        starts, everything = self.cuts.starts, cache(lambda: self.ranges(np.arange(len(self.file))))
+        if self.files.read_whole or not derived("any", [starts], lambda: np.array([starts.any()]))[0]:
+            return super().places()
+        arrays = [self.file, self.offsets, self.sizes, self.headers, starts, self.cuts.counts]
+        offsets = derived("segment offsets", arrays, lambda: everything()[1])
+        sizes = derived("segment sizes", arrays, lambda: everything()[2])
+        return Places(self.file, offsets, sizes, slow=self.files.is_remote)
 
 
 class _Originals(Column):

@@ -16,9 +16,9 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.fields import Field, RangeColumn
 from stoker.formats.webdataset.codes import HEAD_BYTES
-from stoker.io.files import Files
 from stoker.io.sequential import GZIP
 from stoker.source.column import DenseColumn, Pieces
+from stoker.source.index_arrays import derived
 
 LENGTH, VALUES, FORM = range(3)  # A header's row. VALUES is where they start in the member.
 
@@ -168,21 +168,12 @@ def check_headers(headers: Ints, facts: dict[str, Any], sizes: Ints, gzipped: bo
         raise ValueError("its lengths of arrays are damaged")
 
 
-def npy_column(
-    files: Files, file: Ints, offsets: Ints, sizes: Ints
-) -> tuple["NpyColumn", dict[int, FormatError]]:
-    """Return the arrays in these byte ranges, and the errors of those that are bad."""
-    field = Field("npy", files, file, offsets, sizes, gzipped=False)
-    headers, facts, faults = read_headers(field, np.arange(len(file)), None, None)
-    return NpyColumn(field, headers, facts), faults
-
-
 class NpyColumn(RangeColumn, DenseColumn):
     def __init__(self, field: Field, headers: Ints, facts: dict[str, Any]) -> None:
         super().__init__(field)
         self.headers, self.forms, self.stream = headers, facts["forms"], npy_stream(facts)
         if self.stream.timed:
-            self.lengths = np.ascontiguousarray(headers[:, LENGTH])
+            self.lengths = derived("npy lengths", [headers], headers[:, LENGTH].copy)
         plain = not field.gzipped and field.kept is None
         self._direct = np.array([plain and t == self.stream.dtype.str and not f for t, f, _ in self.forms])
         self.sliceable = bool(self._direct.all())

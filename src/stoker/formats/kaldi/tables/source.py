@@ -1,6 +1,5 @@
 """`read_kaldi`: from the names of tables to their index, stream and column."""
 
-import hashlib
 import itertools
 import logging
 import operator
@@ -24,8 +23,8 @@ from stoker.formats.kaldi.specifiers import specifier_of
 from stoker.formats.kaldi.tables import archive, columns
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.listed import index_listed
-from stoker.io.files import Files, PathLike
-from stoker.io.index import Index, Portable, cached_index
+from stoker.io.files import PathLike
+from stoker.io.index import Index, Portable
 from stoker.source.base import Source
 from stoker.source.compose import concat
 from stoker.source.table import Table
@@ -73,20 +72,20 @@ def read_kaldi(
     return sources[0] if len(sources) == 1 else concat(sources)
 
 
-def read_places(places: Strings, ids: Strings, inputs: Files) -> Table:
-    """Return the matrices at places such as `feats.ark:123`, which the files `inputs` list. None is run."""
+def index_places(places: Strings, ids: Strings, listed_in: str) -> Index:
+    """Return the index of the matrices at places such as `feats.ark:123`. None is run."""
+    split = split_places(places)
+    if (i := first_true(split.commands) if split.bad is None else split.bad) is not None:
+        raise FormatError(f"expected {EXPECTED}, not {places[i]!r}.", file=listed_in, key=ids[i])
+    paths, numbers = split.paths.unique()
+    return index_listed(
+        paths, [ScriptBlock(0, ids, numbers, split.offsets, split.ranges)], c.MATRIX, permissive=False
+    )
 
-    def index() -> Index:
-        split = split_places(places)
-        if (i := first_true(split.commands) if split.bad is None else split.bad) is not None:
-            raise FormatError(f"expected {EXPECTED}, not {places[i]!r}.", file=inputs.paths[0], key=ids[i])
-        paths, numbers = split.paths.unique()
-        block = ScriptBlock(0, ids, numbers, split.offsets, split.ranges)
-        return index_listed(paths, [block], c.MATRIX, permissive=False)
 
-    arrays = (*places.pack(), *ids.pack())
-    options = ("kaldi places", *(hashlib.sha256(array.data).hexdigest() for array in arrays))
-    return _ObjectFiles("scp", inputs, kind="matrix").table(cached_index(options, inputs, index))
+def matrix_table(index: Index) -> Table:
+    """Return the records of an index from `index_places`."""
+    return _ObjectFiles("scp", index.files, kind="matrix").table(index)
 
 
 def _extents(index: Index) -> tuple[Array, Array]:
