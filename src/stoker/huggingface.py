@@ -8,7 +8,7 @@ fails if they change.
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, TypeGuard
 
@@ -159,7 +159,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             )
         self._first_epoch, self._steps_done = saved["first_epoch"], state.global_step
         if self.args.ignore_data_skip:
-            reader.set_epoch(saved["reader"]["epoch"])
+            reader.set_epoch(saved["reader"]["epoch"])  # The epoch starts again, but the run gets no longer.
+            self._steps_done -= self._updates_in_epoch(saved["reader"])
         else:
             reader.load_state_dict(saved["reader"])
 
@@ -199,6 +200,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _updates(self, batches: int) -> int:
         return math.ceil(batches / int(self.args.gradient_accumulation_steps))
 
+    def _updates_in_epoch(self, state: Mapping[str, Any]) -> int:
+        return self._updates(sum(steps for _, steps in state["steps"]))
+
     def _init_training_state(
         self, max_steps: int, per_epoch: int, epochs: int, *args: Any
     ) -> tuple[int, int]:
@@ -214,7 +218,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if isinstance(train_dataloader, _CollatedLoader):
             reader, accumulated = train_dataloader.reader, self.args.gradient_accumulation_steps
             reader.set_epoch((self._first_epoch or 0) + epoch)
-            done = self._updates(sum(steps for _, steps in reader.state_dict()["steps"])) * accumulated
+            done = self._updates_in_epoch(reader.state_dict()) * accumulated
             done *= options["resume_from_checkpoint"] is not None
             if is_sequential(reader.source):  # `state.epoch` counts it as long as the run, also when resumed.
                 due = (self.state.max_steps - self.state.global_step) * accumulated

@@ -154,6 +154,11 @@ def finished(folder):
         assert torch.equal(again.model.layer.weight, whole.model.layer.weight)
         (longer := trainer(folder, varying(make), max_steps=whole.state.global_step + 1)).train(last)
         assert longer.model.trained == flat(updates(varying(make)))[whole.state.global_step]
+    (whole := trainer(folder, varying(), num_train_epochs=1.5)).train()
+    for done in (2, whole.state.global_step):
+        again = trainer(folder / "again", varying(), num_train_epochs=1.5, ignore_data_skip=True)
+        again.train(f"{folder}/checkpoint-{done}")
+        assert again.state.global_step == whole.state.global_step
 
 
 def test_a_finished_run_takes_no_more_steps_unless_its_limit_is_raised(tmp_path):
