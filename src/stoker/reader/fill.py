@@ -25,7 +25,7 @@ from stoker.source.lengths import measured
 from stoker.source.table import Table
 
 # The Python work of a task is fixed and holds the GIL, so batches are filled several at a time. Larger tasks touch
-# more fresh memory, which only a long pass repays: the limits grow with the time spent on it.
+# more fresh memory, which only a long run repays: the limits grow with the time spent, over all epochs.
 _TASK_SECONDS, _MOST_TASK_SECONDS = 0.008, 0.06
 _TASK_BYTES, _MOST_TASK_BYTES = 14 << 20, 48 << 20
 _TASK_BATCHES = 256
@@ -50,6 +50,22 @@ class Step:
 
 
 @dataclass
+class _TaskSizer:
+    """Sizes tasks by what the earlier ones took. The copies of a `Filler` for each pass share it."""
+
+    worked_seconds: float = 0.0
+    only_copies: bool = False
+
+    def span_after(self, batches: int, batch_bytes: int, seconds: float) -> int:
+        self.worked_seconds += seconds
+        self.only_copies |= batches * batch_bytes / seconds > _COPYING_BYTES_A_SECOND
+        growth = 1 + self.worked_seconds / _DOUBLING_SECONDS
+        by_time = min(_TASK_SECONDS * growth, _MOST_TASK_SECONDS) * batches / seconds
+        room = _TASK_BYTES if self.only_copies else min(_TASK_BYTES * max(growth / 2, 1), _MOST_TASK_BYTES)
+        return max(int(min(by_time, room / batch_bytes, 4 * batches, _TASK_BATCHES)), 1)
+
+
+@dataclass
 class Filler:
     """How batches are made, whatever they hold.
 
@@ -60,9 +76,8 @@ class Filler:
     skip: bool = False
     hand_over: Callable[[Batch], Batch] | None = None
     reseed: Callable[[np.uint64], None] | None = None  # In a worker process: seeds the global generators.
+    sizer: _TaskSizer = field(default_factory=_TaskSizer)
     span: int = field(default=1, init=False)
-    _copies: bool = field(default=False, init=False)
-    _seconds: float = field(default=0.0, init=False)
 
     def fill(self, table: Table, layout: Layout, by: str | None) -> list[Step]:
         """Return a step for each batch, up to one with an error. Stream `by` was packed by its lengths."""
@@ -74,16 +89,8 @@ class Filler:
         self.handed_over(steps)
         if steps and steps[0].batch is not None and not self.reseed:  # Workers take single steps in turn.
             size = sum(getattr(data, "nbytes", 0) for data, _ in steps[0].batch.values())
-            self._set_span(len(steps), max(size, 1), max(time.thread_time() - began, 1e-6))
+            self.span = self.sizer.span_after(len(steps), max(size, 1), max(time.thread_time() - began, 1e-6))
         return steps
-
-    def _set_span(self, batches: int, batch_bytes: int, seconds: float) -> None:
-        self._seconds += seconds
-        self._copies |= batches * batch_bytes / seconds > _COPYING_BYTES_A_SECOND
-        growth = 1 + self._seconds / _DOUBLING_SECONDS
-        by_time = min(_TASK_SECONDS * growth, _MOST_TASK_SECONDS) * batches / seconds
-        room = _TASK_BYTES if self._copies else min(_TASK_BYTES * max(growth / 2, 1), _MOST_TASK_BYTES)
-        self.span = max(int(min(by_time, room / batch_bytes, 4 * batches, _TASK_BATCHES)), 1)
 
     def handed_over(self, steps: list[Step]) -> list[Step]:
         for step in steps:
