@@ -11,7 +11,8 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import stoker as st
-from stoker.core.pixels import EncodedImage, open_images
+from stoker.core.pixels import encoded_images
+from stoker.core.strings import Strings
 from stoker.transforms import Crop, Scale
 from tests.images.making import KINDS, by_opencv, encoded, epoch, picture, with_exif, write_map
 
@@ -21,11 +22,14 @@ PROGRESSIVE = (cv2.IMWRITE_JPEG_PROGRESSIVE, 1)
 
 
 def image(data, color="rgb"):
-    return EncodedImage(np.frombuffer(data, np.uint8), color, "a.img")
+    def error(record, problem):
+        return st.FormatError(problem, file="a.img")
+
+    return encoded_images(Strings.of_bytes([data]), color, [0], error)[0]
 
 
 def opened(data, color="rgb"):
-    return next(open_images([image(data, color)]))
+    return image(data, color).open()
 
 
 def by_pillow(picture, form, **options):

@@ -3,9 +3,10 @@
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
 
-_EXTENDED, _PROGRESSIVE, _END, _SCAN, _EXIF = 0xC1, 0xC2, 0xD9, 0xDA, 0xE1
+_EXTENDED, _PROGRESSIVE, _START, _END, _SCAN, _EXIF = 0xC1, 0xC2, 0xD8, 0xD9, 0xDA, 0xE1
 _MOST_SCANS = 500  # Each costs a pass over the image. Encoders write about ten.
 _MOST_PIXELS_PER_BYTE = 512  # Huffman coding takes at least a bit for each block of 8 x 8.
+_ORIENTATION, _SHORT, _LONG = 274, 3, 4  # EXIF's tag, and its types of numbers.
 
 _CUT_HEADER, _NO_SIZE, _CUT_DATA, _MANY_SCANS = range(1, 5)
 PROBLEMS = {
@@ -21,9 +22,31 @@ def _u16(data: Bytes, at: int) -> int:
     return int(data[at]) << 8 | int(data[at + 1])
 
 
+@inline
+def _exif_number(exif: Bytes, at: int, size: int) -> int:
+    """Return a number in the byte order of an EXIF block, or 0 beyond its end."""
+    number = 0
+    for i in range(size if at + size <= len(exif) else 0):
+        number = number << 8 | int(exif[at + size - 1 - i if exif[0] == exif[1] == ord("I") else at + i])
+    return number
+
+
+@inline
+def _orientation(exif: Bytes) -> int:
+    """Return the orientation in the first directory of an EXIF block. 1 is upright."""
+    first = _exif_number(exif, 4, 4)
+    for entry in range(_exif_number(exif, first, 2)):
+        at = first + 2 + 12 * entry
+        kind = _exif_number(exif, at + 2, 2)
+        if _exif_number(exif, at, 2) == _ORIENTATION and _SHORT <= kind <= _LONG:
+            orientation = _exif_number(exif, at + 8, 2 if kind == _SHORT else 4)
+            return orientation if 1 <= orientation <= 8 else 1
+    return 1  # Broken metadata is common, and viewers show such an image unturned.
+
+
 @kernel
 def _read_header(data: Bytes, facts: Ints) -> int:
-    at, frame, exif, marker = 2, 0, 0, 0
+    at, frame, orientation, marker = 2, 0, 0, 0
     while marker != _SCAN:
         if at + 10 > len(data):
             return _CUT_HEADER
@@ -33,8 +56,12 @@ def _read_header(data: Bytes, facts: Ints) -> int:
             continue
         if not frame and 0xC0 <= marker < 0xD0 and marker not in (0xC4, 0xC8, 0xCC):
             frame = at
-        elif not exif and marker == _EXIF and (_u16(data, at + 4), _u16(data, at + 6)) == (0x4578, 0x6966):
-            exif, facts[5], facts[6] = at, at + 10, at + 2 + _u16(data, at + 2)
+        elif (
+            not orientation
+            and marker == _EXIF
+            and (_u16(data, at + 4), _u16(data, at + 6)) == (0x4578, 0x6966)
+        ):
+            orientation = _orientation(data[at + 10 : at + 2 + _u16(data, at + 2)])
         at += 0 if marker == _SCAN else 2 + _u16(data, at + 2)
     if not frame:
         return _NO_SIZE
@@ -47,12 +74,18 @@ def _read_header(data: Bytes, facts: Ints) -> int:
     top_down, scans = coding <= _EXTENDED and data[at + 4] == data[frame + 9], 0
     while not top_down and _u16(data, at) != 0xFF00 | _END:
         scans, at = scans + (_u16(data, at) == 0xFF00 | _SCAN), at + 1
-    facts[1], facts[2], facts[3], facts[4] = height, width, frame + 5, top_down
+    facts[1], facts[2], facts[3], facts[4], facts[5] = height, width, frame + 5, top_down, max(orientation, 1)
     return _MANY_SCANS if scans > _MOST_SCANS else 0
 
 
 @kernel
-def read_headers(data: Bytes, bounds: Ints, facts: Ints) -> None:
-    """Note each file's problem and then its `JpegHeader` in a row of zeros."""
+def read_headers(data: Bytes, starts: Ints, ends: Ints, facts: Ints) -> None:
+    """Fill a row of zeros for each file that is a JPEG.
+
+    It gets the problem, the height, the width, the byte that has the height, whether the data runs once from top
+    to bottom, and the orientation.
+    """
     for i in range(len(facts)):
-        facts[i, 0] = _read_header(data[bounds[i] : bounds[i + 1]], facts[i])
+        file = data[starts[i] : ends[i]]
+        if len(file) >= 3 and _u16(file, 0) == 0xFF00 | _START and file[2] == 0xFF:
+            facts[i, 0] = _read_header(file, facts[i])

@@ -8,21 +8,19 @@ maximum.
 
 import functools
 import io
-import itertools
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core import memory
-from stoker.core.arrays import Bytes, offsets_of
+from stoker.core.arrays import Bytes
 from stoker.core.errors import FormatError
 from stoker.core.extras import needs_extra
 from stoker.core.stream import Stream
+from stoker.core.strings import Strings
 
 ColorMode = Literal["rgb", "bgr", "gray"]
 
@@ -38,8 +36,8 @@ _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|pr
 _UNWRITTEN = b"\x5a\xc3\x0f"
 _CONTEXT_ROWS = 4  # Colours are interpolated from the rows below.
 _PILLOW_FORMATS = ("BMP", "GIF", "TIFF", "PPM")
-_BITS, _PHOTOMETRIC, _ORIENTATION, _SAMPLE_FORMAT = 258, 262, 274, 339  # TIFF and EXIF tags.
-_EXIF_NUMBERS = {3: "H", 4: "I"}
+_BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags.
+_HEIGHT = struct.Struct(">H")
 
 
 @functools.cache
@@ -58,13 +56,13 @@ def _simplejpeg() -> Any:
 
 @dataclass(slots=True, eq=False, repr=False)
 class EncodedImage:
-    """The bytes of an image file. `file`, `byte` and `line` say where they came from, for errors."""
+    """The bytes of the image file of `record`. `error(record, problem)` says where they came from."""
 
-    data: Bytes
-    color: ColorMode = "rgb"
-    file: str | None = None
-    byte: int | None = None
-    line: int | None = None
+    data: memoryview
+    color: ColorMode
+    jpeg: list[int]  # What `read_headers` has found.
+    record: int
+    error: Callable[[int, str], FormatError]
 
     @property
     def channels(self) -> int:
@@ -72,9 +70,13 @@ class EncodedImage:
 
     def decode(self) -> Bytes:
         """Return the upright pixels as a new array of shape (height, width, channels)."""
-        return decoded(next(open_images([self])))
+        image = self.open()
+        return image.top_rows(image.shape[0]) if isinstance(image, OpenJpeg) else image
 
-    def _decode_other(self) -> Bytes:
+    def open(self) -> "Bytes | OpenJpeg":
+        """Return the pixels, or for a JPEG an object that has their shape and can decode part of them."""
+        if any(self.jpeg):
+            return OpenJpeg(self)
         try:
             size = _png_or_webp_size(self.data[:32].tobytes())
         except struct.error:
@@ -93,7 +95,7 @@ class EncodedImage:
         cv2 = opencv()
         mode = cv2.IMREAD_COLOR if self.color == "bgr" else cv2.IMREAD_COLOR_RGB
         try:
-            pixels: Bytes | None = cv2.imdecode(self.data, mode | flags)
+            pixels: Bytes | None = cv2.imdecode(np.asarray(self.data), mode | flags)
         except cv2.error:
             pixels = None
         if pixels is None:
@@ -126,34 +128,23 @@ class EncodedImage:
         return pixels.reshape(*rgb.shape[:2], self.channels)
 
     def unreadable(self, reason: str) -> FormatError:
-        problem = f"cannot decode the image: {reason}. Replace it, or read with on_error='skip'."
-        return FormatError(problem, file=self.file, byte=self.byte, line=self.line)
+        return self.error(self.record, cannot_decode(reason))
 
 
-def open_images(images: Sequence[EncodedImage]) -> Iterator["Bytes | OpenJpeg"]:
-    """Yield the pixels of each image, or for a JPEG an object that has their shape and can decode part of them."""
-    from stoker.core._jpeg_kernels import PROBLEMS, read_headers
-
-    is_jpeg = [image.data[:3].tobytes() == b"\xff\xd8\xff" for image in images]
-    jpegs = [image.data for image in itertools.compress(images, is_jpeg)]
-    bounds = offsets_of(np.array([len(jpeg) for jpeg in jpegs], np.int64))
-    facts = np.zeros((len(jpegs), 1 + len(JpegHeader._fields)), np.int64)
-    if jpegs:  # They are copied, because decoding changes their headers.
-        data = np.concatenate(jpegs, out=memory.empty((int(bounds[-1]),))).data
-        read_headers(np.asarray(data), bounds, facts)
-    headers = zip(itertools.pairwise(bounds.tolist()), facts.tolist(), strict=True)
-    for image, jpeg in zip(images, is_jpeg, strict=True):
-        if not jpeg:
-            yield image._decode_other()
-            continue
-        (start, stop), (problem, *header) = next(headers)
-        if problem:
-            raise image.unreadable(PROBLEMS[problem])
-        yield OpenJpeg(image, data[start:stop], JpegHeader(*header))
+def cannot_decode(reason: str) -> str:
+    return f"cannot decode the image: {reason}. Replace it, or read with on_error='skip'."
 
 
-def decoded(opened: "Bytes | OpenJpeg") -> Bytes:
-    return opened.top_rows(opened.shape[0]) if isinstance(opened, OpenJpeg) else opened
+def encoded_images(
+    files: Strings, color: ColorMode, records: list[int], error: Callable[[int, str], FormatError]
+) -> list[EncodedImage]:
+    """Return the image of each record. The bytes of `files` become theirs, and decoding writes to them."""
+    from stoker.core._jpeg_kernels import read_headers
+
+    facts, data = np.zeros((len(files), 6), np.int64), files.data.data
+    read_headers(files.data, files.starts, files.ends, facts)
+    rows = zip(files.starts.tolist(), files.ends.tolist(), facts.tolist(), records, strict=True)
+    return [EncodedImage(data[start:end], color, jpeg, record, error) for start, end, jpeg, record in rows]
 
 
 def _png_or_webp_size(head: bytes) -> tuple[int, ...] | None:
@@ -180,45 +171,41 @@ def _high_bytes(image: Any) -> Bytes:
     return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # There, 0 is white.
 
 
-class JpegHeader(NamedTuple):
-    height: int
-    width: int
-    height_at: int  # Where the height is written.
-    top_down: int  # Whether the data runs once from top to bottom.
-    exif_start: int  # 0 without an EXIF block.
-    exif_stop: int
-
-
 class OpenJpeg:
-    """A JPEG whose header has been read. `shape` is that of the upright pixels, after any `reduce`."""
+    """A JPEG whose header is sound. `shape` is that of the upright pixels."""
 
-    def __init__(self, image: EncodedImage, data: memoryview, header: JpegHeader) -> None:
-        image._check_size(header.width, header.height)
-        self._image, self._data, self._header, self._scale = image, data, header, 1
-        exif = header.exif_start
-        self._orientation = _orientation(data[exif : header.exif_stop]) if exif else 1
-        height, width = (header.width, header.height) if self._orientation > 4 else header[:2]
-        self.shape = height, width, image.channels
+    __slots__ = ("_image", "shape")
 
-    def reduce(self, scale: int) -> None:
-        """Decode at a half, a quarter or an eighth of the size, which spares most of the inverse transform."""
-        height, width, channels = self.shape
-        self._scale, self.shape = scale, (-(-height // scale), -(-width // scale), channels)
+    def __init__(self, image: EncodedImage) -> None:
+        problem, height, width, _, _, orientation = image.jpeg
+        if problem:
+            from stoker.core._jpeg_kernels import PROBLEMS
 
-    def top_rows(self, rows: int) -> Bytes:
-        """Return at least the first `rows` rows. They have the same bits however many are asked for."""
-        image, header, scale = self._image, self._header, self._scale
-        stops = header.top_down and self._orientation == 1
-        height = min((rows + _CONTEXT_ROWS) * scale, header.height) if stops else header.height
+            raise image.unreadable(PROBLEMS[problem])
+        image._check_size(width, height)
+        self._image = image
+        self.shape = (width, height, image.channels) if orientation > 4 else (height, width, image.channels)
+
+    def top_rows(self, rows: int, scale: int = 1) -> Bytes:
+        """Return at least the first `rows` rows. They have the same bits however many are asked for.
+
+        A `scale` of 2, 4 or 8 divides the size, which spares most of the inverse transform.
+        """
+        image, channels = self._image, self.shape[2]
+        _, whole_height, width, height_at, top_down, orientation = image.jpeg
+        height = (rows + _CONTEXT_ROWS) * scale
+        if height > whole_height or not top_down or orientation != 1:
+            height = whole_height
         # Told that the image ends here, the decoder stops, and then warns of the data that is left.
-        struct.pack_into(">H", self._data, header.height_at, height)
-        height, width = -(-height // scale), -(-header.width // scale)
-        pixels, least = np.empty((height, width, self.shape[2]), np.uint8), height if scale > 1 else 0
-        end = pixels.data.cast("B")[-len(_UNWRITTEN) :]
+        _HEIGHT.pack_into(image.data, height_at, height)
+        height, width = -(-height // scale), -(-width // scale)
+        pixels, least = np.empty((height, width, channels), np.uint8), height if scale > 1 else 0
+        buffer = pixels.data.cast("B")
+        end = buffer[-len(_UNWRITTEN) :]
         end[:] = mark = _UNWRITTEN[: len(end)]
         try:
             _simplejpeg().decode_jpeg(
-                self._data, image.color, min_height=least, min_width=least and width, buffer=pixels
+                image.data, image.color, min_height=least, min_width=least and width, buffer=buffer
             )
         except ValueError as error:
             stopped_early = "extraneous bytes" in str(error)
@@ -228,22 +215,9 @@ class OpenJpeg:
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
                 cv2 = opencv()
                 reduced = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # It only sets the scale.
+                _HEIGHT.pack_into(image.data, height_at, whole_height)
                 pixels = image.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
-        return pixels if self._orientation == 1 else _upright(pixels, self._orientation)
-
-
-def _orientation(exif: memoryview) -> int:
-    """Return the orientation in the first directory of an EXIF block. 1 is upright."""
-    order = "<" if bytes(exif[:2]) == b"II" else ">"
-    with suppress(struct.error):  # Broken metadata is common, and viewers show such an image unturned.
-        (first,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, first)
-        for at in range(first + 2, first + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, at)
-            if tag == _ORIENTATION and kind in _EXIF_NUMBERS:
-                (orientation,) = struct.unpack_from(order + _EXIF_NUMBERS[kind], exif, at + 8)
-                return int(orientation) if 1 <= orientation <= 8 else 1
-    return 1
+        return pixels if orientation == 1 else _upright(pixels, orientation)
 
 
 def _upright(pixels: Bytes, orientation: int) -> Bytes:

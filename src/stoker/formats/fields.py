@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
-from stoker.core.pixels import ColorMode, EncodedImage
+from stoker.core.pixels import ColorMode
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.io.files import Files
@@ -117,9 +117,9 @@ class PictureColumn(ImageColumn, RangeColumn):
         super().__init__(field)
         self.color = color
 
-    def encoded(self, records: Ints, memo: Memo) -> list[EncodedImage]:
-        names, offsets = self.files.paths.take(self.file[records]), self.offsets[records].tolist()
-        return [
-            EncodedImage(np.frombuffer(data, np.uint8), self.color, name, offset)
-            for data, name, offset in zip(self.field.contents(records), names, offsets, strict=True)
-        ]
+    def contents(self, records: Ints) -> Strings:
+        in_place = self.field.kept is None and not self.field.gzipped
+        return self.field.read(records) if in_place else Strings.of_bytes(self.field.contents(records))
+
+    def error(self, record: int, problem: str) -> FormatError:
+        return FormatError(problem, file=self.files.paths[self.file[record]], byte=self.offsets[record])

@@ -5,22 +5,25 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from typing import get_args
 
 import numpy as np
 
+from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.checks import check_choice
-from stoker.core.errors import StokerError
+from stoker.core.errors import FormatError, StokerError
 from stoker.core.extras import needs_extra
-from stoker.core.pixels import IMAGE_EXTENSIONS, ColorMode, EncodedImage
+from stoker.core.pixels import IMAGE_EXTENSIONS, ColorMode, cannot_decode
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
+from stoker.core.strings import Strings
 from stoker.formats.images import folders, maps, zips
 from stoker.io.files import Files, PathLike, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
-from stoker.source.column import Column, Memo, ones
+from stoker.source.column import Column, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
 from stoker.source.memory_columns import ArrayColumn
@@ -110,25 +113,31 @@ class _Images(ImageColumn, InFiles):
         self.file, self.offsets, self.sizes = arrays["file"], arrays["offsets"], arrays["sizes"]
         self.lines, self.packing = arrays.get("lines"), arrays.get("packing")
 
-    def encoded(self, records: Ints, memo: Memo) -> list[EncodedImage]:
-        files, offsets, sizes = self.ranges(records)
-        data, at = self.files.read(files, offsets, sizes)
-        spans = zip(at[:-1].tolist(), at[1:].tolist(), self.files.paths.take(files), strict=True)
-        images = [EncodedImage(data[start:stop], self.color, name) for start, stop, name in spans]
-        try:
-            if self.lines is not None:
-                for image, line in zip(images, self.lines[records].tolist(), strict=True):
-                    image.line = line
-                    image.data = _from_base64(image.data)
-            elif self.packing is not None:
-                members = zip(images, offsets.tolist(), self.packing[records].tolist(), strict=True)
-                for image, offset, packing in members:
-                    if packing[0] != zips.PLAIN:
-                        image.byte = offset
-                        image.data = zips.unpack(image.data, *packing)
-        except ValueError as error:
-            raise image.unreadable(str(error)) from None
-        return images
+    def contents(self, records: Ints) -> Strings:
+        data, at = self.files.read(*self.ranges(records))
+        if self.lines is None and self.packing is None:
+            return Strings.packed(data, at)
+        images = [data[:0]]
+        for record, (start, stop) in zip(records.tolist(), pairwise(at.tolist()), strict=True):
+            try:
+                images.append(self._unpacked(record, data[start:stop]))
+            except ValueError as error:
+                raise self.error(record, cannot_decode(str(error))) from None
+        at = np.cumsum([len(image) for image in images])
+        return Strings.packed(np.concatenate(images, out=memory.empty((int(at[-1]),))), at)
+
+    def _unpacked(self, record: int, data: Bytes) -> Bytes:
+        if self.packing is None:
+            return _from_base64(data)
+        return zips.unpack(data, *self.packing[record].tolist()) if self._is_member(record) else data
+
+    def _is_member(self, record: int) -> bool:
+        return self.packing is not None and bool(self.packing[record, 0] != zips.PLAIN)
+
+    def error(self, record: int, problem: str) -> FormatError:
+        byte = self.offsets[record] if self._is_member(record) else None
+        line = None if self.lines is None else self.lines[record]
+        return FormatError(problem, file=self.files.paths[self.file[record]], byte=byte, line=line)
 
 
 def _from_base64(text: Bytes) -> Bytes:

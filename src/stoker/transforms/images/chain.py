@@ -1,21 +1,22 @@
-"""Running image transforms as one chain: each image goes through all of them, and then into the batch."""
+"""Running image transforms as one chain: the images go through all of them, and then into the batch."""
 
-import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
-from stoker.core.pixels import EncodedImage, decoded, open_images
+from stoker.core.pixels import EncodedImage, OpenJpeg
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, Pieces, RecordError, ones
 from stoker.source.traits import Reads
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.images.picture import Picture, write
+from stoker.transforms.images.pictures import Pictures
+
+# Only a JPEG tells its size before it is decoded. Other images wait in memory until they fill this.
+_DECODED_BYTES = 1 << 23
 
 
 class ImageForm(NamedTuple):
@@ -30,12 +31,11 @@ class ImageForm(NamedTuple):
 class ImageTransform(Transform):
     """A step of a chain. It sees every image as (height, width, channels), even after `Transpose`."""
 
-    _draws = 0  # How many uniform random numbers it needs for an image.
     _files: Reads = None
 
     @property
     def random(self) -> bool:
-        return self._draws > 0
+        return False
 
     @property
     def reads(self) -> Reads:
@@ -52,16 +52,9 @@ class ImageTransform(Transform):
         """Return the form of the results, or raise if images of this form do not suit."""
         return form
 
-    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
-        """Return what `_apply` gets for each record: by default, a list of its random numbers."""
-        if not self._draws:
-            return [()] * len(records)
-        numbers: list[list[float]] = draws.uniform(scope.keys(records), self._draws).tolist()
-        return numbers
-
     @abstractmethod
-    def _apply(self, picture: Picture, choice: Any) -> Picture:
-        """Return the transformed picture. `picture` is used up."""
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        """Return the transformed pictures of these records. `pictures` is used up."""
 
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
@@ -76,8 +69,8 @@ class Transpose(ImageTransform):
             raise ValueError(f"stream {scope.name!r} has been through Transpose already")
         return form._replace(transposed=True)
 
-    def _apply(self, picture: Picture, choice: Any) -> Picture:
-        return picture  # The write to the batch does it.
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        return pictures  # The write to the batch does it.
 
 
 class _ImageChain(Computed):
@@ -95,31 +88,49 @@ class _ImageChain(Computed):
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         dtype, transposed = self.stream.dtype, self.form.transposed
-        return [picture.copy(dtype, transposed=transposed) for picture in self._pictures(records, memo)]
+        return [
+            image
+            for _, pictures in self._transformed(records, memo)
+            for stack in pictures.copies(dtype, transposed=transposed)
+            for image in stack
+        ]
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
-        write(self._pictures(pieces.records, pieces.memo), out, at.tolist(), transposed=self.form.transposed)
+        for rows, pictures in self._transformed(pieces.records, pieces.memo):
+            pictures.write(out, np.ascontiguousarray(at[rows]), transposed=self.form.transposed)
 
-    def _pictures(self, records: Ints, memo: Memo) -> Iterator[Picture]:
-        steps = [(step._apply, step._choices(scope, records)) for step, scope in self.steps]
-        for i, picture in enumerate(self._opened(self.inputs.load(records, memo))):
-            for apply, choices in steps:
-                picture = apply(picture, choices[i])
-            yield picture
+    def _transformed(self, records: Ints, memo: Memo) -> Iterator[tuple[slice, Pictures]]:
+        """Yield the pictures of some of the records at a time, and usually of all at once."""
+        dtype, channels, stop = _pixel_type(self.base.stream), self.form.channels, 0
+        for images in _opened(self.inputs.load(records, memo), dtype):
+            shapes = [image.shape for image in images]
+            if others := {shape[2] for shape in shapes} - {channels}:
+                raise RecordError(f"expected {channels} channels like the others, but found {others.pop()}.")
+            pictures = Pictures(images, np.array(shapes)[:, :2], channels, floats=dtype is np.float32)
+            rows = slice(stop, stop := stop + len(images))
+            for step, scope in self.steps:
+                pictures = step._apply(pictures, scope, records[rows])
+            yield rows, pictures
 
-    def _opened(self, values: list[Any]) -> Iterator[Picture]:
-        """Yield a picture of each value. The views of one image share its decoding, unless a draft is wanted."""
-        if any(getattr(step, "draft", False) for step, _ in self.steps):
-            views = [[value] for value in values]
+
+def _opened(values: list[Any], dtype: type[np.generic]) -> Iterator[list[Array | OpenJpeg]]:
+    """Yield the values as images whose shapes are known. Neighbours that are the same file stay one object."""
+    images: list[Array | OpenJpeg] = []
+    decoded_bytes, last = 0, None
+    for value in values:
+        if not isinstance(value, EncodedImage):
+            images.append(_as_pixels(value, dtype))
+        elif value is last:
+            images.append(images[-1])
         else:
-            views = [list(same) for _, same in itertools.groupby(values, id)]
-        dtype, expected = _pixel_type(self.base.stream), self.form.channels
-        opened = open_images([value for value, *_ in views if isinstance(value, EncodedImage)])
-        for value, *others in views:
-            source = next(opened) if isinstance(value, EncodedImage) else _as_pixels(value, dtype)
-            if (channels := source.shape[2]) != expected:
-                raise RecordError(f"expected {expected} channels like the others, but found {channels}.")
-            yield from map(Picture, [decoded(source)] * (1 + len(others)) if others else [source])
+            if decoded_bytes > _DECODED_BYTES:
+                yield images
+                images, decoded_bytes = [], 0
+            images.append(image := value.open())
+            decoded_bytes += 0 if isinstance(image, OpenJpeg) else image.nbytes
+        last = value
+    if images:
+        yield images
 
 
 def _pixel_type(stream: Stream) -> type[np.generic]:

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
 from stoker.io.files import PathLike
@@ -15,7 +15,7 @@ from stoker.source.column import RecordError
 from stoker.source.transform import Scope
 from stoker.transforms.images.chain import ImageForm, ImageTransform
 from stoker.transforms.images.opencv_xml import OpenCvXml
-from stoker.transforms.images.picture import Affine, Picture
+from stoker.transforms.images.pictures import Affine, Pictures, numbered
 
 _FLOAT = np.dtype(np.float32)
 
@@ -36,26 +36,34 @@ class Color(ImageTransform):
         for name, radius in vars(self).items():
             if not 0 <= radius <= 1:
                 raise ValueError(f"{name}={radius} must be from 0 to 1")
-        self._draws = 3 if brightness or contrast or saturation else 0
+
+    @property
+    def random(self) -> bool:
+        return bool(self.brightness or self.contrast or self.saturation)
 
     def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         return form._replace(floats=True)
 
-    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
-        from stoker.transforms.images._kernels import change_saturation
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        if not self.random:
+            return pictures.as_floats()
+        fractions = 2 * draws.uniform(scope.keys(records), 3) - 1
+        return pictures.of(
+            self._stacks(pictures, fractions * (self.brightness, self.contrast, self.saturation))
+        )
 
-        if not choice:
-            return picture.as_floats()
-        brightness, contrast, saturation = (2 * number - 1 for number in choice)
-        pixels = picture.copy(_FLOAT)
-        values = pixels.reshape(-1)
-        offset = brightness * self.brightness * float(values.sum()) / len(values) if self.brightness else 0
-        values *= np.float32(1 + contrast * self.contrast)
-        values += np.float32(offset)
-        values.clip(0, 255, out=values)
-        if self.saturation and picture.channels == 3:
-            change_saturation(values, np.float32(1 + saturation * self.saturation))
-        return Picture(pixels)
+    def _stacks(self, pictures: Pictures, changes: Array) -> Iterator[Array]:
+        from stoker.transforms.images._kernels import change_levels, change_saturation
+
+        brightness, (gains, ratios) = changes[:, :1], (1 + changes[:, 1:].T).astype(_FLOAT, order="C")
+        for rows, stack in numbered(pictures.copies(_FLOAT)):
+            values, shifts = stack.reshape(len(stack), -1), brightness[rows]
+            if self.brightness:
+                shifts = shifts * values.sum(axis=1, keepdims=True) / values.shape[1]
+            change_levels(stack, gains[rows], shifts.astype(_FLOAT))
+            if self.saturation and pictures.channels == 3:
+                change_saturation(stack, ratios[rows])
+            yield stack
 
 
 class Intensity(ImageTransform):
@@ -65,7 +73,7 @@ class Intensity(ImageTransform):
     images have the opposite order; by default their source does. A grey image gets the colour's grey level.
     """
 
-    _draws = 6
+    random = True
 
     def __init__(self, file: PathLike, stddev: float, *, bgr: bool | None = None) -> None:
         if not 0 <= stddev < math.inf:
@@ -80,20 +88,23 @@ class Intensity(ImageTransform):
             raise ValueError(f"Intensity needs 1 or 3 channels, but {scope.name!r} has {form.channels}")
         return form._replace(floats=True)
 
-    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
-        """Return the colour for each record, and its grey level."""
-        u, v = np.hsplit(np.array(super()._choices(scope, records)).reshape(-1, 6), 2)
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        u, v = np.hsplit(draws.uniform(scope.keys(records), 6), 2)
         normal = np.sqrt(-2 * np.log1p(-u)) * np.cos(math.tau * v)  # Box and Muller.
         shifts = (self._axes * normal[:, None]).sum(axis=2) * self.stddev
-        greys = (shifts * (0.299, 0.587, 0.114)).sum(axis=1, keepdims=True)
-        return list(zip(shifts[:, ::-1] if _is_bgr(self.bgr, scope) else shifts, greys, strict=True))
+        if pictures.channels == 1:
+            shifts = (shifts * (0.299, 0.587, 0.114)).sum(axis=1, keepdims=True)
+        elif _is_bgr(self.bgr, scope):
+            shifts = shifts[:, ::-1]
+        return pictures.of(self._stacks(pictures, shifts.astype(_FLOAT, order="C")))
 
-    def _apply(self, picture: Picture, choice: tuple[Array, Array]) -> Picture:
-        pixels = picture.copy(_FLOAT)
-        rows = pixels.reshape(picture.height, -1)
-        rows += np.tile(choice[picture.channels == 1].astype(_FLOAT), picture.width)
-        rows.clip(0, 255, out=rows)
-        return Picture(pixels)
+    def _stacks(self, pictures: Pictures, shifts: Array) -> Iterator[Array]:
+        from stoker.transforms.images._kernels import change_levels
+
+        gains = np.ones(len(shifts), _FLOAT)
+        for rows, stack in numbered(pictures.copies(_FLOAT)):
+            change_levels(stack, gains[rows], shifts[rows])
+            yield stack
 
 
 class Normalize(ImageTransform):
@@ -137,14 +148,11 @@ class Normalize(ImageTransform):
             raise StokerError(self._misfit(mean, (*size, channels)))
         return form._replace(size=size, floats=True)
 
-    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
-        return [self._for_bgr if _is_bgr(self.bgr, scope) else self._affine] * len(records)
-
-    def _apply(self, picture: Picture, choice: Affine) -> Picture:
-        mean = choice.mean
-        if mean.ndim == 3 and (shape := (picture.height, picture.width, picture.channels)) != mean.shape:
-            raise RecordError(self._misfit(mean, shape))
-        return picture.as_floats() if self._only_converts else picture.through(choice)
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        affine = self._for_bgr if _is_bgr(self.bgr, scope) else self._affine
+        if affine.mean.ndim == 3 and (shape := pictures.other_shape(affine.mean.shape)):
+            raise RecordError(self._misfit(affine.mean, shape))
+        return pictures.as_floats() if self._only_converts else pictures.through(affine)
 
     def _misfit(self, mean: Array, shape: tuple[int, ...]) -> str:
         ours, theirs = (" x ".join(map(str, sizes)) for sizes in (mean.shape, shape))

@@ -2,19 +2,19 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from stoker.core import seeds as draws
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
 from stoker.core.pixels import MOST_PIXELS, opencv
 from stoker.source.transform import Scope
 from stoker.transforms.images.chain import ImageForm, ImageTransform
-from stoker.transforms.images.picture import Picture
+from stoker.transforms.images.pictures import HEIGHT, MIRRORED, Pictures
 
 Position = Literal["center", "random", "ten_views"]
 Mode = Literal["fill", "crop", "pad"]
@@ -22,7 +22,8 @@ Interpolation = Literal["linear", "nearest", "cubic", "lanczos"]
 Ratio = float | Sequence[float]
 
 _ATTEMPTS = 10
-_VIEWS = [(0, 0), (0, 2), (2, 0), (2, 2), (1, 1)]  # Top and left, in halves of the room that is left.
+_VIEWS = np.array([(0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)])  # The shares cut off above and to the left.
+_STACK_BYTES = 1 << 20
 _OPENCV_NAMES = {"linear": "LINEAR", "nearest": "NEAREST", "cubic": "CUBIC", "lanczos": "LANCZOS4"}
 
 
@@ -37,7 +38,7 @@ def _range(name: str, value: Ratio, most: float) -> tuple[float, float]:
     low, high = _pair(name, value)
     if not 1 / MOST_PIXELS <= low <= high <= most:
         raise ValueError(f"{name}={value!r} must be above 0 and at most {most}, with the lower end first")
-    return low, high
+    return float(low), float(high)
 
 
 def _sides(width: int, height: int) -> tuple[int, int]:
@@ -90,45 +91,33 @@ class Crop(ImageTransform):
             _views(scope, np.arange(len(scope.table)))
         if form.size is None or self._random_size:
             return form._replace(size=None)
-        return form._replace(size=self._size(*form.size, [0.0] * 5))
+        [(height, width)] = self._sizes(np.array([[0, 0, *form.size, 0]]), np.zeros((1, 5))).tolist()
+        return form._replace(size=(height, width))
 
-    def _choices(self, scope: Scope, records: Ints) -> Sequence[Any]:
-        """Return two numbers for the place, and three for each attempt at a size."""
-        numbers = draws.uniform(scope.keys(records), 2 if self.size else 2 + 3 * _ATTEMPTS)
-        if self.position == "ten_views":
-            numbers[:, 0] = _views(scope, records)
-        choices: list[list[float]] = numbers.tolist()
-        return choices
+    def _sizes(self, windows: Ints, numbers: Array) -> Ints:
+        from stoker.transforms.images._kernels import draw_crop_sizes
 
-    def _size(self, height: int, width: int, numbers: list[float]) -> tuple[int, int]:
         if self.size:
-            return min(self.size[1], height), min(self.size[0], width)
-        for at in range(2, len(numbers), 3):
-            h, w = height, width
-            if self.side_ratio:
-                h = w = int(min(height, width) * _between(self.side_ratio, numbers[at]) + 0.5)
-            elif self.area_ratio:
-                h = w = int(math.sqrt(height * width * _between(self.area_ratio, numbers[at])) + 0.5)
-            if (aspect := _between(self.aspect_ratio, numbers[at + 1])) != 1:
-                sides = int(math.sqrt(h * w * aspect)), int(math.sqrt(h * w / aspect))
-                h, w = sides if numbers[at + 2] < 0.5 else sides[::-1]
-            if h <= height and w <= width:
-                return h or 1, w or 1
-        return height, width
+            return np.minimum(windows[:, HEIGHT:MIRRORED], self.size[::-1])
+        sizes, unused = np.empty((len(windows), 2), np.int64), (0.0, 0.0)
+        ratios = self.side_ratio or unused, self.area_ratio or unused, self.aspect_ratio
+        draw_crop_sizes(windows, numbers, *ratios, sizes)
+        return sizes
 
-    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
-        height, width = self._size(picture.height, picture.width, choice)
-        below, beside = picture.height - height, picture.width - width
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        from stoker.transforms.images._kernels import crop_windows
+
+        pictures = pictures.movable()
+        # Two numbers for the place, and three for each attempt at a size.
+        numbers = draws.uniform(scope.keys(records), 2 if self.size else 2 + 3 * _ATTEMPTS)
+        sizes = self._sizes(pictures.windows, numbers)
         if self.position == "random":
-            return picture.crop(int(choice[0] * (below + 1)), int(choice[1] * (beside + 1)), height, width)
-        view = int(choice[0]) if self.position == "ten_views" else 4
-        down, right = _VIEWS[view % 5]
-        picture = picture.crop(below * down // 2, beside * right // 2, height, width)
-        return picture.mirror() if view >= 5 else picture
-
-
-def _between(ends: tuple[float, float], fraction: float) -> float:
-    return ends[0] + (ends[1] - ends[0]) * fraction
+            crop_windows(pictures.windows, sizes, numbers, 1)
+        else:
+            views = _views(scope, records) if self.position == "ten_views" else np.full(len(records), 4)
+            crop_windows(pictures.windows, sizes, _VIEWS[views % 5], 0)
+            pictures.windows[:, MIRRORED] ^= views >= 5
+        return pictures
 
 
 def _views(scope: Scope, records: Ints) -> Array:
@@ -176,35 +165,55 @@ class Scale(ImageTransform):
     def _form_after(self, form: ImageForm, scope: Scope) -> ImageForm:
         return form._replace(size=(self.height, self.width))
 
-    def _scaled_size(self, height: int, width: int) -> tuple[int, int]:
+    def _scaled_sizes(self, sizes: Ints) -> Ints:
+        """Return the size that each image gets before it is cut or padded."""
+        target = np.array([self.height, self.width])
         if self.mode == "fill":
-            return self.height, self.width
-        wider = width * self.height > height * self.width
-        if wider == (self.mode == "pad"):
-            return (2 * height * self.width + width) // (2 * width) or 1, self.width
-        return self.height, (2 * width * self.height + height) // (2 * height) or 1
-
-    def _apply(self, picture: Picture, choice: Any) -> Picture:
-        cv2, channels = opencv(), picture.channels
-        height, width = self._scaled_size(picture.height, picture.width)
-        if height * width > MOST_PIXELS:
+            return target[None].repeat(len(sizes), axis=0)
+        # Each side as it comes out when the other one is made to fit.
+        fitted = np.maximum((2 * sizes * target[::-1] + sizes[:, ::-1]) // (2 * sizes[:, ::-1]), 1)
+        scaled: Ints = np.minimum(fitted, target) if self.mode == "pad" else np.maximum(fitted, target)
+        if (i := first_true(scaled.prod(axis=1, dtype=float) > MOST_PIXELS)) is not None:
             raise FormatError(
-                f"an image of {picture.width} x {picture.height} pixels is too thin for {self}: "
+                f"an image of {sizes[i, 1]} x {sizes[i, 0]} pixels is too thin for {self}: "
                 f"it would grow to more than {MOST_PIXELS:,} pixels."
             )
+        return scaled
+
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        scaled = self._scaled_sizes(pictures.sizes)
         if self.draft:
-            picture = picture.reduced(height, width)
-        if (height, width) != (picture.height, picture.width):
-            pixels = cv2.resize(picture.pixels(), (width, height), interpolation=self._method)
-            picture = Picture(pixels.reshape(height, width, channels))
-        below, beside = self.height - height, self.width - width
-        if below <= 0 and beside <= 0:
-            return picture.crop(-below // 2, -beside // 2, self.height, self.width)
-        margins = (below // 2, below - below // 2, beside // 2, beside - beside // 2)
-        border = cv2.BORDER_REPLICATE if self.pad_value is None else cv2.BORDER_CONSTANT
-        value = [float(self.pad_value or 0)] * 4
-        pixels = cv2.copyMakeBorder(picture.pixels(), *margins, border, value=value)
-        return Picture(pixels.reshape(self.height, self.width, channels))
+            pictures = pictures.reduced(scaled)
+        stacks, size = self._stacks(pictures, scaled.tolist()), (self.height, self.width)
+        return Pictures(stacks, [size] * len(pictures), pictures.channels, floats=pictures.floats)
+
+    def _stacks(self, pictures: Pictures, scaled: list[list[int]]) -> Iterator[Array]:
+        resize, size, images = opencv().resize, (self.width, self.height), pictures.each()
+        shape, dtype = (
+            (self.height, self.width, pictures.channels),
+            np.float32 if pictures.floats else np.uint8,
+        )
+        most = max(_STACK_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize), 1)
+        for first in range(0, len(scaled), most):
+            sizes = scaled[first : first + most]
+            stack = np.empty((len(sizes), *shape), dtype)
+            for i, (height, width) in enumerate(sizes):
+                if (width, height) == size:
+                    resize(next(images), size, stack[i], interpolation=self._method)
+                else:
+                    self._cut_or_pad(
+                        resize(next(images), (width, height), interpolation=self._method), stack[i]
+                    )
+            yield stack
+
+    def _cut_or_pad(self, image: Array, out: Array) -> None:
+        cv2, below, beside = opencv(), self.height - image.shape[0], self.width - image.shape[1]
+        if self.mode == "crop":
+            out[:] = np.atleast_3d(image)[-below // 2 :, -beside // 2 :][: self.height, : self.width]
+        else:
+            margins = (below // 2, below - below // 2, beside // 2, beside - beside // 2)
+            border = cv2.BORDER_REPLICATE if self.pad_value is None else cv2.BORDER_CONSTANT
+            cv2.copyMakeBorder(image, *margins, border, out, [float(self.pad_value or 0)] * 4)
 
 
 class Flip(ImageTransform):
@@ -213,7 +222,13 @@ class Flip(ImageTransform):
     def __init__(self, probability: float = 0.5) -> None:
         if not 0 <= probability <= 1:
             raise ValueError(f"{probability=} must be from 0 to 1")
-        self.probability, self._draws = probability, int(0 < probability < 1)
+        self.probability = probability
 
-    def _apply(self, picture: Picture, choice: list[float]) -> Picture:
-        return picture.mirror() if (choice[0] < self.probability if choice else self.probability) else picture
+    @property
+    def random(self) -> bool:
+        return 0 < self.probability < 1
+
+    def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
+        pictures = pictures.movable()
+        pictures.windows[:, MIRRORED] ^= draws.uniform(scope.keys(records), 1)[:, 0] < self.probability
+        return pictures

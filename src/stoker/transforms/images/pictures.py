@@ -1,0 +1,174 @@
+"""A batch's images on their way through a chain of transforms, with the work that can wait until they are written.
+
+Sizes, crops and flips are worked out for all of them at once. Their pixels then pass a few images at a time, as
+stacks of shape (images, height, width, channels), so that large ones never fill the memory.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from stoker.core.arrays import Array, Ints
+from stoker.core.pixels import OpenJpeg, opencv
+from stoker.source.column import RecordError
+
+TOP, LEFT, HEIGHT, WIDTH, MIRRORED = range(5)  # The columns of a window.
+
+_COPIED_BYTES = 1 << 17  # The most that are copied to make one stack of small originals.
+_JPEG_SCALES = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])  # The largest that is at most each number.
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """`(pixels - mean) * factor`. `mean` is float32 (channels,) or a whole image; `factor` is (channels,)."""
+
+    mean: Array
+    factor: Array
+
+
+_UNCHANGED = Affine(np.zeros(1, np.float32), np.ones(1, np.float32))
+
+
+class Pictures:
+    """A window of each image of `source`, then mirrored if it says so, then put through `affine`.
+
+    `source` is a list of the original images, or yields the stacks that a transform makes. Pixels are uint8 or
+    float32. They may be borrowed, so they are never changed. Each method uses up the pictures.
+    """
+
+    def __init__(
+        self, source: list[Array | OpenJpeg] | Iterator[Array], sizes: Ints, channels: int, *, floats: bool
+    ) -> None:
+        self.source, self.channels, self.floats = source, channels, floats
+        self.windows = np.zeros((len(sizes), MIRRORED + 1), np.int64)
+        self.sizes = self.windows[:, HEIGHT:MIRRORED]
+        self.sizes[:] = sizes
+        self.affine: Affine | None = None
+        self.scales = [1] * len(sizes)  # At which JPEGs are to be decoded.
+
+    def __len__(self) -> int:
+        return len(self.windows)
+
+    def of(self, stacks: Iterator[Array]) -> "Pictures":
+        """Return pictures of the same sizes with these pixels, which are float32."""
+        return Pictures(stacks, self.sizes, self.channels, floats=True)
+
+    def movable(self) -> "Pictures":
+        """Return the pictures with nothing left to do that depends on a pixel's place, so that windows may change."""
+        return self.of(self.copies(np.float32)) if self.affine and self.affine.mean.ndim > 1 else self
+
+    def through(self, affine: Affine) -> "Pictures":
+        pictures = self if self.affine in (None, _UNCHANGED) else self.of(self.copies(np.float32))
+        pictures.affine, pictures.floats = affine, True
+        return pictures
+
+    def as_floats(self) -> "Pictures":
+        return self if self.floats else self.through(_UNCHANGED)
+
+    def reduced(self, least: Ints) -> "Pictures":
+        """Return the pictures at the smallest scales that JPEG offers and that leave them these sizes."""
+        pictures = self.movable()
+        if isinstance(pictures.source, list):
+            is_jpeg = [isinstance(image, OpenJpeg) for image in pictures.source]
+            scales = _JPEG_SCALES[np.minimum((self.sizes // least).min(axis=1), 8) * is_jpeg][:, None]
+            self.windows[:, :HEIGHT] += scales // 2
+            self.windows[:, :MIRRORED] //= scales
+            self.scales = scales[:, 0].tolist()
+        return pictures
+
+    def each(self) -> Iterator[Array]:
+        """Yield the result so far, image by image. It may be a view of `source`."""
+        if self.affine:
+            yield from chain.from_iterable(self.copies(np.float32))
+            return
+        images = (
+            self._decoded(self.source) if isinstance(self.source, list) else chain.from_iterable(self.source)
+        )
+        for image, (top, left, height, width, mirrored) in zip(images, self.windows.tolist(), strict=True):
+            window = image[top : top + height, left : left + width]
+            yield opencv().flip(window, 1).reshape(window.shape) if mirrored else window
+
+    def copies(self, dtype: DTypeLike, *, transposed: bool = False) -> Iterator[Array]:
+        """Yield the result so far as new stacks."""
+        for rows, stack in numbered(self._stacks()):
+            windows = self.windows[rows]
+            for size, same in groupby(self.sizes[rows].tolist()):
+                count = len(list(same))
+                shape = (self.channels, *size) if transposed else (*size, self.channels)
+                out = np.empty((count, *shape), dtype)
+                self._write(stack[:count], windows[:count], out, np.arange(count), transposed)
+                stack, windows = stack[count:], windows[count:]
+                yield out
+
+    def write(self, out: Array, at: Ints, *, transposed: bool) -> None:
+        """Finish picture `i` into `out[at[i]]`."""
+        shape = (*out.shape[2:], out.shape[1]) if transposed else out.shape[1:]
+        if found := self.other_shape(shape):
+            raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
+        for rows, stack in numbered(self._stacks()):
+            self._write(stack, self.windows[rows], out, at[rows], transposed)
+
+    def other_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return the first (height, width, channels) that is not `shape`, if there is one."""
+        size = list(shape[:2]) if shape[2] == self.channels else None
+        return next(((*found, self.channels) for found in self.sizes.tolist() if found != size), None)
+
+    def _write(self, stack: Array, windows: Ints, out: Array, at: Ints, transposed: bool) -> None:
+        from stoker.transforms.images._kernels import write_images
+
+        height, width = out.shape[2:] if transposed else out.shape[1:3]
+        planes = out.reshape(len(out), self.channels if transposed else 1, height, -1)
+        mean, factor = _tables(self.affine or _UNCHANGED, width, self.channels, transposed)
+        if not write_images(stack, windows, mean, factor, planes, at):
+            raise RecordError("the image has fewer pixels than its header states.")
+
+    def _stacks(self) -> Iterator[Array]:
+        return _stacked(self._decoded(self.source)) if isinstance(self.source, list) else self.source
+
+    def _decoded(self, images: list[Array | OpenJpeg]) -> Iterator[Array]:
+        """Yield each image, down to the bottom of its window at least. The views of one share its decoding."""
+        bottoms = (self.windows[:, TOP] + self.windows[:, HEIGHT]).tolist()
+        decoded = None
+        for image, following, bottom, scale in zip(
+            images, [*images[1:], None], bottoms, self.scales, strict=True
+        ):
+            if not isinstance(image, OpenJpeg):
+                yield image
+                continue
+            if decoded != (image, scale):
+                decoded = image, scale
+                pixels = image.top_rows(image.shape[0] if following is image else bottom, scale)
+            yield pixels
+
+
+def numbered(stacks: Iterable[Array]) -> Iterator[tuple[slice, Array]]:
+    """Yield each stack with the numbers of its images."""
+    stop = 0
+    for stack in stacks:
+        yield slice(stop, stop := stop + len(stack)), stack
+
+
+def _stacked(images: Iterator[Array]) -> Iterator[Array]:
+    """Yield large images alone, and small neighbours of one shape together."""
+    for _, same in groupby(images, operator.attrgetter("shape")):
+        group = iter(same)
+        for first in group:
+            others = list(islice(group, _COPIED_BYTES // first.nbytes))
+            yield np.array([first, *others]) if others or not first.flags.writeable else first[None]
+
+
+@functools.lru_cache(maxsize=16)
+def _tables(affine: Affine, width: int, channels: int, transposed: bool) -> tuple[Array, Array]:
+    """Return the mean and the factor as `write_images` takes them."""
+
+    def laid_out(values: Array) -> Array:
+        image = np.broadcast_to(values, (len(values) if values.ndim == 3 else 1, width, channels))
+        image = image.transpose(2, 0, 1) if transposed else image.reshape(1, len(image), -1)
+        return np.array(image, order="C")
+
+    return laid_out(affine.mean), laid_out(affine.factor)[:, 0].copy()
