@@ -67,13 +67,20 @@ def _config_lines(path: str) -> list[str]:
         raise ValueError(f"cannot read the config file {path!r}: {error.strerror}") from None
 
 
-def _configured(arguments: list[str]) -> Iterator[str]:
-    """Yield the lines of the config files that the arguments name."""
-    for name, path in map(_split, arguments):
-        for line in _config_lines(path or "") if name.lower() == "config" else ():
-            if not line.startswith("--"):
-                raise ValueError(f"{path}: expected lines of the form --name=value, but found {line!r}")
-            yield line
+def _program_config(path: str) -> list[str]:
+    lines = _config_lines(path)
+    if bad := [line for line in lines if not line.startswith("--")]:
+        raise ValueError(f"{path}: expected lines of the form --name=value, but found {bad[0]!r}")
+    return lines
+
+
+def _script_config(path: str, options: Options) -> Iterator[tuple[str, Any]]:
+    for line in _config_lines(path):
+        name, equals, setting = line.removeprefix("export ").partition("=")
+        if not equals:
+            raise ValueError(f"{path}: expected lines of the form name=value, but found {line!r}")
+        if name.replace("_", "-") in options:  # It may set other variables too.
+            yield _convert(options, name, setting.rstrip(";").strip("'\""), line)
 
 
 def parse_program(arguments: list[str], options: Options) -> tuple[dict[str, Any], list[str]]:
@@ -87,25 +94,23 @@ def parse_program(arguments: list[str], options: Options) -> tuple[dict[str, Any
     if any(_split(argument)[0].lower() == "help" for argument in dashed):
         return {"help": True}, []
     count = next((i for i, argument in enumerate(arguments[:end]) if not argument.startswith("--")), end)
-    settings = [*_configured(dashed), *arguments[:count]]
+    configs = [path or "" for name, path in map(_split, dashed) if name.lower() == "config"]
+    settings = [line for path in configs for line in _program_config(path)] + arguments[:count]
     values = dict(_convert(options, *_split(setting), setting) for setting in settings)
     return values, arguments[count:end] + arguments[end + 1 :]
 
 
 def parse_script(arguments: list[str], options: Options) -> tuple[dict[str, Any], list[str]]:
     """Return the options that are set and the other arguments, as Kaldi's `parse_options.sh` does."""
-    configured, typed, rest = [], [], list(arguments)
+    configured: list[tuple[str, Any]] = []
+    typed, rest = [], list(arguments)
     while rest and (rest[0].startswith("--") or rest[0] == "-h"):
         if rest[0] in ("--help", "-h"):
             return {"help": True}, []
         if "=" in rest[0] or len(rest) < 2:
             raise ValueError(f"options to scripts have the form '--name value', not {rest[0]!r}")
         option, value, *rest = rest
-        for line in _config_lines(value) if option == "--config" else ():
-            name, equals, setting = line.removeprefix("export ").partition("=")
-            if not equals:
-                raise ValueError(f"{value}: expected lines of the form name=value, but found {line!r}")
-            if name.replace("_", "-") in options:  # A script's config may set other variables too.
-                configured.append(_convert(options, name, setting.rstrip(";").strip("'\""), line))
+        if option == "--config":
+            configured += _script_config(value, options)
         typed.append(_convert(options, option[2:], value, f"{option} {value}"))
     return dict(configured + typed), rest

@@ -77,8 +77,9 @@ class _Upcoming:
 
     def valid(self) -> NDArray[np.bool_]:
         valid = np.ones(len(self.starts), bool)
-        for window, which in by_window(self.windows, self.starts) if len(self.windows[0].invalid) else ():
-            valid[which] = ~np.isin(window.locate(self.starts[which])[0], window.invalid)
+        if len(self.windows[0].invalid):
+            for window, which in by_window(self.windows, self.starts):
+                valid[which] = ~np.isin(window.locate(self.starts[which])[0], window.invalid)
         return valid
 
     def sweeps_ended(self, first: int, then: Ints, looked_on: NDArray[np.bool_] | bool = False) -> Ints:

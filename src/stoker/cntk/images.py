@@ -36,7 +36,8 @@ def image_files(options: OptionBlock, *, base64: bool = False) -> BundleMember:
         stream.expect(INPUT, LABELS)
     if len(images) != 1 or len(labels) > 1:
         raise options.error("expected one stream with transforms, and at most one with labelDim", "input")
-    return image_member(options, images[0], labels, steps_of(images[0]), base64=base64)
+    steps = steps_of(images[0]) if images[0].owns("transforms") else []
+    return image_member(options, images[0], labels, steps, base64=base64)
 
 
 def image_member(
@@ -69,7 +70,7 @@ def image_member(
 def steps_of(stream: OptionBlock) -> list[TransformStep]:
     """Return the `transforms` of a stream."""
     steps: list[TransformStep] = []
-    for item in stream.array("transforms") if stream.owns("transforms") else ():
+    for item in stream.array("transforms"):
         if not isinstance(item, Mapping):
             if not (isinstance(item, Transform) or callable(item)):
                 raise stream.error(f"transforms must be blocks, but one is {item!r:.60}", "transforms")

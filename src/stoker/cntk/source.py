@@ -239,8 +239,9 @@ class MinibatchSource(HasStreams):
                     raise StokerError(f"{_MOST_EMPTY_SWEEPS} sweeps in a row had no valid sequence")
                 continue
             self._position = partial(plan.after, number)
-            for data in minibatch.values() if ends_sweep else ():
-                data.end_of_sweep = True
+            if ends_sweep:
+                for data in minibatch.values():
+                    data.end_of_sweep = True
             return minibatch
         return Minibatch()
 

@@ -118,6 +118,7 @@ class _ChunkLoader:
         return chunk
 
     def _table(self, chunks: Sequence[Mapping[str, tuple[Any, Ints]]]) -> tuple[Table, Ints]:
+        """Return the sequences of these chunks, and the size of each."""
         columns = {info.name: _column_of(info, [each[info.name] for each in chunks]) for info in self._infos}
         counted = [info.name for info in self._infos if info.m_defines_mb_size] or list(columns)
         lengths = [np.concatenate([chunk[name][1] for chunk in chunks]) for name in counted]

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from stoker.core.errors import FormatError, StokerError
 from stoker.egs.runs import Summary, log
-from stoker.formats.kaldi.egs.folders import archive_count
+from stoker.formats.kaldi.egs.folders import archive_count, read_setting
 from stoker.formats.kaldi.egs.outline import Kind
 from stoker.formats.kaldi.reading import read_script
-from stoker.formats.kaldi.specifiers import decode_name
-from stoker.io.lines import decode_text
+from stoker.formats.kaldi.specifiers import decode_name, encode_name
 from stoker.io.output import Outputs
 from stoker.io.publishing import refuse_overwriting
 
@@ -24,28 +23,17 @@ Entries = list[tuple[bytes, bytes]]
 Lines = tuple[int, int, int]  # A language, and the first and stop of its lines.
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise StokerError(f"cannot read {path}: {error.strerror}; is that a whole egs directory?") from None
-
-
-def _setting(path: Path) -> str:
-    return decode_text(_read(path), str(path)).strip()
-
-
 def _shared_settings(folders: list[Path]) -> dict[str, bytes]:
     """Return the first language's settings by file name, once the other languages are seen to agree."""
     names = ["cmvn_opts", *(f"info/{name}" for name in ("feat_dim", "ivector_dim", *_CONTEXTS))]
-    if _setting(folders[0] / "info/ivector_dim") != "0":
+    if read_setting(folders[0] / "info/ivector_dim").strip() != "0":
         names.append("info/final.ie.id")
-    settings = {name: _read(folders[0] / name) for name in (*names, "info/frames_per_eg")}
+    settings = {name: encode_name(read_setting(folders[0] / name)) for name in (*names, "info/frames_per_eg")}
     for folder, name in itertools.product(folders[1:], names):
-        wanted = _setting(first := folders[0] / name)
+        wanted = read_setting(first := folders[0] / name).strip()
         if not (folder / name).is_file():
             log.warning("%s is missing, so it cannot be compared with %s", folder / name, first)
-        elif (found := _setting(folder / name)) != wanted:
+        elif (found := read_setting(folder / name).strip()) != wanted:
             raise StokerError(
                 f"{folder / name} has {found!r}, but {first} has {wanted!r}; "
                 "make all languages' egs with the same settings"

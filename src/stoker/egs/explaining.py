@@ -159,7 +159,8 @@ def _output_words(output: Facts) -> list[str]:
     if "supervision" not in output:
         return [f"{lines[0]}, {output['stored']}"]
     graphs = "graph of" if output["graphs"] == 1 else f"graphs ({output['graphs']}), in all"
-    epsilons = f", {output['epsilon_arcs']} of them epsilons: not normalized" * bool(output["epsilon_arcs"])
+    free = output["epsilon_arcs"]
+    epsilons = f", {free} of them epsilons: not normalized" if free else ""
     least, greatest = output["least_deriv_weight"], output["greatest_deriv_weight"]
     derivs = f"all {least}" if least == greatest else f"from {least} to {greatest}"
     return [
@@ -172,17 +173,19 @@ def _output_words(output: Facts) -> list[str]:
 def _archive_words(facts: Facts) -> list[str]:
     shapes = facts["shapes"]
     count = f"{'' if facts['all_counted'] else 'The first '}{facts['egs']:,} {facts['kind']} egs"
-    lines = [f"{count}, of {len(shapes):,} size{'s' * (len(shapes) > 1)}:"]
+    lines = [f"{count}, of {len(shapes):,} size{'s' if len(shapes) > 1 else ''}:"]
     for shape in shapes[:_MOST_LISTED]:
         rows = ", ".join(f"{rows:,} {name}" for name, rows in shape["rows"].items())
         lines.append(f"  {shape['egs']:>7,} with rows: {rows}")
-    return lines + [f"  and {len(shapes) - _MOST_LISTED:,} rarer sizes"] * (len(shapes) > _MOST_LISTED) + [""]
+    if len(shapes) > _MOST_LISTED:
+        lines.append(f"  and {len(shapes) - _MOST_LISTED:,} rarer sizes")
+    return [*lines, ""]
 
 
 def words(facts: Facts) -> str:
     """Return what `survey` found, for people."""
     eg, lines = facts["example"], _archive_words(facts) if "shapes" in facts else []
-    merged = f", a minibatch of {eg['sequences']} sequences" * (eg["sequences"] > 1)
+    merged = f", a minibatch of {eg['sequences']} sequences" if eg["sequences"] > 1 else ""
     lines.append(f"The {facts['kind']} eg {eg['key']}{merged}:")
     described = [
         (io["name"], [f"{io['rows']:,} x {io['columns']:,}, {_times(io)}, {io['stored']}"])
@@ -191,19 +194,19 @@ def words(facts: Facts) -> str:
     described += [(output["name"], _output_words(output)) for output in eg["outputs"]]
     width = max(len(name) for name, _ in described)
     for name, texts in described:
-        lines += [f"  {name * (not i):<{width}}  {text}" for i, text in enumerate(texts)]
+        lines += [f"  {'' if i else name:<{width}}  {text}" for i, text in enumerate(texts)]
     if labels := eg.get("x_vector_labels"):
         lines += [
             "",
             f"An x-vector eg: one label, such as a speaker, for a whole chunk of {eg['input_frames']} frames.",
-            f"The label{' of the first sequence' * bool(merged)} is {labels[0]}. The network pools over time.",
+            f"The label{' of the first sequence' if merged else ''} is {labels[0]}. The network pools over time.",
         ]
     if "subsampling" in eg:
         left, right, factor = eg["left_context"], eg["right_context"], eg["subsampling"]
         lines += [
             "",
             f"Left context {left}, right context {right}, subsampling factor {factor}.",
-            f"{eg['input_frames']} input rows{' a sequence' * bool(merged)} = {eg['output_frames']} x "
+            f"{eg['input_frames']} input rows{' a sequence' if merged else ''} = {eg['output_frames']} x "
             f"{factor} + {left} + {right} (output frames x factor + left + right).",
         ]
     return "\n".join(lines)

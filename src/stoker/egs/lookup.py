@@ -1,6 +1,7 @@
 """Looking up keys in the tables that accompany a command's main input."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import IO, Any, Generic, Self, TypeVar, cast
@@ -31,10 +32,9 @@ class Lookup(Generic[T]):
         self._last_read = self._last_asked = b""
         self._missed, self._forgets = False, self._flags.sorted and self._flags.called_sorted
         self._keeps_places = not (self._forgets or table.parse in (read_float, read_token))
-        self._rest: Iterator[tuple[bytes, T]] = iter(table if self._flags.kind == "ark" else ())
         if self._flags.kind == "ark":
-            self._place = parse_rxfilename(self._flags.name)
-            self._read_until(b"")  # One record: a table that cannot be opened is an error, even if unused.
+            self._place, self._rest = parse_rxfilename(self._flags.name), self._records()
+            next(self._rest, None)  # A table that cannot be opened is an error, even if unused.
         else:
             for line, key, entry in read_script(self._flags.name):
                 self._admit(key, key in self._lines)
@@ -48,7 +48,7 @@ class Lookup(Generic[T]):
             # The keys that seemed absent may stand further on, out of order.
             if kind is None and self._missed:
                 self._forgets, self._keeps_places = True, False
-                self._read_until(None)
+                deque(self._rest, 0)
 
     def _put_aside(self, value: T) -> int:
         cursor = cast(Cursor, self.table.cursor)
@@ -85,25 +85,20 @@ class Lookup(Generic[T]):
             return
         raise FormatError(problem, file=self.table.name, key=decode_name(key))
 
-    def _read_until(self, wanted: bytes | None) -> T | None:
-        """Read on to the `wanted` key and return its object. In a sorted table, stop past its place."""
-        values, in_order, forgets = self._kept, self._flags.sorted, self._forgets
-        self.table.cursor = self._archive or self.table.cursor
-        for key, value in self._rest:
-            if in_order or key in values:
-                self._admit(key, key in values)
-            if forgets:
-                values.clear()
-            values[key] = self._put_aside(value) if self._keeps_places else value
-            if key == wanted:
-                return value
-            if wanted is not None and (not wanted or (in_order and key > wanted)):
-                break
-        return None
+    def _records(self) -> Iterator[tuple[bytes, T]]:
+        """Yield the records of the archive, once each is checked and kept."""
+        for key, value in self.table:
+            self.table.cursor = self._archive or self.table.cursor
+            if self._flags.sorted or key in self._kept:
+                self._admit(key, key in self._kept)
+            if self._forgets:
+                self._kept.clear()
+            self._kept[key] = self._put_aside(value) if self._keeps_places else value
+            yield key, value
 
     def get(self, key: bytes) -> T | None:
         """Return the object of `key`, or `None` if there is none."""
-        if self._lines:
+        if self._flags.kind == "scp":
             line, entry = self._lines.get(key, (0, b""))
             return self.table.read_entry(line, key, entry) if line else None
         if self._forgets:
@@ -113,6 +108,8 @@ class Lookup(Generic[T]):
             self._last_asked = key
         if (kept := self._kept.get(key)) is not None:
             return self._take_back(key, kept) if self._keeps_places else cast(T, kept)
-        value = None if self._flags.sorted and self._last_read > key else self._read_until(key)
-        self._missed |= value is None
-        return value
+        while not (self._flags.sorted and self._last_read > key) and (record := next(self._rest, None)):
+            if record[0] == key:
+                return record[1]
+        self._missed = True
+        return None

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 from stoker.egs.draws import Rand, shuffle_in_place
 from stoker.egs.runs import Run, Summary
@@ -34,21 +35,22 @@ def _shuffled_script(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
 
 def _shuffled_archive(egs: TableReader[Eg], seed: int) -> Iterator[Record]:
     """Hold the egs of a pipe, but only the keys and offsets of a file, which is then read again."""
-    piped: list[Record] = []
+    records = iter(egs)
+    first = list(islice(records, 1))  # This opens the archive.
+    if not (egs.cursor and egs.cursor.seekable):
+        shuffle_in_place(piped := [*first, *records], seed)
+        yield from piped
+        return
     keys, key_ends, offsets = bytearray(), array("q", [0]), array("q")
-    place = parse_rxfilename(egs.specifier.name)
-    for key, eg in egs:
-        if (cursor := egs.cursor) and cursor.seekable:
-            keys += key
-            key_ends.append(len(keys))
-            offsets.append(cursor.mark)
-        else:
-            piped.append((key, eg))
-    order = array("q", range(len(piped) or len(offsets)))
-    shuffle_in_place(order, seed)
+    for key, _ in chain(first, records):
+        keys += key
+        key_ends.append(len(keys))
+        offsets.append(egs.cursor.mark)
+    shuffle_in_place(order := array("q", range(len(offsets))), seed)
+    path = parse_rxfilename(egs.specifier.name).path
     for i in order:
-        key = bytes(keys[key_ends[i] : key_ends[i + 1]]) if offsets else b""
-        yield (key, egs.read_at(place.path, offsets[i], key)) if offsets else piped[i]
+        key = bytes(keys[key_ends[i] : key_ends[i + 1]])
+        yield key, egs.read_at(path, offsets[i], key)
 
 
 def shuffle(

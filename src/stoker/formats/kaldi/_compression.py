@@ -193,10 +193,11 @@ def _extremes(values: Array) -> tuple[np.float32, np.float32]:
         ordered = i32(bits ^ (bits >> 31 & 0x7FFFFFFF))
         least, most = min(least, ordered), max(most, ordered)
     low = i32(least ^ (least >> 31 & 0x7FFFFFFF)).view(f32)
-    for i in range(len(values) if low == 0 else 0):  # Kaldi keeps the first of 0 and -0.
-        if values[i] == 0:
-            low = values[i]
-            break
+    if low == 0:  # Kaldi keeps the first of 0 and -0.
+        for i in range(len(values)):
+            if values[i] == 0:
+                low = values[i]
+                break
     return low, i32(most ^ (most >> 31 & 0x7FFFFFFF)).view(f32)
 
 
@@ -215,9 +216,10 @@ def _store_columns(
     for row in range(rows, len(padded)):
         padded[row] = 1 << 16
     for column in range(columns):
-        for row in range(rows if column % _BAND_COLUMNS == 0 else 0):
-            for j in range(min(_BAND_COLUMNS, columns - column)):
-                band[u64(j * rows + row)] = values[u64(row * columns + column + j)]
+        if column % _BAND_COLUMNS == 0:
+            for row in range(rows):
+                for j in range(min(_BAND_COLUMNS, columns - column)):
+                    band[u64(j * rows + row)] = values[u64(row * columns + column + j)]
         picked = band[column % _BAND_COLUMNS * rows :][:rows]
         for row in range(rows):
             padded[row] = _quantize(picked[row], low, span, 65535)

@@ -150,7 +150,7 @@ class Cursor:
                     return self.take(len(rest), what)
                 if _WORD.fullmatch(rest + b" ") or not rest:
                     raise FormatError(f"the data ends in {what}, at {shown(rest)}. {CUT_SHORT}")
-                advice = "; unzip it, or give it a name that ends in .gz" * rest.startswith(GZIP_MAGIC)
+                advice = "; unzip it, or give it a name that ends in .gz" if rest[:2] == GZIP_MAGIC else ""
                 raise FormatError(f"expected {what}, but found {shown(rest)}{advice}")
         self.at = found.end()
         return found[1]

@@ -21,9 +21,10 @@ def print_graph(start: int, offsets: Array, entries: Array, out: Bytes) -> int:
         for i in range(count):
             entry = 3 * (first + (i + final) % count)  # The final cost is stored first and printed last.
             at = print_int(out, at, state)
-            for field in range(3 if entries[entry] >= 0 else 0):
-                out[at] = _TAB
-                at = print_int(out, at + 1, entries[entry if field else entry + 2])
+            if entries[entry] >= 0:
+                for field in range(3):  # The target, and the label twice.
+                    out[at] = _TAB
+                    at = print_int(out, at + 1, entries[entry if field else entry + 2])
             cost = np.int32(entries[entry + 1]).view(np.float32)
             if cost != 0:
                 out[at] = _TAB

@@ -28,12 +28,17 @@ def _count(text: str, file: str) -> int:
     return int(text)
 
 
-def archive_count(folder: str | os.PathLike[str]) -> int:
-    path = os.path.join(folder, "info/num_archives")
+def read_setting(path: str | os.PathLike[str]) -> str:
+    """Return the text of a small file of an egs directory."""
     try:
-        return _count(read_text(path, 100), path)
+        return read_text(path, 1 << 16)
     except OSError as error:
         raise StokerError(f"cannot read {path}: {error.strerror}; is that a whole egs directory?") from None
+
+
+def archive_count(folder: str | os.PathLike[str]) -> int:
+    path = os.path.join(folder, "info/num_archives")
+    return _count(read_setting(path), path)
 
 
 def _numbered(folder: str, entries: set[str], pattern: str) -> list[str]:
@@ -50,7 +55,7 @@ def _numbered(folder: str, entries: set[str], pattern: str) -> list[str]:
 def _chain2_settings(folder: str) -> dict[str, str]:
     """Return the lines of `info.txt` if chain2's scripts wrote one, and else nothing."""
     path = os.path.join(folder, "info.txt")
-    lines = read_text(path, 1 << 16).split("\n") if os.path.isfile(path) else []
+    lines = read_setting(path).split("\n") if os.path.isfile(path) else []
     settings = {words[0]: words[1] for words in map(str.split, lines) if len(words) > 1}
     return settings if settings.get("dir_type", "").endswith("_chain_egs") else {}
 

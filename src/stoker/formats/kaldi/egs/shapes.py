@@ -54,6 +54,7 @@ def _shape_of(outline: Outline) -> EgShape:
     }
     if len(streams) < len(payloads) or any(output.num_sequences > 1 for output in outline.outputs):
         raise FormatError("this eg has two parts of one name, or several sequences under one n")
+    # Checkpoints depend on the group, and so on the names in this `repr`.
     digest = hashlib.blake2b(repr(outline.shape).encode(), digest_size=7).digest()
     return EgShape(
         streams, list(accumulate(map(len, outline.binary[:-1:2]))), int.from_bytes(digest), language
