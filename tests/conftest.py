@@ -14,6 +14,23 @@ PEERS = Path(os.environ.get("STOKER_PEERS", "~/.cache/stoker-peers")).expanduser
 SHARED = Path(os.environ.get("STOKER_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--lazy", action="store_true", help="treat every corpus as one of millions of records")
+
+
+@pytest.fixture
+def huge(monkeypatch):
+    """Two records count as millions: their indexes are mapped, and what follows from them is lazy."""
+    monkeypatch.setattr("stoker.core.lazy.FEWEST_LAZY", 2)
+    monkeypatch.setattr("stoker.io.index_cache.SMALLEST_MAPPED", 0)
+
+
+@pytest.fixture(autouse=True)
+def huge_if_asked(request):
+    if request.config.getoption("lazy"):
+        request.getfixturevalue("huge")
+
+
 def present(path):
     """Skip the test if `path` is absent, except in the full CI run, which installs everything."""
     if not path.exists():

@@ -15,8 +15,22 @@ import numpy as np
 import stoker as st
 
 
-def reader_of(table):
-    return st.Reader(st.read_kaldi(table), st.Buckets(max_frames=2000), rank=5, world_size=64)
+def mixed(table):
+    small = st.read_kaldi(Path(table).parent.with_name("100000") / "a.ark")
+    return st.mix({"large": st.read_kaldi(table), "small": small}, temperature=2)
+
+
+SOURCES = {
+    "plain": st.read_kaldi,
+    "split": lambda table: st.read_kaldi(table).filter(min_frames=2).split(0.05)[0],
+    "mix": mixed,
+    "speeds": lambda table: st.read_kaldi(table).transform(data=st.transforms.SpeedPerturb()),
+    "chunks": lambda table: st.read_kaldi(table).chunks(4, left=1, right=1),
+}
+
+
+def reader_of(table, source="plain"):
+    return st.Reader(SOURCES[source](table), st.Buckets(max_frames=2000), rank=5, world_size=64)
 
 
 def first_open(table):
@@ -28,14 +42,18 @@ def private_mb():
         return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) / 1024
 
 
-def reopen(table):
-    """The index and the checkpoint come from an earlier process, as they would after a restart."""
+def reopen(table, source="plain"):
+    """The index and the checkpoint come from an earlier process, as they would after a restart.
+
+    No process has seen the epoch before, so this one does all that a machine does once for each.
+    """
     os.environ["STOKER_CACHE"] = str(Path(table).with_name("cache"))
     program = (
-        "import json, runpy, sys; r = runpy.run_path(sys.argv[1])['reader_of'](sys.argv[2]); "
-        "print(json.dumps({**r.state_dict(), 'epoch': 3, 'steps': [[64, max(len(r) * 9 // 10, 1)]]}))"
+        "import json, runpy, sys; r = runpy.run_path(sys.argv[1])['reader_of'](*sys.argv[2:]); "
+        "print(json.dumps({**r.state_dict(), 'steps': [[64, max(len(r) * 9 // 10, 1)]]}))"
     )
-    state = json.loads(subprocess.check_output([sys.executable, "-c", program, __file__, table]))
+    state = json.loads(subprocess.check_output([sys.executable, "-c", program, __file__, table, source]))
+    state["epoch"] = time.time_ns() // 10**8 % 10**6
     done, samples = threading.Event(), []
 
     def watch():
@@ -45,7 +63,7 @@ def reopen(table):
     threading.Thread(target=watch).start()
     start = time.perf_counter()
     try:
-        reader = reader_of(table)
+        reader = reader_of(table, source)
         reader.load_state_dict(state)
         next(iter(reader))
     finally:

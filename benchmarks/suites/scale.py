@@ -50,14 +50,14 @@ def make_shards(shards, folder):
 
 
 def jobs(work):
-    def on_archive(name, title, function, count):
+    def on_archive(name, title, function, count, **options):
         sizes = count, 100_000
 
         def prepare():
             for size in sizes:
                 once(work / str(size), partial(make_corpus, size))
 
-        tables = ({"table": work / str(size) / "a.ark"} for size in sizes)
+        tables = ({"table": work / str(size) / "a.ark", **options} for size in sizes)
         return Job(name, title, Call("scale.py", function, *tables), prepare=prepare)
 
     yield on_archive("10M-first-open", "10 M records: first open", "first_open", 10**7)
@@ -65,6 +65,16 @@ def jobs(work):
     for millions in limits if os.environ.get("STOKER_BENCHMARK_HUGE") else [30]:
         title = f"{millions} M records, rank 5 of 64: reopen and seek (target: {limits[millions]})"
         yield on_archive(f"{millions}M-reopen", title, "reopen", millions * 10**6)
+    steps = {
+        "split": "a filter and a split",
+        "mix": "a mix with quotas",
+        "speeds": "SpeedPerturb",
+        "chunks": "chunks",
+    }
+    for source, step in steps.items():
+        yield on_archive(
+            f"30M-{source}", f"the same for 30 M records after {step}", "reopen", 30 * 10**6, source=source
+        )
 
     def prepare():
         for shards in 64, 2:

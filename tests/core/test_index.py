@@ -13,7 +13,7 @@ from stoker.core.strings import Strings
 from stoker.formats.kaldi.tables import source as kaldi
 from stoker.io import index_cache, spool
 from stoker.io.files import CHANGED, Files
-from stoker.io.index import Index, cached_index, remembered
+from stoker.io.index import Index, cached_index
 from tests.kaldi.writing import floats, matrices, write_table
 
 
@@ -199,21 +199,3 @@ def test_a_large_entry_is_not_read_unless_it_was_written_to(tmp_path, cache, lar
         entry.write(b"damage")
     index, built = counted(scp)
     assert built and index.arrays["numbers"].tolist() == list(range(999))
-
-
-def test_results_are_remembered_only_for_the_same_part_of_the_same_entry(tmp_path, cache, large):
-    calls = []
-
-    def total(part):
-        return int(remembered("sum", [part], lambda: calls.append(1) or part.sum(keepdims=True))[0])
-
-    scp = write(tmp_path, [3])
-    for _ in range(2):
-        numbers = counted(scp)[0].arrays["numbers"]
-        assert [total(x) for x in (numbers[:4], numbers[1:5], numbers[:8:2], numbers[:4] + 1)] == [
-            6,
-            10,
-            12,
-            10,
-        ]
-    assert len(calls) == 5

@@ -280,8 +280,9 @@ def test_blocks_stay_within_shards_and_never_part_what_is_read_together(records)
     shards, offsets, weights = np.array(sorted(records)).T
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "_PORTION", 7)
-        assert blocks.lie_in_order(shards, offsets)
-        firsts, shard, weight = blocks.cut_blocks(shards, offsets, weights, 12)
+        [count] = blocks.count_shards(shards, offsets, None)
+        assert count == len(set(shards))
+        firsts, shard, weight = blocks.cut_blocks(shards, offsets, weights, 12, count)
     block_of = np.searchsorted(firsts, np.arange(len(shards)), "right") - 1
     assert (shard[block_of] == shards).all()
     assert np.array_equal(weight, np.bincount(block_of, np.maximum(weights, 1)))

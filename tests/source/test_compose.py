@@ -5,7 +5,6 @@ import pytest
 import scipy.sparse
 
 import stoker as st
-from stoker.core.strings import Strings
 from stoker.io.files import Files
 from stoker.source.base import Indexed, files_of, runs_commands, table_of
 from stoker.source.functions import Apply
@@ -329,33 +328,6 @@ def test_a_filter_of_a_random_source_asks_about_each_record_once():
     joined = st.join(corpus([2] * 20).transform(x=noise), label=numbered(keys(19)))
     reader = st.Reader(joined.filter(where=lambda record: not asked.append(record["id"])), st.Sequences(19))
     assert [len(list(reader)) for _ in range(3)] == [1] * 3 and asked == keys(19)
-
-
-def test_a_second_process_maps_what_composition_made_of_large_indexes(tmp_path, monkeypatch):
-    for module in ("io.index_cache", "source.index_arrays"):
-        monkeypatch.setattr(f"stoker.{module}.SMALLEST_MAPPED", 0)
-    for name, ids in [("a", keys(40)), ("b", keys(39, 1, -1)), ("c", keys(40, 50))]:
-        rows = [np.full((1 + int(key[1:]) % 4, 1), int(key[1:]), np.float32) for key in ids]
-        st.convert(st.from_arrays(data=rows, ids=ids), f"ark:{tmp_path}/{name}.ark")
-
-    def composed(most):
-        a, b, c = (st.read_kaldi(f"ark:{tmp_path}/{name}.ark") for name in "abc")
-        return (
-            st.concat(st.join(a=a, b=b), st.join(a=c, b=c))
-            .filter(max_frames=most)
-            .transform(a=lambda x, rng: x)
-        )
-
-    def check(most):
-        source = composed(most)
-        rows = [(key, r["a"][0, 0], r["b"][0, 0]) for key, r in zip(source.ids, source, strict=True)]
-        assert rows == [(f"u{i}", i, i) for i in range(2, 50) if 1 + i % 4 <= most]
-
-    check(2)
-    check(3)
-    for method in ("find", "repeats", "concat"):
-        monkeypatch.setattr(Strings, method, lambda *_: pytest.fail("it was worked out again"))
-    check(2)
 
 
 def test_from_arrays_takes_every_kind_of_value():

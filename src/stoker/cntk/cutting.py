@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from stoker.cntk.minibatch import SlotRows
 from stoker.cntk.timeline import Partition, ReadLimit, ShuffleWindow, TimelinePosition, Unfinished, by_window
-from stoker.core.arrays import Ints, offsets_of, spread
+from stoker.core.arrays import Ints, offsets_of, spread, stable_order
 from stoker.core.errors import StokerError
-from stoker.plan.order import stable_order
 
 
 class MinibatchRequest(NamedTuple):

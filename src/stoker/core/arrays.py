@@ -1,5 +1,6 @@
 """Names for the array types that pass between layers, and small whole-array idioms."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,24 @@ def runs(values: Array) -> Ints:
     if not len(values):
         return np.zeros(1, np.int64)
     return np.concatenate(([0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]))
+
+
+def stable_order(keys: Ints) -> Ints:
+    """Return `np.argsort(keys, kind="stable")` for keys from 0, about ten times as fast."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    packed = keys << bits
+    packed |= np.arange(len(keys))
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
+def grouped(keys: Ints) -> list[Ints]:
+    """Return the positions that have each key, for the keys that occur, in rising order. Keys are from 0."""
+    order = stable_order(keys)
+    return [order[start:stop] for start, stop in itertools.pairwise(runs(keys[order]).tolist())]
 
 
 def first_true(flags: Array) -> int | None:

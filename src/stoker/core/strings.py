@@ -27,6 +27,11 @@ def decode(data: Bytes) -> str:
     return str(data.data, "utf-8", "surrogateescape")
 
 
+def check_string_count(count: int) -> None:
+    if count > MOST_STRINGS:
+        raise StokerError(f"{count:,} records are more than the limit of {MOST_STRINGS:,}")
+
+
 class Strings(Sequence[str]):
     """A lazy sequence of `str`: string `i` is `data[starts[i]:ends[i]]`.
 
@@ -36,8 +41,7 @@ class Strings(Sequence[str]):
     """
 
     def __init__(self, data: Bytes, starts: Ints, ends: Ints) -> None:
-        if len(starts) > MOST_STRINGS:
-            raise StokerError(f"{len(starts):,} records are more than the limit of {MOST_STRINGS:,}")
+        check_string_count(len(starts))
         self.data, self.starts, self.ends = data, starts, ends
 
     @classmethod
@@ -79,7 +83,8 @@ class Strings(Sequence[str]):
     def __getitem__(self, index: slice) -> "Strings": ...
     def __getitem__(self, index: int | slice) -> "str | Strings":
         if isinstance(index, slice):
-            return self.take(np.arange(*index.indices(len(self))))
+            starts, ends = (np.ascontiguousarray(bounds[index]) for bounds in (self.starts, self.ends))
+            return Strings(self.data, starts, ends)
         return decode(self.data[self.starts[index] : self.ends[index]])
 
     def __iter__(self) -> Iterator[str]:

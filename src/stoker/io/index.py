@@ -19,7 +19,7 @@ from stoker.io import index_cache
 from stoker.io import saved_index as saved
 from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files, is_passing, reading_lists
-from stoker.io.index_cache import cache_folder, digest, remembered
+from stoker.io.index_cache import cache_folder, digest
 from stoker.io.index_file import Index, index_arrays, index_of
 from stoker.io.saved_index import Portable
 
@@ -30,7 +30,6 @@ __all__ = [
     "cached_index",
     "code_version",
     "is_saving",
-    "remembered",
     "saved_index",
     "saved_or_built",
     "saving_indexes",

@@ -11,7 +11,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -106,7 +106,7 @@ def read_entry(path: Path, version: str) -> tuple[dict[str, Any], dict[str, Arra
     return None
 
 
-def _place(array: Array) -> str | None:
+def place_in_entry(array: Array) -> str | None:
     """Return which part of which mapped entry an array is, or what a large constant one holds."""
     if array.size > SMALLEST_MAPPED // 8 and not any(array.strides):
         return f"{array.flat[0]} {array.dtype.str} {array.shape}"
@@ -116,24 +116,6 @@ def _place(array: Array) -> str | None:
             if 0 <= offset < len(mapped):
                 return f"{_mapped[mapped]} {offset} {array.dtype.str} {array.shape} {array.strides}"
     return None
-
-
-def remembered(label: str, arrays: Sequence[Array], compute: Callable[[], Array]) -> Array:
-    """Return `compute()`, which depends only on `label` and `arrays`.
-
-    If all of these are views of large cached indexes, it is computed once for each machine.
-    """
-    places = [_place(array) for array in arrays]
-    if not places or None in places:
-        return compute()
-    path = entry_path(repr((label, places)).encode())
-    if not (entry := read_entry(path, label)):
-        with building(path):
-            if not (entry := read_entry(path, label)):
-                result = compute()
-                write_entry(path, {"version": label}, {"result": result})
-                return result
-    return entry[1]["result"]
 
 
 def _sweep(folder: Path) -> None:
@@ -148,7 +130,7 @@ def _sweep(folder: Path) -> None:
             with suppress(OSError):
                 used = max(path.stat().st_atime, path.stat().st_mtime)
                 if (
-                    path.suffix in (".index", ".job", ".lock", ".part", ".stale")
+                    path.suffix in (".index", ".derived", ".job", ".lock", ".part", ".stale")
                     and now - used > _KEPT_SECONDS
                 ):
                     path.unlink()

@@ -15,6 +15,8 @@ import numpy as np
 
 from stoker.core.arrays import Ints, offsets_of, runs
 from stoker.core.seeds import EpochSeed
+from stoker.core.threads import map_threads
+from stoker.io.derived import distinct, remembered
 from stoker.plan.blocks import Blocks
 from stoker.plan.layout import Plan, Remainder, Schedule, Turn
 from stoker.plan.order import Records, interleaved
@@ -36,14 +38,19 @@ class Costs(NamedTuple):
     blocks: Ints
 
 
-def costs_of(packer: Packer, records: Records, blocks: Blocks) -> Ints:
-    """Return the least and the most that a record costs, followed by the cost of each block."""
-    least, most, sums = [], [], []
-    for which, starts in blocks.portions():
-        costs = packer.costs(records.take(which))
-        least.append(costs.min())
-        most.append(costs.max())
-        sums.append(np.add.reduceat(costs, starts))
+def costs_of(packer: Packer, records: Records, blocks: Blocks) -> Costs:
+    sized = Records(records.lengths, EpochSeed(), capped=records.capped)  # All that costs depend on.
+    found = remembered(_costs_of, packer, sized, blocks)
+    return Costs(int(found[0]), int(found[1]), found[2:])
+
+
+def _costs_of(packer: Packer, records: Records, blocks: Blocks) -> Ints:
+    def of(portion: tuple[slice, Ints]) -> tuple[int, int, Ints]:
+        places, starts = portion
+        costs = packer.costs(records.take(places if blocks.order is None else blocks.order[places]))
+        return costs.min(), costs.max(), np.add.reduceat(costs, starts)
+
+    least, most, sums = zip(*map_threads(of, blocks.portions()), strict=True)
     return np.concatenate([[min(least), max(most)], *sums])
 
 
@@ -71,8 +78,7 @@ class BlockPlan(PlanForRanks):
         elif not only_full and (enough := self.enough[world_size]) and enough <= items.min():
             steps = np.full(world_size, enough)
         else:
-            plans = (packer.plan(line.share(rank, windows)[1]) for rank in range(world_size))
-            steps = np.array([plan.steps_alone(only_full=only_full) for plan in plans])
+            steps = remembered(_count_steps, replace(self, enough={}), world_size, windows, only_full).copy()
         dropped = 0
         if only_full:
             steps[:] = steps.min()
@@ -96,7 +102,7 @@ class BlockPlan(PlanForRanks):
         if len(records) <= _MOST_COUNTED and not isinstance(packer, Buckets):
             return None
         step, slack = packer.capacity(costs.least, costs.most)
-        groups = 1 if records.groups is None else len(np.unique(records.groups))
+        groups = 1 if records.groups is None else len(distinct(records.groups))
         cost = (int(costs.blocks.sum()) / world_size + costs.most) / step
         certain = int(cost + groups * slack)
         if packer.full or packer.cuts_records:  # Windows add nothing.
@@ -111,6 +117,12 @@ class BlockPlan(PlanForRanks):
         added = packer.plan(sample).steps_alone() - packer.costs(sample).sum() / step
         for_window = max(added / sampled + _SPARE_STEPS, slack / _MOST_GROWTH)
         return max(int(np.ceil(cost * (1 + _SPARE_SHARE) + windows * for_window)), certain)
+
+
+def _count_steps(plan: BlockPlan, world_size: int, windows: int, only_full: bool) -> Ints:
+    line = _Line(plan, plan.records.draw, world_size, windows)
+    plans = (plan.packer.plan(line.share(rank, windows)[1]) for rank in range(world_size))
+    return np.array([each.steps_alone(only_full=only_full) for each in plans])
 
 
 class _Line:

@@ -1,13 +1,14 @@
 """Blocks: runs of records that are cheap to read together. They are the same in every epoch."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
+from stoker.io.derived import in_portions
 
+MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
 MOST_BLOCKS = 1 << 20  # About. Every rank orders them in every epoch, so a larger corpus has larger blocks.
 _PORTION = 1 << 18  # The records that are looked at at a time, so that memory does not follow the corpus.
 
@@ -34,29 +35,36 @@ class Blocks:
         places = spread(self.bounds[blocks], self.bounds[blocks + 1] - self.bounds[blocks])
         return places if self.order is None else self.order[places]
 
-    def portions(self) -> Iterator[tuple[Ints | slice, Ints]]:
-        """Yield the records of some blocks at a time, and where each block starts among them."""
-        cuts = np.append(runs(self.bounds[:-1] // _PORTION)[:-1], len(self)).tolist()
-        for first, last in itertools.pairwise(cuts):
-            places = slice(self.bounds[first], self.bounds[last])
-            yield places if self.order is None else self.order[places], self.bounds[first:last] - places.start
+    def portions(self) -> list[tuple[slice, Ints]]:
+        """Return the places in `order` of some blocks at a time, and where each block starts among them."""
+        cuts, bounds = runs(self.bounds[:-1] // _PORTION).tolist(), self.bounds
+        return [(slice(bounds[a], bounds[b]), bounds[a:b] - bounds[a]) for a, b in itertools.pairwise(cuts)]
 
 
-def lie_in_order(shards: Array, offsets: Ints) -> bool:
-    for start in range(0, len(shards), _PORTION):
-        shard, offset = (array[start : start + _PORTION + 1] for array in (shards, offsets))
-        if ((shard[1:] < shard[:-1]) | ((shard[1:] == shard[:-1]) & (offset[1:] < offset[:-1]))).any():
-            return False
-    return True
+def count_shards(files: Array, offsets: Ints, copies: Ints | None) -> Ints:
+    """Return how many files the records go through, as an array of one. It is 0 if they ever go back.
+
+    Where `copies` changes, they may start again.
+    """
+
+    def steps_within(span: slice) -> int:
+        span = slice(span.start, span.stop + 1)
+        steps, back = np.diff(files[span].astype(np.int64)), np.diff(offsets[span]) < 0
+        if copies is not None:
+            steps[np.diff(copies[span]) != 0] = 1
+        return -1 if ((steps < 0) | ((steps == 0) & back)).any() else int(np.count_nonzero(steps))
+
+    steps = in_portions(steps_within, len(files))
+    return np.array([0 if -1 in steps else sum(steps) + 1])
 
 
-def cut_blocks(shards: Array, offsets: Ints, weights: Array, size: int) -> Ints:
+def cut_blocks(shards: Array, offsets: Ints, weights: Array, size: int, shard_count: int) -> Ints:
     """Return the first record, the shard and the weight of each block, as three rows.
 
     The records lie in order. Each shard is cut into equal blocks of at least `size`, but never between records
     with one offset. Where there are too many shards for a block each, blocks reach across them.
     """
-    apart = int(shards[-1]) - int(shards[0]) < MOST_BLOCKS
+    apart = shard_count <= MOST_BLOCKS
     found, total = [], 0
     for start in range(0, len(shards), _PORTION):
         before = min(start, 1)  # The record before tells whether a block may start with the first.

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints, offsets_of
+from stoker.core.arrays import Hashes, Ints, grouped, offsets_of
 from stoker.core.seeds import hashed
 from stoker.plan.batches import Batches, BatchPlan
 from stoker.plan.layout import Fetch, Layout
-from stoker.plan.order import Records, grouped, permutation
+from stoker.plan.order import Records, permutation
 
 _FRAMES_IN_ORDER = 1 << 16  # The window when nothing is shuffled: it only bounds what is kept decoded.
 

@@ -8,8 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.plan.order import grouped
+from stoker.core.arrays import Array, Ints, grouped, offsets_of
 
 Remainder = Literal["split", "drop", "uneven"]
 PerStream = int | Mapping[str, int]

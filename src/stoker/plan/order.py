@@ -1,12 +1,11 @@
 """The order of records in an epoch."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stoker.core.arrays import Array, Hashes, Ints, offsets_of, runs, spread
+from stoker.core.arrays import Array, Hashes, Ints, offsets_of, runs, spread, stable_order
 from stoker.core.seeds import EpochSeed, hashed
 
 _BLOCKS_PER_WINDOW = 16
@@ -22,24 +21,6 @@ def shuffle_within(items: Ints, bounds: Ints, key: np.uint64) -> Ints:
 
 def permutation(count: int, key: np.uint64) -> Ints:
     return shuffle_within(np.arange(count), np.array([0, count]), key)
-
-
-def stable_order(keys: Ints) -> Ints:
-    """Return `np.argsort(keys, kind="stable")` for keys from 0, about ten times as fast."""
-    bits = len(keys).bit_length()
-    if int(keys.max(initial=0)).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
-    packed = keys << bits
-    packed |= np.arange(len(keys))
-    packed.sort()
-    packed &= (1 << bits) - 1
-    return packed
-
-
-def grouped(keys: Ints) -> list[Ints]:
-    """Return the positions that have each key, for the keys that occur, in rising order. Keys are from 0."""
-    order = stable_order(keys)
-    return [order[start:stop] for start, stop in itertools.pairwise(runs(keys[order]).tolist())]
 
 
 def fractions(hashes: Hashes) -> Array:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints, offsets_of, runs, spread
+from stoker.core.arrays import Hashes, Ints, offsets_of, runs, spread, stable_order
 from stoker.plan.batches import Batches, BatchPlan
 from stoker.plan.layout import Fetch, Layout, PerStream, Plan, fetches_of
-from stoker.plan.order import Records, fractions, permutation, shuffle_within, stable_order
+from stoker.plan.order import Records, fractions, permutation, shuffle_within
 
 _POOL_SPREAD = 0.02  # How far the lengths may differ that `Buckets` shuffles together. Less pads less.
 _LEAST_ROUND_BATCHES = 6  # Keeping repeats apart sorts fewer records at a time, but no fewer than this.

@@ -55,7 +55,7 @@ class PlanForRanks(Plan):
 
 def plan_all(packer: Packer, records: Records) -> Plan:
     """Return the plan of a whole epoch, from which every rank takes some batches."""
-    plan = packer.plan(records)
+    plan = packer.plan(records := records.take(slice(None)))  # As plain arrays.
     return (
         plan
         if packer.full or packer.cuts_records or not records.shuffle

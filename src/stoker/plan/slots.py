@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 
-from stoker.core.arrays import Ints, offsets_of
+from stoker.core.arrays import Ints, offsets_of, stable_order
 from stoker.core.errors import StokerError
 from stoker.plan.batches import UNEVEN_ADVICE
 from stoker.plan.layout import Fetch, Layout, Plan, Remainder, Schedule, Turn, WholePlan, fetches_of
-from stoker.plan.order import Records, permutation, stable_order
+from stoker.plan.order import Records, permutation
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
 from stoker.core.strings import Strings, decode, encode
-from stoker.io.index_cache import remembered
+from stoker.io.derived import remembered
 from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Turn
 from stoker.reader.ordering import ORDER_NAMES, VERSION_1, Order
@@ -58,9 +58,12 @@ def digest(*values: str | Strings | Ints | None) -> str:
     return result.hexdigest()[:16]
 
 
-def _cached_digest(value: Strings | Ints) -> str:
-    arrays: list[Array] = [value.data, value.starts, value.ends] if isinstance(value, Strings) else [value]
-    return decode(remembered("digest", arrays, lambda: encode(digest(value))))
+def _cached_digest(*values: str | Strings | Ints | None) -> str:
+    return decode(remembered(_digest_bytes, *values))
+
+
+def _digest_bytes(*values: str | Strings | Ints | None) -> Array:
+    return encode(digest(*values))
 
 
 def options_fingerprint(options: PlanOptions) -> dict[str, Any]:
@@ -75,7 +78,9 @@ def fingerprint(options: PlanOptions, first_epoch: TablePlan | None) -> dict[str
     records, plan = first_epoch.records, first_epoch.plan
     if isinstance(plan, BlockPlan):
         blocks, sizes = plan.blocks, f"{plan.window} {records.max_decoded_frames}"
-        layout = digest(records.groups, blocks.order, blocks.bounds, blocks.shards, blocks.weights, sizes)
+        layout = _cached_digest(
+            records.groups, blocks.order, blocks.bounds, blocks.shards, blocks.weights, sizes
+        )
     else:
         layout = digest(records.groups, records.on_disk, str(getattr(plan, "decoded_frames", None)))
     return {

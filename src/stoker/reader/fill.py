@@ -163,7 +163,8 @@ class _LayoutReader:
         return [values[start:stop] for start, stop in self.spans]
 
     def split_strings(self, strings: Strings) -> list[Strings]:
-        starts, ends = self.spread(strings.starts[self.records]), self.spread(strings.ends[self.records])
+        strings = strings.take(self.records)
+        starts, ends = self.spread(strings.starts), self.spread(strings.ends)
         return [Strings(strings.data, starts[start:stop], ends[start:stop]) for start, stop in self.spans]
 
     def steps(self, table: Table, by: str | None, pad_values: Mapping[str, float]) -> list[Step]:

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, runs
+from stoker.core import lazy
+from stoker.core.arrays import Ints
 from stoker.core.seeds import EpochSeed
-from stoker.io.index_cache import remembered
-from stoker.plan.block_plan import BlockPlan, Costs, costs_of
-from stoker.plan.blocks import MOST_BLOCKS, Blocks, cut_blocks, lie_in_order
+from stoker.io.derived import in_portions, remembered, summary
+from stoker.plan.block_plan import BlockPlan, costs_of
+from stoker.plan.blocks import MOST_BLOCKS, MOST_SHUFFLED, Blocks, count_shards, cut_blocks
 from stoker.plan.order import Records
 from stoker.plan.packers import Packer
 from stoker.source.places import Places
@@ -19,7 +20,6 @@ from stoker.source.table import Table, language_groups
 
 OrderOption = Literal["auto", "records", "blocks"]
 
-MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
 BLOCK_BYTES = 1_850_000  # At least. Smaller blocks mix better, but should bring 15 typical records a request.
 WINDOW_BYTES = 1 << 28  # For records up to the typical size. Larger ones get less, down to the least.
 _TYPICAL_RECORD_BYTES, _LEAST_WINDOW_BYTES = 100_000, 1 << 26
@@ -88,21 +88,18 @@ def choose_order(table: Table, by: str, option: OrderOption, *, windowed: bool) 
     slow = {name: found for name, found in places.items() if found.slow}
     if slow or windowed or (places and option == "blocks"):
         choice = slow or places
-        return Order("blocks", max(choice, key=lambda name: _total(choice[name].sizes), default=by))
+        return Order("blocks", max(choice, key=lambda name: summary(choice[name].sizes).total, default=by))
     return Order("runs") if option == "blocks" or len(table) > MOST_SHUFFLED else Order()
 
 
 def plan_by_blocks(table: Table, order: Order, packer: Packer, records: Records) -> BlockPlan:
-    count, known_by = len(records), [records.lengths, *records.capped.values()]
+    count = len(records)
     if order.name == "runs":
         blocks = Blocks.of_equal_size(count, max(-(-count // MOST_BLOCKS), _RUN_RECORDS))
     else:
         places = table.column(order.stream).places() or Places.in_order(count)
         blocks = _blocks_at(places, table, records)
-        known_by += [places.file, places.offsets, places.sizes]
-    label = f"block costs, {packer!r}, {order}, {len(blocks)}, {records.window_frames}, {records.shuffle}"
-    found = remembered(label, known_by, lambda: costs_of(packer, records, blocks))
-    costs = Costs(int(found[0]), int(found[1]), found[2:])
+    costs = costs_of(packer, records, blocks)
 
     total = int(blocks.weights.sum())
     batches = max(int(costs.blocks.sum()) / packer.capacity(costs.least, costs.most).step, 1)
@@ -121,29 +118,28 @@ def plan_by_blocks(table: Table, order: Order, packer: Packer, records: Records)
 
 def _blocks_at(places: Places, table: Table, records: Records) -> Blocks:
     """Cut the records into blocks where they lie. They weigh their bytes, or with `window_frames` their frames."""
-    shards, offsets, count = places.file, places.offsets, len(records)
-    if table.copies is not None:  # Each repeat is fetched anew, at another time.
-        shards = table.copies * (int(shards.max()) + 1) + shards
-    total = _total(places.sizes)
-    uncut = len(runs(offsets)) if table.cut else count
+    shards, offsets, count = places.shards(table.copies), places.offsets, len(records)
+    total = summary(places.sizes).total
+    uncut = int(remembered(_count_runs, offsets)[0]) + 1 if table.cut else count
     size = min(max(total * _BLOCK_RECORDS // uncut, total // _FEWEST_BLOCKS), BLOCK_BYTES)
     weights = places.sizes
     if records.window_frames:
-        weights, frames = records.lengths, _total(records.lengths)
+        weights, frames = records.lengths, summary(records.lengths).total
         size = min(size * frames // total if total else frames, records.window_frames // 8)
         total = frames
     size = max(size, total // MOST_BLOCKS, 1)
 
-    order, arrays = None, [shards, offsets, weights]
-    if not remembered("lie in order", arrays[:2], lambda: np.array([lie_in_order(shards, offsets)]))[0]:
+    order = None
+    if not (shard_count := places.count_shards(table.copies)):
         if records.shuffle:
-            order = np.lexsort((offsets, shards))
-            shards, offsets, weights = (array[order] for array in arrays)
-        elif not places.whole_sizes.any():
-            # The order must stay, so no two records are known to lie together.
-            shards, offsets = np.zeros(count, np.int64), np.arange(count)
-    label = f"blocks of {size}, {records.shuffle}"
-    firsts, shard, weight = remembered(label, arrays, lambda: cut_blocks(shards, offsets, weights, size))
+            order = remembered(np.lexsort, (offsets, shards))
+            shards, offsets, weights = (lazy.taken(array, order) for array in (shards, offsets, weights))
+            shard_count = int(remembered(count_shards, shards, offsets, None)[0])
+        elif (
+            not places.whole_sizes.any()
+        ):  # The order must stay, so no two records are known to lie together.
+            shards, offsets = lazy.constant(0, count), lazy.all_but(count)
+    firsts, shard, weight = remembered(cut_blocks, shards, offsets, weights, size, shard_count)
     if places.whole_sizes.any() and not records.window_frames:  # However few of its records are left.
         weight = np.maximum(
             weight, places.whole_sizes[places.file[firsts if order is None else order[firsts]]]
@@ -151,5 +147,9 @@ def _blocks_at(places: Places, table: Table, records: Records) -> Blocks:
     return Blocks(order, np.append(firsts, count), shard, weight)
 
 
-def _total(sizes: Array) -> int:
-    return int(remembered("total", [sizes], lambda: np.array([sizes.sum(dtype=np.int64)]))[0])
+def _count_runs(offsets: Ints) -> Ints:
+    """Return how often the offset changes, as an array of one."""
+    counts = in_portions(
+        lambda span: np.count_nonzero(np.diff(offsets[span.start : span.stop + 1])), len(offsets)
+    )
+    return np.array([sum(counts)])

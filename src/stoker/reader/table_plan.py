@@ -7,10 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from stoker.core.arrays import Hashes, Ints, first_true
+from stoker.core import lazy
+from stoker.core.arrays import Hashes, Ints
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
-from stoker.io.index_cache import remembered
+from stoker.core.strings import Strings
+from stoker.io.derived import first_flagged, flagged, summary
 from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
@@ -117,8 +119,8 @@ def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed
         error.add_note("Reader(..., on_error='skip') leaves out bad records; `stoker check` lists them all.")
         raise error
     if faults:
-        good = np.delete(np.arange(len(table)), list(faults))
-        table, lengths = table.take(good), lengths[good]
+        good = lazy.all_but(len(table), list(faults))
+        table, lengths = table.take(good), lazy.taken(lengths, good)
     if isinstance(multiples := getattr(packer, "pad_to_multiple", None), Mapping):
         for name in multiples:
             table.column(name)
@@ -129,16 +131,23 @@ def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed
 
 
 def _originals(table: Table) -> Hashes | None:
-    if table.copies is None or not table.copies.any():
+    if table.copies is None:
         return None
-    hashes = table.ids.hashes(np.uint64(1))
-    return hashes if table.corpus is None else hashes ^ table.corpus.hashes(np.uint64(2))
+    return lazy.rowwise(_identities, table.ids, *([] if table.corpus is None else [table.corpus]))
+
+
+def _identities(ids: Strings, corpus: Strings | None = None) -> Hashes:
+    hashes = ids.hashes(np.uint64(1))
+    return hashes if corpus is None else hashes ^ corpus.hashes(np.uint64(2))
 
 
 def _check_rates(table: Table) -> None:
     for name, column in table.columns.items():
         rates = column.rates() if column.stream.timed and column.stream.rate is None and len(table) else None
-        if rates is not None and (other := first_true(rates != rates[0])) is not None:
+        if rates is None:
+            continue
+        other = first_flagged(lazy.rowwise(np.not_equal, rates, lazy.constant(rates[0], len(rates))))
+        if other is not None:
             raise StokerError(
                 f"stream {name!r} mixes sample rates: {table.ids[0]!r} has {rates[0]} Hz, but "
                 f"{table.ids[other]!r} has {rates[other]} Hz. Transform it with stoker.transforms.Resample."
@@ -152,8 +161,7 @@ def _check_cap(table: Table, name: str, cap: int, packer: Packer) -> None:
             "text its tokens with stoker.transforms.Tokenize, or count records with Sequences(size)."
         )
     lengths = table.counted(name)[1]
-    [longest] = remembered("longest", [lengths], lambda: np.array([lengths.max(initial=0)]))
-    if longest > cap:
+    if (longest := summary(lengths).most) > cap:
         over, by = np.flatnonzero(lengths > cap), f", by={name!r}" if packer.by else ""
         raise StokerError(
             f"record {table.ids[over[0]]!r} has {lengths[over[0]]} frames of {name!r}, but {packer} has room for "
@@ -174,7 +182,7 @@ def _unequal_lengths(
             raise ValueError(
                 f"{packer} cuts every stream into frames, but the lengths of {name!r} are not known"
             )
-        unequal = np.flatnonzero(column.lengths != lengths)
+        unequal = flagged(lazy.rowwise(np.not_equal, column.lengths, lengths))
         for record in unequal[: None if every else 1].tolist():
             faults[record] = FormatError(
                 f"{by!r} has {lengths[record]} frames, but {name!r} has {column.lengths[record]}. "

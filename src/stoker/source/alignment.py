@@ -6,9 +6,11 @@ from functools import partial
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
 from stoker.core.faults import Faults
+from stoker.io.derived import flagged
 from stoker.source.table import Table
 
 Streams = str | Sequence[str] | Mapping[str, float | Fraction] | None
@@ -78,14 +80,12 @@ class Alignment:
             if name == self.by:
                 continue
             counts = table.counted(name)[1]
-            wrong = (
-                _misfits(counts, frames, float(ratio))
-                if ratio > 1
-                else _misfits(frames, counts, float(1 / ratio))
-            )
-            faults.add(
-                np.flatnonzero(counts != frames if exactly else wrong), partial(self._explain, table, name)
-            )
+            if exactly:
+                wrong = lazy.rowwise(np.not_equal, counts, frames)
+            else:
+                fine, coarse = (counts, frames) if ratio > 1 else (frames, counts)
+                wrong = lazy.rowwise(_misfits, fine, coarse, step=float(max(ratio, 1 / ratio)))
+            faults.add(flagged(wrong), partial(self._explain, table, name))
         return faults
 
     def _explain(self, table: Table, name: str, record: int) -> FormatError:

@@ -143,7 +143,7 @@ class Source:
             raise ValueError(f"{share=} must be between 0 and 1, such as 0.05")
         if by is None and Varies.IDS in self._traits.varies:
             raise ValueError("the ids of chunks change between epochs. Split records before cutting them.")
-        groups = filtering.held_out(bounding_table(self), share, by, seed)
+        groups = filtering.split_groups(bounding_table(self), share, by, seed)
         rest, part = (
             Derived(filtering.Side(groups, by, inside=inside), self, Traits()) for inside in (False, True)
         )

@@ -9,11 +9,14 @@ from functools import partial
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Hashes, Ints, offsets_of, spread
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.faults import Faults
 from stoker.core.seeds import EpochSeed, hashed, uniform
 from stoker.core.stream import Stream
+from stoker.core.strings import Strings
+from stoker.io.derived import distinct, flagged, in_portions, remembered, summary
 from stoker.plan.splitting import MOST_FRAMES, Cuts, Splitter
 from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, ones
 from stoker.source.keys import keys_of, with_own_keys
@@ -55,32 +58,33 @@ class Chunker:
         if not self.spans:
             self._settle_roles(table)
         lengths, faults = self._usable_lengths(table)
-        lengths[list(faults)] = min(self.splitter.widths)  # One chunk stands for each bad record.
-        choices = self.splitter.choices(lengths)
-        # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
-        picks = table.ids.hashes(EpochSeed().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
+        narrowest = lazy.constant(min(self.splitter.widths), len(table))
+        bad = replace(table, faults=faults).are_bad()
+        lengths = lazy.rowwise(np.where, bad, narrowest, lengths)  # One chunk stands for each bad record.
+        short = flagged(lazy.rowwise(np.less, lengths, narrowest))
+        self._report_short(table, short, lengths)
         table = with_own_keys(table, draw)
         keys = keys_of(table, draw.key("chunks"))
-        cuts = self.splitter.cut(choices, picks.astype(np.int64), keys % 2 == 0, keys).distinct()
-        cuts = _moved(cuts, lengths, keys) if self.jitter else cuts
-        short = np.flatnonzero(choices.counts == 0)
-        self._report_short(table, short, lengths)
+        cuts = Cuts(
+            *remembered(_cut, self.splitter, table.ids, lengths, keys, self.jitter), self.splitter.subsampling
+        )
 
         records = cuts.utterances
         carried = {name: column for name, column in table.columns.items() if not column.stream.timed}
         taken = replace(table, columns=carried, faults={}).take(records)
         columns = {
-            name: taken.columns[name] if name in carried else self._cut(name, column, cuts)
+            name: taken.columns[name] if name in carried else self._column(name, column, cuts)
             for name, column in table.columns.items()
         }
         if self.weights is not None:
             columns[self.weights] = _Weights(cuts)
         groups = cuts.widths
         if table.groups is not None:
-            groups = groups + np.unique(table.groups, return_inverse=True)[1][records] * (2 * MOST_FRAMES)
+            numbers = lazy.taken(lazy.positions_in(distinct(table.groups), table.groups), records)
+            groups = lazy.rowwise(_scaled, numbers, groups, times=2 * MOST_FRAMES)
         return replace(
             taken,
-            ids=taken.ids.numbered("-", cuts.starts),
+            ids=lazy.rowwise(_chunk_ids, taken.ids, cuts.starts),
             columns=columns,
             groups=groups,
             cut=True,
@@ -117,17 +121,18 @@ class Chunker:
     def _usable_lengths(self, table: Table) -> tuple[Ints, dict[int, FormatError]]:
         """Return the input frames that all streams cover, and the records that cannot be cut."""
         frames = table.counted(self.inputs[0])[1]
-        usable, faults = frames.copy(), Faults(table.ids).merge(table.faults)
+        usable, faults = frames, Faults(table.ids).merge(table.faults)
         for name, span in {**self.spans, **self.periods}.items():
             counts = table.counted(name)[1]
-            slack = self.tolerance + (name in self.periods)
-            wrong = (counts < frames // span - slack) | (counts > -(-frames // span) + slack)
-            if name in self.periods:
-                wrong |= (counts == 0) & (frames > 0)
-            else:
-                np.minimum(usable, counts * span, out=usable)
-            wrong[list(faults)] = False
-            records = np.flatnonzero(wrong)
+            if counts is frames and span == 1:
+                continue
+            periodic = name in self.periods
+            wrong = lazy.rowwise(
+                _disagree, frames, counts, span=span, tolerance=self.tolerance, periodic=periodic
+            )
+            if not periodic:
+                usable = lazy.rowwise(np.minimum, usable, lazy.rowwise(_scaled, counts, times=span))
+            records = replace(table, faults=faults).readable(flagged(wrong))
             faults.add(records, partial(self._explain, table, name, span, len(records)))
             if len(records) == len(table) > 0 and not self.sequential:
                 raise faults[records[0]]
@@ -148,7 +153,7 @@ class Chunker:
         narrowest = min(self.splitter.widths)
         if len(short) == len(table) and not self.sequential:
             raise StokerError(
-                f"no record is as long as a chunk of {narrowest} frames; the longest has {lengths.max()}"
+                f"no record is as long as a chunk of {narrowest} frames; the longest has {summary(lengths).most}"
             )
         if not self.warned:
             self.warned = True
@@ -157,17 +162,61 @@ class Chunker:
                 f"such as {table.ids.take(short[:3])}. They are left out; a smaller width would keep them."
             )
 
-    def _cut(self, name: str, column: Column, cuts: Cuts) -> Column:
+    def _column(self, name: str, column: Column, cuts: Cuts) -> Column:
         records, factor = cuts.utterances, cuts.subsampling
         if name in self.periods:
-            middles = (cuts.starts + cuts.widths // 2) // self.periods[name]
+            middles = lazy.rowwise(_middles, cuts.starts, cuts.widths, period=self.periods[name])
             row = _Chunked(column, records, middles, ones(len(cuts)))
             row.stream = replace(row.stream, timed=False, rate=None)
             return row
         if name in self.inputs:
-            return _Chunked(column, records, cuts.starts - self.left, cuts.widths + (self.left + self.right))
+            starts = lazy.rowwise(_scaled, cuts.starts, plus=-self.left)
+            return _Chunked(
+                column, records, starts, lazy.rowwise(_scaled, cuts.widths, plus=self.left + self.right)
+            )
         span = self.spans[name]
-        return _Chunked(column, records, cuts.starts // span, cuts.widths // factor, factor // span)
+        starts, widths = (
+            lazy.rowwise(_scaled, cuts.starts, over=span),
+            lazy.rowwise(_scaled, cuts.widths, over=factor),
+        )
+        return _Chunked(column, records, starts, widths, factor // span)
+
+
+def _scaled(values: Ints, plus: Ints | int = 0, *, times: int = 1, over: int = 1) -> Ints:
+    return values * times // over + plus
+
+
+def _middles(starts: Ints, widths: Ints, *, period: int) -> Ints:
+    return (starts + widths // 2) // period
+
+
+def _chunk_ids(ids: Strings, starts: Ints) -> Strings:
+    return ids.numbered("-", starts)
+
+
+def _disagree(frames: Ints, counts: Ints, *, span: int, tolerance: int, periodic: bool) -> Array:
+    """Tell for each record whether its `counts` are not about one for every `span` of its `frames`."""
+    slack = tolerance + periodic
+    wrong: Array = (counts < frames // span - slack) | (counts > -(-frames // span) + slack)
+    wrong |= (counts == 0) & (frames > 0) & periodic
+    return wrong
+
+
+def _cut(
+    splitter: Splitter, ids: Strings, lengths: Ints, keys: Hashes, jitter: bool
+) -> tuple[Ints, Ints, Ints]:
+    """Return the record, the start and the width of each chunk."""
+
+    def cut_some(span: slice) -> tuple[Ints, Ints, Ints]:
+        choices, own = splitter.choices(lengths[span]), keys[span]
+        # A record has the same widths whatever the seed and epoch, so that epochs are equally long.
+        picks = ids[span].hashes(EpochSeed().key("widths")) % np.maximum(choices.counts, 1).astype(np.uint64)
+        cuts = splitter.cut(choices, picks.astype(np.int64), own % 2 == 0, own).distinct()
+        cuts = _moved(cuts, choices.lengths, own) if jitter else cuts
+        return cuts.utterances + span.start, cuts.starts, cuts.widths
+
+    records, starts, widths = zip(*in_portions(cut_some, len(ids)), strict=True)
+    return np.concatenate(records), np.concatenate(starts), np.concatenate(widths)
 
 
 def _moved(cuts: Cuts, lengths: Ints, keys: Hashes) -> Cuts:
@@ -196,8 +245,7 @@ class _Chunked(Rearranged, PickedFrames):
     def places(self) -> Places | None:
         if (places := super().places()) is None:
             return None
-        chunks = np.bincount(self.records)[self.records]  # They share the bytes of their record.
-        return replace(places, sizes=places.sizes // chunks)
+        return replace(places, sizes=lazy.rowwise(_share_of, places.sizes, self.records, every=self.records))
 
     def picks(self, pieces: Pieces) -> tuple[Ints, Ints]:
         records, counts = self.in_base(pieces.records), pieces.counts
@@ -224,13 +272,23 @@ class _Chunked(Rearranged, PickedFrames):
             out[spread(ends, after)] = out[np.repeat(ends - 1, after)]
 
 
+def _share_of(sizes: Array, records: Ints, *, every: Ints) -> Ints:
+    """The chunks of a record share its bytes. `every` has the record of every chunk."""
+    if not len(records):
+        return sizes
+    near = every[np.searchsorted(every, records.min()) : np.searchsorted(every, records.max(), "right")]
+    shares: Ints = sizes // (np.searchsorted(near, records, "right") - np.searchsorted(near, records))
+    return shares
+
+
 class _Weights(DenseColumn):
     """One over the number of chunks that hold each output frame."""
 
     sliceable = True
 
     def __init__(self, cuts: Cuts) -> None:
-        self.cuts, self.stream, self.lengths = cuts, Stream("dense"), cuts.widths // cuts.subsampling
+        self.cuts, self.stream = cuts, Stream("dense")
+        self.lengths = lazy.rowwise(_scaled, cuts.widths, over=cuts.subsampling)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         firsts = offsets_of(Pieces.whole(self, pieces.records, pieces.memo).counts)[:-1] + pieces.starts

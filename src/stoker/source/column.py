@@ -19,12 +19,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stoker.core import memory
+from stoker.core import lazy, memory
 from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
-from stoker.source.index_arrays import taken
 from stoker.source.places import Need, Places
 
 T = TypeVar("T")
@@ -125,7 +124,7 @@ class Column(ABC):
 
 def ones(count: int) -> Ints:
     """Return the lengths of a stream without a time axis. They take no memory."""
-    return np.broadcast_to(np.int64(1), (count,))
+    return lazy.constant(np.int64(1), count)
 
 
 class DenseColumn(Column):
@@ -213,7 +212,7 @@ class Rearranged(Computed):
 
     def rates(self) -> Array | None:
         rates = self.base.rates() if self.step == 1 else None
-        return rates if rates is None or self.records is None else taken(rates, self.records)
+        return rates if rates is None or self.records is None else lazy.taken(rates, self.records)
 
 
 class RecordError(StokerError):

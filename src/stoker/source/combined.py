@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of, spread
+from stoker.core import lazy
+from stoker.core.arrays import Array, Ints, grouped, offsets_of, spread
 from stoker.core.sparse import SparseRows
-from stoker.plan.order import grouped
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, Rearranged, ones
-from stoker.source.index_arrays import chained, taken
 from stoker.source.places import Need, Places
 
 
@@ -21,13 +20,13 @@ class Taken(Rearranged):
 
     def __init__(self, base: Column, records: Ints) -> None:
         if isinstance(base, Taken):
-            records = taken(base.records, records)
+            records = lazy.taken(base.records, records)
             base = base.base
         self.base, self.records = base, records
         self.stream, self.exact, self.sliceable = base.stream, base.exact, base.sliceable
         self.light = base.light
         if base.lengths is None or base.stream.timed:
-            self.lengths = None if base.lengths is None else taken(base.lengths, records)
+            self.lengths = None if base.lengths is None else lazy.taken(base.lengths, records)
         else:
             self.lengths = ones(len(records))
 
@@ -63,7 +62,7 @@ class Chained(Column):
             rate=streams[0].rate if len({stream.rate for stream in streams}) == 1 else None,
         )
         lengths = [column.lengths for column in columns if column.lengths is not None]
-        self.lengths = chained(lengths) if len(lengths) == len(columns) else None
+        self.lengths = lazy.chained(lengths) if len(lengths) == len(columns) else None
         self.exact = all(column.exact for column in columns)
         self.sliceable = all(column.sliceable for column in columns)
         self.light = all(column.light for column in columns)
@@ -105,7 +104,7 @@ class Chained(Column):
 
     def rates(self) -> Array | None:
         rates = [rates for column in self.columns if (rates := column.rates()) is not None]
-        return chained(rates) if len(rates) == len(self.columns) else None
+        return lazy.chained(rates) if len(rates) == len(self.columns) else None
 
     def undecoded(self) -> Column | None:
         found = [undecoded for column in self.columns if (undecoded := column.undecoded())]

@@ -7,23 +7,25 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
+from stoker.io.derived import flagged, remembered
 from stoker.source.alignment import names_in
 from stoker.source.base import Source, bounding_table, check_source, table_of, tables_of
-from stoker.source.column import Column
+from stoker.source.column import Column, ones
 from stoker.source.combined import Broadcast
 from stoker.source.filtering import MOST_LOST
-from stoker.source.index_arrays import arrays_of, derived, repeats_in, taken
-from stoker.source.table import PER_RECORD, Table, chain, check_class_names
+from stoker.source.keys import repeats_in
+from stoker.source.table import PER_RECORD, Table, chain, check_class_names, no_corpus
 from stoker.source.traits import Varies
 
 log = logging.getLogger("stoker")
@@ -98,7 +100,7 @@ class _Concatenated(Composed):
         before = Counter[int]()
         for i, source in enumerate(self._inputs):
             if (repeat := before[id(source)]) and tables[i].copies is None:
-                tables[i] = replace(tables[i], copies=np.full(len(tables[i]), repeat))
+                tables[i] = replace(tables[i], copies=lazy.constant(repeat, len(tables[i])))
             before[id(source)] += 1
         return chain(tables)
 
@@ -116,8 +118,7 @@ class _Concatenated(Composed):
         """Return the table with corpora and weights if any input has them, so that every batch does."""
         if table.corpus is not None or not self._traits.mixed:
             return table
-        blank = Strings.of([""]).take(np.zeros(len(table), np.int64))
-        return replace(table, corpus=blank, weights=np.ones(len(table), np.float32))
+        return replace(table, corpus=no_corpus(len(table)), weights=np.ones(len(table), np.float32))
 
 
 class Joined(Composed):
@@ -180,34 +181,33 @@ class Joined(Composed):
 
     def _match(self, tables: Sequence[Table], *, check: bool) -> list[Ints | None]:
         """Return the records to take from each table, or `None` for all as they are."""
-        first, labels = tables[0], [", ".join(map(repr, table.columns)) for table in tables]
-        if all(_same_ids(first.ids, table.ids) for table in tables[1:]):
+        first, *partners = tables
+        if all(_same_ids(first.ids, table.ids) for table in partners):
             return [None] * len(tables)
-        found = [
-            derived("found", arrays_of(t.ids, first.ids), partial(t.ids.find, first.ids)) for t in tables[1:]
-        ]
-        keep = np.ones(len(first), bool)
-        reports = []
+        found = [remembered(Strings.find, table.ids, first.ids) for table in partners]
+        kept = flagged(lazy.rowwise(_all_found, *found))
+        if check:
+            self._check_match(tables, found, len(kept))
+        if len(kept) == len(first):
+            return [None, *found]
+        return [kept, *(lazy.taken(positions, kept) for positions in found)]
+
+    def _check_match(self, tables: Sequence[Table], found: Sequence[Ints], kept: int) -> None:
+        first, labels, reports = tables[0], [", ".join(map(repr, table.columns)) for table in tables], []
         for table, label, positions in zip(tables[1:], labels[1:], found, strict=True):
-            if check and not self._first_wins:
+            if not self._first_wins:
                 _check_unambiguous(first, table, positions, labels[0], label)
-            keep &= positions >= 0
-            if len(lost := np.flatnonzero(positions < 0)):
-                unused = np.ones(len(table) + 1, bool)
-                unused[positions] = unused[-1] = False  # That is where -1 leads.
-                others = table.ids.take(np.flatnonzero(unused)[:3]) or table.ids[:3]
+            if len(lost := flagged(lazy.rowwise(np.signbit, positions))):
+                others = table.ids.take(remembered(_some_unused, positions, len(table))) or table.ids[:3]
                 reports.append(
                     f"{label} lacks {len(lost):,}, such as {first.ids.take(lost[:3])}, and has {others}"
                 )
-        if reports and check:
-            count = len(first) - int(keep.sum())
+        if count := len(first) - kept:
             message = f"{count:,} of the {len(first):,} records of {labels[0]} have no partner: {'; '.join(reports)}."
-            if not keep.any() or (count > MOST_LOST * len(first) and not self._drop):
-                advice = " or pass missing='drop'" if keep.any() else ""
+            if not kept or (count > MOST_LOST * len(first) and not self._drop):
+                advice = " or pass missing='drop'" if kept else ""
                 raise StokerError(f"{message} Check that the ids are spelt alike{advice}.")
             log.warning("%s They are left out.", message)
-        kept = None if keep.all() else derived("with partners", found, partial(np.flatnonzero, keep))
-        return [kept, *(positions if kept is None else taken(positions, kept) for positions in found)]
 
     def _over_frames(self, table: Table, name: str) -> Column:
         column = table.column(name)
@@ -220,7 +220,7 @@ class Joined(Composed):
             raise ValueError(
                 f"broadcast needs {name!r} to hold arrays, and another stream to have a time axis"
             )
-        wrong = np.setdiff1d(np.flatnonzero(column.lengths != 1), list(table.faults))
+        wrong = table.readable(flagged(lazy.rowwise(np.not_equal, column.lengths, ones(len(table)))))
         if len(wrong):
             raise StokerError(
                 f"record {table.ids[wrong[0]]!r} has {column.lengths[wrong[0]]} frames of {name!r}, "
@@ -234,20 +234,34 @@ def _first_given(tables: Sequence[Table], field: str) -> Any:
     return next((value for table in tables if (value := getattr(table, field)) is not None), None)
 
 
+def _all_found(*positions: Ints) -> Array:
+    found: Array = np.min(positions, axis=0) >= 0
+    return found
+
+
+def _some_unused(positions: Ints, count: int) -> Ints:
+    unused = np.ones(count + 1, bool)
+    unused[positions] = unused[-1] = False  # That is where -1 leads.
+    return np.flatnonzero(unused)[:3]
+
+
 def _same_ids(ids: Strings, others: Strings) -> bool:
     """Tell whether the records of two tables are partners as they stand."""
+    return (
+        len(ids) == len(others)
+        and bool(remembered(_are_equal, ids, others)[0])
+        and not len(repeats_in(others))
+    )
 
-    def compare() -> Array:
-        (data, offsets), (other_data, other_offsets) = ids.pack(), others.pack()
-        same = np.array_equal(offsets, other_offsets) and np.array_equal(data, other_data)
-        return np.array([same and not len(repeats_in(others))])
 
-    return len(ids) == len(others) and bool(derived("same ids", arrays_of(ids, others), compare)[0])
+def _are_equal(ids: Strings, others: Strings) -> Array:
+    (data, offsets), (other_data, other_offsets) = ids.pack(), others.pack()
+    return np.array([np.array_equal(offsets, other_offsets) and np.array_equal(data, other_data)])
 
 
 def _check_unambiguous(first: Table, partner: Table, positions: Ints, label: str, partner_label: str) -> None:
     repeats = partner.ids.take(repeats_in(partner.ids))
-    if len(repeats) and (i := first_true(first.ids.find(repeats) >= 0)) is not None:
+    if len(repeats) and (i := first_true(remembered(Strings.find, first.ids, repeats) >= 0)) is not None:
         raise StokerError(
             f"{partner_label} has the id {repeats[i]!r} more than once, so it is unclear which record is the "
             "partner. Remove one of them."

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, offsets_of, spread
 from stoker.core.checks import check_choice, check_count
 from stoker.core.errors import ChangedFileError, FormatError, StokerError
@@ -62,9 +63,7 @@ class Cropper:
         stride = math.lcm(*(ratio.denominator for ratio in ratios.values()))
         spans = {}
         for name, ratio in ratios.items():
-            widths = np.broadcast_to(
-                np.maximum(np.rint(frames * float(ratio)), 1).astype(np.int64), len(table)
-            )
+            widths = lazy.rowwise(_rounded, frames, factor=float(ratio), least=1)
             spans[name] = _CropSpan(table.counted(name)[1], widths, int(stride * ratio))
         table = with_own_keys(table, draw)
         offsets = _CropOffsets(Scope(table, "crop", draw), list(spans.values()))
@@ -75,12 +74,17 @@ class Cropper:
         return replace(table, columns={**table.columns, **cropped}, faults=faults, steps=table.steps + 1)
 
     def _frames(self, table: Table, by: str) -> Array:
-        """Return the size of the crop, for all records or for each."""
+        """Return the size of the crop in each record."""
         if self.seconds is None:
-            return np.array(self.frames)
+            return lazy.constant(self.frames, len(table))
         if (rates := table.rates(by)) is None:
             raise ValueError(f"the frame rate of {by!r} is not known, so give the size of the crop in frames")
-        return np.asarray(np.rint(self.seconds * rates))
+        return lazy.rowwise(_rounded, rates, factor=self.seconds, least=0)
+
+
+def _rounded(values: Array, *, factor: float, least: int) -> Ints:
+    rounded: Ints = np.maximum(np.rint(values * factor), least).astype(np.int64)
+    return rounded
 
 
 class _CropSpan(NamedTuple):
@@ -111,13 +115,9 @@ class _Cropped(PickedFrames):
 
     def __init__(self, base: Column, span: _CropSpan, offsets: _CropOffsets, short: Short) -> None:
         self.base, self.stream, self.sliceable = base, base.stream, base.sliceable
-        self.sizes, self.stride, self.offsets, self.repeat = (
-            span.sizes,
-            span.stride,
-            offsets,
-            short == "repeat",
-        )
-        self.lengths = np.minimum(span.widths, span.sizes) if short == "keep" else span.widths
+        self.sizes, self.stride = span.sizes, span.stride
+        self.offsets, self.repeat = offsets, short == "repeat"
+        self.lengths = lazy.rowwise(np.minimum, span.widths, span.sizes) if short == "keep" else span.widths
 
     def _firsts(self, pieces: Pieces) -> Ints:
         return self.offsets(pieces.records) * self.stride + pieces.starts

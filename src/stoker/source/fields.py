@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, first_true
+from stoker.core import lazy
+from stoker.core.arrays import Array, Ints
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.io.derived import first_flagged, remembered
 from stoker.source.column import Column
-from stoker.source.combined import Taken
+from stoker.source.combined import Chained, Taken
 from stoker.source.memory_columns import ArrayColumn, TextColumn
 from stoker.source.portions import Portion, portions_of
 from stoker.source.table import Table
@@ -64,8 +66,23 @@ def labels_of(table: Table, name: str) -> Strings:
 def _ready_texts(column: Column) -> Strings | None:
     """Return the texts of a column without a Python object for each, if it holds them so: 12 times as fast."""
     if isinstance(column, Taken):
-        return None if (texts := _ready_texts(column.base)) is None else texts.take(column.records)
+        return None if (texts := _ready_texts(column.base)) is None else lazy.taken(texts, column.records)
+    if isinstance(column, Chained):
+        found = [texts for each in column.columns if (texts := _ready_texts(each)) is not None]
+        return lazy.chained(found) if len(found) == len(column.columns) else None
+    if isinstance(column, ArrayColumn):
+        return lazy.rowwise(_as_texts, column.frames)
     return column.texts if isinstance(column, TextColumn) else None
+
+
+def _as_texts(numbers: Array) -> Strings:
+    values, which = np.unique(numbers, return_inverse=True)
+    return Strings.of(map(str, values.tolist())).take(which)
+
+
+def lacks(labels: Strings, *, known: Strings) -> Array:
+    """Tell for each label whether it is not among those that are known."""
+    return known.find(labels) < 0
 
 
 def selected(names: Sequence[str], table: Table, draw: EpochSeed) -> Table:
@@ -85,8 +102,13 @@ def renamed(names: Mapping[str, str], table: Table, draw: EpochSeed) -> Table:
 
 def class_names(table: Table, name: str) -> list[str]:
     """Return the distinct values of a stream, sorted."""
-    distinct = labels_of(table, name).take(table.readable()).unique()[0]
-    return sorted(distinct, key=None if table.columns[name].stream.kind == "text" else float)
+    labels = lazy.taken(labels_of(table, name), lazy.all_but(len(table), list(table.faults)))
+    key = None if table.columns[name].stream.kind == "text" else float
+    return sorted(remembered(_distinct, labels), key=key)
+
+
+def _distinct(labels: Strings) -> Strings:
+    return labels.unique()[0]
 
 
 class Classes:
@@ -105,16 +127,20 @@ class Classes:
 
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if (last := self._last) is None or last[0] is not table.column(self.name):
-            last = self._last = table.column(self.name), ArrayColumn(self._numbers(table), None, self.stream)
+            last = self._last = table.column(self.name), self._column(table)
         return replace(table, columns={**table.columns, self.name: last[1]})
 
-    def _numbers(self, table: Table) -> Ints:
+    def _column(self, table: Table) -> Column:
         labels = labels_of(table, self.name)
-        numbers = self.names.find(labels)
-        numbers[list(table.faults)] = numbers[list(table.faults)].clip(0)
-        if (record := first_true(numbers < 0)) is not None:
+        unknown = lazy.rowwise(lacks, labels, known=self.names)
+        if (record := first_flagged(lazy.rowwise(np.greater, unknown, table.are_bad()))) is not None:
             raise StokerError(
                 f"record {table.ids[record]!r} has the {self.name} {labels[record]!r}, which is not among the "
                 f"names {self.names}. Add it, or leave such records out with filter(where=...)."
             )
-        return numbers
+        classes = ArrayColumn(np.arange(max(len(self.names), 1)), None, self.stream)
+        return Taken(classes, lazy.rowwise(_positions, labels, names=self.names))
+
+
+def _positions(labels: Strings, *, names: Strings) -> Ints:
+    return names.find(labels).clip(0)  # A bad record may have any label.

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints
 from stoker.io.files import Files
 from stoker.source.column import Column
@@ -32,6 +33,6 @@ class InFiles(Column):
 
     def places(self) -> Places | None:
         if self.files.read_whole:
-            starts = np.broadcast_to(np.int64(0), len(self.file))
+            starts = lazy.constant(np.int64(0), len(self.file))
             return Places(self.file, starts, self.sizes, slow=True, whole_sizes=self.files.sizes)
         return Places(self.file, self.offsets, self.sizes, slow=self.files.is_remote)

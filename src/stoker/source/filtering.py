@@ -7,19 +7,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.strings import Strings
+from stoker.io.derived import PORTION, first_flagged, flagged, remembered
 from stoker.io.lines import decode_text
 from stoker.source.combined import Chained
-from stoker.source.fields import labels_of, python_values
-from stoker.source.index_arrays import derived
+from stoker.source.fields import labels_of, lacks, python_values
 from stoker.source.lengths import keeps_lengths, with_checked_lengths
 from stoker.source.portions import portions_of
 from stoker.source.table import Table
@@ -71,12 +71,9 @@ class _Choice(ABC):
     def _kept(self, table: Table) -> Array:
         """Tell for each record whether it stays."""
 
-    def _records(self, table: Table) -> Ints:
-        return np.flatnonzero(self._kept(table))
-
     def __call__(self, table: Table, draw: EpochSeed) -> Table:
         if (last := self._last) is None or last[0] is not table.ids or self.varies:
-            last = self._last = table.ids, self._records(table)
+            last = self._last = table.ids, flagged(self._kept(table))
         return table if len(last[1]) == len(table) else table.take(last[1], self.reason)
 
 
@@ -119,30 +116,23 @@ class Filter(_Choice):
     def _checked(self, table: Table) -> Table:
         return with_checked_lengths(table, self.by) if self._keeps_lengths else table
 
-    def _records(self, table: Table) -> Ints:
-        if self.ids is not None or self.where or not self.limits:
-            return super()._records(table)
-        name, lengths = table.frames(self.by)
-        column = table.columns[name]
-        label = f"filter {self.limits} {sorted(table.faults)} {column.stream.rate}"
-        rates = [] if column.stream.rate or (own := column.rates()) is None else [own]
-        return derived(label, [lengths, *rates], partial(super()._records, table))
-
     def _kept(self, table: Table) -> Array:
-        keep = np.ones(len(table), bool)
+        keep = lazy.constant(True, len(table))
         for limits in self.limits:
             name, lengths = table.frames(self.by)
-            sizes = lengths if limits.unit == "frames" else lengths / _rates(table, name)
-            if limits.least is not None:
-                keep &= sizes >= limits.least
-            if limits.most is not None:
-                keep &= sizes <= limits.most
-        wanted = np.ones(len(table), bool) if self.ids is None else self.ids.find(table.ids) >= 0
-        if self.where:
-            records = table.readable(np.flatnonzero(keep & wanted))
-            keep[records] = [bool(self.where(fields)) for fields in _fields(table, records, self.by)]
-        keep[list(table.faults)] = True  # Their lengths are unknown, and they must not vanish unseen.
-        return keep & wanted
+            keep = lazy.rowwise(_within, keep, lengths, _units(table, name, limits), limits=limits)
+        bad = table.are_bad()
+        keep = lazy.rowwise(
+            np.logical_or, keep, bad
+        )  # Their lengths are unknown, and they must not vanish unseen.
+        if self.ids is not None:
+            keep = lazy.rowwise(np.greater, keep, lazy.rowwise(lacks, table.ids, known=self.ids))
+        if self.where:  # Nothing shows what a function depends on, so every process asks it.
+            asked, keep = lazy.rowwise(np.greater, keep, bad), np.array(keep)
+            for start in range(0, len(table), PORTION):
+                records = np.flatnonzero(asked[start : start + PORTION]) + start
+                keep[records] = [bool(self.where(fields)) for fields in _fields(table, records, self.by)]
+        return keep
 
     def _bounding(self, table: Table, draw: EpochSeed) -> Table:
         """Return the records that pass at any length that they can have, none longer than when it does."""
@@ -150,33 +140,47 @@ class Filter(_Choice):
             name = table.frames(self.by)[0]
         except ValueError:  # Then `where` sees none.
             return super().__call__(table, draw)
-        longest, last = np.full(len(table), -1), None
+        longest, last = lazy.constant(np.int64(-1), len(table)), None
         for rank in range(_MOST_SPEEDS if self.where else 1):
             other = self._checked(self.tables(draw._replace(epoch=rank)))
             own = other.counted(name)[1]
-            if len(other) != len(table) or (last is not None and np.array_equal(own, last)):
+            if len(other) != len(table):
                 break
-            other, last = _shortened(other, name, self._most(other, name)), own
-            longest = np.maximum(longest, np.where(self._kept(other), other.counted(name)[1], -1))
-        return _shortened(table, name, longest.clip(0)).take(np.flatnonzero(longest >= 0), self.reason)
-
-    def _most(self, table: Table, name: str) -> Array | float:
-        """Return the most frames that the limits allow, for all records or for each."""
-        most: Array | float = np.inf
-        for limits in self.limits:
-            if limits.most is not None:
-                most = np.minimum(most, limits.most * (1 if limits.unit == "frames" else _rates(table, name)))
-        return most
+            if last is not None and first_flagged(lazy.rowwise(np.not_equal, own, last)) is None:
+                break
+            last = own
+            for limits in self.limits:
+                own = lazy.rowwise(_at_most, own, _units(other, name, limits), most=limits.most)
+            longest = lazy.rowwise(_longer_if, self._kept(_with_lengths(other, name, own)), own, longest)
+        passing = flagged(lazy.rowwise(np.greater_equal, longest, lazy.constant(0, len(table))))
+        lengths = lazy.rowwise(np.minimum, table.counted(name)[1], longest)
+        return _with_lengths(table, name, lengths).take(passing, self.reason)
 
 
-def _shortened(table: Table, name: str, most: Array | float) -> Table:
+def _within(keep: Array, lengths: Ints, units: Array, *, limits: Limits) -> Array:
+    sizes = lengths / units
+    if limits.least is not None:
+        keep = keep & (sizes >= limits.least)
+    return keep if limits.most is None else keep & (sizes <= limits.most)
+
+
+def _at_most(lengths: Ints, units: Array, *, most: float | None) -> Ints:
+    return lengths if most is None else np.minimum(lengths, most * units).astype(np.int64)
+
+
+def _longer_if(passes: Array, lengths: Ints, longest: Ints) -> Ints:
+    return np.where(passes, np.maximum(lengths, longest), longest)
+
+
+def _with_lengths(table: Table, name: str, lengths: Ints) -> Table:
     column = Chained([table.columns[name]], [len(table)])  # A `Taken` would be seen through by the next.
-    column.lengths = np.minimum(table.counted(name)[1], most).astype(np.int64)
+    column.lengths = lengths
     return replace(table, columns={**table.columns, name: column})
 
 
-def _rates(table: Table, name: str) -> Array | float:
-    rates = table.rates(name)
+def _units(table: Table, name: str, limits: Limits) -> Array:
+    """Return how many frames of each record make a unit of the limits."""
+    rates = lazy.constant(1, len(table)) if limits.unit == "frames" else table.rates(name)
     if rates is None:
         raise ValueError(f"the frame rate of {name!r} is not known, so give its limits in frames")
     return rates
@@ -197,7 +201,7 @@ def _fields(table: Table, records: Ints, by: str | None) -> Iterator[dict[str, A
     with suppress(ValueError) if by is None else nullcontext():  # Not every source has frames to count.
         name, known["length"] = table.frames(by)
         if (rates := table.rates(name)) is not None:
-            known["seconds"] = known["length"] / rates
+            known["seconds"] = lazy.rowwise(np.divide, known["length"], rates)
     for portion in portions_of(table.select(light), records):
         values = {name: array[portion.records].tolist() for name, array in known.items()}
         values |= {name: python_values(portion, name) for name in light} | {"id": list(portion.ids)}
@@ -209,8 +213,7 @@ def check_listed(ids: Strings, tables: Iterable[Table]) -> Iterator[Table]:
     """Yield the tables. After the last, warn of the ids that none has had, or raise if they are many."""
     unused, examples = np.ones(len(ids), bool), None
     for table in tables:
-        positions = ids.find(table.ids)
-        unused[positions[positions >= 0]] = False
+        unused &= remembered(_unused, ids, table.ids)
         examples = examples or list(table.ids[:3])
         yield table
     if len(lost := np.flatnonzero(unused)):
@@ -223,14 +226,24 @@ def check_listed(ids: Strings, tables: Iterable[Table]) -> Iterator[Table]:
         log.warning("%s", message)
 
 
-def held_out(table: Table, share: float, by: str | None, seed: int) -> Strings:
+def _unused(listed: Strings, ids: Strings) -> Array:
+    unused = np.ones(len(listed) + 1, bool)
+    unused[listed.find(ids)] = False  # -1 leads to the spare one.
+    return unused[:-1]
+
+
+def split_groups(table: Table, share: float, by: str | None, seed: int) -> Strings:
     """Return the values of stream `by`, or the ids, whose records come nearest to this share of all."""
-    groups, which = (table.ids if by is None else labels_of(table, by)).unique()
+    return remembered(_draw_side, table.ids if by is None else labels_of(table, by), share, by, seed)
+
+
+def _draw_side(labels: Strings, share: float, by: str | None, seed: int) -> Strings:
+    groups, which = labels.unique()
     if len(groups) < 2:
         raise StokerError(f"a split needs two or more different values of {by or 'id'!r}, but has {groups}")
     # By a hash of its name, a group stays on its side while the corpus grows or is reordered.
     order = np.argsort(groups.hashes(EpochSeed(seed).key("split")), kind="stable")
-    sizes, wanted = np.bincount(which)[order], share * len(table)
+    sizes, wanted = np.bincount(which)[order], share * len(labels)
     count = int(np.searchsorted(offsets_of(sizes), wanted, "right")) - 1
     chosen = np.arange(len(groups)) < count
     lacking = wanted - sizes[:count].sum()
@@ -248,6 +261,6 @@ class Side(_Choice):
         self.groups, self.by, self.inside = groups, by, inside
 
     def _kept(self, table: Table) -> Array:
-        found = self.groups.find(table.ids if self.by is None else labels_of(table, self.by))
-        kept: Array = found >= 0 if self.inside else found < 0
-        return kept
+        labels = table.ids if self.by is None else labels_of(table, self.by)
+        outside = lazy.rowwise(lacks, labels, known=self.groups)
+        return lazy.rowwise(np.logical_not, outside) if self.inside else outside

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, spread
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
 from stoker.source.lengths import measured
@@ -22,6 +23,15 @@ def check_stream(transform: object, column: Column, scope: Scope, *, sparse: boo
         raise ValueError(
             f"{type(transform).__name__} needs arrays with a time axis, but stream {scope.name!r} is {stream}"
         )
+
+
+def hops(lengths: Ints, step: int, *, spare: int) -> Ints:
+    """Return how often `step` fits into each length, with `spare` frames more."""
+    return lazy.rowwise(_hops, lengths, step=step, spare=spare)
+
+
+def _hops(lengths: Ints, *, step: int, spare: int) -> Ints:
+    return np.maximum(lengths + spare, 0) // step
 
 
 class FrameColumn(Computed):

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints
 from stoker.core.checks import check_count
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.io.derived import distinct
 from stoker.source.column import Column, Computed, Memo, Pieces, check_value, copy_pieces, ones
 from stoker.source.keys import with_own_keys
 from stoker.source.table import Table
@@ -105,11 +107,11 @@ def as_transforms(steps: Steps) -> list[Transform]:
 def _declared(length: Length, table: Table, name: str) -> Ints:
     """Return the lengths of what a function makes of stream `name`."""
     if not callable(length):
-        return np.full(len(table), length, np.int64)
-    distinct, which = np.unique(table.frames(name)[1], return_inverse=True)
-    after = np.array([operator.index(length(frames)) for frames in distinct.tolist()], np.int64)
-    lengths: Ints = after.clip(0)[which]  # As `x[2:]` does to a single frame.
-    return lengths
+        return lazy.constant(np.int64(length), len(table))
+    lengths = table.frames(name)[1]
+    before = distinct(lengths)
+    after = np.array([operator.index(length(frames)) for frames in before.tolist()], np.int64)
+    return lazy.taken(after.clip(0), lazy.positions_in(before, lengths))  # As `x[2:]` does to a single frame.
 
 
 def _drawing(call: Callable[[np.random.Generator], Any], key: int, memo: Memo) -> Any:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Hashes, Ints, runs
 from stoker.core.seeds import EpochSeed, hashed
-from stoker.source.index_arrays import repeats_in
+from stoker.core.strings import Strings
+from stoker.io.derived import remembered, summary
 from stoker.source.table import Table
 
 _MOST_REMEMBERED = 1 << 23  # Ids of a sequential pass, at 8 bytes each.
@@ -17,20 +19,33 @@ def keys_of(table: Table, key: np.uint64, records: Ints | None = None) -> Hashes
     """Return 64 random bits for each of these records, or of all."""
     ids, salts = table.ids, table.salts
     if records is not None:
-        ids, salts = ids.take(records), None if salts is None else salts[records]
+        return _keys(ids.take(records), None if salts is None else salts[records], key=key)
+    return lazy.rowwise(_keys, ids, *([] if salts is None else [salts]), key=key)
+
+
+def _keys(ids: Strings, salts: Hashes | None = None, *, key: np.uint64) -> Hashes:
     return ids.hashes(key) if salts is None else ids.hashes(key) ^ salts
+
+
+def repeats_in(ids: Strings) -> Ints:
+    return remembered(Strings.repeats, ids)
 
 
 def with_own_keys(table: Table, draw: EpochSeed) -> Table:
     """Return the table with a key of its own for each record. The first with each id keeps the one it has."""
-    if draw.shared_keys or not len(repeats_in(table.ids)):
+    if draw.shared_keys or table.own_keys:
         return table
-    keys = keys_of(table, np.uint64(0))
-    order = np.argsort(keys, kind="stable")
+    if len(repeats_in(table.ids)):
+        table = _salted(table, remembered(_times_before, keys_of(table, np.uint64(0))))
+    return replace(table, own_keys=True)
+
+
+def _times_before(keys: Hashes) -> Ints:
+    order = np.argsort(keys := np.asarray(keys), kind="stable")
     bounds = runs(keys[order])
-    earlier = np.empty(len(table), np.int64)
-    earlier[order] = np.arange(len(table)) - np.repeat(bounds[:-1], np.diff(bounds))
-    return _salted(table, earlier)
+    earlier = np.empty(len(keys), np.int64)
+    earlier[order] = np.arange(len(keys)) - np.repeat(bounds[:-1], np.diff(bounds))
+    return earlier
 
 
 def with_own_keys_in_turn(tables: Iterable[Table], draw: EpochSeed) -> Iterator[Table]:
@@ -42,7 +57,7 @@ def with_own_keys_in_turn(tables: Iterable[Table], draw: EpochSeed) -> Iterator[
         if draw.shared_keys or not len(table):
             yield table
             continue
-        keys, again = keys_of(table, np.uint64(0)), np.full(len(table), first > _MOST_REMEMBERED)
+        keys, again = np.asarray(keys_of(table, np.uint64(0))), np.full(len(table), first > _MOST_REMEMBERED)
         if first <= _MOST_REMEMBERED:
             for known in seen:
                 again |= known.take(np.searchsorted(known, keys), mode="clip") == keys
@@ -54,9 +69,13 @@ def with_own_keys_in_turn(tables: Iterable[Table], draw: EpochSeed) -> Iterator[
 
 def _salted(table: Table, numbers: Ints) -> Table:
     """Return the table with new keys for the records whose number is not 0."""
-    if not numbers.any():
+    if not summary(numbers).most:
         return table
-    old = np.zeros(len(table), np.uint64) if table.salts is None else table.salts
+    old = lazy.constant(np.uint64(0), len(table)) if table.salts is None else table.salts
+    key = EpochSeed().key("repeat", table.steps, len(table))
+    return replace(table, salts=lazy.rowwise(_new_salts, old, numbers, key=key))
+
+
+def _new_salts(old: Hashes, numbers: Ints, *, key: np.uint64) -> Hashes:
     # The old salt goes in, or a repeat of repeats could get the key that one of them has from before.
-    new = hashed(EpochSeed().key("repeat", table.steps, len(table)), numbers ^ old.view(np.int64))
-    return replace(table, salts=np.where(numbers > 0, new, old))
+    return np.where(numbers > 0, hashed(key, numbers ^ old.view(np.int64)), old)

@@ -9,6 +9,7 @@ from stoker.core.arrays import Array, Ints
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
 from stoker.core.stream import Stream
+from stoker.io.derived import remembered
 from stoker.source.column import Column, Computed, Memo, Pieces, check_value
 from stoker.source.table import Table
 
@@ -39,13 +40,17 @@ def keeps_lengths(table: Table, by: str | None) -> bool:
     if table.columns[name].exact or not len(table):
         return True
     spaced = np.linspace(0, len(table) - 1, _SAMPLED).astype(np.int64).tolist()
-    for record in {int(lengths.argmin()), int(lengths.argmax()), *spaced}:
+    for record in {*remembered(_shortest_and_longest, lengths).tolist(), *spaced}:
         try:
             if np.shape(table.value(name, record))[:1] != (lengths[record],):
                 return False
         except FormatError:  # The reader reports it.
             continue
     return True
+
+
+def _shortest_and_longest(lengths: Ints) -> Ints:
+    return np.array([lengths.argmin(), lengths.argmax()])
 
 
 def with_checked_lengths(table: Table, by: str | None) -> Table:

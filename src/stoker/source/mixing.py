@@ -1,31 +1,24 @@
-"""`mix`: several corpora in one epoch.
-
-Each corpus has a fixed quota of records for an epoch: some whole copies of the corpus, and a remainder for
-which its records take turns.
-"""
+"""`mix`: several corpora in one epoch."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, first_true
+from stoker.core import lazy
+from stoker.core.arrays import Array, Hashes, Ints, grouped, offsets_of
 from stoker.core.checks import check_choice
-from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed, hashed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.source.base import Source, table_of, traits_of
+from stoker.source.base import Source, table_of
 from stoker.source.compose import Composed
-from stoker.source.lengths import keeps_lengths, with_checked_lengths
+from stoker.source.quotas import Quotas, count_quotas
 from stoker.source.table import Table, chain, check_agreement, check_class_names
 from stoker.source.traits import Traits, Varies
-from stoker.source.turns import Turns, round_of, spans
-
-_MOST_DRAWS = 100
 
 
 def mix(
@@ -67,7 +60,7 @@ def mix(
     quotas = None
     if shares is not None or temperature not in (None, 1) or epoch_records is not None:
         quotas = partial(
-            _quotas, shares=shares, temperature=temperature or 1, by=by, epoch_records=epoch_records
+            count_quotas, shares=shares, temperature=temperature or 1, by=by, epoch_records=epoch_records
         )
     return _MixedCorpora(sources, quotas, losses, separate=batches == "separate")
 
@@ -101,125 +94,57 @@ class _MixedCorpora(Composed):
         check_agreement(labelled, _sparse_dimension, "They must agree: read both with the same dimension.")
         if not separate:
             check_class_names(labelled)
-        self._quotas = quotas and quotas(self._names, tables)
-        self._sizes = [len(table) - len(table.faults) for table in tables]
-        self._turns: list[Turns | None] = [None] * len(tables)
-        if self._quotas is not None:
+        self._quotas = quotas and Quotas(self._inputs, tables, quotas(self._names, tables))
+        if self._quotas:
             self._traits |= Traits(Varies.SAMPLE | Varies.RECORDS)
-            for i, (each, table) in enumerate(zip(self._inputs, tables, strict=True)):
-                if self._quotas[i] and not traits_of(each).varies & (Varies.RECORDS | Varies.IDS):
-                    self._turns[i] = Turns(table, self._quotas[i] % self._sizes[i])
         table_of(self)
 
     def _table(self, draw: EpochSeed) -> Table:
-        tables = [self._labelled(self._share(i, own), i) for i, (_, own) in enumerate(self._draws(draw))]
-        return chain(tables, self._labels)
+        if self._quotas and any(self._quotas.counts) and not draw.bounding:
+            return self._labelled(*self._quotas.sample(list(self._draws(draw)), self._labels))
+        tables = [table_of(*each) for each in self._draws(draw)]
+        for i, quota in enumerate(self._quotas.counts if self._quotas else ()):
+            tables[i] = tables[i] if quota else tables[i].take(np.zeros(0, np.int64))
+        table = replace(chain(tables, self._labels), own_keys=all(table.own_keys for table in tables))
+        return self._labelled(table, [*map(len, tables)])
 
-    def _share(self, i: int, draw: EpochSeed) -> Table:
-        """Return what corpus `i` gives to an epoch."""
-        if self._quotas is None or (draw.bounding and self._quotas[i]):
-            return table_of(self._inputs[i], draw)
-        if not (quota := self._quotas[i]):
-            return table_of(self._inputs[i], draw).take(np.zeros(0, np.int64))
-        turns = self._turns[i]
-        takes: list[tuple[Table, list[Ints]]] = []
-        for table, records in self._copies(i, quota, turns, draw) if turns else self._rounds(i, quota, draw):
-            if not takes:  # Bad records take no turns: each is there once, to be reported before training.
-                records = np.append(records, np.array(list(table.faults), np.int64))
-            if not takes or takes[-1][0] is not table:
-                takes.append((table, []))
-            takes[-1][1].append(np.sort(records))
-        sample = chain([table.take(np.concatenate(picks)) for table, picks in takes])
-        counts = [len(records) for _, picks in takes for records in picks]
-        sample = replace(sample, left_out=takes[0][0].left_out)
-        copies = np.repeat(np.arange(len(counts)), counts)
-        if turns:
-            before = turns.before(draw) + draw.epoch * (quota // self._sizes[i])
-            records = np.concatenate([records for _, picks in takes for records in picks])
-            sample = replace(sample, turns=before[records] + copies)
-        if len(counts) == 1:
-            return sample
-        sample = _salted(sample, EpochSeed().key("copy"), copies)
-        inner = sample.copies
-        return replace(sample, copies=copies if inner is None else copies * (inner.max() + 1) + inner)
+    def _labelled(self, table: Table, sizes: list[int]) -> Table:
+        """Return a table of so many records of each corpus, with their names and weights."""
+        numbers = lazy.repeated(np.arange(len(sizes)), offsets_of(np.array(sizes)))
+        corpus = lazy.taken(Strings.of(self._names), numbers)
+        weights = lazy.taken(self._losses.astype(np.float32), numbers)
+        keys = np.array([EpochSeed().key("corpus", name) for name in self._names])
 
-    def _copies(self, i: int, quota: int, turns: Turns, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
-        """Yield whole copies of a corpus, and then the records whose turn it is. Each is augmented anew."""
-        whole, copies = quota // self._sizes[i], -(-quota // self._sizes[i])
-        for copy in range(copies):
-            table = table_of(self._inputs[i], draw._replace(epoch=draw.epoch * copies + copy))
-            yield table, table.readable() if copy < whole else turns.records(draw)
+        def by_corpus(values: Array | None) -> Array:
+            return lazy.rowwise(_hashed_by_corpus, numbers, *([] if values is None else [values]), keys=keys)
 
-    def _rounds(self, i: int, quota: int, draw: EpochSeed) -> Iterator[tuple[Table, Ints]]:
-        """Yield the next records of a corpus that changes, such as a mix. Each of its epochs is one round."""
-        for number, span in spans(self._sizes[i], quota, draw.epoch):
-            own, start, lacking = draw._replace(epoch=number), span.start, span.stop - span.start
-            # After a filter its size may vary. Then its last records miss a turn, or another draw fills the gap.
-            for _ in range(_MOST_DRAWS):
-                table = table_of(self._inputs[i], own)
-                records = round_of(table, quota, own)[start : start + lacking]
-                yield table, records
-                if not (lacking := lacking - len(records)):
-                    break
-                own, start = own.branch("gap", draw.epoch), 0
-
-    def _labelled(self, table: Table, i: int) -> Table:
-        name, zeros = self._names[i], np.zeros(len(table), np.int64)
-        corpus = Strings.of([name]).take(zeros)
-        if table.corpus is not None:
-            inner, which = table.corpus.unique()
-            corpus = Strings.of(f"{name}/{other}" if other else name for other in inner).take(which)
-        weights = np.full(len(table), self._losses[i], np.float32)
-        key, groups = EpochSeed().key("corpus", name), table.groups
-        if self._separate:  # Hashes stay apart from any other group, here or in a source around this one.
-            groups = hashed(key, zeros if groups is None else groups.astype(np.int64)).view(np.int64)
         return replace(
-            _salted(table, key, zeros),
-            corpus=corpus,
-            weights=weights if table.weights is None else weights * table.weights,
-            groups=groups,
+            table,
+            corpus=corpus if table.corpus is None else lazy.rowwise(_nested_names, corpus, table.corpus),
+            weights=weights if table.weights is None else lazy.rowwise(np.multiply, weights, table.weights),
+            salts=by_corpus(table.salts),
+            # Hashes stay apart from any other group, here or in a source around this one.
+            groups=lazy.rowwise(_signed, by_corpus(table.groups)) if self._separate else table.groups,
         )
 
 
-def _salted(table: Table, key: np.uint64, numbers: Ints) -> Table:
-    """Return the table with records of one id but different `numbers` kept apart for later transforms."""
-    return replace(
-        table, salts=hashed(key, numbers if table.salts is None else numbers ^ table.salts.view(np.int64))
-    )
+def _hashed_by_corpus(numbers: Ints, values: Array | None = None, *, keys: Hashes) -> Hashes:
+    values = np.zeros_like(numbers) if values is None else values.astype(np.int64)
+    hashes = np.empty(len(numbers), np.uint64)
+    for rows in grouped(numbers):
+        hashes[rows] = hashed(keys[numbers[rows[0]]], values[rows])
+    return hashes
 
 
-def _quotas(
-    names: list[str],
-    tables: list[Table],
-    *,
-    shares: Array | None,
-    temperature: float,
-    by: str | None,
-    epoch_records: int | None,
-) -> list[int]:
-    """Return how many records each corpus gives to an epoch."""
-    counts = np.array([len(table) - len(table.faults) for table in tables])
-    sizes = counts if by is None else np.array([_total_frames(table, by) for table in tables])
-    if shares is None:
-        shares = (sizes / max(sizes.max(), 1)) ** (1 / temperature) * (sizes > 0)
-    if (i := first_true((shares > 0) & (sizes == 0))) is not None:
-        raise StokerError(f"corpus {names[i]!r} is empty, so it cannot fill its share. Give it the weight 0.")
-    if not shares.any():
-        return [0] * len(names)
-    ideal = shares / shares.sum() * sizes[shares > 0].sum() * counts / np.maximum(sizes, 1)
-    total = round(ideal.sum()) if epoch_records is None else int(epoch_records)
-    ideal *= total / ideal.sum()
-    quotas = np.maximum(np.floor(ideal), shares > 0).astype(np.int64)
-    while excess := int(quotas.sum()) - total:
-        if excess < 0:
-            quotas[np.argmax(ideal - quotas)] += 1
-        else:
-            quotas[np.argmax(np.where(quotas > 1, quotas - ideal, -np.inf))] -= 1
-    return list(quotas.tolist())
+def _signed(hashes: Hashes) -> Ints:
+    return hashes.view(np.int64)
 
 
-def _total_frames(table: Table, by: str) -> int:
-    return int((with_checked_lengths(table, by) if keeps_lengths(table, by) else table).frames(by)[1].sum())
+def _nested_names(outer: Strings, inner: Strings) -> Strings:
+    (names, first), (others, second) = outer.unique(), inner.unique()
+    pairs, which = np.unique(first * len(others) + second, return_inverse=True)
+    named = ((names[pair // len(others)], others[pair % len(others)]) for pair in pairs.tolist())
+    return Strings.of(f"{name}/{other}" if other else name for name, other in named).take(which)
 
 
 def _sparse_dimension(stream: Stream) -> str | None:

@@ -11,8 +11,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, offsets_of
-from stoker.source.index_arrays import chained, derived, taken
+from stoker.io.derived import remembered, summary
+from stoker.plan.blocks import count_shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,39 +32,59 @@ class Places:
     slow: bool = False  # Whether reading in random order costs much more. If so, the reader goes by blocks.
     # The size of each file that is only ever read whole, and 0 for the others. Empty if there is none.
     whole_sizes: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    file_count: int = 0  # No file has so high a number. By default the highest tells.
 
     @classmethod
     def chain(cls, places: Sequence["Places | None"], sizes: Sequence[int]) -> "Places":
         """Return places that put each one after the one before. One without any keeps its order."""
         known = [each or cls.in_order(size) for each, size in zip(places, sizes, strict=True)]
-        files = [each.file for each in known]
-        counts = derived("file counts", files, lambda: np.array([file.max(initial=0) + 1 for file in files]))
-        counts = np.maximum(counts, [len(each.whole_sizes) for each in known])
-        firsts = offsets_of(counts)[:-1]
+        counts = np.array([max(each._count_files(), len(each.whole_sizes)) for each in known])
+        firsts = lazy.repeated(offsets_of(counts)[:-1], offsets_of(np.array(sizes)))
         wholes = (
             np.pad(p.whole_sizes, (0, n - len(p.whole_sizes))) for p, n in zip(known, counts, strict=True)
         )
         return cls(
-            derived(f"files {firsts.tolist()}", files, lambda: np.concatenate(files) + firsts.repeat(sizes)),
-            chained([each.offsets for each in known]),
-            chained([each.sizes for each in known]),
+            lazy.rowwise(np.add, lazy.chained([each.file for each in known]), firsts),
+            lazy.chained([each.offsets for each in known]),
+            lazy.chained([each.sizes for each in known]),
             slow=any(each.slow for each in known),
             whole_sizes=np.concatenate(list(wholes)),
+            file_count=int(counts.sum()),
         )
 
     @classmethod
     def in_order(cls, count: int) -> "Places":
         """Return the places of records that lie in no file."""
-        nothing = np.zeros(count, np.int64)
-        return cls(nothing, np.arange(count), nothing)
+        nothing = lazy.constant(np.int64(0), count)
+        return cls(nothing, lazy.all_but(count), nothing)
 
     def take(self, records: Ints) -> "Places":
-        file, offsets, sizes = (taken(array, records) for array in (self.file, self.offsets, self.sizes))
-        return replace(self, file=file, offsets=offsets, sizes=sizes)
+        file, offsets, sizes = (lazy.taken(array, records) for array in (self.file, self.offsets, self.sizes))
+        return replace(self, file=file, offsets=offsets, sizes=sizes, file_count=self._count_files())
+
+    def _count_files(self) -> int:
+        return self.file_count or summary(self.file).most + 1
+
+    def shards(self, copies: Ints | None) -> Array:
+        """Return the shard of each record. Each of the `copies` of a file is one, since it is fetched anew."""
+        return (
+            self.file
+            if copies is None
+            else lazy.rowwise(_shards, self.file, copies, files=self._count_files())
+        )
+
+    def count_shards(self, copies: Ints | None) -> int:
+        """Return how many `shards` there are, or 0 unless the records come in the order in which they lie."""
+        return int(remembered(count_shards, self.file, self.offsets, copies)[0])
 
     def on_disk(self) -> Ints:
         """Return the records in the order in which they lie."""
-        return np.lexsort((self.offsets, self.file))
+        return remembered(np.lexsort, (self.offsets, self.file))
+
+
+def _shards(file: Array, copies: Ints, *, files: int) -> Ints:
+    shards: Ints = copies * files + file
+    return shards
 
 
 def heaviest(candidates: Iterable[Places]) -> Places | None:

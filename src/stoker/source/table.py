@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Hashes, Ints, offsets_of
 from stoker.core.errors import FormatError, StokerError, amended
 from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
+from stoker.io.derived import flagged
 from stoker.source.column import Column, Memo, RecordError
 from stoker.source.combined import Chained, Taken
-from stoker.source.index_arrays import chained_strings, taken_strings
 
 T = TypeVar("T")
 
@@ -32,12 +33,11 @@ class Table:
     weights: NDArray[np.float32] | None = None
     salts: Hashes | None = None  # They give records with one id different random numbers.
     copies: Ints | None = None  # Which repeat of its record each is, where some are repeated on purpose.
-    turns: Ints | None = (
-        None  # In a mix with quotas, how often each has come before, counting earlier epochs.
-    )
+    turns: Ints | None = None  # In a mix with quotas, how often each has come before, in any epoch.
     faults: Mapping[int, FormatError] = field(default_factory=dict)  # Records known to be unreadable.
     left_out: Mapping[str, int] = field(default_factory=dict)  # How many records are missing, by reason.
     cut: bool = False  # Whether records are arrays of longer ones, which a window should decode only once.
+    own_keys: bool = False  # Whether it is known that no two records share their random numbers.
     steps: int = 0  # The transforms applied so far. It keeps each one's random numbers apart.
 
     def __len__(self) -> int:
@@ -96,33 +96,43 @@ class Table:
             )
         return by, lengths
 
-    def rates(self, name: str) -> Array | float | None:
-        """Return the frames a second of a stream, for all records or for each, if that is known."""
+    def rates(self, name: str) -> Array | None:
+        """Return the frames a second that a stream has in each record, if that is known."""
         column = self.column(name)
-        if column.stream.rate or (rates := column.rates()) is None:
-            return column.stream.rate
-        return np.where(rates > 0, rates, 1)  # An unreadable record has none.
+        if column.stream.rate:
+            return lazy.constant(column.stream.rate, len(self))
+        rates = column.rates()  # An unreadable record has none.
+        return None if rates is None else lazy.rowwise(positive_or, rates, default=1)
 
     def select(self, names: Iterable[str]) -> "Table":
         return replace(self, columns={name: self.column(name) for name in names})
 
     def take(self, records: Ints, reason: str | None = None) -> "Table":
         """Return these records. With a `reason`, the others are counted as left out."""
-        faulty = np.flatnonzero(np.isin(records, list(self.faults))).tolist() if self.faults else []
+        faulty = flagged(self.are_bad(records)) if self.faults else records[:0]
         lost = Counter({reason: len(self) - len(records)} if reason else {})
         return replace(
             self,
-            ids=taken_strings(self.ids, records),
+            ids=lazy.taken(self.ids, records),
             columns={name: Taken(column, records) for name, column in self.columns.items()},
             **{name: _taken(getattr(self, name), records) for name in PER_RECORD},
-            faults={i: self.faults[int(records[i])] for i in faulty},
+            faults={
+                i: self.faults[old] for i, old in zip(faulty.tolist(), records[faulty].tolist(), strict=True)
+            },
             left_out=Counter(self.left_out) + lost,
         )
+
+    def are_bad(self, records: Ints | None = None) -> Array:
+        """Tell for each of these records, or for all, whether it is known to be unreadable."""
+        records = lazy.all_but(len(self)) if records is None else records
+        if not self.faults:
+            return lazy.constant(False, len(records))
+        return lazy.rowwise(np.isin, records, test_elements=np.array(sorted(self.faults)))
 
     def readable(self, records: Ints | None = None) -> Ints:
         """Return these records, or all, without those that are known to be bad."""
         records = np.arange(len(self)) if records is None else records
-        return records[~np.isin(records, list(self.faults))] if self.faults else records
+        return records[~self.are_bad(records)] if self.faults else records
 
     def fault(self, record: int) -> FormatError:
         """Return the error of a record that is known to be unreadable, with its id."""
@@ -165,8 +175,16 @@ class Table:
         raise errors[0]
 
 
-def _taken(values: Array | Strings | None, records: Ints) -> Any:
-    return None if values is None else values.take(records)
+def _taken(values: Any, records: Ints) -> Any:
+    return None if values is None else lazy.taken(values, records)
+
+
+def positive_or(values: Array, *, default: float) -> Array:
+    return np.where(values > 0, values, default)
+
+
+def no_corpus(count: int) -> Strings:
+    return lazy.taken(Strings.of([""]), lazy.constant(np.int64(0), count))
 
 
 def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
@@ -185,15 +203,14 @@ def chain(tables: Sequence[Table], names: Sequence[str] | None = None) -> Table:
     def joined(arrays: list[Array | None], default: np.generic) -> Array | None:
         if all(each is None for each in arrays):
             return None
-        return np.concatenate(
-            [np.full(n, default) if each is None else each for each, n in zip(arrays, sizes, strict=True)]
-        )
+        pairs = zip(arrays, sizes, strict=True)
+        return lazy.chained([lazy.constant(default, n) if each is None else each for each, n in pairs])
 
-    corpus, blank = None, Strings.of([""])
+    corpus = None
     if any(table.corpus is not None for table in tables):
-        corpus = Strings.concat([t.corpus or blank.take(np.zeros(len(t), np.int64)) for t in tables])
+        corpus = lazy.chained([table.corpus or no_corpus(len(table)) for table in tables])
     return Table(
-        chained_strings([table.ids for table in tables]),
+        lazy.chained([table.ids for table in tables]),
         {name: Chained([table.columns[name] for table in tables], sizes) for name in tables[0].columns},
         groups=joined([table.groups for table in tables], np.int64(0)),
         corpus=corpus,

@@ -3,51 +3,88 @@
 Turns come in rounds. A round is a random order of all records, and each epoch takes the next so many. So no
 record is ever two turns ahead of another. The order is stratified: the records are sorted into as many strata
 as an epoch takes, and it gets about one of each. So every epoch has nearly the same lengths and shares.
+
+Records go by their place in the `line` of their table, and runs of neighbours there may take turns together.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from stoker.core.arrays import Ints, runs, spread
+from stoker.core import lazy
+from stoker.core.arrays import Hashes, Ints, offsets_of, stable_order
 from stoker.core.seeds import EpochSeed
-from stoker.plan.order import permutation, shuffle_within, stable_order
+from stoker.core.strings import Strings
+from stoker.io.derived import changes
+from stoker.plan.blocks import MOST_SHUFFLED
+from stoker.plan.order import permutation, shuffle_within
 from stoker.source.places import heaviest
+from stoker.source.runs import Runs
 from stoker.source.table import Table
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
-_RUN_RECORDS = 64  # At most,
-_RUNS_PER_EPOCH = 16  # and at least.
+_RUN_RECORDS, _RUNS_PER_EPOCH = 64, 16  # At most and at least, where runs are cheaper to fetch.
+_RUNS_PER_MIX, _RUNS_TO_MIX_WELL = 1 << 18, 1 << 10  # The same, where they are only cheaper to draw.
 
 
-def round_of(table: Table, count: int, draw: EpochSeed) -> Ints:
+def line(table: Table, draw: EpochSeed) -> Ints | None:
+    """Return the readable records and then the others, unless that is their own order."""
+    records = None
+    if table.faults:
+        records = lazy.all_but(len(table), list(table.faults))
+    if draw.in_runs and draw.shuffle_shards:
+        good = table if records is None else table.take(records)
+        places = heaviest(filter(None, (column.places() for column in good.columns.values())))
+        if places and not places.count_shards(good.copies):
+            records = places.on_disk() if records is None else lazy.taken(records, places.on_disk())
+    if records is None or not table.faults:
+        return records
+    return lazy.chained([records, np.array(sorted(table.faults))])
+
+
+def round_of(table: Table, count: int, draw: EpochSeed, *, mix_size: int) -> Runs:
     """Return the readable records in the order of round `draw.epoch`, of which an epoch takes `count`."""
-    records = table.readable()
-    order = _in_runs(table, records, count, draw) if draw.in_runs else _singly(table, records, count, draw)
-    if table.turns is not None and table.corpus is not None:
-        # The table is itself a sample. Its corpora keep their places, but whoever is a turn behind goes first.
-        corpora = table.corpus.unique()[1][order]
-        order[stable_order(corpora)] = order[np.lexsort((table.turns[order], corpora))]
-    return order
+    size, records = len(table) - len(table.faults), line(table, draw)
+    if records is not None:
+        table = table.take(lazy.taken(records, lazy.all_but(size)))
+    run = min(mix_size // _RUNS_PER_MIX, count // _RUNS_TO_MIX_WELL) if mix_size > MOST_SHUFFLED else 0
+    if draw.in_runs:
+        run = max(min(count // _RUNS_PER_EPOCH, _RUN_RECORDS), run, 1)
+    order = _in_runs(size, run, count, draw) if run and size else _singly(table, count, draw)
+    if table.turns is None or table.corpus is None or not size:
+        return order
+    return _behind_first(order, table.corpus, table.turns)
 
 
-def _singly(table: Table, records: Ints, count: int, draw: EpochSeed) -> Ints:
-    records = records[permutation(len(records), draw.key("ties"))]
+def _singly(table: Table, count: int, draw: EpochSeed) -> Runs:
+    records = permutation(len(table), draw.key("ties"))
     if any(column.lengths is not None for column in table.columns.values()):
         records = records[stable_order(table.counted()[1][records])]
     if table.corpus is not None:
         records = records[stable_order(table.corpus.unique()[1][records])]
-    return _stratified(records, count, draw)
+    return Runs(_stratified(records, count, draw), np.ones_like(records))
 
 
-def _in_runs(table: Table, records: Ints, count: int, draw: EpochSeed) -> Ints:
-    """Return runs of neighbours, which are cheap to fetch together. Each epoch's are from all over the corpus."""
-    if places := heaviest(filter(None, (column.places() for column in table.columns.values()))):
-        records = records[places.take(records).on_disk()]
-    size = min(max(count // _RUNS_PER_EPOCH, 1), _RUN_RECORDS)
-    bounds = runs((np.arange(len(records)) + int(draw.key("phase")) % size) // size)
-    order = _stratified(np.arange(len(bounds) - 1), count // size, draw)
-    return records[spread(bounds[order], np.diff(bounds)[order])]
+def _in_runs(size: int, run: int, count: int, draw: EpochSeed) -> Runs:
+    """Return runs of `run` neighbours. Each epoch's are from all over the corpus."""
+    bounds = np.arange(-(int(draw.key("phase")) % run), size + run, run).clip(0, size)
+    return Runs.between(bounds).take(_stratified(np.arange(len(bounds) - 1), count // run, draw))
+
+
+def _behind_first(order: Runs, corpus: Strings, turns: Ints) -> Runs:
+    """For a table that is itself a sample: its corpora keep their places, but who is a turn behind goes first."""
+    order = order.split(changes(lazy.rowwise(_kinds, corpus, turns)))[0]
+    corpora = corpus.take(order.starts).unique()[1]
+    places, waiting = stable_order(corpora), order.take(np.lexsort((turns[order.starts], corpora)))
+    # Both go corpus by corpus. Laid side by side, the waiting runs are cut where the places end.
+    firsts, edges = offsets_of(waiting.counts), offsets_of(order.counts[places])
+    pieces, old = Runs.between(firsts).split(edges)
+    moved = stable_order(places[np.searchsorted(edges, pieces.starts, "right") - 1])
+    return Runs(pieces.starts + (waiting.starts - firsts[:-1])[old], pieces.counts).take(moved)
+
+
+def _kinds(corpus: Strings, turns: Ints) -> Hashes:
+    return corpus.hashes(np.uint64(0)) ^ turns.view(np.uint64)
 
 
 def _stratified(items: Ints, strata: int, draw: EpochSeed) -> Ints:
@@ -76,42 +113,38 @@ def spans(size: int, count: int, epoch: int) -> Iterator[tuple[int, slice]]:
 class Turns:
     """The turns of records that are the same in every epoch. No epoch gets one twice."""
 
-    def __init__(self, table: Table, count: int) -> None:
-        self._table, self._size = table, len(table) - len(table.faults)
+    def __init__(self, table: Table, count: int, *, mix_size: int) -> None:
+        self._table, self._size, self._mix_size = table, len(table) - len(table.faults), mix_size
         # Where most records come, it is the others that take turns: to be left out.
         self._left_out = 2 * count > self._size
         self._count = self._size - count if self._left_out else count
-        self._rounds: dict[EpochSeed, Ints] = {}
+        self._rounds: dict[EpochSeed, Runs] = {}
 
-    def records(self, draw: EpochSeed) -> Ints:
-        """Return the records of an epoch, in their own order."""
+    def records(self, draw: EpochSeed) -> Runs:
+        """Return the records of an epoch, in order."""
         wanted = spans(self._size, self._count, draw.epoch) if self._count else ()
-        turns = [self._round(draw._replace(epoch=number))[span] for number, span in wanted]
-        chosen = np.sort(np.concatenate([np.zeros(0, np.int64), *turns]))
-        if self._left_out:
-            return self._table.readable(np.delete(np.arange(len(self._table)), chosen))
-        return chosen
+        turns = Runs.concat(self._round(draw._replace(epoch=number)).cut(span) for number, span in wanted)
+        return turns.sorted().others(self._size) if self._left_out else turns.sorted()
 
-    def before(self, draw: EpochSeed) -> Ints:
-        """Return how many turns each record has had in earlier epochs."""
+    def before(self, records: Runs, draw: EpochSeed) -> tuple[Runs, Ints, Ints]:
+        """Return what `Runs.split` does, and how many turns the records of each new run have had in earlier epochs."""
         number, begun = divmod(draw.epoch * self._count, self._size)
-        counts = np.full(len(self._table), number)
-        if begun:
-            counts[self._round(draw._replace(epoch=number))[:begun]] += 1
-        return draw.epoch - counts if self._left_out else counts
+        ahead = self._round(draw._replace(epoch=number)).cut(slice(begun)) if begun else Runs.concat([])
+        records, old, is_ahead = records.among(ahead)
+        return records, old, draw.epoch - number - is_ahead if self._left_out else number + is_ahead
 
-    def _round(self, draw: EpochSeed) -> Ints:
+    def _round(self, draw: EpochSeed) -> Runs:
         """Return a round whose first epoch has none of the records that it got from the round before."""
         order = self._drawn(draw)
         if not (shared := draw.epoch * self._size % self._count):
             return order
         # Only the first `count` move, and the end of a round never does: so the one before need not be mended.
-        taken = self._drawn(draw._replace(epoch=draw.epoch - 1))[-shared:]
-        start = order[: self._count]
-        return np.concatenate([start[np.argsort(np.isin(start, taken), kind="stable")], order[self._count :]])
+        taken = self._drawn(draw._replace(epoch=draw.epoch - 1)).cut(slice(-shared, None))
+        start, _, again = order.cut(slice(self._count)).among(taken)
+        return Runs.concat([start.take(~again), start.take(again), order.cut(slice(self._count, None))])
 
-    def _drawn(self, draw: EpochSeed) -> Ints:
+    def _drawn(self, draw: EpochSeed) -> Runs:
         if (order := self._rounds.get(draw)) is None:
-            order = round_of(self._table, self._count, draw)
+            order = round_of(self._table, self._count, draw, mix_size=self._mix_size)
             self._rounds = dict([*self._rounds.items(), (draw, order)][-3:])
         return order

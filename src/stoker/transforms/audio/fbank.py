@@ -17,7 +17,7 @@ from stoker.core.stream import Stream
 from stoker.core.urls import public_name
 from stoker.io.files import PathLike
 from stoker.source.column import Column, DenseColumn, Pieces
-from stoker.source.frames import FrameColumn
+from stoker.source.frames import FrameColumn, hops
 from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.analysis import Analysis, Signals
@@ -211,9 +211,7 @@ class _FeatureColumn(FrameColumn, DenseColumn):
         self.sliceable = False  # Single frames are better computed once and kept.
 
     def lengths_after(self, lengths: Ints) -> Ints:
-        if self.snip_edges:
-            return np.maximum((lengths - self.size) // self.shift + 1, 0)
-        return (lengths + self.shift // 2) // self.shift
+        return hops(lengths, self.shift, spare=self.shift - self.size if self.snip_edges else self.shift // 2)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         assert self.base.lengths is not None

@@ -2,11 +2,11 @@
 
 import math
 
-import numpy as np
-
-from stoker.core.arrays import Array, first_true
+from stoker.core import lazy
+from stoker.core.arrays import Array
 from stoker.core.errors import StokerError
 from stoker.core.stream import Stream
+from stoker.io.derived import first_flagged
 from stoker.source.column import Column
 from stoker.source.transform import Scope
 
@@ -39,7 +39,17 @@ def require_mono(transform: object, column: Column, scope: Scope) -> None:
 def known_rates(column: Column, count: int) -> Array:
     """Return the sample rate of each of `count` records, or 0 where it is not known."""
     own = None if column.stream.rate else column.rates()
-    return np.broadcast_to(column.stream.rate or 0, count) if own is None else own
+    return lazy.constant(column.stream.rate or 0, count) if own is None else own
+
+
+def first_other(rates: Array, rate: float) -> int | None:
+    """Return the first record whose rate is known, and is not this one."""
+    return first_flagged(lazy.rowwise(_is_other, rates, rate=rate))
+
+
+def _is_other(rates: Array, *, rate: float) -> Array:
+    other: Array = (rates != rate) & (rates > 0)
+    return other
 
 
 def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> Array:
@@ -48,10 +58,10 @@ def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> 
     if column.stream.rate or column.rates() is not None:
         rates = known_rates(column, count)
     elif given or not count:
-        rates = np.broadcast_to(given or 0, count)
+        rates = lazy.constant(given or 0, count)
     else:
         raise ValueError(f"the sample rate of {scope.name!r} is not known; give it as {option}=")
-    if given and (i := first_true((rates != given) & (rates > 0))) is not None:
+    if given and (i := first_other(rates, given)) is not None:
         raise StokerError(
             f"record {scope.table.ids[i]!r} has {rates[i]} samples a second, but {option}={given}. "
             f"Leave that out, or put Resample({given}) first."
@@ -62,9 +72,9 @@ def rates_of(column: Column, scope: Scope, given: float | None, option: str) -> 
 def common_rate(transform: object, column: Column, scope: Scope, given: float | None) -> float:
     """Return the sample rate of all the records."""
     rates, ids = rates_of(column, scope, given, "sample_rate"), scope.table.ids
-    if (first := first_true(rates > 0)) is None:
+    if (first := first_other(rates, 0)) is None:
         return given or column.stream.rate or 16000
-    if (i := first_true((rates != rates[first]) & (rates > 0))) is not None:
+    if (i := first_other(rates, rates[first])) is not None:
         raise StokerError(
             f"{type(transform).__name__} needs one sample rate, but {ids[first]!r} has {rates[first]} Hz and "
             f"{ids[i]!r} {rates[i]} Hz. Put Resample before it."

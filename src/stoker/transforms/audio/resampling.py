@@ -6,16 +6,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints
+from stoker.core import lazy
+from stoker.core.arrays import Array, Hashes, Ints
 from stoker.core.checks import check_choice
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
 from stoker.core.seeds import uniform
 from stoker.source.column import Column, Computed, Memo
+from stoker.source.table import positive_or
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, known_rates, rates_of, require_waveform
 
 Quality = Literal["low", "medium", "high", "very high"]
+_MOST_COMPARED = 1 << 16  # Records, to tell whether labels run alongside the audio.
 _RECIPES = {"low": "LQ", "medium": "MQ", "high": "HQ", "very high": "VHQ"}
 
 
@@ -48,7 +51,7 @@ class Resample(Transform):
         rates = rates_of(column, scope, self.input_rate, "input_rate")
         if column.stream.rate == self.rate:
             return column
-        rates = np.where(rates > 0, rates, self.rate)
+        rates = lazy.rowwise(positive_or, rates, default=self.rate)
         return _Resampled(column, before=rates, after=self.rate, rate=self.rate, quality=self.quality)
 
 
@@ -84,10 +87,15 @@ class SpeedPerturb(Transform):
             _refuse_frame_labels(column, scope)
         if scope.draw.bounding:
             slowest = sorted(set(self.factors))[: scope.draw.epoch + 1]
-            factors = np.broadcast_to(slowest[-1], len(scope.table))
+            factors = lazy.constant(slowest[-1], len(scope.table))
         else:
-            factors = np.array(self.factors)[(uniform(scope.keys(), 1)[:, 0] * len(self.factors)).astype(int)]
+            factors = lazy.rowwise(_draw_factors, scope.keys(), factors=np.array(self.factors))
         return _Resampled(column, before=factors, after=1, rate=None, quality=self.quality)
+
+
+def _draw_factors(keys: Hashes, *, factors: Array) -> Array:
+    drawn: Array = factors[(uniform(keys, 1)[:, 0] * len(factors)).astype(int)]
+    return drawn
 
 
 def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
@@ -95,9 +103,15 @@ def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
     for name, other in scope.table.columns.items():
         if other.stream.kind in ("integer", "sparse") and other.stream.timed:
             aligned = other.stream.rate is not None
-            if audio.lengths is not None and other.lengths is not None and other.lengths.max(initial=0) > 20:
-                rates, frames = known_rates(audio, len(scope.table)), other.lengths
-                seconds = audio.lengths / np.where(rates > 0, rates, 16000)
+            count = len(scope.table)
+            some = np.arange(0, count, count // _MOST_COMPARED + 1)
+            if (
+                audio.lengths is not None
+                and other.lengths is not None
+                and other.lengths[some].max(initial=0) > 20
+            ):
+                rates, frames = known_rates(audio, count)[some], other.lengths[some]
+                seconds = audio.lengths[some] / positive_or(rates, default=16000)
                 read = (seconds > 0) & (frames > 0)
                 aligned |= any(read.any() and (abs(seconds * n - frames) < 4)[read].all() for n in (50, 100))
             if aligned:
@@ -128,7 +142,9 @@ class _Resampled(Computed):
         self, base: Column, *, before: Array, after: int, rate: int | None, quality: Quality
     ) -> None:
         self.stream = replace(base.stream, dtype=np.dtype(np.float32), rate=rate or base.stream.rate)
-        self.lengths = None if base.lengths is None else _scaled(base.lengths, before, after)
+        self.lengths = (
+            None if base.lengths is None else lazy.rowwise(_scaled, base.lengths, before, after=after)
+        )
         self.exact, self.quality = base.exact, quality
         self.steps: list[tuple[Array, int]] = [(before, after)]
         self.base = base
@@ -146,7 +162,7 @@ class _Resampled(Computed):
 
     def rates(self) -> Array | None:
         if self.stream.rate:
-            return np.full(len(self.steps[0][0]), self.stream.rate, np.int64)
+            return lazy.constant(np.int64(self.stream.rate), len(self.steps[0][0]))
         return super().rates()
 
 

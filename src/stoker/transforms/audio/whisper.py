@@ -9,14 +9,15 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Ints, first_true, offsets_of
+from stoker.core.arrays import Array, Ints, offsets_of
 from stoker.core.errors import FormatError, StokerError
 from stoker.core.stream import Stream
+from stoker.io.derived import summary
 from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.analysis import Analysis, Signals
-from stoker.transforms.audio.rates import check_rate, rates_of, require_mono
+from stoker.transforms.audio.rates import check_rate, first_other, rates_of, require_mono
 from stoker.transforms.audio.tables import FULL_SCALE, Bands, Fourier, Framing, triangles
 
 _RATE, _SAMPLES, _FRAMES = 16000, 480_000, 3000
@@ -51,11 +52,11 @@ class WhisperMel(Transform):
     def wrap(self, column: Column, scope: Scope) -> Column:
         require_mono(self, column, scope)
         rates, ids = rates_of(column, scope, self.sample_rate, "sample_rate"), scope.table.ids
-        if (i := first_true((rates != _RATE) & (rates > 0))) is not None:
+        if (i := first_other(rates, _RATE)) is not None:
             raise StokerError(
                 f"WhisperMel needs {_RATE} Hz, but {ids[i]!r} has {rates[i]} Hz. Put Resample({_RATE}) before it."
             )
-        if column.lengths is not None and column.lengths.max(initial=0) > _SAMPLES:
+        if column.lengths is not None and summary(column.lengths).most > _SAMPLES:
             longest = int(column.lengths.argmax())
             with suppress(FormatError):  # Only reading tells whether a function has cut it.
                 size = column.lengths[longest]

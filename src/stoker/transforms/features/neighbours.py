@@ -10,7 +10,7 @@ from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, spread
 from stoker.core.checks import check_count
 from stoker.core.sparse import SparseRows
 from stoker.source.column import Column, DenseColumn, Pieces, Rearranged, SparseColumn
-from stoker.source.frames import FrameColumn, as_floats, check_stream, frame_size
+from stoker.source.frames import FrameColumn, as_floats, check_stream, frame_size, hops
 from stoker.source.transform import Scope, Transform
 
 
@@ -148,7 +148,7 @@ class _Picked(Rearranged, FrameColumn):
     def lengths_after(self, lengths: Ints) -> Ints:
         if (self.step, self.offset) == (1, 0):
             return lengths
-        return np.maximum(lengths - self.offset + self.step - 1, 0) // self.step
+        return hops(lengths, self.step, spare=self.step - 1 - self.offset)
 
     def rates(self) -> Array | None:
         return None if self.step > 1 else super().rates()

@@ -1,0 +1,179 @@
+"""What follows from large cached indexes. One process of a machine works it out, and the others map the result."""
+
+import hashlib
+import io
+import os
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from stoker import __version__
+from stoker.core import lazy
+from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, runs
+from stoker.core.strings import Strings
+from stoker.core.threads import map_threads
+from stoker.io.index_cache import building, entry_path, place_in_entry, read_entry, write_entry
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Array | Strings | tuple[Array, ...])
+
+PORTION = 1 << 17  # The records that are looked at at a time, so that memory does not follow the corpus.
+# Results that differ from epoch to epoch would pile up. Of those that nobody has just opened, so much is kept.
+_KEPT_BYTES, _IN_USE_SECONDS = 1 << 32, 3600
+
+
+def remembered(function: Callable[..., R], *arguments: Any) -> R:
+    """Return `function(*arguments)`, which must depend on nothing else, and must not be changed."""
+    if not (path := _path_for(function, arguments)):
+        return function(*arguments)
+    if not (entry := read_entry(path, __version__)):
+        with building(path):
+            if not (entry := read_entry(path, __version__)):
+                result = function(*arguments)
+                _write(path, result)
+                if not (
+                    entry := read_entry(path, __version__)
+                ):  # Mapped, what follows from it is shared too.
+                    return result
+    kind, found = entry[0]["type"], tuple(entry[1].values())
+    return cast(R, Strings.packed(*found) if kind == "Strings" else found if kind == "tuple" else found[0])
+
+
+def _write(path: Path, result: Any) -> None:
+    arrays = (
+        result.pack() if isinstance(result, Strings) else result if isinstance(result, tuple) else [result]
+    )
+    header = {"version": __version__, "type": type(result).__name__}
+    write_entry(path, header, {str(i): array for i, array in enumerate(arrays)})
+    _trim(path.parent)
+
+
+class _ArrayFinder(pickle.Pickler):
+    """Pickles all but the arrays, which it lists."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, 5)
+        self.fast = True  # Blind to which objects are one and the same.
+        self.arrays: list[Array] = []
+        self.most_records = 0
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            self.most_records = max(self.most_records, value.size if value.dtype != np.uint8 else 0)
+            return value.dtype.str, value.shape
+        if isinstance(value, lazy.Recipe):
+            self.most_records = max(self.most_records, len(value))
+        return (value.data, value.starts, value.ends) if type(value) is Strings else None
+
+
+def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path | None:
+    """Return the entry for a call, if it is over many records and a cached index has a part in it."""
+    if all(isinstance(each, np.ndarray) and each.size < lazy.FEWEST_LAZY for each in arguments):
+        return None
+    finder = _ArrayFinder(call := io.BytesIO())
+    finder.dump((__version__, function, arguments))
+    if finder.most_records < lazy.FEWEST_LAZY:
+        return None
+    distinct = {id(array): array for array in finder.arrays}
+    places = {number: place_in_entry(array) for number, array in distinct.items()}
+    if not any(places.values()):
+        return None
+    names = {number: (place or _checksum(distinct[number])).encode() for number, place in places.items()}
+    return entry_path(call.getvalue(), *(names[id(array)] for array in finder.arrays)).with_suffix(".derived")
+
+
+def _checksum(array: Array) -> str:
+    array = array[:1] if lazy.is_constant(array) else array
+    return hashlib.sha256(as_bytes(np.ascontiguousarray(array)).data).hexdigest()
+
+
+def _trim(folder: Path) -> None:
+    with suppress(OSError):
+        entries = sorted(
+            ((path.stat(), path) for path in folder.glob("*.derived")), key=lambda e: -e[0].st_atime
+        )
+        idle = [(status, path) for status, path in entries if time.time() - status.st_atime > _IN_USE_SECONDS]
+        for (_, path), total in zip(idle, np.cumsum([status.st_size for status, _ in idle]), strict=True):
+            if total > _KEPT_BYTES:
+                os.unlink(path)
+
+
+def in_portions(function: Callable[[slice], T], count: int) -> list[T]:
+    """Return `function` of each span of `count` records, using this process's cores. No records are one span."""
+    spans = [slice(start, min(start + PORTION, count)) for start in range(0, max(count, 1), PORTION)]
+    return map_threads(function, spans) if len(spans) > 1 else [function(spans[0])]
+
+
+class Summary(NamedTuple):
+    least: Any
+    most: Any
+    total: Any
+
+
+def summary(values: Array) -> Summary:
+    """Return the extremes and the sum of some numbers. Those of none are 0."""
+    if not len(values):
+        return Summary(0, 0, 0)
+    if lazy.is_constant(values):
+        return Summary(value := values[0].item(), value, value * len(values))
+    return Summary(*remembered(_summary, values).tolist())
+
+
+def _summary(values: Array) -> Array:
+    def of(span: slice) -> list[Any]:
+        some = values[span]
+        return [some.min().item(), some.max().item(), some.sum().item()]
+
+    least, most, totals = zip(*in_portions(of, len(values)), strict=True)
+    return np.array([min(least), max(most), sum(totals)])
+
+
+def distinct(values: Array) -> Array:
+    """Return `np.unique(values)`, of which there should be few."""
+    return remembered(_distinct, values)
+
+
+def _distinct(values: Array) -> Array:
+    def of(span: slice) -> Array:
+        some = values[span]
+        return np.unique(some[runs(some)[:-1]])
+
+    return np.unique(np.concatenate(in_portions(of, len(values))))
+
+
+def changes(values: Array) -> Ints:
+    """Return `runs(values)`, of which there should be few."""
+    return remembered(_changes, values)
+
+
+def _changes(values: Array) -> Ints:
+    def within(span: slice) -> Ints:
+        return runs(values[span.start : span.stop + 1])[1:-1] + span.start
+
+    inner = np.concatenate(in_portions(within, len(values)))
+    return np.concatenate([[0], inner, [len(values)]]) if len(values) else runs(values)
+
+
+def flagged(flags: Array) -> Ints:
+    """Return `np.flatnonzero(flags)`. Of many records, only where each run of them starts takes memory."""
+    if len(flags) < lazy.FEWEST_LAZY:
+        return np.flatnonzero(flags)
+    if lazy.is_constant(flags):
+        return lazy.all_but(len(flags) if flags[0] else 0)
+    return lazy.counting(*remembered(_flagged_runs, flags))
+
+
+def _flagged_runs(flags: Array) -> tuple[Ints, Ints]:
+    edges = _changes(flags)[0 if flags[0] else 1 :]
+    starts, stops = edges[:-1:2], edges[1::2]
+    return offsets_of(stops - starts), starts.copy()
+
+
+def first_flagged(flags: Array) -> int | None:
+    return int(records[0]) if len(records := flagged(flags)) else None
