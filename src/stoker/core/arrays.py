@@ -34,15 +34,18 @@ def spread(starts: Ints, counts: Ints) -> Ints:
     return np.arange(offsets[-1], dtype=np.int64) + shifts
 
 
-def runs(values: Array) -> Ints:
-    """Return where each run of equal values starts, followed by the number of values.
+def runs(values: Array, *others: Array) -> Ints:
+    """Return where each run of equal values starts, followed by the number of values. `others` must be equal too.
 
     >>> runs(np.array([7, 7, 2]))
     array([0, 2, 3])
     """
     if not len(values):
         return np.zeros(1, np.int64)
-    return np.concatenate(([0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]))
+    differs = values[1:] != values[:-1]
+    for other in others:
+        differs |= other[1:] != other[:-1]
+    return np.concatenate(([0], np.flatnonzero(differs) + 1, [len(values)]))
 
 
 def stable_order(keys: Ints) -> Ints:

@@ -14,13 +14,14 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from stoker.core.arrays import Array, Bytes, Ints, grouped, offsets_of
+from stoker.core.arrays import Array, Bytes, Ints, grouped, offsets_of, stable_order
 from stoker.core.strings import Strings, check_string_count
 
 V = TypeVar("V", Array, Strings)
 Which = Ints | slice
 
 FEWEST_LAZY = 1 << 20
+_FEWEST_SORTED = 1 << 14  # So many records are looked up several times as fast in rising order.
 
 
 def rowwise(function: Callable[..., V], *columns: Array | Strings, **options: Any) -> V:
@@ -188,7 +189,11 @@ class Recipe:
         inside = positions.view(np.uint64).max(initial=0) < self._count  # Nor is any negative.
         if "_all" in vars(self) or positions.ndim != 1 or not inside:
             return self._all.take(positions)
-        return self._function(positions, *self._arguments)
+        if len(positions) < _FEWEST_SORTED:
+            return self._function(positions, *self._arguments)
+        order, back = stable_order(positions), np.empty_like(positions)
+        back[order] = np.arange(len(order))
+        return self._function(positions[order], *self._arguments).take(back)
 
 
 class _LazyArray(Recipe, NDArrayOperatorsMixin):

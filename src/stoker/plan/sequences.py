@@ -142,8 +142,9 @@ def _rounds(originals: Hashes, windows: Ints | None, rooms: Ints) -> Ints:
     windows = np.zeros(len(rooms), np.int64) if windows is None else windows
     if not len(windows):
         return windows
-    order = np.lexsort((originals, windows))
-    bounds = np.union1d(runs(originals[order]), runs(windows[order]))
+    order = np.argsort(originals, kind="stable")
+    order = order[stable_order(windows[order])]
+    bounds = runs(originals[order], windows[order])
     counts, phases = np.diff(bounds), np.empty(len(order))
     turns = spread(np.zeros_like(counts), counts) + fractions(originals[order])
     phases[order] = turns / counts.repeat(counts)
