@@ -17,9 +17,9 @@ from stoker.corpora.recordings import Listing, Recordings
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import Segments
 from stoker.formats.audio.ranges import Ranges
+from stoker.io.derived import remembered
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
-from stoker.source.index_arrays import derived, taken
 
 _PER_RECORD = {"file", "offsets", "sizes", "headers", "starts", "lengths", "channels", "changes"}
 _OVERSHOOT_SECONDS = 0.5  # How far a segment may pass the end of its recording, as in Kaldi and Lhotse.
@@ -65,15 +65,19 @@ def audio_index(kind: object, options: ListOptions, inputs: Files, build: Callab
 def column_of(index: Index, pick: int, which: Ints | None = None) -> ListedAudio:
     """Return the audio of an index, or of some of its records. `pick` is the `channel` option."""
     arrays = {
-        name: index.arrays[name] if which is None else taken(index.arrays[name], which)
+        name: index.arrays[name] if which is None else remembered(np.take, index.arrays[name], which, 0)
         for name in index.arrays.keys() & _PER_RECORD
     }
     picks = np.broadcast_to(np.int64(pick), len(arrays["file"]))
     if (own := arrays.get("channels")) is not None:
-        picks = derived(f"picks {pick}", [own], lambda: np.where(own == c.ALL_CHANNELS, pick, own))
+        picks = remembered(_picks, own, pick)
     ranges = Ranges(index.files, arrays["file"], arrays["offsets"], arrays["sizes"])
     segments = Segments(arrays["starts"], arrays["lengths"], picks)
     return ListedAudio(ranges, arrays["headers"], segments, index.arrays["piped"], arrays.get("changes"))
+
+
+def _picks(own: Ints, pick: int) -> Ints:
+    return np.where(own == c.ALL_CHANNELS, pick, own)
 
 
 def index_listing(listing: Listing, lists: Files | None, *, read_headers: bool) -> Index:

@@ -12,16 +12,27 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from stoker import __version__
 from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, as_bytes, offsets_of, runs
 from stoker.core.strings import Strings
 from stoker.core.threads import map_threads
+from stoker.io.index import code_version
 from stoker.io.index_cache import building, entry_path, place_in_entry, read_entry, write_entry
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Array | Strings | tuple[Array, ...])
 
+_VERSION = "derived"
+_LAYERS = (
+    "core",
+    "io",
+    "plan",
+    "source",
+    "formats",
+    "transforms",
+    "corpora",
+    "reader",
+)  # That work them out.
 PORTION = 1 << 17  # The records that are looked at at a time, so that memory does not follow the corpus.
 # Results that differ from epoch to epoch would pile up. Of those that nobody has just opened, so much is kept.
 _KEPT_BYTES, _IN_USE_SECONDS = 1 << 32, 3600
@@ -31,14 +42,12 @@ def remembered(function: Callable[..., R], *arguments: Any) -> R:
     """Return `function(*arguments)`, which must depend on nothing else, and must not be changed."""
     if not (path := _path_for(function, arguments)):
         return function(*arguments)
-    if not (entry := read_entry(path, __version__)):
+    if not (entry := read_entry(path, _VERSION)):
         with building(path):
-            if not (entry := read_entry(path, __version__)):
+            if not (entry := read_entry(path, _VERSION)):
                 result = function(*arguments)
                 _write(path, result)
-                if not (
-                    entry := read_entry(path, __version__)
-                ):  # Mapped, what follows from it is shared too.
+                if not (entry := read_entry(path, _VERSION)):  # Mapped, what follows from it is shared too.
                     return result
     kind, found = entry[0]["type"], tuple(entry[1].values())
     return cast(R, Strings.packed(*found) if kind == "Strings" else found if kind == "tuple" else found[0])
@@ -48,7 +57,7 @@ def _write(path: Path, result: Any) -> None:
     arrays = (
         result.pack() if isinstance(result, Strings) else result if isinstance(result, tuple) else [result]
     )
-    header = {"version": __version__, "type": type(result).__name__}
+    header = {"version": _VERSION, "type": type(result).__name__}
     write_entry(path, header, {str(i): array for i, array in enumerate(arrays)})
     _trim(path.parent)
 
@@ -77,7 +86,7 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
     if all(isinstance(each, np.ndarray) and each.size < lazy.FEWEST_LAZY for each in arguments):
         return None
     finder = _ArrayFinder(call := io.BytesIO())
-    finder.dump((__version__, function, arguments))
+    finder.dump((function, arguments))
     if finder.most_records < lazy.FEWEST_LAZY:
         return None
     distinct = {id(array): array for array in finder.arrays}
@@ -85,7 +94,9 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
     if not any(places.values()):
         return None
     names = {number: (place or _checksum(distinct[number])).encode() for number, place in places.items()}
-    return entry_path(call.getvalue(), *(names[id(array)] for array in finder.arrays)).with_suffix(".derived")
+    return entry_path(
+        code_version(*_LAYERS), call.getvalue(), *(names[id(array)] for array in finder.arrays)
+    ).with_suffix(".derived")
 
 
 def _checksum(array: Array) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
@@ -16,7 +17,6 @@ from stoker.formats.audio import codes as c
 from stoker.io.index import Index
 from stoker.source.column import Column, Memo
 from stoker.source.combined import Chained, Taken
-from stoker.source.index_arrays import derived
 from stoker.source.places import Need, Places
 
 _LOG_FLOOR = math.log(1e-10)  # Lhotse's, for filter banks.
@@ -82,10 +82,8 @@ class _Composites(Column):
 
     def places(self) -> Places | None:
         places = self.base.places() if self.base else None
-        return places and places.take(derived("firsts", [self.bounds], self._first_clips))
-
-    def _first_clips(self) -> Ints:
-        return np.minimum(self.bounds[:-1], self.bounds[-1] - 1)
+        last = lazy.constant(self.bounds[-1] - 1, len(self.bounds) - 1)
+        return places and places.take(lazy.rowwise(np.minimum, self.bounds[:-1], last))
 
     def rates(self) -> Array | None:
         return self._rates

@@ -1,11 +1,10 @@
 """The columns that decode audio, and a record's audio as a file for writers."""
 
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from stoker.core import memory
+from stoker.core import lazy, memory
 from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT, Stream
@@ -15,9 +14,9 @@ from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
 from stoker.formats.audio.headers import frame_bytes, probe
 from stoker.formats.audio.ranges import AudioError, Ranges
+from stoker.io.derived import remembered, summary
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
-from stoker.source.index_arrays import derived
 from stoker.source.places import Places
 
 Channel = int | Literal["mean"] | None
@@ -61,7 +60,7 @@ def pick_of(channel: Channel) -> int:
 def audio_column(ranges: Ranges, headers: Ints, channel: Channel = None) -> Column:
     """Return the whole recordings in these ranges, given their headers from `probe`."""
     starts, picks = (np.broadcast_to(np.int64(n), len(headers)) for n in (0, pick_of(channel)))
-    frames = derived("frames", [headers], headers[:, c.FRAMES].copy)
+    frames = remembered(np.copy, headers[:, c.FRAMES])
     return AudioColumn(ranges, headers, Segments(starts, frames, picks))
 
 
@@ -71,35 +70,28 @@ class AudioColumn(InFiles, DenseColumn):
     def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments) -> None:
         self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
-        rate, width, sliceable = derived("audio stream", [headers, cuts.picks], self._survey).tolist()
+        rate, width, sliceable, *unfit = remembered(_survey, headers, cuts.picks).tolist()
+        if unfit:
+            raise self._channel_error(*unfit)
         self.stream = Stream("dense", () if width == 1 else (width,), rate=rate or None)
         self.sliceable = bool(sliceable)
 
-    def _survey(self) -> Ints:
-        """Return the rate of all records or else 0, their channels, and whether all are PCM."""
-        rates = self.headers[:, c.RATE]
-        good, rate = rates > 0, rates.max(initial=0)
-        is_pcm = (c.SAMPLE_BYTES > 0)[self.headers[:, c.CODING]].all(where=good)
-        return np.array([rate * (rates == rate).all(where=good), self._width(good), is_pcm])
-
-    def _width(self, good: Array) -> int:
-        """Return the channels that each record has. It is the option, not a file, that is wrong otherwise."""
+    def _channel_error(self, record: int, other: int | None = None) -> StokerError:
+        """It is the option that is wrong, rather than a file."""
         channels, picks = self.headers[:, c.CHANNELS], self.cuts.picks
-        if (i := first_true(good & (picks >= channels))) is not None:
-            problem = f"there is no channel {picks[i]}: the audio has {channels[i]}, counted from 0."
-            raise self.recordings.error(i, problem)
-        if (first := first_true(good)) is None:
-            return 1
-        widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
-        if (i := first_true(good & (widths != widths[first]))) is not None:
-            one, other = (self.files.paths[self.file[j]] for j in (first, i))
-            raise StokerError(
-                redact(
-                    f"the audio differs in its number of channels: {widths[first]} from {one}, but {widths[i]} "
-                    f"from {other}. Pass channel=0 or channel='mean'."
-                )
+        if other is None:
+            problem = (
+                f"there is no channel {picks[record]}: the audio has {channels[record]}, counted from 0."
             )
-        return int(widths[first])
+            return self.recordings.error(record, problem)
+        found = (
+            f"{channels[i] if picks[i] == c.ALL_CHANNELS else 1} from {self.files.paths[self.file[i]]}"
+            for i in (record, other)
+        )
+        advice = "Pass channel=0 or channel='mean'."
+        return StokerError(
+            redact(f"the audio differs in its number of channels: {', but '.join(found)}. {advice}")
+        )
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not pieces.counts.all():
@@ -128,20 +120,44 @@ class AudioColumn(InFiles, DenseColumn):
     def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Return about the bytes of each record: a segment's share of its recording."""
         file, offsets, sizes = super().ranges(records)
-        starts, frames = self.cuts.starts[records], np.maximum(self.headers[records, c.FRAMES], 1)
-        first, last = (
-            (sizes * (n / frames)).astype(np.int64) for n in (starts, starts + self.cuts.counts[records])
-        )
-        return file, offsets + first, np.maximum(np.minimum(last, sizes) - first, 0)
+        (starts, counts, _), frames = self.cuts.take(records), self.headers[records, c.FRAMES]
+        return file, offsets + _bytes_before(starts, sizes, frames), _bytes_of(starts, counts, sizes, frames)
 
     def places(self) -> Places | None:
-        starts, everything = self.cuts.starts, cache(lambda: self.ranges(np.arange(len(self.file))))
-        if self.files.read_whole or not derived("any", [starts], lambda: np.array([starts.any()]))[0]:
+        (starts, counts, _), frames = self.cuts, self.headers[:, c.FRAMES]
+        if self.files.read_whole or not summary(starts).most:
             return super().places()
-        arrays = [self.file, self.offsets, self.sizes, self.headers, starts, self.cuts.counts]
-        offsets = derived("segment offsets", arrays, lambda: everything()[1])
-        sizes = derived("segment sizes", arrays, lambda: everything()[2])
+        offsets = lazy.rowwise(np.add, self.offsets, lazy.rowwise(_bytes_before, starts, self.sizes, frames))
+        sizes = lazy.rowwise(_bytes_of, starts, counts, self.sizes, frames)
         return Places(self.file, offsets, sizes, slow=self.files.is_remote)
+
+
+def _survey(headers: Ints, picks: Ints) -> Ints:
+    """Return the rate of all records or else 0, their channels, whether all are PCM, and the records that do not fit.
+
+    Those are one that lacks its channel, or two whose channels differ.
+    """
+    rates, channels = headers[:, c.RATE], headers[:, c.CHANNELS]
+    good, rate = rates > 0, rates.max(initial=0)
+    is_pcm = (c.SAMPLE_BYTES > 0)[headers[:, c.CODING]].all(where=good)
+    widths, unfit = np.where(picks == c.ALL_CHANNELS, channels, 1), []
+    width = 1 if (first := first_true(good)) is None else widths[first]
+    if (i := first_true(good & (picks >= channels))) is not None:
+        unfit = [i]
+    elif (i := first_true(good & (widths != width))) is not None:
+        unfit = [first or 0, i]
+    return np.array([rate * (rates == rate).all(where=good), width, is_pcm, *unfit])
+
+
+def _bytes_before(starts: Ints, sizes: Array, frames: Ints) -> Ints:
+    """Return about where frames lie in recordings of so many bytes and frames."""
+    before: Ints = (sizes * (starts / np.maximum(frames, 1))).astype(np.int64)
+    return before
+
+
+def _bytes_of(starts: Ints, counts: Ints, sizes: Array, frames: Ints) -> Ints:
+    first, last = _bytes_before(starts, sizes, frames), _bytes_before(starts + counts, sizes, frames)
+    return np.maximum(np.minimum(last, sizes) - first, 0)
 
 
 class _Originals(Column):

@@ -16,9 +16,9 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.fields import Field, RangeColumn
 from stoker.formats.webdataset.codes import HEAD_BYTES
+from stoker.io.derived import remembered
 from stoker.io.sequential import GZIP
 from stoker.source.column import DenseColumn, Pieces
-from stoker.source.index_arrays import derived
 
 LENGTH, VALUES, FORM = range(3)  # A header's row. VALUES is where they start in the member.
 
@@ -173,7 +173,7 @@ class NpyColumn(RangeColumn, DenseColumn):
         super().__init__(field)
         self.headers, self.forms, self.stream = headers, facts["forms"], npy_stream(facts)
         if self.stream.timed:
-            self.lengths = derived("npy lengths", [headers], headers[:, LENGTH].copy)
+            self.lengths = remembered(np.copy, headers[:, LENGTH])
         plain = not field.gzipped and field.kept is None
         self._direct = np.array([plain and t == self.stream.dtype.str and not f for t, f, _ in self.forms])
         self.sliceable = bool(self._direct.all())
