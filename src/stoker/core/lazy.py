@@ -180,7 +180,7 @@ class Recipe:
         if not isinstance(which, slice):
             return self._all[which] if np.asarray(which).dtype == bool else self.take(which)
         span = range(self._count)[which]
-        if "_all" in vars(self) or span.step != 1 or len(span) == self._count:
+        if "_all" in vars(self) or span.step != 1 or which == slice(None):
             return self._all[which]
         return self._function(slice(span.start, span.start + len(span)), *self._arguments)
 

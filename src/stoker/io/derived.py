@@ -82,7 +82,7 @@ class _ArrayFinder(pickle.Pickler):
 
 
 def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path | None:
-    """Return the entry for a call, if it is over many records and a cached index has a part in it."""
+    """Return the entry for a call, if it is over many records that are not only in this process."""
     if all(isinstance(each, np.ndarray) and each.size < lazy.FEWEST_LAZY for each in arguments):
         return None
     finder = _ArrayFinder(call := io.BytesIO())
@@ -91,12 +91,11 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
         return None
     distinct = {id(array): array for array in finder.arrays}
     places = {number: place_in_entry(array) for number, array in distinct.items()}
-    if not any(places.values()):
+    if not any(places.values()) and any(array.size >= finder.most_records for array in finder.arrays):
         return None
     names = {number: (place or _checksum(distinct[number])).encode() for number, place in places.items()}
-    return entry_path(
-        code_version(*_LAYERS), call.getvalue(), *(names[id(array)] for array in finder.arrays)
-    ).with_suffix(".derived")
+    key = code_version(*_LAYERS), call.getvalue(), *(names[id(array)] for array in finder.arrays)
+    return entry_path(*key).with_suffix(".derived")
 
 
 def _checksum(array: Array) -> str:

@@ -17,7 +17,6 @@ Streams = str | Sequence[str] | Mapping[str, float | Fraction] | None
 """Names of streams. A dict also gives each one's frame rate, in any unit that they have in common."""
 
 _EDGE_FRAMES = 3  # What windows may cost a stream at the ends of a record.
-_MOST_COMPARED = 1 << 16  # Records, to find a ratio.
 _USUAL_RATE = 100  # Of features and labels; subsampled ones have a whole fraction of it.
 
 
@@ -51,7 +50,7 @@ class Alignment:
 
     def _inferred(self, table: Table, name: str, rate: float | None, *, required: bool) -> Fraction | None:
         """Return the ratio that the lengths show, or `None` for a stream like a transcript's tokens."""
-        records = table.readable(np.arange(0, len(table), len(table) // _MOST_COMPARED + 1))
+        records = table.spaced()
         fine, coarse = (table.counted(stream)[1][records] for stream in (self.by, name))
         if is_finer := coarse.sum() > fine.sum():
             fine, coarse = coarse, fine

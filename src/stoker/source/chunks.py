@@ -109,7 +109,7 @@ class Chunker:
             raise ValueError(
                 f"chunks need an input with a time axis and no period; the streams are {list(streams)}"
             )
-        lengths = {name: table.counted(name)[1] for name in framed}
+        lengths = {name: table.counted(name)[1][table.spaced()] for name in framed}
         dense = [name for name in framed if streams[name].kind == "dense"] or framed[:1]
         frames = lengths[self.inputs[0]] if self.inputs else max(map(lengths.__getitem__, dense), key=np.sum)
         factor, spans = self.splitter.subsampling, {}

@@ -21,6 +21,7 @@ from stoker.source.combined import Chained, Taken
 T = TypeVar("T")
 
 _PROBES = 100
+_MOST_COMPARED = 1 << 16
 PER_RECORD = ("groups", "corpus", "weights", "salts", "copies", "turns")  # Of a table, and optional.
 
 
@@ -133,6 +134,10 @@ class Table:
         """Return these records, or all, without those that are known to be bad."""
         records = np.arange(len(self)) if records is None else records
         return records[~self.are_bad(records)] if self.faults else records
+
+    def spaced(self) -> Ints:
+        """Return enough readable records, from all over the table, to tell how the lengths of its streams relate."""
+        return self.readable(np.arange(0, len(self), len(self) // _MOST_COMPARED + 1))
 
     def fault(self, record: int) -> FormatError:
         """Return the error of a record that is known to be unreadable, with its id."""

@@ -18,7 +18,6 @@ from stoker.source.transform import Scope, Transform
 from stoker.transforms.audio.rates import check_rate, known_rates, rates_of, require_waveform
 
 Quality = Literal["low", "medium", "high", "very high"]
-_MOST_COMPARED = 1 << 16  # Records, to tell whether labels run alongside the audio.
 _RECIPES = {"low": "LQ", "medium": "MQ", "high": "HQ", "very high": "VHQ"}
 
 
@@ -103,16 +102,13 @@ def _refuse_frame_labels(audio: Column, scope: Scope) -> None:
     for name, other in scope.table.columns.items():
         if other.stream.kind in ("integer", "sparse") and other.stream.timed:
             aligned = other.stream.rate is not None
-            count = len(scope.table)
-            some = np.arange(0, count, count // _MOST_COMPARED + 1)
-            if (
-                audio.lengths is not None
-                and other.lengths is not None
-                and other.lengths[some].max(initial=0) > 20
-            ):
-                rates, frames = known_rates(audio, count)[some], other.lengths[some]
-                seconds = audio.lengths[some] / positive_or(rates, default=16000)
-                read = (seconds > 0) & (frames > 0)
+            if audio.lengths is not None and other.lengths is not None:
+                frames, rates = (
+                    other.lengths[some := scope.table.spaced()],
+                    known_rates(audio, len(scope.table)),
+                )
+                seconds = audio.lengths[some] / positive_or(rates[some], default=16000)
+                read = (seconds > 0) & (frames > 0) & (frames.max(initial=0) > 20)
                 aligned |= any(read.any() and (abs(seconds * n - frames) < 4)[read].all() for n in (50, 100))
             if aligned:
                 raise StokerError(
