@@ -86,7 +86,14 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
     if all(isinstance(each, np.ndarray) and each.size < lazy.FEWEST_LAZY for each in arguments):
         return None
     finder = _ArrayFinder(call := io.BytesIO())
-    finder.dump((function, arguments))
+    try:
+        finder.dump((function, arguments))
+    except (
+        pickle.PicklingError,
+        TypeError,
+        AttributeError,
+    ):  # Such as a session in the options for a server.
+        return None
     if finder.most_records < lazy.FEWEST_LAZY:
         return None
     distinct = {id(array): array for array in finder.arrays}

@@ -56,7 +56,13 @@ def labels_of(table: Table, name: str) -> Strings:
         raise ValueError(f"{name!r} must hold a text or a number for each record, but is {column.stream}")
     if (texts := _ready_texts(column)) is not None:
         return texts
-    records = np.arange(len(table)) if column.light else table.readable()
+    if column.light:  # No code of a user's has a part in it.
+        return remembered(_read_labels, Table(table.ids, {name: column}, faults=dict(table.faults)), name)
+    return _read_labels(table, name)
+
+
+def _read_labels(table: Table, name: str) -> Strings:
+    records = np.arange(len(table)) if table.columns[name].light else table.readable()
     found = [Strings.of(map(str, python_values(p, name))) for p in portions_of(table.select([name]), records)]
     positions = np.zeros(len(table), np.int64)
     positions[records] = np.arange(1, len(records) + 1)
