@@ -14,7 +14,7 @@ import stoker as st
 from benchmarks import chain_corpus
 from stoker import egs
 from stoker.cli.egs import main
-from stoker.egs.making import acceptors, normalizing, recipes
+from stoker.egs.making import acceptors, normalizing
 from tests.making.conftest import PHONES
 
 FRAMES = 5
@@ -148,8 +148,10 @@ def test_egs_that_the_normalization_graph_forbids_are_dropped(corpus, caplog):
     total = get("raw").written
     allowed = sum(any(min(labels) > 2 for labels in paths(graph)) for graph in graphs("raw"))
     for summary in egs.normalize("other.fst", "ark:raw", "ark:a"), get("b", normalization_fst="other.fst"):
-        assert 0 < summary.written == allowed < total and summary.skipped[recipes.EMPTY] == total - allowed
-    assert Path("a").read_bytes() == Path("b").read_bytes() and recipes.EMPTY in caplog.messages[-1]
+        assert (
+            0 < summary.written == allowed < total and summary.skipped[normalizing.EMPTY] == total - allowed
+        )
+    assert Path("a").read_bytes() == Path("b").read_bytes() and normalizing.EMPTY in caplog.messages[-1]
     Path("none.fst").write_bytes(chain_corpus.vector_graph([[(99, 0, 0)]]))
     assert main(["normalize", "none.fst", "ark:raw", "ark:out"]) == 1
 
@@ -157,7 +159,7 @@ def test_egs_that_the_normalization_graph_forbids_are_dropped(corpus, caplog):
 def test_graphs_that_grow_too_large_are_dropped(corpus, monkeypatch):
     monkeypatch.setattr(acceptors, "MOST_STATES", 60)
     summary = get("out", num_frames=None, normalization_fst="normalization.fst")
-    assert summary.written > 0 and summary.skipped[recipes.TOO_LARGE] > 0
+    assert summary.written > 0 and summary.skipped[acceptors.TOO_LARGE] > 0
 
 
 def test_normalizing_twice_is_warned_of(corpus, caplog):

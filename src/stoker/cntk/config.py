@@ -205,7 +205,7 @@ def _image_reader(reader: OptionBlock) -> BundleMember:
     if len(pictures) != 1 or len(labels) > 1:
         raise reader.error("ImageReader needs one block with width, and at most one with labelDim")
     [picture] = pictures
-    picture.expect(("mbFormat",), members.INPUT, *images.TRANSFORMS.values())
+    picture.expect(("mbFormat",), members.INPUT, *(options for _, options in images.TRANSFORMS.values()))
     for label in labels:
         label.expect(images.LABELS, members.INPUT)
     kinds = ["Crop", "Scale", "Color", "Intensity", "Mean"]

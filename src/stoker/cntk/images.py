@@ -13,15 +13,7 @@ from stoker.source.transform import Transform
 
 IMAGES = ("file", "grayscale", "multiViewCrop")
 LABELS = ("labelDim", "labelType")
-TRANSFORMS = {
-    "Crop": ("cropType", "cropSize", "sideRatio", "areaRatio", "aspectRatio", "jitterType", "hflip"),
-    "Scale": ("width", "height", "channels", "interpolations", "scaleMode", "padValue"),
-    "Color": ("brightnessRadius", "contrastRadius", "saturationRadius"),
-    "Intensity": ("intensityFile", "intensityStdDev"),
-    "Mean": ("meanFile",),
-    "Transpose": (),
-    "Cast": (),
-}
+_RADII = ("brightnessRadius", "contrastRadius", "saturationRadius")
 _POSITIONS = {"center": "center", "randomSide": "random", "randomArea": "random", "multiView10": "ten_views"}
 
 TransformStep = tuple[str, Any]
@@ -80,7 +72,7 @@ def steps_of(stream: OptionBlock) -> list[TransformStep]:
         if (kind := block.kind(TRANSFORMS)) in block.types:
             steps += [("", transform) for transform in custom_transform(kind, block)]
         else:
-            block.expect(("type", "module", "precision"), TRANSFORMS[kind])
+            block.expect(("type", "module", "precision"), TRANSFORMS[kind][1])
             steps.append((kind, block))
     return steps
 
@@ -89,7 +81,7 @@ def native_transforms(steps: Sequence[TransformStep]) -> list[Any]:
     transforms: list[Any] = []
     for kind, step in steps:
         try:
-            transforms += _BUILDERS[kind](step) if kind else [step]
+            transforms += TRANSFORMS[kind][0](step) if kind else [step]
         except ValueError as error:
             raise error if isinstance(error, FormatError) else step.error(f"{kind}: {error}") from None
     return transforms
@@ -144,7 +136,7 @@ def _scale(block: OptionBlock) -> list[Transform]:
 
 
 def _color(block: OptionBlock) -> list[Transform]:
-    radii = {name.removesuffix("Radius"): block.number(name, 0) for name in TRANSFORMS["Color"]}
+    radii = {name.removesuffix("Radius"): block.number(name, 0) for name in _RADII}
     return [native.Color(**radii)] if any(radii.values()) else []
 
 
@@ -157,12 +149,13 @@ def _mean(block: OptionBlock) -> list[Transform]:
     return [native.Normalize(file, bgr=True)] if (file := block.text("meanFile", "")) else []
 
 
-_BUILDERS: dict[str, Callable[[OptionBlock], list[Transform]]] = {
-    "Crop": _crop,
-    "Scale": _scale,
-    "Color": _color,
-    "Intensity": _intensity,
-    "Mean": _mean,
-    "Transpose": lambda block: [native.Transpose()],
-    "Cast": lambda block: [],
+# For each type, what builds it, and its options.
+TRANSFORMS: dict[str, tuple[Callable[[OptionBlock], list[Transform]], Sequence[str]]] = {
+    "Crop": (_crop, ("cropType", "cropSize", "sideRatio", "areaRatio", "aspectRatio", "jitterType", "hflip")),
+    "Scale": (_scale, ("width", "height", "channels", "interpolations", "scaleMode", "padValue")),
+    "Color": (_color, _RADII),
+    "Intensity": (_intensity, ("intensityFile", "intensityStdDev")),
+    "Mean": (_mean, ("meanFile",)),
+    "Transpose": (lambda block: [native.Transpose()], ()),
+    "Cast": (lambda block: [], ()),
 }

@@ -16,6 +16,7 @@ from stoker.formats.kaldi.egs import _graphs
 from stoker.formats.kaldi.egs.graphs import CheckedGraphs, joined, seal
 
 MOST_STATES = 200_000
+TOO_LARGE = f"too large: its graph reaches {MOST_STATES:,} states"
 _MOST_COST = 1e30  # Sums must not overflow.
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from stoker.egs.making.blocks import write_blocks
 from stoker.egs.making.cutting import Contexts, Cutter
-from stoker.egs.making.normalizing import write_remade
-from stoker.egs.making.recipes import GraphRecipe, PlacedEg
+from stoker.egs.making.normalizing import GraphRecipe, PlacedEg, write_remade
 from stoker.egs.making.utterances import Inputs, Utterances, WholeUtterances
 from stoker.egs.runs import Run, Summary, log
 from stoker.formats.kaldi.model import read_transition_model

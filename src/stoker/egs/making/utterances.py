@@ -8,7 +8,7 @@ import numpy as np
 
 from stoker.core.errors import FormatError
 from stoker.egs.lookup import Lookup
-from stoker.egs.making.acceptors import Acceptor, TooLargeError
+from stoker.egs.making.acceptors import TOO_LARGE, Acceptor, TooLargeError
 from stoker.egs.making.objects import (
     Posterior,
     PosteriorParser,
@@ -17,7 +17,6 @@ from stoker.egs.making.objects import (
     matrix_at,
     vector_at,
 )
-from stoker.egs.making.recipes import TOO_LARGE
 from stoker.egs.runs import Run
 from stoker.formats.kaldi.cursor import Cursor
 from stoker.formats.kaldi.egs.graphs import check_graphs, vector_graph_at
