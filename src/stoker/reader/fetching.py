@@ -5,8 +5,9 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
@@ -17,47 +18,46 @@ from stoker.source.table import Table
 
 log = logging.getLogger("stoker")
 
+_PATIENCE_SECONDS = 1.0  # With the last tasks of a window, before the next but one takes memory of its own.
+
 
 class FetchedWindow:
-    """What these records need, fetched once `after` has come, and kept as long as this object lives.
+    """What these records need, fetched once `wait` returns, and kept as long as this object lives.
 
     With `only_whole`, that is only what cannot be read record by record.
     """
 
-    def __init__(
-        self, table: Table, records: Ints, *, after: threading.Event | None = None, only_whole: bool = False
-    ) -> None:
-        self.arrived, dropped = threading.Event(), queue.SimpleQueue[None]()
+    def __init__(self, table: Table, records: Ints, *, wait: Callable[[], object] | None = None, only_whole: bool = False) -> None:
+        self.arrived, self.released = arrived, released = threading.Event(), threading.Event()
+        dropped = queue.SimpleQueue[None]()
         weakref.finalize(self, dropped.put, None)  # The garbage collector may call it, so it takes no lock.
-        arguments = table, records, only_whole, after, self.arrived, dropped
-        threading.Thread(target=_keep, args=arguments, name="stoker-fetch", daemon=True).start()
+
+        def keep() -> None:
+            with ExitStack() as stack:
+                try:
+                    if wait:
+                        wait()
+                    for store, *ranges in _needs(table, records) if dropped.empty() else ():
+                        if store.read_whole or not only_whole:
+                            stack.enter_context(store.keep(*ranges))
+                except Exception as error:  # The read that needs these bytes meets it again, and names its record.
+                    log.debug("a window was not fetched ahead: %r", error)
+                finally:
+                    arrived.set()
+                dropped.get()
+            released.set()
+
+        threading.Thread(target=keep, name="stoker-fetch", daemon=True).start()
 
 
-def _keep(
-    table: Table,
-    records: Ints,
-    only_whole: bool,
-    after: threading.Event | None,
-    arrived: threading.Event,
-    dropped: "queue.SimpleQueue[None]",
-) -> None:
-    with ExitStack() as stack:
-        try:
-            if after:
-                after.wait()
-            by_store: dict[int, list[Need]] = {}
-            for column in table.columns.values() if dropped.empty() else ():
-                for need in column.needs(records):
-                    by_store.setdefault(id(need.store), []).append(need)
-            for needs in by_store.values():
-                [store, *_], *ranges = zip(*needs, strict=True)
-                if store.read_whole or not only_whole:
-                    stack.enter_context(store.keep(*map(np.concatenate, ranges)))
-        except Exception as error:  # The read that needs these bytes meets it again, and names its record.
-            log.debug("a window was not fetched ahead: %r", error)
-        finally:
-            arrived.set()
-        dropped.get()
+def _needs(table: Table, records: Ints) -> list[Need]:
+    """Return what all columns need of each store."""
+    by_store: dict[int, list[Need]] = {}
+    for column in table.columns.values():
+        for need in column.needs(records):
+            by_store.setdefault(id(need.store), []).append(need)
+    fields = (zip(*needs, strict=True) for needs in by_store.values())
+    return [Need(stores[0], *map(np.concatenate, ranges)) for stores, *ranges in fields]
 
 
 class Fetcher:
@@ -67,17 +67,20 @@ class Fetcher:
         self._table, self._only_whole = table, only_whole
         self._waiting = deque(sorted((f for f in fetches if f.stop > first), key=lambda fetch: fetch.first))
         self._open: list[tuple[Fetch, FetchedWindow]] = []
-        self._latest: threading.Event | None = None
 
     def for_steps(self, start: int, stop: int) -> list[FetchedWindow]:
         """Return what these steps must wait for, and hold until they are filled. Steps come in order."""
-        self._open = [(fetch, kept) for fetch, kept in self._open if fetch.stop > start]
+        ending = [window.released for fetch, window in self._open if fetch.stop <= start]
+        self._open = [(fetch, window) for fetch, window in self._open if fetch.stop > start]
         while self._waiting and not (self._open and self._open[-1][0].first >= stop):
+            # A window takes over the memory of one that ends. Without one, it lets the one before it come first.
+            wait = self._open[-1][1].arrived.wait if self._open else None
+            if ending:
+                wait = partial(ending.pop().wait, _PATIENCE_SECONDS)
             fetch = self._waiting.popleft()
-            kept = FetchedWindow(self._table, fetch.records, after=self._latest, only_whole=self._only_whole)
-            self._open.append((fetch, kept))
-            self._latest = kept.arrived
-        return [kept for fetch, kept in self._open if fetch.first < stop]
+            window = FetchedWindow(self._table, fetch.records, wait=wait, only_whole=self._only_whole)
+            self._open.append((fetch, window))
+        return [window for fetch, window in self._open if fetch.first < stop]
 
     def at_last_window(self, step: int) -> bool:
         return not self._waiting and bool(self._open) and self._open[-1][0].first <= step
