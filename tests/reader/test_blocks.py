@@ -53,7 +53,7 @@ class Bucket(DenseColumn):
         self.bytes += self.sizes[records].sum()
 
     @contextmanager
-    def keep(self, records, offsets, sizes):
+    def keep(self, records, offsets, sizes, shared):
         with self.lock:
             self.count(records := np.unique(records))
             self.kept[records] += 1

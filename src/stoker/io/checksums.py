@@ -87,13 +87,13 @@ class CheckedFiles(Files):
         plain = (getattr(files, one.name) for one in fields(Files))
         return cls(*plain, cuts=cuts, checksums=checksums, stale_flag=stale_flag)
 
-    def _unseen(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    def _unseen(self, files: Ints, offsets: Ints, sizes: Ints, seen: Array) -> tuple[Ints, Ints, Ints]:
         """Return the sound ranges that touch an unseen extent, their places on the line, and all their extents."""
         from stoker.io._checksum_kernels import find_unseen
 
         starts, sound_sizes = self.line[files] + offsets, sizes * self.holds(files, offsets, sizes)
         firsts, counts = np.empty((2, len(files)), np.int64)
-        find_unseen(self.cuts, self.seen, starts, sound_sizes.astype(np.int64), firsts, counts)
+        find_unseen(self.cuts, seen, starts, sound_sizes.astype(np.int64), firsts, counts)
         if not len(which := np.flatnonzero(counts)):
             return which, which, which
         return which, starts[which], np.unique(spread(firsts[which], counts[which]))
@@ -118,7 +118,7 @@ class CheckedFiles(Files):
         return data, places
 
     def read_into(self, files: Ints, offsets: Ints, sizes: Ints, out: Array, at: Ints) -> None:
-        which, starts, extents = self._unseen(files, offsets, sizes)
+        which, starts, extents = self._unseen(files, offsets, sizes, self.seen)
         if len(which):
             data, places = self._read_extents(extents)
             first = np.searchsorted(self.cuts[extents], starts, "right") - 1
@@ -133,13 +133,16 @@ class CheckedFiles(Files):
     def _read_on(self, file: int, offset: int, out: Bytes) -> bool:
         return False
 
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
-        extents = self._unseen(files, offsets, sizes)[2]
+    def keep(
+        self, files: Ints, offsets: Ints, sizes: Ints, /, *, shared: bool = False
+    ) -> AbstractContextManager[object]:
+        seen = np.zeros(len(self.seen), bool) if shared else self.seen  # Each worker has seen others.
+        extents = self._unseen(files, offsets, sizes, seen)[2]
         more = _ranges(self, self.cuts[extents], self.cuts[extents + 1])
-        return super().keep(*map(np.append, (files, offsets, sizes), more))
+        return super().keep(*map(np.append, (files, offsets, sizes), more), shared=shared)
 
     def confirm(self, files: Array, offsets: Array) -> None:
-        extents = self._unseen(files, offsets, np.ones(len(files), np.int64))[2]
+        extents = self._unseen(files, offsets, np.ones(len(files), np.int64), self.seen)[2]
         step = _GROUP_BYTES // MOST_EXTENT_BYTES * 16
         for first in range(0, len(extents), step):
             self._read_extents(extents[first : first + step])

@@ -274,13 +274,19 @@ class Files:
         scratch = memory.empty((int(sizes[order].max(initial=0)),))
         Files.read_into(self, files[order], offsets[order], sizes[order], scratch, np.zeros_like(order))
 
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
+    def keep(
+        self, files: Ints, offsets: Ints, sizes: Ints, /, *, shared: bool = False
+    ) -> AbstractContextManager[object]:
         """Have ranges nearby during a block: local ones in the page cache, and remote ones in memory."""
         far = self._fetched(files)
         if not far.all():
             self.warm(files, offsets, sizes)
         far &= self.holds(files, offsets, sizes)
-        return self.remote.keep(files[far], offsets[far], sizes[far]) if self.remote else nullcontext()
+        return (
+            self.remote.keep(files[far], offsets[far], sizes[far], shared=shared)
+            if self.remote
+            else nullcontext()
+        )
 
     def confirm(self, files: Array, offsets: Array) -> None:
         """Raise if what an index has taken from these places may be outdated. Only a saved index can be."""

@@ -166,5 +166,5 @@ class UnpackedFiles(VirtualFiles):
             with self.units.keep([*{*files.tolist()} - self.units.unpacked_once]):
                 pass
 
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> Any:
+    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /, *, shared: bool = False) -> Any:
         return self.units.keep(np.unique(files).tolist())

@@ -24,10 +24,12 @@ _PATIENCE_SECONDS = 1.0  # With the last tasks of a window, before the next but 
 class FetchedWindow:
     """What these records need, fetched once `wait` returns, and kept as long as this object lives.
 
-    With `only_whole`, that is only what cannot be read record by record.
+    It is `shared` if other workers of the rank fetch the same.
     """
 
-    def __init__(self, table: Table, records: Ints, *, wait: Callable[[], object] | None = None, only_whole: bool = False) -> None:
+    def __init__(
+        self, table: Table, records: Ints, *, wait: Callable[[], object] | None = None, shared: bool = False
+    ) -> None:
         self.arrived, self.released = arrived, released = threading.Event(), threading.Event()
         dropped = queue.SimpleQueue[None]()
         weakref.finalize(self, dropped.put, None)  # The garbage collector may call it, so it takes no lock.
@@ -38,9 +40,10 @@ class FetchedWindow:
                     if wait:
                         wait()
                     for store, *ranges in _needs(table, records) if dropped.empty() else ():
-                        if store.read_whole or not only_whole:
-                            stack.enter_context(store.keep(*ranges))
-                except Exception as error:  # The read that needs these bytes meets it again, and names its record.
+                        stack.enter_context(store.keep(*ranges, shared=shared))
+                except (
+                    Exception
+                ) as error:  # The read that needs these bytes meets it again, and names its record.
                     log.debug("a window was not fetched ahead: %r", error)
                 finally:
                     arrived.set()
@@ -63,8 +66,8 @@ def _needs(table: Table, records: Ints) -> list[Need]:
 class Fetcher:
     """Keeps the windows that the steps in progress read, and one more."""
 
-    def __init__(self, table: Table, fetches: Iterable[Fetch], first: int, *, only_whole: bool) -> None:
-        self._table, self._only_whole = table, only_whole
+    def __init__(self, table: Table, fetches: Iterable[Fetch], first: int, *, shared: bool) -> None:
+        self._table, self._shared = table, shared
         self._waiting = deque(sorted((f for f in fetches if f.stop > first), key=lambda fetch: fetch.first))
         self._open: list[tuple[Fetch, FetchedWindow]] = []
 
@@ -78,7 +81,7 @@ class Fetcher:
             if ending:
                 wait = partial(ending.pop().wait, _PATIENCE_SECONDS)
             fetch = self._waiting.popleft()
-            window = FetchedWindow(self._table, fetch.records, wait=wait, only_whole=self._only_whole)
+            window = FetchedWindow(self._table, fetch.records, wait=wait, shared=self._shared)
             self._open.append((fetch, window))
         return [window for fetch, window in self._open if fetch.first < stop]
 

@@ -33,8 +33,7 @@ class RankPlan:
         if self.planned.fetches_ahead:
             records = schedule.all_at_once
             fetches = schedule.fetches() if records is None else [Fetch(0, schedule.steps, records)]
-        # Every worker process would fetch all of a window, of which it fills only some batches.
-        fetcher = Fetcher(self.planned.table, fetches, self.first, only_whole=filler.reseed is not None)
+        fetcher = Fetcher(self.planned.table, fetches, self.first, shared=filler.reseed is not None)
         fetcher.for_steps(self.first, self.first)
         return fetcher
 

@@ -95,16 +95,16 @@ def heaviest(candidates: Iterable[Places]) -> Places | None:
 class Store(Protocol):
     """What columns read from: `Files`, or a format's own cache of decoded row groups or shards."""
 
-    @property
-    def read_whole(self) -> bool:
-        """Whether reading any part of a file costs all of it."""
-
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
+    def keep(
+        self, files: Ints, offsets: Ints, sizes: Ints, /, *, shared: bool = False
+    ) -> AbstractContextManager[object]:
         """Fetch these ranges on entry, and serve any thread's reads within them from nearby until the exit.
 
         The ranges come in any order, and may repeat or overlap. Several calls are open at once, and may share
         ranges. Entry and exit happen on different threads. An error on entry is dropped, so the read that
         needs the bytes must meet it again. Reads of what is not kept must work too.
+
+        With `shared`, all workers of a rank ask for the same, and what comes over a network should come once.
         """
 
 

@@ -88,10 +88,14 @@ class RunFiles(VirtualFiles):
             self.owners[files[which[~kept]]], (sources + skipped)[~kept], sizes[~kept], out, at[~kept]
         )
 
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints, /) -> AbstractContextManager[object]:
+    def keep(
+        self, files: Ints, offsets: Ints, sizes: Ints, /, *, shared: bool = False
+    ) -> AbstractContextManager[object]:
         which, run, starts, ends = self._pieces(files, offsets, sizes)
         far, sources = self.sources[run] >= 0, self.sources[run] + starts - self.starts[run]
-        return self.origin.keep(self.owners[files[which[far]]], sources[far], (ends - starts)[far])
+        return self.origin.keep(
+            self.owners[files[which[far]]], sources[far], (ends - starts)[far], shared=shared
+        )
 
 
 def run_arrays(batches: list[Runs]) -> dict[str, Array]:

@@ -20,7 +20,9 @@ import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints, offsets_of, runs
+from stoker.core.sharing import CAN_MEET, SharedBytes
 from stoker.core.strings import Strings
+from stoker.io.index_cache import digest
 from stoker.io.remote.backend import WHOLE, Stamp
 from stoker.io.remote.cache import BLOCK_BYTES, DiskCache, ScratchCache, Spans
 from stoker.io.remote.client import Client, lock, run_all, setting
@@ -105,16 +107,28 @@ class Remote:
         return Remote, (self._paths, self._stamps, self.client)
 
     @contextmanager
-    def keep(self, files: Ints, offsets: Ints, sizes: Ints) -> Iterator[None]:
-        """Fetch these ranges, and serve reads within them from memory until the block ends."""
+    def keep(self, files: Ints, offsets: Ints, sizes: Ints, *, shared: bool) -> Iterator[None]:
+        """Fetch these ranges, and serve reads within them from memory until the block ends.
+
+        If they are `shared`, one of the processes of this one's parent fetches them for all.
+        """
         starts, sizes = (self._line[files] + offsets)[sizes > 0], sizes[sizes > 0]
         order, key = np.argsort(starts), object()
-        if len(order):
-            self._kept[key] = self._fetch_runs(*_merge(starts[order], sizes[order])[1:], [])
+        if len(order) and (CAN_MEET or not shared):
+            starts, ends = _merge(starts[order], sizes[order])[1:]
+            at, fill = offsets_of(ends - starts), partial(self._fetch_runs, starts, ends, [])
+            if shared:
+                key = common = SharedBytes(self._name(starts, ends), int(at[-1]), fill)
+            self._kept[key] = _Fetched(starts, ends, at, common.data) if shared else fill()
         try:
             yield
         finally:
             self._kept.pop(key, None)
+
+    def _name(self, starts: Ints, ends: Ints) -> str:
+        files = np.searchsorted(self._line, starts, "right") - 1
+        places = np.column_stack([self._stamps[files], starts - self._line[files], ends - starts])
+        return digest(b"%d" % os.getppid(), places, *self._paths.take(files).pack())
 
     def in_memory(self, files: Ints, offsets: Ints, sizes: Ints) -> tuple[Bytes, Ints] | None:
         """Return kept bytes and where these ranges start in them, if one call of `keep` has them all."""
@@ -144,10 +158,12 @@ class Remote:
             fetched = self._fetch_runs(run_starts[counts > 1], run_ends[counts > 1], direct)
             fetched.serve(starts[together], sizes[together], out, at[together])
 
-    def _fetch_runs(self, starts: Ints, ends: Ints, others: list[_Target]) -> _Fetched:
-        """Return these runs. `others` are fetched along with them."""
+    def _fetch_runs(
+        self, starts: Ints, ends: Ints, others: list[_Target], data: Bytes | None = None
+    ) -> _Fetched:
+        """Return these runs, in `data` if that is given. `others` are fetched along with them."""
         at, files = offsets_of(ends - starts), np.searchsorted(self._line, starts, "right") - 1
-        data = memory.empty((int(at[-1]),))
+        data = memory.empty((int(at[-1]),)) if data is None else data
         places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
         targets = [_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)]
         self._fetch(others + targets)

@@ -4,32 +4,19 @@ import ctypes
 import fcntl
 import logging
 import mmap
-import os
-import socket
-import stat
-import sys
-import tempfile
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from stoker.core import memory
 from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.sharing import among_threads, open_shared
 
 log = logging.getLogger("stoker")
-
-_among_threads = threading.Lock()  # No worker may be forked while a thread that it will lack holds this.
-os.register_at_fork(
-    before=_among_threads.acquire,
-    after_in_parent=_among_threads.release,
-    after_in_child=_among_threads.release,
-)
 
 _USED, _FULL = range(2)  # The first words of a shared memory.
 _pool: "list[weakref.ref[SharedMemory]]" = []
@@ -94,21 +81,19 @@ class PrivateArena(Arena):
 class SharedMemory:
     """`capacity` bytes, and an arena for each of `counts`, in common with all processes that give this `name`.
 
-    It is a file without a path, so it takes memory only as it fills, does not count against /dev/shm, and is
-    gone with the last process that has it open, however that ends. What other `pooled` ones of this process
-    have taken counts against the capacity of a pooled one.
+    What other `pooled` ones of this process have taken counts against the capacity of a pooled one.
     """
 
     def __init__(self, name: str, counts: Sequence[int], capacity: int, pooled: bool) -> None:
         self._arguments = name, counts, capacity, pooled
         self.firsts = 2 + 2 * offsets_of(np.array(counts))
         self._header, self._capacity = 8 * int(self.firsts[-1]), capacity
-        self._file = _open_shared(self, name, self._header + capacity)
+        self._file = open_shared(self, name, self._header + capacity)
         self.bytes = np.frombuffer(mmap.mmap(self._file, self._header + capacity), np.uint8)
         self.words = self.bytes[: self._header].view(np.int64)
         self._pooled = pooled
         if pooled:
-            with _among_threads:
+            with among_threads:
                 _pool[:] = [*(other for other in _pool if other()), weakref.ref(self)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -123,7 +108,7 @@ class SharedMemory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with _among_threads:
+        with among_threads:
             fcntl.lockf(self._file, fcntl.LOCK_EX)  # The system frees it if the process dies.
             try:
                 yield
@@ -173,70 +158,3 @@ class SharedArena(Arena):
     def read(self, record: int) -> memoryview:
         start = self._starts.item(record)
         return self._shared.bytes.data[start : start + self._sizes.item(record)]
-
-
-def _open_shared(owner: object, name: str, size: int) -> int:
-    """Return the file of this name that another process has open, or a new one. It closes with `owner`.
-
-    Each process leaves a link to its descriptor in a private folder, where the others find it.
-    """
-    file = memory.nameless_file(f"stoker-{name}")
-    weakref.finalize(owner, os.close, file).atexit = False
-    os.ftruncate(file, size)
-    if sys.platform != "linux":  # Without /proc, only forked workers share it.
-        return file
-    try:
-        with _meeting_place() as folder:
-            for link in folder.iterdir():
-                theirs = link.name.partition(".")[0]
-                if not _leads_to(link, theirs):
-                    link.unlink(missing_ok=True)
-                elif theirs == name:
-                    _adopt(link, name, file)
-            link = folder / f"{name}.{os.getpid()}.{file}"
-            link.unlink(missing_ok=True)
-            link.symlink_to(f"/proc/{os.getpid()}/fd/{file}")
-        weakref.finalize(owner, _withdraw, link, os.getpid())
-    except OSError as error:
-        log.warning("this process keeps a cache of its own, since it cannot meet the others: %s", error)
-    return file
-
-
-@contextmanager
-def _meeting_place() -> Iterator[Path]:
-    """Yield this user's folder of links on this machine, and keep other processes out meanwhile."""
-    folder = Path(tempfile.gettempdir(), f"stoker-caches-{os.geteuid()}-{socket.gethostname()}")
-    folder.mkdir(0o700, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        if (status := os.fstat(lock)).st_uid != os.geteuid() or status.st_mode & (
-            stat.S_IWGRP | stat.S_IWOTH
-        ):
-            raise PermissionError(f"other users can write to {folder}")
-        with _among_threads:  # A forked process would keep the lock.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield folder
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
-    finally:
-        os.close(lock)
-
-
-def _leads_to(link: Path, name: str) -> bool:
-    try:
-        return os.readlink(link.readlink()).startswith(f"/memfd:stoker-{name}")
-    except OSError:
-        return False
-
-
-def _adopt(link: Path, name: str, file: int) -> None:
-    """Make the descriptor `file` refer to what `link` does, unless its process has just let go of that."""
-    with suppress(OSError), open(link, "r+b", buffering=0) as theirs:
-        if os.readlink(f"/proc/self/fd/{theirs.fileno()}").startswith(f"/memfd:stoker-{name}"):
-            os.dup2(theirs.fileno(), file, inheritable=False)
-
-
-def _withdraw(link: Path, process: int) -> None:
-    if os.getpid() == process:  # A forked worker leaves its parent's link.
-        link.unlink(missing_ok=True)
