@@ -59,7 +59,7 @@ def test_a_cache_changes_nothing_but_the_reads(pipeline, packer, max_bytes):
 def test_the_epoch_of_a_version_1_checkpoint_has_the_chunks_of_epoch_0():
     source = corpus([9] * 30).chunks([5, 3]).cache()
     assert (
-        table_of(source, EpochSeed(0, 3, shared_keys=True)).ids
+        table_of(source, EpochSeed(0, 3, version_1=True)).ids
         == source.ids
         != table_of(source, EpochSeed(0, 3)).ids
     )

@@ -19,7 +19,7 @@ class EpochSeed(NamedTuple):
     bounding: bool = False
     shuffle_shards: bool = False  # A sequential source reads its files in random order.
     in_runs: bool = False  # The reader goes by blocks, so a mix gives turns to runs of neighbours.
-    shared_keys: bool = False  # Equal ids share their random numbers, as a version 1 checkpoint expects.
+    version_1: bool = False  # A checkpoint of that version has begun the epoch. See `reader/version_1.py`.
 
     def key(self, *labels: int | str) -> np.uint64:
         """Return 64 bits that are unrelated to those of any other seed, epoch or labels."""

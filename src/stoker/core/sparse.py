@@ -28,14 +28,14 @@ class SparseRows(NamedTuple):
         return cls(csr.indptr.astype(np.int64), csr.indices.astype(np.int32), csr.data.astype(np.float32))
 
     @classmethod
-    def concat(cls, parts: Sequence["SparseRows"]) -> "SparseRows":
-        if len(parts) == 1:
-            return parts[0]
-        parts = [cls(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32)), *parts]
+    def concat(cls, matrices: Sequence["SparseRows"]) -> "SparseRows":
+        if len(matrices) == 1:
+            return matrices[0]
+        matrices = [cls(np.zeros(1, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32)), *matrices]
         return cls(
-            offsets_of(np.concatenate([np.diff(part.indptr) for part in parts])),
-            np.concatenate([part.indices for part in parts]),
-            np.concatenate([part.values for part in parts]),
+            offsets_of(np.concatenate([np.diff(rows.indptr) for rows in matrices])),
+            np.concatenate([rows.indices for rows in matrices]),
+            np.concatenate([rows.values for rows in matrices]),
         )
 
     def slice(self, start: int, stop: int) -> "SparseRows":

@@ -56,10 +56,10 @@ class Strings(Sequence[str]):
         return cls.of_bytes([string.encode("utf-8", "surrogateescape") for string in strings])
 
     @classmethod
-    def of_bytes(cls, parts: Sequence[bytes | memoryview]) -> "Strings":
-        """Return a copy of the parts, end to end."""
-        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
-        return cls.packed(np.frombuffer(bytearray().join(parts), np.uint8), offsets_of(sizes))
+    def of_bytes(cls, items: Sequence[bytes | memoryview]) -> "Strings":
+        """Return a copy of the items, end to end."""
+        sizes = np.fromiter(map(len, items), np.int64, len(items))
+        return cls.packed(np.frombuffer(bytearray().join(items), np.uint8), offsets_of(sizes))
 
     @classmethod
     def numbers(cls, numbers: Ints) -> "Strings":
@@ -68,8 +68,8 @@ class Strings(Sequence[str]):
         return cls(encode(""), nothing, nothing).numbered("", numbers)
 
     @classmethod
-    def concat(cls, parts: Sequence["Strings"]) -> "Strings":
-        packs = [part.pack() for part in parts]
+    def concat(cls, columns: Sequence["Strings"]) -> "Strings":
+        packs = [strings.pack() for strings in columns]
         data = np.concatenate([encode(""), *(data for data, _ in packs)])
         sizes = np.concatenate([np.zeros(0, np.int64), *(np.diff(offsets) for _, offsets in packs)])
         return cls.packed(data, offsets_of(sizes))

@@ -173,8 +173,8 @@ def _changes(values: Array) -> Ints:
     def within(span: slice) -> Ints:
         return runs(values[span.start : span.stop + 1])[1:-1] + span.start
 
-    inner = np.concatenate(in_portions(within, len(values)))
-    return np.concatenate([[0], inner, [len(values)]]) if len(values) else runs(values)
+    bounds: Ints = np.concatenate([[0], *in_portions(within, len(values)), [len(values)]])
+    return bounds if len(values) else bounds[:1]
 
 
 def flagged(flags: Array) -> Ints:

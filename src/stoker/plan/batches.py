@@ -1,4 +1,4 @@
-"""Dealing batches to ranks, so that all take the same number of steps without talking to each other."""
+"""Sharing batches among ranks, so that all take the same number of steps without talking to each other."""
 
 import heapq
 from abc import abstractmethod
@@ -83,8 +83,8 @@ class Batches:
         first, last = (split.counts * np.minimum(part + i, shares) // shares for i in (0, 1))
         return replace(split, starts=split.starts + first, counts=last - first)
 
-    def dealt(self, world_size: int, remainder: Remainder) -> tuple["Batches", int]:
-        """Return the batches in the order of dealing, and how many of them are dealt."""
+    def for_ranks(self, world_size: int, remainder: Remainder) -> tuple["Batches", int]:
+        """Return the batches in the order in which the ranks take them in turn, and how many are taken."""
         if remainder == "drop":
             used, unused = self.whole_steps(world_size)
             numbered = replace(self, starts=np.arange(len(self))).take(used).regrouped(world_size)
@@ -113,19 +113,19 @@ class BatchPlan(WholePlan):
         return self.lay_out(spread(batches.starts, batches.counts), offsets_of(batches.counts))
 
     def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
-        dealt, used = self.batches.dealt(world_size, remainder)
-        if strict and not dealt.counts.all():
+        ordered, used = self.batches.for_ranks(world_size, remainder)
+        if strict and not ordered.counts.all():
             raise StokerError(
                 f"{world_size} ranks cannot take equal steps: {self.batches.counts.sum():,} {self.unit} in "
-                f"{len(self.batches):,} batches cannot be split into {len(dealt):,}. {UNEVEN_ADVICE}"
+                f"{len(self.batches):,} batches cannot be split into {len(ordered):,}. {UNEVEN_ADVICE}"
             )
-        own = dealt.take(np.arange(rank, used, world_size))
-        dropped = {self.unit: int(dealt.counts[used:].sum())} if used < len(dealt) else {}
+        own = ordered.take(np.arange(rank, used, world_size))
+        dropped = {self.unit: int(ordered.counts[used:].sum())} if used < len(ordered) else {}
         return BatchSchedule(len(own), -(-used // world_size), self, own, dropped=dropped)
 
     def after(self, turn: Turn, remainder: Remainder) -> Plan:
-        dealt, used = self.batches.dealt(turn.world_size, remainder)
-        rest = dealt.take(slice(min(turn.steps * turn.world_size, used), None))
+        ordered, used = self.batches.for_ranks(turn.world_size, remainder)
+        rest = ordered.take(slice(min(turn.steps * turn.world_size, used), None))
         return replace(self, batches=rest.take(rest.counts > 0))
 
     def steps_alone(self, *, only_full: bool = False) -> int:

@@ -1,9 +1,11 @@
 """What planning hands to filling."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +38,43 @@ class Layout:
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
+
+    @property
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """The first row of each batch, and the one after its last."""
+        return itertools.pairwise(self.bounds.tolist())
+
+    @property
+    def sizes(self) -> list[int]:
+        return [stop - start for start, stop in self.spans]
+
+    @cached_property
+    def busy(self) -> Ints | None:
+        """The rows that hold a record, unless all do."""
+        return None if self.records.min(initial=0) >= 0 else np.flatnonzero(self.records >= 0)
+
+    @property
+    def busy_records(self) -> Ints:
+        return self.of_busy(self.records)
+
+    @property
+    def busy_bounds(self) -> Ints:
+        return self.bounds if self.busy is None else np.searchsorted(self.busy, self.bounds)
+
+    def of_busy(self, values: Array) -> Array:
+        return values if self.busy is None else values[self.busy]
+
+    def for_all_rows(self, values: Array) -> Array:
+        """Return a new array from the values of the busy rows, with 0 for the others."""
+        if self.busy is None:
+            return values.copy()
+        result = np.zeros(len(self.records), values.dtype)
+        result[self.busy] = values
+        return result
+
+    def split(self, values: Any) -> list[Any]:
+        """Return each batch's share of the values of all rows."""
+        return [values[start:stop] for start, stop in self.spans]
 
     def rows(self, which: Array | slice, bounds: Ints) -> "Layout":
         def taken(values: Array | None) -> Array | None:
@@ -110,7 +149,7 @@ class Schedule(ABC):
 
 
 class Plan(ABC):
-    """One epoch, or what remains of it, before it is dealt to ranks."""
+    """One epoch, or what remains of it, before the ranks get their shares."""
 
     @abstractmethod
     def schedule(self, rank: int, world_size: int, remainder: Remainder, *, strict: bool = True) -> Schedule:
@@ -118,7 +157,7 @@ class Plan(ABC):
 
     @abstractmethod
     def after(self, turn: Turn, remainder: Remainder) -> "Plan":
-        """Return what remains after this turn, to be dealt to another number of ranks."""
+        """Return what remains after this turn, for another number of ranks."""
 
     def hold_back(self, world_size: int) -> tuple["Plan", Ints]:
         """Return the plan without the records that are better left for a stream's next buffer, and those."""

@@ -1,6 +1,6 @@
 """Plans in which each rank has a share of its own, which only it plans.
 
-When the world size changes within an epoch, the batches that are left are dealt again in runs, so that a rank
+When the world size changes within an epoch, the batches that are left are shared anew in runs, so that a rank
 plans only the few old shares that its run touches.
 """
 

@@ -13,10 +13,12 @@ from stoker.core.strings import Strings, decode, encode
 from stoker.io.derived import remembered
 from stoker.plan.block_plan import BlockPlan
 from stoker.plan.layout import Turn
-from stoker.reader.ordering import ORDER_NAMES, VERSION_1, Order
+from stoker.reader import version_1
+from stoker.reader.ordering import Order
 from stoker.reader.table_plan import PlanOptions, TablePlan
 
 VERSION = 2  # Version 1 has no "order".
+_ORDER_NAMES = ("records", "blocks", "runs", *(order.name for order in version_1.ORDERS))
 _MOST_RANKS = 1 << 20
 _MOST_COUNT = 1 << 62
 _HASHED_AT_ONCE = 1 << 18
@@ -110,13 +112,13 @@ def from_state(state: Mapping[str, Any]) -> tuple[Position, Order, dict[str, Any
             raise StokerError(
                 f"the checkpoint has version {state['version']}, but this stoker reads up to {VERSION}; upgrade it"
             )
-        order = VERSION_1[0] if state["version"] == 1 else Order(*map(str, state["order"]))
+        order = version_1.ORDERS[0] if state["version"] == 1 else Order(*map(str, state["order"]))
         turns = tuple(Turn(int(world_size), int(steps)) for world_size, steps in state["steps"])
         position, saved = Position(int(state["epoch"]), turns, str(state["seen"])), dict(state["plan"])
         fits = (0 < turn.world_size <= _MOST_RANKS and 0 < turn.steps < _MOST_COUNT for turn in turns)
         if not (0 <= position.epoch < _MOST_COUNT and all(fits)):
             raise ValueError("a count is out of range")
-        if order.name not in ORDER_NAMES or (order.name == "blocks") != bool(order.stream):
+        if order.name not in _ORDER_NAMES or (order.name == "blocks") != bool(order.stream):
             raise ValueError("the order is unknown")
     except (KeyError, IndexError, TypeError, ValueError, OverflowError) as error:
         raise StokerError(f"this is not a state from Reader.state_dict(): {error!r}") from None

@@ -14,12 +14,12 @@ from stoker.core.errors import FormatError, StokerError
 from stoker.core.seeds import EpochSeed
 from stoker.plan.batches import UNEVEN_ADVICE
 from stoker.plan.block_plan import BlockPlan
-from stoker.reader import checkpoint
+from stoker.reader import checkpoint, version_1
 from stoker.reader.buffers import buffer_plans
 from stoker.reader.checkpoint import Position
 from stoker.reader.fetching import Fetcher
 from stoker.reader.fill import Filler
-from stoker.reader.ordering import VERSION_1, Order, choose_order
+from stoker.reader.ordering import Order, choose_order
 from stoker.reader.ranks import Share
 from stoker.reader.table_plan import PlanOptions, TablePlan, counted, no_records, plan_table
 from stoker.reader.tasks import RankPlan, Task
@@ -110,33 +110,26 @@ class Epochs:
     def from_state(self, state: Mapping[str, Any]) -> Position:
         """Return the position in a state, or raise with the reason why it does not fit."""
         position, order, saved = checkpoint.from_state(state)
-        expected = checkpoint.options_fingerprint(self.options)
-        if order.is_version_1 and self._sampled:  # The sample is drawn anew.
-            checkpoint.check_fit(position, saved, expected)
-            return position
-        if position.order == VERSION_1[0]:
-            fitting = (o for o in VERSION_1 if self._fingerprint(o).get("layout") == saved.get("layout"))
-            position = replace(position, order=(order := next(fitting, order)))
-        if order.is_version_1 and not self.sequential and self._is_read_otherwise(position, order, saved):
-            checkpoint.check_fit(position, saved, expected)
-            if position.turns:
-                log.warning(
-                    "stoker 0.1.0 read this corpus otherwise, so epoch %d starts again", position.epoch
-                )
-            return Position(position.epoch)
+        if order.is_version_1 and not self.sequential:
+            return self._from_version_1(position, order, saved)
         fits_table = self.sequential or not order.stream or order.stream in self.source.streams
         checkpoint.check_fit(position, saved, self._fingerprint(order if fits_table else self.order))
         return position
 
-    def _is_read_otherwise(self, position: Position, order: Order, saved: Mapping[str, Any]) -> bool:
-        """Tell whether version 1 had records that are now left out, or mixed languages that are now kept apart."""
+    def _from_version_1(self, position: Position, order: Order, saved: Mapping[str, Any]) -> Position:
+        checkpoint.check_fit(position, saved, checkpoint.options_fingerprint(self.options))
+        if self._sampled:  # The sample is drawn anew.
+            return position
+        if position.order == version_1.ORDERS[0]:
+            fitting = (o for o in version_1.ORDERS if self._fingerprint(o)["layout"] == saved.get("layout"))
+            position = replace(position, order=(order := next(fitting, order)))
         table, found = self._plan(0, order).table, self._fingerprint(order)
-        untrue = sum(table.left_out.get(reason, 0) for reason in ("no text", "no label", "_skipme"))
-        if untrue:
-            return saved.get("records") in range(found["records"] + 1, found["records"] + untrue + 1)
-        differing = [name for name, value in found.items() if saved.get(name) != value]
-        regrouped = table.corpus is not None and table.groups is not None and differing == ["layout"]
-        return regrouped and bool(position.turns)
+        if not version_1.had_other_records(table, saved, found, begun=bool(position.turns)):
+            checkpoint.check_fit(position, saved, found)
+            return position
+        if position.turns:
+            log.warning("stoker 0.1.0 read this corpus otherwise, so epoch %d starts again", position.epoch)
+        return Position(position.epoch)
 
     def _fingerprint(self, order: Order) -> dict[str, Any]:
         if order not in self._fingerprints:

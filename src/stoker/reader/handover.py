@@ -43,8 +43,12 @@ def sparse_to_torch(matrix: Any) -> Any:
     """Return a SciPy CSR matrix in canonical form as a `torch.sparse_csr` tensor."""
     import torch
 
-    parts = (torch.from_numpy(matrix.indptr), torch.from_numpy(matrix.indices), torch.from_numpy(matrix.data))
-    return torch.sparse_csr_tensor(*parts, size=matrix.shape, check_invariants=False)
+    arrays = (
+        torch.from_numpy(matrix.indptr),
+        torch.from_numpy(matrix.indices),
+        torch.from_numpy(matrix.data),
+    )
+    return torch.sparse_csr_tensor(*arrays, size=matrix.shape, check_invariants=False)
 
 
 class _ToTorch(HandOver):

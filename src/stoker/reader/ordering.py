@@ -16,7 +16,7 @@ from stoker.plan.blocks import MOST_BLOCKS, MOST_SHUFFLED, Blocks, count_shards,
 from stoker.plan.order import Records
 from stoker.plan.packers import Packer
 from stoker.source.places import Places
-from stoker.source.table import Table, language_groups
+from stoker.source.table import Table
 
 OrderOption = Literal["auto", "records", "blocks"]
 
@@ -35,7 +35,7 @@ class Order(NamedTuple):
     """How an epoch is shuffled.
 
     - "records": all of them at once, or within `window_frames` for all ranks together.
-    - "version 1": the same, as checkpoints of that version expect it.
+    - "version 1": the same, as checkpoints of that version expect it. `version_1.py` has the differences.
     - "blocks": by the places of `stream`, with each window fetched ahead.
     - "runs": by short runs of record numbers, in large windows. It serves huge corpora on fast disks.
     """
@@ -49,35 +49,12 @@ class Order(NamedTuple):
 
     @property
     def is_version_1(self) -> bool:
-        return self in VERSION_1
-
-    def on_disk(self, places: Places | None) -> Ints | None:
-        """Return the order from which the runs of a window are taken, unless it is the records' own."""
-        if places is None or self.name == "version 1, unplaced":
-            return None
-        if self.name == "version 1, by file":
-            return np.argsort(places.file, kind="stable")
-        return places.on_disk()
-
-    def groups(self, table: Table) -> Ints | None:
-        if (
-            self.name == "version 1, mixed languages"
-            and table.groups is not None
-            and table.corpus is not None
-        ):
-            return table.groups ^ language_groups(table.corpus)
-        return table.groups
+        return self.name.startswith("version 1")
 
     def draw(self, seed: int, epoch: int, *, shuffle: bool) -> EpochSeed:
         if self.is_version_1:
-            return EpochSeed(seed, epoch, shared_keys=True)
+            return EpochSeed(seed, epoch, version_1=True)
         return EpochSeed(seed, epoch, shuffle_shards=shuffle, in_runs=self.name == "blocks")
-
-
-# That version knew less of where records lie: not where a segment is in its file, nor what a `map` has renamed.
-VERSION_1 = [Order("version 1"), Order("version 1, by file"), Order("version 1, unplaced")]
-VERSION_1.append(Order("version 1, mixed languages"))  # Nor did it group egs by the language in their keys.
-ORDER_NAMES = ("records", "blocks", "runs", *(order.name for order in VERSION_1))
 
 
 def choose_order(table: Table, by: str, option: OrderOption, *, windowed: bool) -> Order:

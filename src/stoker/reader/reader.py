@@ -7,7 +7,6 @@ import os
 import time
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -240,7 +239,7 @@ class Reader:
         return prefetch(tasks(filler), threads if self._threads is None else self._threads)
 
     def _refuse_data_loader(self) -> None:
-        """Refuse to be wrapped where every worker would read the same, or where the batches are dealt again."""
+        """Refuse to be wrapped where every worker would read the same, or where the batches are sharded again."""
         shared_by_workers = os.getpid() != self._process or self._given[0] is None
         if (shared_by_workers and wrappers.in_loader_worker()) or (
             self.world_size > 1 and wrappers.called_from(wrappers.ACCELERATE_SHARDING)
@@ -266,9 +265,10 @@ class Reader:
         tasks = partial(self._epochs.tasks, progress.position, share, runs_on=until is not None)
         self.stats, epoch = Stats(), self.epoch
         key = int(EpochSeed(self._epochs.options.seed, epoch).key("workers"))
+        self._filler.span = 1  # The first batch comes at once.
         began = asked = time.perf_counter()
         try:
-            with closing(runner(tasks, replace(self._filler), key)) as results:
+            with closing(runner(tasks, self._filler, key)) as results:
                 for step in itertools.chain.from_iterable(results):
                     if step.error:
                         raise step.error

@@ -18,6 +18,7 @@ from stoker.plan.layout import Plan, Remainder
 from stoker.plan.order import Records
 from stoker.plan.packers import Frames, Packer
 from stoker.plan.shares import plan_all
+from stoker.reader import version_1
 from stoker.reader.ordering import Order, OrderOption, plan_by_blocks
 from stoker.reader.windows import most_decoded_frames
 from stoker.source.column import ones
@@ -71,22 +72,21 @@ class TablePlan:
         table, packer, options = self.table, self.packer, self.options
         capped = {name: table.counted(name)[1] for name in packer.longest_records() if name != self.by}
         records = Records(
-            self.lengths,
-            self.draw,
-            options.shuffle,
-            self.order.groups(table),
-            options.window_frames,
-            capped=capped,
+            self.lengths, self.draw, options.shuffle, table.groups, options.window_frames, capped=capped
         )
         if isinstance(packer, Frames) and any(
             c.stream.timed and not c.sliceable for c in table.columns.values()
         ):
             records = replace(records, max_decoded_frames=max(most_decoded_frames(table) - packer.size, 1))
-        if options.shuffle and not self.order.is_version_1:
+        if options.shuffle:
             records = replace(records, shuffle_groups=True, originals=_originals(table))
-        if options.windowed and not self.order.by_blocks:
-            records = replace(records, on_disk=self.order.on_disk(table.columns[self.by].places()))
-        return records
+        if options.windowed and not self.order.by_blocks and (places := table.columns[self.by].places()):
+            records = replace(records, on_disk=places.on_disk())
+        return (
+            version_1.as_it_planned(records, self.order, table, self.by)
+            if self.order.is_version_1
+            else records
+        )
 
     @cached_property
     def plan(self) -> Plan:

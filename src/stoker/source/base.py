@@ -439,7 +439,7 @@ def _cached(source: Source, max_bytes: float | None) -> Source:
 
 def _as_in_version_1(cached: Source, table: Table, draw: EpochSeed) -> Table:
     """A version 1 checkpoint counts steps in epoch 0, at which a cache then stood still."""
-    return table_of(cached, draw._replace(epoch=0)) if draw.shared_keys else table
+    return table_of(cached, draw._replace(epoch=0)) if draw.version_1 else table
 
 
 def _rebuilt(source: Source, cache_after: Mapping[int, Cache]) -> Source:

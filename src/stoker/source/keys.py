@@ -33,7 +33,7 @@ def repeats_in(ids: Strings) -> Ints:
 
 def with_own_keys(table: Table, draw: EpochSeed) -> Table:
     """Return the table with a key of its own for each record. The first with each id keeps the one it has."""
-    if draw.shared_keys or table.own_keys:
+    if draw.version_1 or table.own_keys:
         return table
     if len(repeats_in(table.ids)):
         table = _salted(table, remembered(_times_before, keys_of(table, np.uint64(0))))
@@ -54,7 +54,7 @@ def with_own_keys_in_turn(tables: Iterable[Table], draw: EpochSeed) -> Iterator[
     count = 0
     for table in tables:
         first, count = count, count + len(table)
-        if draw.shared_keys or not len(table):
+        if draw.version_1 or not len(table):
             yield table
             continue
         keys, again = np.asarray(keys_of(table, np.uint64(0))), np.full(len(table), first > _MOST_REMEMBERED)
