@@ -1,6 +1,8 @@
 """Audio to batches: files, Shar, stored features and long manifests. Every contender has both cores."""
 
 import json
+import os
+import shutil
 import subprocess
 from functools import partial
 
@@ -99,6 +101,16 @@ def write_photos(folder, count):
     (folder / "map.txt").write_text("".join(f"{folder}/{i}.jpg\t{i % 10}\n" for i in range(count)))
 
 
+def write_copies(folder, source, copies):
+    """Make a corpus `copies` times as large as `source`, from hard links to its files."""
+    listing = "map.txt" if (source / "map.txt").exists() else "cuts.jsonl"
+    text = (source / listing).read_text()
+    with open(folder / listing, "w") as lines:
+        for i in range(copies):
+            shutil.copytree(source, folder / str(i), copy_function=os.link)
+            lines.write(text.replace(str(source), str(folder / str(i))).replace('id": "', f'id": "{i}-'))
+
+
 def jobs(work):
     def made(name, write, *before):
         """Return a folder, and the function that fills it."""
@@ -128,10 +140,14 @@ def jobs(work):
         data = [made(f"{style}-{n}", partial(write_manifest, style=style, lines=n)) for n in (LINES, 8)]
         yield job(f"manifest-{style}", f"Open 1 M {title} (aim: 3 s, 300 MB)", data, "audio.py:first_open")
     photos = [made(f"jpeg-{count}", partial(write_photos, count=count)) for count in (1024, 8)]
-    for kind, copies, title, data in [
-        ("flac", 3, "FLAC", flac),
-        ("jpeg", 3, "JPEG crops", photos),
-        ("fbank", 15, "short WAVs to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
+    for kind, copies, title, ((source, make), tiny) in [
+        ("flac", 14, "FLAC", flac),
+        ("jpeg", 16, "JPEG crops", photos),
+        ("fbank", 75, "short WAVs to filter banks", (corpus("wav", 2000, seconds=2), wav[1])),
     ]:
-        title = f"GIL held for {title} (aim: 2.5%)"
-        yield job(f"gil-{kind}", title, data, "gil.py:share", kind=kind, copies=copies)
+        large = made(
+            f"{source.name}-{copies}-times", partial(write_copies, source=source, copies=copies), make
+        )
+        yield job(
+            f"gil-{kind}", f"GIL held for {title} (aim: 2.5%)", (large, tiny), "gil.py:share", kind=kind
+        )

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 
 import stoker as st
-from stoker.core.pixels import encoded_images
+from stoker.core.pixels import Jpeg, encoded_images
 from stoker.core.strings import Strings
 from stoker.transforms import Crop, Scale
 from tests.images.making import KINDS, by_opencv, encoded, epoch, picture, with_exif, write_map
@@ -28,8 +28,10 @@ def image(data, color="rgb"):
     return encoded_images(Strings.of_bytes([data]), color, [0], error)[0]
 
 
-def opened(data, color="rgb"):
-    return image(data, color).open()
+def opened(data):
+    """Do what a transform does to learn the size."""
+    found = image(data)
+    return found.shape if isinstance(found, Jpeg) else found.decode().shape
 
 
 def by_pillow(picture, form, **options):
@@ -164,7 +166,7 @@ def test_the_top_rows_have_the_bits_of_a_whole_decoding(height, width, sampling,
     data = encoded(picture(0, height, width), "jpg", cv2.IMWRITE_JPEG_SAMPLING_FACTOR, factor, *options)
     whole = by_opencv(data) if color == "rgb" else cv2.imdecode(np.frombuffer(data, np.uint8), 0)[:, :, None]
     for rows in range(1, height + 1):
-        part = opened(data, color).top_rows(rows)
+        part = image(data, color).top_rows(rows)
         assert_array_equal(part[:rows], whole[:rows])
         assert options == PROGRESSIVE or len(part) <= rows + 4
 
@@ -198,7 +200,7 @@ def test_harmless_quirks_are_read():
     for data in quirky:
         assert data != JPEG
         assert_array_equal(image(data).decode(), by_opencv(JPEG))
-        assert_array_equal(opened(data).top_rows(60)[:60], by_opencv(JPEG)[:60])
+        assert_array_equal(image(data).top_rows(60)[:60], by_opencv(JPEG)[:60])
 
 
 def test_bombs_are_refused_from_their_headers():

@@ -373,3 +373,14 @@ def test_a_batch_of_scaled_images_is_each_resized_alone(dtype, channels, size):
     found = epoch(st.from_arrays(image=images).transform(image=[Scale(*size), Flip(1)]), 7)
     for image, scaled in zip(images, found, strict=True):
         assert np.array_equal(scaled, cv2.resize(image, size).reshape(*size[::-1], channels)[:, ::-1])
+
+
+@pytest.mark.parametrize("steps", [[], [Scale(9, 7)], [Color(contrast=0.5), Scale(9, 7, draft=True)]])
+def test_a_batch_of_any_mixture_of_files_has_the_images_of_single_records(tmp_path, monkeypatch, steps):
+    monkeypatch.setattr("stoker.transforms.images.chain._DECODED_BYTES", 20_000)
+    monkeypatch.setattr("stoker.transforms.images.geometry._STACK_BYTES", 1000)
+    files = [encoded(picture(i, 60 + 9 * i, 50), kind) for i, kind in enumerate(["jpg", "png", "png", "jpg"])]
+    views = st.read_images(write_map(tmp_path, files), ten_views=True)
+    source = views.transform(image=[Crop("ten_views", size=20), Flip(), *steps])
+    for shuffle in (False, True):
+        assert_array_equal(epoch(source, 40, shuffle=shuffle), [record["image"] for record in source])

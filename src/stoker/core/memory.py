@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 
 _SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
-_HUGE, _LARGEST = 1 << 26, 1 << 30
+_HUGE, _LARGEST = 96 << 20, 1 << 30  # A task's arrays are not huge.
 _ALIGNMENT = 64  # What JAX needs to take an array without a copy.
 _libc, _MFD_CLOEXEC = ctypes.CDLL(None, use_errno=True), 1
 

@@ -60,9 +60,9 @@ class EncodedImage:
 
     data: memoryview
     color: ColorMode
-    jpeg: list[int]  # What `read_headers` has found.
     record: int
     error: Callable[[int, str], FormatError]
+    problem: str | None  # What is wrong with the header of a JPEG.
 
     @property
     def channels(self) -> int:
@@ -70,13 +70,8 @@ class EncodedImage:
 
     def decode(self) -> Bytes:
         """Return the upright pixels as a new array of shape (height, width, channels)."""
-        image = self.open()
-        return image.top_rows(image.shape[0]) if isinstance(image, OpenJpeg) else image
-
-    def open(self) -> "Bytes | OpenJpeg":
-        """Return the pixels, or for a JPEG an object that has their shape and can decode part of them."""
-        if any(self.jpeg):
-            return OpenJpeg(self)
+        if self.problem:
+            raise self.unreadable(self.problem)
         try:
             size = _png_or_webp_size(self.data[:32].tobytes())
         except struct.error:
@@ -87,8 +82,8 @@ class EncodedImage:
         return self.by_opencv()
 
     def _check_size(self, width: int, height: int) -> None:
-        if not 0 < width * height <= MOST_PIXELS:
-            raise self.unreadable(f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all")
+        if problem := _size_problem(width, height):
+            raise self.unreadable(problem)
 
     def by_opencv(self, flags: int = 0) -> Bytes:
         # Never IMREAD_GRAYSCALE: libpng would then weigh the colours by the file's gamma.
@@ -135,16 +130,34 @@ def cannot_decode(reason: str) -> str:
     return f"cannot decode the image: {reason}. Replace it, or read with on_error='skip'."
 
 
+def _size_problem(width: int, height: int) -> str | None:
+    fits = 0 < width * height <= MOST_PIXELS
+    return None if fits else f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all"
+
+
 def encoded_images(
     files: Strings, color: ColorMode, records: list[int], error: Callable[[int, str], FormatError]
 ) -> list[EncodedImage]:
     """Return the image of each record. The bytes of `files` become theirs, and decoding writes to them."""
-    from stoker.core._jpeg_kernels import read_headers
+    from stoker.core._jpeg_kernels import PROBLEMS, read_headers
 
-    facts, data = np.zeros((len(files), 6), np.int64), files.data.data
-    read_headers(files.data, files.starts, files.ends, facts)
-    rows = zip(files.starts.tolist(), files.ends.tolist(), facts.tolist(), records, strict=True)
-    return [EncodedImage(data[start:end], color, jpeg, record, error) for start, end, jpeg, record in rows]
+    headers, data = np.zeros((len(files), 6), np.int64), files.data.data
+    read_headers(files.data, files.starts, files.ends, headers)
+    images: list[EncodedImage] = []
+    channels = 1 if color == "gray" else 3
+    for start, end, record, header in zip(
+        files.starts.tolist(), files.ends.tolist(), records, headers.tolist(), strict=True
+    ):
+        fault, height, width, height_at, top_down, orientation = header
+        problem = PROBLEMS[fault] if fault else _size_problem(width, height) if height_at else None
+        if problem or not height_at:
+            images.append(EncodedImage(data[start:end], color, record, error, problem))
+        else:
+            shape = (width, height, channels) if orientation > 4 else (height, width, channels)
+            images.append(
+                Jpeg(data[start:end], color, record, error, None, shape, height_at, top_down, orientation)
+            )
+    return images
 
 
 def _png_or_webp_size(head: bytes) -> tuple[int, ...] | None:
@@ -171,53 +184,55 @@ def _high_bytes(image: Any) -> Bytes:
     return ~pixels if tags.get(_PHOTOMETRIC) == 0 else pixels  # There, 0 is white.
 
 
-class OpenJpeg:
-    """A JPEG whose header is sound. `shape` is that of the upright pixels."""
+@dataclass(slots=True, eq=False, repr=False)
+class Jpeg(EncodedImage):
+    """A JPEG whose header is sound. It tells its size without being decoded, and can be decoded in part."""
 
-    __slots__ = ("_image", "shape")
+    shape: tuple[int, int, int]  # Of the upright pixels.
+    height_at: int  # The byte at which the height is written.
+    top_down: bool  # Whether the data runs once from top to bottom.
+    orientation: int
 
-    def __init__(self, image: EncodedImage) -> None:
-        problem, height, width, _, _, orientation = image.jpeg
-        if problem:
-            from stoker.core._jpeg_kernels import PROBLEMS
+    def decode(self) -> Bytes:
+        return self.top_rows(self.shape[0])
 
-            raise image.unreadable(PROBLEMS[problem])
-        image._check_size(width, height)
-        self._image = image
-        self.shape = (width, height, image.channels) if orientation > 4 else (height, width, image.channels)
-
-    def top_rows(self, rows: int, scale: int = 1) -> Bytes:
+    def top_rows(self, rows: int, scale: int = 1, buffer: memoryview | None = None) -> Bytes:
         """Return at least the first `rows` rows. They have the same bits however many are asked for.
 
-        A `scale` of 2, 4 or 8 divides the size, which spares most of the inverse transform.
+        A `scale` of 2, 4 or 8 divides the size, which spares most of the inverse transform. The result may lie
+        in `buffer`, which has room for the whole image.
         """
-        image, channels = self._image, self.shape[2]
-        _, whole_height, width, height_at, top_down, orientation = image.jpeg
-        height = (rows + _CONTEXT_ROWS) * scale
-        if height > whole_height or not top_down or orientation != 1:
-            height = whole_height
+        height, width, channels = self.shape
+        if self.orientation > 4:
+            height, width = width, height
+        stop = (rows + _CONTEXT_ROWS) * scale
+        if stop > height or not self.top_down or self.orientation != 1:
+            stop = height
         # Told that the image ends here, the decoder stops, and then warns of the data that is left.
-        _HEIGHT.pack_into(image.data, height_at, height)
-        height, width = -(-height // scale), -(-width // scale)
-        pixels, least = np.empty((height, width, channels), np.uint8), height if scale > 1 else 0
-        buffer = pixels.data.cast("B")
-        end = buffer[-len(_UNWRITTEN) :]
-        end[:] = mark = _UNWRITTEN[: len(end)]
+        _HEIGHT.pack_into(self.data, self.height_at, stop)
+        rows, columns = -(-stop // scale), -(-width // scale)
+        size, least = rows * columns * channels, rows if scale > 1 else 0
+        buffer = buffer or np.empty(size, np.uint8).data
+        pixels, end = (
+            np.ndarray((rows, columns, channels), np.uint8, buffer),
+            buffer[:size][-len(_UNWRITTEN) :],
+        )
+        end[:] = mark = _UNWRITTEN[:size]
         try:
             _simplejpeg().decode_jpeg(
-                image.data, image.color, min_height=least, min_width=least and width, buffer=buffer
+                self.data, self.color, min_height=least, min_width=least and columns, buffer=buffer
             )
         except ValueError as error:
             stopped_early = "extraneous bytes" in str(error)
             if not stopped_early and _DAMAGE.search(str(error)):
-                raise image.unreadable(f"it is damaged or cut short ({error})") from None
+                raise self.unreadable(f"it is damaged or cut short ({error})") from None
             if end == mark or not stopped_early:
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
                 cv2 = opencv()
                 reduced = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # It only sets the scale.
-                _HEIGHT.pack_into(image.data, height_at, whole_height)
-                pixels = image.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
-        return pixels if orientation == 1 else _upright(pixels, orientation)
+                _HEIGHT.pack_into(self.data, self.height_at, height)
+                pixels = self.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
+        return pixels if self.orientation == 1 else _upright(pixels, self.orientation)
 
 
 def _upright(pixels: Bytes, orientation: int) -> Bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import chain
 from typing import Any, overload
 
 import numpy as np
@@ -92,11 +92,14 @@ class Strings(Sequence[str]):
         return chain.from_iterable(Strings(self.data, self.starts[s], self.ends[s])._decoded() for s in steps)
 
     def _decoded(self) -> list[str]:
-        """Return all as `str`. For hundreds of ASCII strings, cutting one text is twice as fast."""
+        """Return all as `str`. For hundreds of strings, splitting one text is three times as fast."""
         if len(self) >= _FEWEST_JOINED:
-            packed, offsets = self.pack()
-            if (text := decode(packed)).isascii():
-                return [text[start:end] for start, end in pairwise(offsets.tolist())]
+            sizes = self.ends - self.starts
+            at = offsets_of(sizes + 1)
+            joined = np.zeros(at[-1] - 1, np.uint8)
+            memory.copy_ranges(self.data, self.starts, sizes, joined, at)
+            if len(strings := decode(joined).split("\0")) == len(self):
+                return strings
         data, bounds = self.data.data, zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         return [str(data[start:end], "utf-8", "surrogateescape") for start, end in bounds]
 

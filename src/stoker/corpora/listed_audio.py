@@ -6,7 +6,7 @@ from stoker.core.arrays import Array, Ints
 from stoker.corpora import commands
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import FACTS, AudioColumn, Segments, decode
-from stoker.formats.audio.headers import probe
+from stoker.formats.audio.headers import probe_batch
 from stoker.formats.audio.ranges import Ranges
 from stoker.transforms.audio.resampling import resampled
 
@@ -40,7 +40,7 @@ class ListedAudio(AudioColumn):
         if not len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
             decode(ranges, headers, cuts, out, at)
             return
-        headers[unread], faults = probe(ranges.take(unread))
+        headers[unread], faults = probe_batch(ranges.take(unread))
         if faults:
             raise faults[min(faults)]
         self._decode_found(ranges, headers, records, cuts, out, at)

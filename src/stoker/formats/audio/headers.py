@@ -44,10 +44,10 @@ def probe(
     headers, faults = blank_headers(len(ranges.file)), Faults(len(ranges.file))
 
     def task(which: Ints) -> Errors:
-        headers[which], errors = _probe(ranges.take(which), heads and heads.take(which), piped)
+        headers[which], errors = probe_batch(ranges.take(which), heads and heads.take(which), piped=piped)
         return {int(which[i]): error for i, error in errors.items()}
 
-    if len(wanted) <= _TASK_RECORDINGS:  # As in each fill from a manifest, where starting threads would show.
+    if len(wanted) <= _TASK_RECORDINGS:
         return headers, task(wanted)
     tasks = np.split(wanted, range(_TASK_RECORDINGS, len(wanted), _TASK_RECORDINGS))
     threads = REMOTE_THREADS if ranges.files.is_remote else default_threads()
@@ -58,18 +58,13 @@ def probe(
     return headers, dict(faults)
 
 
-def _probe(ranges: Ranges, heads: Strings | None, piped: bool) -> tuple[Ints, Errors]:
-    from stoker.formats.audio._kernels import parse_headers
-
-    headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.NEEDS_MORE)
+def probe_batch(ranges: Ranges, heads: Strings | None = None, *, piped: bool = False) -> tuple[Ints, Errors]:
+    """Do what `probe` does in one go, on this thread and without the cap on errors."""
+    headers, outcomes = _parse(ranges, HEAD_BYTES, piped, heads)
     errors = Errors()
-    if heads:
-        counts = heads.ends - heads.starts
-        parse_headers(heads.data, heads.starts, counts, ranges.sizes, piped, headers, outcomes)
-    for size in (HEAD_BYTES, _LONG_HEAD_BYTES):
-        if len(which := np.flatnonzero(outcomes == c.NEEDS_MORE)):
-            headers[which], outcomes[which] = _parse(ranges.take(which), size, piped)
-    for i in np.flatnonzero(outcomes != c.PARSED).tolist():
+    if len(which := (outcomes == c.NEEDS_MORE).nonzero()[0]):
+        headers[which], outcomes[which] = _parse(ranges.take(which), _LONG_HEAD_BYTES, piped)
+    for i in outcomes.nonzero()[0].tolist():
         try:
             headers[i] = _odd_header(ranges, i, headers[i], outcomes[i], piped)
         except AudioError as error:
@@ -77,27 +72,31 @@ def _probe(ranges: Ranges, heads: Strings | None, piped: bool) -> tuple[Ints, Er
         except FormatError as error:
             errors[i] = error.with_traceback(None)
     absurd = (headers[:, c.RATE] <= 0) | (headers[:, c.FRAMES] // _MOST_FRAMES_PER_BYTE > ranges.sizes)
-    for i in set(np.flatnonzero(absurd).tolist()).difference(errors):
+    for i in set(absurd.nonzero()[0].tolist()).difference(errors):
         frames, rate = headers[i, [c.FRAMES, c.RATE]]
         problem = f"the header states {frames} samples at {rate} Hz in {ranges.sizes[i]} bytes. {AGAIN}"
         errors[i] = ranges.error(i, problem)
-    headers[list(errors)] = 0
+    if errors:
+        headers[list(errors)] = 0
     return headers, dict(sorted(errors.items()))
 
 
-def _parse(ranges: Ranges, size: int, piped: bool) -> tuple[Ints, Ints]:
-    """Read and parse the first bytes of each range. One that cannot be read comes back as FOREIGN."""
+def _parse(ranges: Ranges, size: int, piped: bool, heads: Strings | None = None) -> tuple[Ints, Ints]:
+    """Parse the first bytes of each range. One that cannot be read comes back as FOREIGN."""
     from stoker.formats.audio._kernels import parse_headers
 
     headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.FOREIGN)
-    counts = np.minimum(ranges.sizes, size)
     try:
-        data, starts = ranges.files.read(ranges.file, ranges.offsets, counts)
+        heads = heads or Strings.packed(
+            *ranges.files.read(ranges.file, ranges.offsets, np.minimum(ranges.sizes, size))
+        )
     except FormatError:
-        for half in np.array_split(np.arange(len(counts)), 2) if len(counts) > 1 else ():
+        for half in np.array_split(np.arange(len(headers)), 2) if len(headers) > 1 else ():
             headers[half], outcomes[half] = _parse(ranges.take(half), size, piped)
     else:
-        parse_headers(data, starts[:-1], counts, ranges.sizes, piped, headers, outcomes)
+        parse_headers(
+            heads.data, heads.starts, heads.ends - heads.starts, ranges.sizes, piped, headers, outcomes
+        )
     return headers, outcomes
 
 

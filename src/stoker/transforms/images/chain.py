@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.core.arrays import Array, Ints
-from stoker.core.pixels import EncodedImage, OpenJpeg
+from stoker.core.pixels import EncodedImage, Jpeg
 from stoker.core.stream import Stream
 from stoker.source.column import Column, Computed, Memo, Pieces, RecordError, ones
 from stoker.source.traits import Reads
@@ -103,22 +104,26 @@ class _ImageChain(Computed):
         """Yield the pictures of some of the records at a time, and usually of all at once."""
         dtype, channels, stop = _pixel_type(self.base.stream), self.form.channels, 0
         for images in _opened(self.inputs.load(records, memo), dtype):
-            shapes = [image.shape for image in images]
-            if others := {shape[2] for shape in shapes} - {channels}:
+            shapes = np.fromiter(chain.from_iterable([image.shape for image in images]), np.int64).reshape(
+                -1, 3
+            )
+            if others := set(shapes[:, 2].tolist()) - {channels}:
                 raise RecordError(f"expected {channels} channels like the others, but found {others.pop()}.")
-            pictures = Pictures(images, np.array(shapes)[:, :2], channels, floats=dtype is np.float32)
+            pictures = Pictures(images, shapes[:, :2], channels, floats=dtype is np.float32)
             rows = slice(stop, stop := stop + len(images))
             for step, scope in self.steps:
                 pictures = step._apply(pictures, scope, records[rows])
             yield rows, pictures
 
 
-def _opened(values: list[Any], dtype: type[np.generic]) -> Iterator[list[Array | OpenJpeg]]:
+def _opened(values: list[Any], dtype: type[np.generic]) -> Iterator[list[Array | Jpeg]]:
     """Yield the values as images whose shapes are known. Neighbours that are the same file stay one object."""
-    images: list[Array | OpenJpeg] = []
+    images: list[Array | Jpeg] = []
     decoded_bytes, last = 0, None
     for value in values:
-        if not isinstance(value, EncodedImage):
+        if isinstance(value, Jpeg):
+            images.append(value)
+        elif not isinstance(value, EncodedImage):
             images.append(_as_pixels(value, dtype))
         elif value is last:
             images.append(images[-1])
@@ -126,8 +131,8 @@ def _opened(values: list[Any], dtype: type[np.generic]) -> Iterator[list[Array |
             if decoded_bytes > _DECODED_BYTES:
                 yield images
                 images, decoded_bytes = [], 0
-            images.append(image := value.open())
-            decoded_bytes += 0 if isinstance(image, OpenJpeg) else image.nbytes
+            images.append(pixels := value.decode())
+            decoded_bytes += pixels.nbytes
         last = value
     if images:
         yield images

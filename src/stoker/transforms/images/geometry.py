@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from stoker.core import memory
 from stoker.core import seeds as draws
 from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.checks import check_choice
@@ -23,7 +24,7 @@ Ratio = float | Sequence[float]
 
 _ATTEMPTS = 10
 _VIEWS = np.array([(0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)])  # The shares cut off above and to the left.
-_STACK_BYTES = 1 << 20
+_STACK_BYTES = 24 << 20
 _OPENCV_NAMES = {"linear": "LINEAR", "nearest": "NEAREST", "cubic": "CUBIC", "lanczos": "LANCZOS4"}
 
 
@@ -184,26 +185,25 @@ class Scale(ImageTransform):
         scaled = self._scaled_sizes(pictures.sizes)
         if self.draft:
             pictures = pictures.reduced(scaled)
-        stacks, size = self._stacks(pictures, scaled.tolist()), (self.height, self.width)
-        return Pictures(stacks, [size] * len(pictures), pictures.channels, floats=pictures.floats)
+        sizes = np.array([[self.height, self.width]]).repeat(len(pictures), axis=0)
+        return Pictures(self._stacks(pictures, scaled), sizes, pictures.channels, floats=pictures.floats)
 
-    def _stacks(self, pictures: Pictures, scaled: list[list[int]]) -> Iterator[Array]:
-        resize, size, images = opencv().resize, (self.width, self.height), pictures.each()
+    def _stacks(self, pictures: Pictures, scaled: Ints) -> Iterator[Array]:
+        resize, method, size = opencv().resize, self._method, (self.width, self.height)
+        images = pictures.each()
         shape, dtype = (
             (self.height, self.width, pictures.channels),
             np.float32 if pictures.floats else np.uint8,
         )
         most = max(_STACK_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize), 1)
         for first in range(0, len(scaled), most):
-            sizes = scaled[first : first + most]
-            stack = np.empty((len(sizes), *shape), dtype)
-            for i, (height, width) in enumerate(sizes):
-                if (width, height) == size:
-                    resize(next(images), size, stack[i], interpolation=self._method)
-                else:
-                    self._cut_or_pad(
-                        resize(next(images), (width, height), interpolation=self._method), stack[i]
-                    )
+            stack = memory.empty((min(most, len(scaled) - first), *shape), dtype)
+            if self.mode == "fill":
+                for out, image in zip(stack, images, strict=False):
+                    resize(image, size, out, 0, 0, method)  # Keywords would hold the GIL longer.
+            else:
+                for out, (height, width), image in zip(stack, scaled[first:], images, strict=False):
+                    self._cut_or_pad(resize(image, (width, height), interpolation=method), out)
             yield stack
 
     def _cut_or_pad(self, image: Array, out: Array) -> None:

@@ -5,6 +5,7 @@ stacks of shape (images, height, width, channels), so that large ones never fill
 """
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,12 +14,13 @@ from itertools import chain, groupby, islice
 import numpy as np
 from numpy.typing import DTypeLike
 
-from stoker.core.arrays import Array, Ints
-from stoker.core.pixels import OpenJpeg, opencv
+from stoker.core.arrays import Array, Ints, first_true
+from stoker.core.pixels import Jpeg, opencv
 from stoker.source.column import RecordError
 
 TOP, LEFT, HEIGHT, WIDTH, MIRRORED = range(5)  # The columns of a window.
 
+_COPY_VALUES = 1 << 21  # In one stack of `copies`.
 _COPIED_BYTES = 1 << 17  # The most that are copied to make one stack of small originals.
 _JPEG_SCALES = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8])  # The largest that is at most each number.
 
@@ -42,7 +44,7 @@ class Pictures:
     """
 
     def __init__(
-        self, source: list[Array | OpenJpeg] | Iterator[Array], sizes: Ints, channels: int, *, floats: bool
+        self, source: list[Array | Jpeg] | Iterator[Array], sizes: Ints, channels: int, *, floats: bool
     ) -> None:
         self.source, self.channels, self.floats = source, channels, floats
         self.windows = np.zeros((len(sizes), MIRRORED + 1), np.int64)
@@ -74,7 +76,7 @@ class Pictures:
         """Return the pictures at the smallest scales that JPEG offers and that leave them these sizes."""
         pictures = self.movable()
         if isinstance(pictures.source, list):
-            is_jpeg = [isinstance(image, OpenJpeg) for image in pictures.source]
+            is_jpeg = [isinstance(image, Jpeg) for image in pictures.source]
             scales = _JPEG_SCALES[np.minimum((self.sizes // least).min(axis=1), 8) * is_jpeg][:, None]
             self.windows[:, :HEIGHT] += scales // 2
             self.windows[:, :MIRRORED] //= scales
@@ -82,13 +84,15 @@ class Pictures:
         return pictures
 
     def each(self) -> Iterator[Array]:
-        """Yield the result so far, image by image. It may be a view of `source`."""
+        """Yield the result so far, image by image. Each lasts only until the next is asked for."""
         if self.affine:
             yield from chain.from_iterable(self.copies(np.float32))
             return
-        images = (
-            self._decoded(self.source) if isinstance(self.source, list) else chain.from_iterable(self.source)
-        )
+        if isinstance(self.source, list):  # One buffer for all stays in the processor's cache.
+            room = max(math.prod(image.shape) for image in self.source)
+            images = self._decoded(self.source, np.empty(room, np.uint8).data)
+        else:
+            images = chain.from_iterable(self.source)
         for image, (top, left, height, width, mirrored) in zip(images, self.windows.tolist(), strict=True):
             window = image[top : top + height, left : left + width]
             yield opencv().flip(window, 1).reshape(window.shape) if mirrored else window
@@ -98,12 +102,12 @@ class Pictures:
         for rows, stack in numbered(self._stacks()):
             windows = self.windows[rows]
             for size, same in groupby(self.sizes[rows].tolist()):
-                count = len(list(same))
                 shape = (self.channels, *size) if transposed else (*size, self.channels)
-                out = np.empty((count, *shape), dtype)
-                self._write(stack[:count], windows[:count], out, np.arange(count), transposed)
-                stack, windows = stack[count:], windows[count:]
-                yield out
+                while count := len(list(islice(same, _COPY_VALUES // math.prod(shape) + 1))):
+                    out = np.empty((count, *shape), dtype)
+                    self._write(stack[:count], windows[:count], out, np.arange(count), transposed)
+                    stack, windows = stack[count:], windows[count:]
+                    yield out
 
     def write(self, out: Array, at: Ints, *, transposed: bool) -> None:
         """Finish picture `i` into `out[at[i]]`."""
@@ -115,8 +119,8 @@ class Pictures:
 
     def other_shape(self, shape: tuple[int, ...]) -> tuple[int, ...] | None:
         """Return the first (height, width, channels) that is not `shape`, if there is one."""
-        size = list(shape[:2]) if shape[2] == self.channels else None
-        return next(((*found, self.channels) for found in self.sizes.tolist() if found != size), None)
+        row = first_true((self.sizes != shape[:2]).any(axis=1)) if shape[2] == self.channels else 0
+        return None if row is None else (*self.sizes[row].tolist(), self.channels)
 
     def _write(self, stack: Array, windows: Ints, out: Array, at: Ints, transposed: bool) -> None:
         from stoker.transforms.images._kernels import write_images
@@ -130,19 +134,18 @@ class Pictures:
     def _stacks(self) -> Iterator[Array]:
         return _stacked(self._decoded(self.source)) if isinstance(self.source, list) else self.source
 
-    def _decoded(self, images: list[Array | OpenJpeg]) -> Iterator[Array]:
+    def _decoded(self, images: list[Array | Jpeg], buffer: memoryview | None = None) -> Iterator[Array]:
         """Yield each image, down to the bottom of its window at least. The views of one share its decoding."""
         bottoms = (self.windows[:, TOP] + self.windows[:, HEIGHT]).tolist()
-        decoded = None
+        kept_scale = 0  # At which `pixels` holds all of this image, if it does.
         for image, following, bottom, scale in zip(
             images, [*images[1:], None], bottoms, self.scales, strict=True
         ):
-            if not isinstance(image, OpenJpeg):
-                yield image
-                continue
-            if decoded != (image, scale):
-                decoded = image, scale
-                pixels = image.top_rows(image.shape[0] if following is image else bottom, scale)
+            if not isinstance(image, Jpeg):
+                pixels = image
+            elif scale != kept_scale:
+                pixels = image.top_rows(image.shape[0] if following is image else bottom, scale, buffer)
+            kept_scale = scale if following is image else 0
             yield pixels
 
 
