@@ -74,7 +74,8 @@ def _read_header(data: Bytes, facts: Ints) -> int:
     top_down, scans = coding <= _EXTENDED and data[at + 4] == data[frame + 9], 0
     while not top_down and _u16(data, at) != 0xFF00 | _END:
         scans, at = scans + (_u16(data, at) == 0xFF00 | _SCAN), at + 1
-    facts[1], facts[2], facts[3], facts[4], facts[5] = height, width, frame + 5, top_down, max(orientation, 1)
+    facts[1], facts[2], facts[3] = height, width, frame + 5
+    facts[4], facts[5] = top_down and orientation <= 1, max(orientation, 1)
     return _MANY_SCANS if scans > _MOST_SCANS else 0
 
 
@@ -82,8 +83,8 @@ def _read_header(data: Bytes, facts: Ints) -> int:
 def read_headers(data: Bytes, starts: Ints, ends: Ints, facts: Ints) -> None:
     """Fill a row of zeros for each file that is a JPEG.
 
-    It gets the problem, the height, the width, the byte that has the height, whether the data runs once from top
-    to bottom, and the orientation.
+    It gets the problem, the height, the width, the byte that has the height, whether the data runs once from the
+    top of the upright image to its bottom, and the orientation.
     """
     for i in range(len(facts)):
         file = data[starts[i] : ends[i]]

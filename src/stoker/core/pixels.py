@@ -33,7 +33,7 @@ MOST_BYTES = 1 << 30
 
 # libjpeg's warnings that it had to make pixels up. Its other warnings are about harmless quirks.
 _DAMAGE = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST|progression", re.IGNORECASE)
-_UNWRITTEN = b"\x5a\xc3\x0f"
+_UNWRITTEN, _LAST_BYTES = b"\x5a\xc3\x0f", slice(-3, None)
 _CONTEXT_ROWS = 4  # Colours are interpolated from the rows below.
 _PILLOW_FORMATS = ("BMP", "GIF", "TIFF", "PPM")
 _BITS, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags.
@@ -82,8 +82,8 @@ class EncodedImage:
         return self.by_opencv()
 
     def _check_size(self, width: int, height: int) -> None:
-        if problem := _size_problem(width, height):
-            raise self.unreadable(problem)
+        if not 0 < width * height <= MOST_PIXELS:
+            raise self.unreadable(_wrong_size(width, height))
 
     def by_opencv(self, flags: int = 0) -> Bytes:
         # Never IMREAD_GRAYSCALE: libpng would then weigh the colours by the file's gamma.
@@ -130,9 +130,8 @@ def cannot_decode(reason: str) -> str:
     return f"cannot decode the image: {reason}. Replace it, or read with on_error='skip'."
 
 
-def _size_problem(width: int, height: int) -> str | None:
-    fits = 0 < width * height <= MOST_PIXELS
-    return None if fits else f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all"
+def _wrong_size(width: int, height: int) -> str:
+    return f"it has {width} x {height} pixels; expected 1 to {MOST_PIXELS:,} in all"
 
 
 def encoded_images(
@@ -148,15 +147,14 @@ def encoded_images(
     for start, end, record, header in zip(
         files.starts.tolist(), files.ends.tolist(), records, headers.tolist(), strict=True
     ):
-        fault, height, width, height_at, top_down, orientation = header
-        problem = PROBLEMS[fault] if fault else _size_problem(width, height) if height_at else None
-        if problem or not height_at:
-            images.append(EncodedImage(data[start:end], color, record, error, problem))
+        fault, height, width, height_at, can_stop, orientation = header
+        file = data[start:end], color, record, error
+        if fault or not 0 < height * width <= MOST_PIXELS:
+            problem = PROBLEMS[fault] if fault else _wrong_size(width, height) if height_at else None
+            images.append(EncodedImage(*file, problem))
         else:
             shape = (width, height, channels) if orientation > 4 else (height, width, channels)
-            images.append(
-                Jpeg(data[start:end], color, record, error, None, shape, height_at, top_down, orientation)
-            )
+            images.append(Jpeg(*file, None, shape, height, width, height_at, can_stop, orientation))
     return images
 
 
@@ -189,8 +187,10 @@ class Jpeg(EncodedImage):
     """A JPEG whose header is sound. It tells its size without being decoded, and can be decoded in part."""
 
     shape: tuple[int, int, int]  # Of the upright pixels.
+    height: int  # As the file has them.
+    width: int
     height_at: int  # The byte at which the height is written.
-    top_down: bool  # Whether the data runs once from top to bottom.
+    can_stop: int  # Whether the data runs once from the top of the upright image to its bottom.
     orientation: int
 
     def decode(self) -> Bytes:
@@ -202,25 +202,21 @@ class Jpeg(EncodedImage):
         A `scale` of 2, 4 or 8 divides the size, which spares most of the inverse transform. The result may lie
         in `buffer`, which has room for the whole image.
         """
-        height, width, channels = self.shape
-        if self.orientation > 4:
-            height, width = width, height
-        stop = (rows + _CONTEXT_ROWS) * scale
-        if stop > height or not self.top_down or self.orientation != 1:
-            stop = height
+        height, width = self.height, self.width
+        if self.can_stop and (stop := (rows + _CONTEXT_ROWS) * scale) < height:
+            height = stop
         # Told that the image ends here, the decoder stops, and then warns of the data that is left.
-        _HEIGHT.pack_into(self.data, self.height_at, stop)
-        rows, columns = -(-stop // scale), -(-width // scale)
-        size, least = rows * columns * channels, rows if scale > 1 else 0
-        buffer = buffer or np.empty(size, np.uint8).data
-        pixels, end = (
-            np.ndarray((rows, columns, channels), np.uint8, buffer),
-            buffer[:size][-len(_UNWRITTEN) :],
-        )
-        end[:] = mark = _UNWRITTEN[:size]
+        _HEIGHT.pack_into(self.data, self.height_at, height)
+        least = 0, 0
+        if scale > 1:
+            least = height, width = -(-height // scale), -(-width // scale)
+        pixels = np.ndarray((height, width, self.shape[2]), np.uint8, buffer)
+        buffer = buffer or pixels.data.cast("B")
+        end = buffer[: pixels.size][_LAST_BYTES]
+        end[:] = mark = _UNWRITTEN[: pixels.size]
         try:
             _simplejpeg().decode_jpeg(
-                self.data, self.color, min_height=least, min_width=least and columns, buffer=buffer
+                self.data, self.color, min_height=least[0], min_width=least[1], buffer=buffer
             )
         except ValueError as error:
             stopped_early = "extraneous bytes" in str(error)
@@ -230,7 +226,7 @@ class Jpeg(EncodedImage):
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
                 cv2 = opencv()
                 reduced = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # It only sets the scale.
-                _HEIGHT.pack_into(self.data, self.height_at, height)
+                _HEIGHT.pack_into(self.data, self.height_at, self.height)
                 pixels = self.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
         return pixels if self.orientation == 1 else _upright(pixels, self.orientation)
 

@@ -84,7 +84,8 @@ def write_images(stack: Array, windows: Ints, mean: Array, factor: Array, out: A
     mirrored = np.empty(width * channels, stack.dtype)
     for i in range(len(stack)):
         top, left = windows[i, TOP], windows[i, LEFT]
-        if top + height > rows or left + width > columns:
+        fits = windows[i, HEIGHT] == height and windows[i, WIDTH] == width
+        if not fits or top + height > rows or left + width > columns:
             return False
         for y in range(height):
             start = ((i * rows + top + y) * columns + left) * channels

@@ -103,10 +103,11 @@ class _ImageChain(Computed):
     def _transformed(self, records: Ints, memo: Memo) -> Iterator[tuple[slice, Pictures]]:
         """Yield the pictures of some of the records at a time, and usually of all at once."""
         dtype, channels, stop = _pixel_type(self.base.stream), self.form.channels, 0
-        for images in _opened(self.inputs.load(records, memo), dtype):
-            shapes = np.fromiter(chain.from_iterable([image.shape for image in images]), np.int64).reshape(
-                -1, 3
-            )
+        values = self.inputs.load(records, memo)
+        while values:
+            images = _take_opened(values, dtype)
+            sides = chain.from_iterable([image.shape for image in images])
+            shapes = np.fromiter(sides, np.int64).reshape(-1, 3)
             if others := set(shapes[:, 2].tolist()) - {channels}:
                 raise RecordError(f"expected {channels} channels like the others, but found {others.pop()}.")
             pictures = Pictures(images, shapes[:, :2], channels, floats=dtype is np.float32)
@@ -116,26 +117,24 @@ class _ImageChain(Computed):
             yield rows, pictures
 
 
-def _opened(values: list[Any], dtype: type[np.generic]) -> Iterator[list[Array | Jpeg]]:
-    """Yield the values as images whose shapes are known. Neighbours that are the same file stay one object."""
+def _take_opened(values: list[Any], dtype: type[np.generic]) -> list[Array | Jpeg]:
+    """Take the first values out of the list, as images whose shapes are known."""
     images: list[Array | Jpeg] = []
-    decoded_bytes, last = 0, None
-    for value in values:
+    decoded_bytes = 0
+    for i, value in enumerate(values):
         if isinstance(value, Jpeg):
             images.append(value)
         elif not isinstance(value, EncodedImage):
             images.append(_as_pixels(value, dtype))
-        elif value is last:
+        elif i and value is values[i - 1]:
             images.append(images[-1])
+        elif decoded_bytes > _DECODED_BYTES:
+            break
         else:
-            if decoded_bytes > _DECODED_BYTES:
-                yield images
-                images, decoded_bytes = [], 0
             images.append(pixels := value.decode())
             decoded_bytes += pixels.nbytes
-        last = value
-    if images:
-        yield images
+    del values[: len(images)]
+    return images
 
 
 def _pixel_type(stream: Stream) -> type[np.generic]:

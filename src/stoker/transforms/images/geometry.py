@@ -169,8 +169,6 @@ class Scale(ImageTransform):
     def _scaled_sizes(self, sizes: Ints) -> Ints:
         """Return the size that each image gets before it is cut or padded."""
         target = np.array([self.height, self.width])
-        if self.mode == "fill":
-            return target[None].repeat(len(sizes), axis=0)
         # Each side as it comes out when the other one is made to fit.
         fitted = np.maximum((2 * sizes * target[::-1] + sizes[:, ::-1]) // (2 * sizes[:, ::-1]), 1)
         scaled: Ints = np.minimum(fitted, target) if self.mode == "pad" else np.maximum(fitted, target)
@@ -182,10 +180,10 @@ class Scale(ImageTransform):
         return scaled
 
     def _apply(self, pictures: Pictures, scope: Scope, records: Ints) -> Pictures:
-        scaled = self._scaled_sizes(pictures.sizes)
+        sizes = np.array([[self.height, self.width]]).repeat(len(pictures), axis=0)
+        scaled = sizes if self.mode == "fill" else self._scaled_sizes(pictures.sizes)
         if self.draft:
             pictures = pictures.reduced(scaled)
-        sizes = np.array([[self.height, self.width]]).repeat(len(pictures), axis=0)
         return Pictures(self._stacks(pictures, scaled), sizes, pictures.channels, floats=pictures.floats)
 
     def _stacks(self, pictures: Pictures, scaled: Ints) -> Iterator[Array]:

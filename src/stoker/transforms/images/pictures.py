@@ -50,6 +50,7 @@ class Pictures:
         self.windows = np.zeros((len(sizes), MIRRORED + 1), np.int64)
         self.sizes = self.windows[:, HEIGHT:MIRRORED]
         self.sizes[:] = sizes
+        self._whole_sizes = sizes
         self.affine: Affine | None = None
         self.scales = [1] * len(sizes)  # At which JPEGs are to be decoded.
 
@@ -88,14 +89,19 @@ class Pictures:
         if self.affine:
             yield from chain.from_iterable(self.copies(np.float32))
             return
+        tops, lefts = self.windows[:, :HEIGHT].T.tolist()
+        bottoms, rights = (self.windows[:, :HEIGHT] + self.sizes).T.tolist()
         if isinstance(self.source, list):  # One buffer for all stays in the processor's cache.
-            room = max(math.prod(image.shape) for image in self.source)
-            images = self._decoded(self.source, np.empty(room, np.uint8).data)
+            room = max(map(operator.mul, *self._whole_sizes.T.tolist())) * self.channels
+            images = _decoded(self.source, bottoms, self.scales, np.empty(room, np.uint8).data)
         else:
             images = chain.from_iterable(self.source)
-        for image, (top, left, height, width, mirrored) in zip(images, self.windows.tolist(), strict=True):
-            window = image[top : top + height, left : left + width]
-            yield opencv().flip(window, 1).reshape(window.shape) if mirrored else window
+        mirrored = self.windows[:, MIRRORED].tolist()
+        for image, top, bottom, left, right, mirror in zip(
+            images, tops, bottoms, lefts, rights, mirrored, strict=True
+        ):
+            window = image[top:bottom, left:right]
+            yield opencv().flip(window, 1).reshape(window.shape) if mirror else window
 
     def copies(self, dtype: DTypeLike, *, transposed: bool = False) -> Iterator[Array]:
         """Yield the result so far as new stacks."""
@@ -111,9 +117,6 @@ class Pictures:
 
     def write(self, out: Array, at: Ints, *, transposed: bool) -> None:
         """Finish picture `i` into `out[at[i]]`."""
-        shape = (*out.shape[2:], out.shape[1]) if transposed else out.shape[1:]
-        if found := self.other_shape(shape):
-            raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
         for rows, stack in numbered(self._stacks()):
             self._write(stack, self.windows[rows], out, at[rows], transposed)
 
@@ -129,24 +132,33 @@ class Pictures:
         planes = out.reshape(len(out), self.channels if transposed else 1, height, -1)
         mean, factor = _tables(self.affine or _UNCHANGED, width, self.channels, transposed)
         if not write_images(stack, windows, mean, factor, planes, at):
+            shape = height, width, self.channels
+            if found := self.other_shape(shape):
+                raise RecordError(f"expected an image of shape {shape} like the others, but found {found}.")
             raise RecordError("the image has fewer pixels than its header states.")
 
     def _stacks(self) -> Iterator[Array]:
-        return _stacked(self._decoded(self.source)) if isinstance(self.source, list) else self.source
-
-    def _decoded(self, images: list[Array | Jpeg], buffer: memoryview | None = None) -> Iterator[Array]:
-        """Yield each image, down to the bottom of its window at least. The views of one share its decoding."""
+        if not isinstance(self.source, list):
+            return self.source
         bottoms = (self.windows[:, TOP] + self.windows[:, HEIGHT]).tolist()
-        kept_scale = 0  # At which `pixels` holds all of this image, if it does.
-        for image, following, bottom, scale in zip(
-            images, [*images[1:], None], bottoms, self.scales, strict=True
-        ):
-            if not isinstance(image, Jpeg):
-                pixels = image
-            elif scale != kept_scale:
-                pixels = image.top_rows(image.shape[0] if following is image else bottom, scale, buffer)
-            kept_scale = scale if following is image else 0
-            yield pixels
+        return _stacked(_decoded(self.source, bottoms, self.scales))
+
+
+def _decoded(
+    images: list[Array | Jpeg], bottoms: list[int], scales: list[int], buffer: memoryview | None = None
+) -> Iterator[Array]:
+    """Take each image out of the list and yield it, down to its bottom at least. Views of one share its decoding."""
+    images.reverse()
+    kept_scale = 0  # At which `pixels` holds all of this image, if it does.
+    for bottom, scale in zip(bottoms, scales, strict=True):
+        image = images.pop()
+        again = images and images[-1] is image
+        if not isinstance(image, Jpeg):
+            pixels = image
+        elif scale != kept_scale:
+            pixels = image.top_rows(image.shape[0] if again else bottom, scale, buffer)
+        kept_scale = scale if again else 0
+        yield pixels
 
 
 def numbered(stacks: Iterable[Array]) -> Iterator[tuple[slice, Array]]:
