@@ -47,7 +47,9 @@ class _GrowingField:
 
     def add(self, values: Sequence[Any]) -> None:
         self.types |= (types := set(map(type, values)))
-        self.absent.add([value is None for value in values] if type(None) in types else np.zeros(len(values)))
+        self.absent.add(
+            [value is None for value in values] if type(None) in types else np.zeros(len(values), bool)
+        )
         self.texts.add(as_texts(values, types))
 
 
@@ -86,9 +88,9 @@ class GrowingFields:
         lacking = {}
         for name in names:
             field = self._fields.pop(name)
-            texts, absent = field.texts.strings(), field.absent.array()
-            if (numbers := self._numbers(name, field, texts)) is None:
-                index.arrays[f"text {name}"], index.arrays[f"text offsets {name}"] = texts.pack()
+            packed, absent = field.texts.packed(), field.absent.array()
+            if (numbers := self._numbers(name, field, Strings.packed(*packed))) is None:
+                index.arrays[f"text {name}"], index.arrays[f"text offsets {name}"] = packed
             else:
                 index.arrays[f"numbers {name}"] = numbers
             if name in _TARGETS:

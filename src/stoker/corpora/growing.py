@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.strings import Strings
 from stoker.io.spool import Spool
 
@@ -23,7 +23,7 @@ class Growing:
         return len(self._data) // int(self._dtype.itemsize)
 
     def add(self, values: Any) -> None:
-        self._data += np.asarray(values, self._dtype).tobytes()
+        self._data += np.asarray(values, self._dtype, "C").data
 
     def array(self) -> Array:
         return np.frombuffer(self._data, self._dtype)
@@ -31,19 +31,25 @@ class Growing:
 
 class GrowingStrings:
     def __init__(self) -> None:
-        self._data, self._sizes = Spool(_MOST_TEXT_IN_MEMORY), Growing(np.int32)
+        self._data, self._sizes = Spool(_MOST_TEXT_IN_MEMORY), Growing(np.int64)
+        self._sizes.add([0])
 
     def add(self, texts: Sequence[str]) -> None:
         if (joined := "".join(texts)).isascii():
             self._data.add(joined.encode())
-            self._sizes.add(np.fromiter(map(len, texts), np.int32, len(texts)))
+            self._sizes.add(np.fromiter(map(len, texts), np.int64, len(texts)))
         else:
             encoded = [text.encode("utf-8", "surrogateescape") for text in texts]
             self._data.add(b"".join(encoded))
             self._sizes.add([*map(len, encoded)])
 
+    def packed(self) -> tuple[Bytes, Ints]:
+        """Return the arguments of `Strings.packed`. This uses up the object."""
+        sizes = self._sizes.array()
+        return self._data.array(), np.cumsum(sizes, out=sizes)
+
     def strings(self) -> Strings:
-        return Strings.packed(self._data.array(), offsets_of(self._sizes.array()))
+        return Strings.packed(*self.packed())
 
 
 class GrowingPaths:

@@ -85,7 +85,7 @@ def index_listing(listing: Listing, lists: Files | None, *, read_headers: bool) 
     recordings = Recordings(listing, lists, believe=not read_headers)
     ranges, headers, recording = recordings.ranges, recordings.headers, recordings.of_record
     if len(headers) != len(recording) or (np.diff(recording) != 1).any():
-        ranges, headers = ranges.take(recording), headers[recording]
+        ranges, headers = ranges.take(recording), headers.take(recording, axis=0)
     faults = Faults(listing.ids).merge(listing.faults)
     unreadable = np.flatnonzero(np.isin(recording, list(recordings.faults)))
     faults.add(unreadable, lambda i: recordings.faults[int(recording[i])])

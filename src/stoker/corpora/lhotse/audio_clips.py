@@ -74,26 +74,23 @@ class AudioClips(Clips[AudioClip]):
             )
         return max(widths), rates.pop()
 
-    def _check(self, cut: Cut, source: AudioSource) -> None:
+    def _check(self, source: AudioSource) -> None:
         if source.type == "command" and not self.options.allow_commands:
             raise ValueError(command_refusal(source.source))
         if source.type not in ("file", "url", "command", "shar"):
             raise ValueError(
                 f"audio can come from a file, URL, command or Shar, but not from {source.type!r:.60}"
             )
-        cut.seconds()
 
     def add_clips(self, clips: Sequence[AudioClip], manifest: str, locate: Locator) -> None:
         cuts, recordings, sources, picks = zip(*clips, strict=True)
         self.kinds |= (kinds := {source.type for source in sources})
         changed = any(recording.transforms for recording in recordings)
-        starts, durations = (
-            np.array([cut.start for cut in cuts]),
-            np.array([cut.duration for cut in cuts], float),
-        )
-        if kinds != {"file"} or np.isnan(durations).any():
-            for cut, source in zip(cuts, sources, strict=True):
-                self._check(cut, source)
+        starts = np.array([cut.start for cut in cuts], float)
+        durations = np.array([cut.duration or cut.seconds() for cut in cuts], float)
+        if kinds != {"file"}:
+            for source in sources:
+                self._check(source)
         paths = [source.source for source in sources]
         if "command" in kinds:
             paths = [self._command(one.source) if one.type == "command" else one.source for one in sources]
@@ -107,7 +104,9 @@ class AudioClips(Clips[AudioClip]):
             self.changes.add([*map(_changes, cuts, recordings)])
         self.starts.add(starts)
         self.durations.add(durations)
-        self.whole_ones.add((starts == 0) & (durations == [recording.duration for recording in recordings]))
+        self.whole_ones.add(
+            (starts == 0) & (durations == np.array([one.duration for one in recordings], float))
+        )
         self.picks.add(picks)
         frames = [
             recording.num_samples if path.endswith(_LOSSLESS) and not recording.transforms else 0
@@ -115,7 +114,7 @@ class AudioClips(Clips[AudioClip]):
         ]
         # Shar's writer resamples Opus to a rate that the codec has, and notes that only in the tar.
         rates = [0] * len(paths) if "shar" in kinds else [recording.sampling_rate for recording in recordings]
-        self.stated.add(np.array([frames, rates, [len(source.channels) for source in sources]]).T)
+        self.stated.add(np.array([frames, rates, [len(source.channels) for source in sources]], np.int64).T)
 
     def _command(self, command: str) -> str:
         if (path := commands.simplified(f"{command} |")).endswith("|"):

@@ -140,7 +140,7 @@ class Clips(ABC, Generic[Clip]):
         clips_each[composed] = counts
         firsts, owners = offsets_of(clips_each), np.arange(len(ids)).repeat(clips_each)
         index = self.index_clips(ids.take(owners), companions)
-        index.arrays["recipes"], index.arrays["recipe offsets"] = self._recipes.strings().pack()
+        index.arrays["recipes"], index.arrays["recipe offsets"] = self._recipes.packed()
         index.arrays.update(
             plain_clips=firsts[plain],
             composite_clips=spread(firsts[composed], counts),
