@@ -338,4 +338,6 @@ def test_the_commands_take_shar_lhotse_and_csv_lists(stoker, tmp_path):
         assert "no problems" in stoker("check", *source) and "2 rows" in stoker("bench", *source)
     assert "saved" in stoker("index", "--save", "tars")
     assert "saved" in stoker("index", "--save", "feats.ark")
-    assert "no index can be saved" in stoker("index", "--save", "ark:cat feats.ark |")
+    assert "no index can be saved, since commands give its data" in stoker(
+        "index", "--save", "ark:cat feats.ark |"
+    )

@@ -181,8 +181,12 @@ def test_loading_alone_follows_the_file_and_not_the_cache(copy):
     assert saved_index("toy", files, PORTABLE) is None
     opened(copy)
     assert saved_index("toy", files, PORTABLE) is None
-    with pytest.raises(StokerError, match="no index can be saved"), saving_indexes():
+    with saving_indexes() as written:
         cached_index("other", files, lambda: build(files))
+    assert not written
+    apart = open_lists([f"{copy}/a 0.bin", "/bin/sh"])
+    with pytest.raises(StokerError, match="no folder in common"), saving_indexes():
+        cached_index("toy", apart, lambda: build(apart), portable=PORTABLE)
 
 
 def test_an_index_that_is_built_from_a_saved_one_goes_stale_with_it(copy, monkeypatch):

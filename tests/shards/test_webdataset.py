@@ -25,7 +25,7 @@ from tests.shards.tars import assert_holds, members_of, npy, read_all, samples, 
 def opened(request, tmp_path, monkeypatch):
     """Return a function that opens a tar, given as bytes or as members, in one of the three ways."""
     monkeypatch.setattr(streaming, "TABLE_BYTES", 20_000)
-    monkeypatch.setattr(streaming, "READ_BYTES", 3000)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 3000)
     home = request.getfixturevalue("web").url if request.param == "remote" else tmp_path
 
     def open_tar(content, *args, **options):
@@ -253,7 +253,7 @@ def test_audio_of_either_field(opened):
 @pytest.mark.parametrize(("counts", "world_size"), [([61], 4), ([3, 0, 40, 1, 17], 3)])
 def test_any_shards_serve_any_ranks(tmp_path, pack, counts, world_size, monkeypatch):
     monkeypatch.setattr(streaming, "TABLE_BYTES", 20_000)
-    monkeypatch.setattr(streaming, "READ_BYTES", 3000)
+    monkeypatch.setattr(streaming, "BLOCK_BYTES", 3000)
     truth, packer = write_shards(tmp_path, counts, pack), st.Buckets(max_frames=150)
     source = pickle.loads(pickle.dumps(st.read_webdataset(tmp_path / "*.tar")))
     options = [

@@ -14,7 +14,7 @@ import msgspec
 from stoker.core.errors import FormatError
 from stoker.io.files import Files
 from stoker.io.lines import decode_text, line_blocks, mark_size
-from stoker.io.sequential import blocks_of_file, unpacked, unpacker_for
+from stoker.io.sequential import blocks_of_file, content_of
 
 T = TypeVar("T")
 
@@ -48,18 +48,15 @@ def _error(error: Exception, file: str, place: dict[str, Any]) -> FormatError:
     return FormatError(f"{str(error).rstrip('.')}.", file=file, **place)
 
 
-def content_of(files: Files, file: int) -> Iterator[bytes]:
+def list_content(files: Files, file: int) -> Iterator[bytes]:
     """Yield the blocks of a list, which may be compressed."""
     blocks = blocks_of_file(files, file, 1 << 22 if files.is_remote else _BLOCK_BYTES)
-    first = next(blocks, b"")
-    blocks = itertools.chain([first], blocks)
-    unpacker = unpacker_for(first)
-    return unpacked(files.paths[file], blocks, unpacker, _BLOCK_BYTES) if unpacker else blocks
+    return content_of(files.paths[file], blocks, _BLOCK_BYTES)
 
 
 def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[ItemBlock]:
     """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type."""
-    name, blocks = files.paths[file], content_of(files, file)
+    name, blocks = files.paths[file], list_content(files, file)
     head = b"".join(itertools.islice(blocks, 1))
     found: Iterator[ItemBlock] | None = None
     if _DOCUMENT.match(head, mark_size(head, name)):
@@ -70,7 +67,7 @@ def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[ItemBlock]
 
 def first_item(files: Files, file: int) -> dict[str, Any]:
     """Return the first item of a manifest, or an empty one. Usually this decodes no other."""
-    head = decode_text(b"".join(itertools.islice(content_of(files, file), 1)), files.paths[file])
+    head = decode_text(b"".join(itertools.islice(list_content(files, file), 1)), files.paths[file])
     if start := _BEFORE_FIRST.match(head):
         with suppress(ValueError, RecursionError):
             return dict(json.JSONDecoder().raw_decode(head, start.end())[0])

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from stoker.core.errors import FormatError
-from stoker.corpora.manifests import ItemBlock, content_of
+from stoker.corpora.manifests import ItemBlock, list_content
 from stoker.io.files import Files
 from stoker.io.lines import line_blocks
 
@@ -74,7 +74,7 @@ def _place(numbers: Sequence[int], i: int) -> dict[str, Any]:
 
 
 def _lines(files: Files, file: int) -> Iterator[str]:
-    for first, lines in line_blocks(content_of(files, file), files.paths[file]):
+    for first, lines in line_blocks(list_content(files, file), files.paths[file]):
         try:
             yield from (line + "\n" for line in lines.decode().split("\n")[:-1])
         except UnicodeDecodeError as error:

@@ -26,9 +26,7 @@ class Format(NamedTuple):
     writer: str | None = None  # A subclass of `stoker.formats.writing.Writer`.
     ending: str | None = None  # Of the file that it writes. `None`: it writes only folders.
     read_as: str | None = None  # The built-in row that reads what it writes, if that is another.
-    indexed: tuple[
-        str, ...
-    ] = ()  # The roles of the writer's files that `convert` opens, to save their index.
+    indexed: tuple[str, ...] = ()  # The roles of the files that `convert` opens, to save their index.
 
     def load(self, role: str) -> Any:
         """Import and return the `reader`, `test` or `writer`."""
@@ -74,7 +72,7 @@ BUILT_IN = {
         ending=".cbf",
         indexed=("data",),
     ),
-    "mlf": Format("stoker.formats.htk:read_mlf", ("states",), content=rb"#!MLF!#"),
+    "mlf": Format("stoker.formats.htk:read_mlf", ("states",), content=rb"#!MLF!#", indexed=("data",)),
     "webdataset": Format(
         "stoker.formats.webdataset:read_webdataset",
         ("channel",),

@@ -69,6 +69,7 @@ class Writer(ABC):
     needs_frames: ClassVar[bool] = False
     needs_classes: ClassVar[bool] = False
     shared_names: ClassVar[str | None] = None  # Matches other files that its readers would take for these.
+    read_as: ClassVar[str | None] = None  # The format that reads its files, if not the one that it is in.
     compresses: ClassVar[bool] = False  # Whether it heeds `Part.compress`.
 
     def __init__(self, streams: Mapping[str, Stream], files: Paths) -> None:

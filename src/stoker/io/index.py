@@ -18,7 +18,7 @@ from stoker.core.strings import Strings
 from stoker.io import index_cache
 from stoker.io import saved_index as saved
 from stoker.io.checksums import CheckedFiles
-from stoker.io.files import Files, is_passing, reading_lists
+from stoker.io.files import SIZE, Files, is_passing, reading_lists
 from stoker.io.index_cache import cache_folder, digest
 from stoker.io.index_file import Index, index_arrays, index_of
 from stoker.io.saved_index import Portable
@@ -46,18 +46,13 @@ _written = ContextVar[list[str] | None]("written", default=None)
 def saving_indexes() -> Iterator[list[str]]:
     """Build anew each index that this thread asks for in the block, and save it in its corpus's folder.
 
-    It gives the list of the files written, and raises `StokerError` at the end if there is none.
+    It gives the list of the files written.
     """
     token = _written.set(written := list[str]())
     try:
         yield written
     finally:
         _written.reset(token)
-    if not written:
-        raise StokerError(
-            "no index can be saved: the data comes from a command, its files have no folder in common, "
-            "or opening it reads nothing but its lists"
-        )
 
 
 def is_saving() -> bool:
@@ -94,7 +89,9 @@ def _saved_or_built(
     options: object, inputs: Files, build: Callable[[], Index], portable: Portable
 ) -> tuple[Index, bool]:
     written = _written.get()
-    if written is not None and (place := saved.place_of(options, inputs, portable)):
+    if written is not None and (inputs.stamps[:, SIZE] >= 0).all():  # A pipe lies in no folder.
+        if (place := saved.place_of(options, inputs, portable)) is None:
+            raise StokerError(f"no index can be saved for {inputs.paths}, which have no folder in common")
         saved.save(place, index := build(), inputs, portable)
         written.append(urls.redact(place))
         Files.open([place])  # So that the cache's entry goes with it.

@@ -4,6 +4,7 @@ ISA-L inflates 1.4 (float features) to 1.9 (text) times as fast as zlib.
 """
 
 import bz2
+import itertools
 import logging
 import lzma
 import os
@@ -51,6 +52,13 @@ def blocks_of_pipe(pipe: BinaryIO, size: int = BLOCK_BYTES) -> Iterator[bytes]:
 def unpacker_for(start: bytes) -> Unpacker | None:
     """Return what unpacks data that starts with these bytes, if it is compressed."""
     return next((unpacker for magic, unpacker in _UNPACKERS.items() if re.match(magic, start)), None)
+
+
+def content_of(name: str, blocks: Iterator[bytes], size: int, *, forgive: bool = False) -> Iterator[bytes]:
+    """Yield blocks as they are or, if they start as compressed data does, `unpacked`."""
+    first = next(blocks, b"")
+    whole, new = itertools.chain([first], blocks), unpacker_for(first)
+    yield from unpacked(name, whole, new, size, forgive=forgive) if new else whole
 
 
 def unpacked(

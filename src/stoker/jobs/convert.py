@@ -97,10 +97,10 @@ def convert(
 def _save_indexes(target: Destination, streams: dict[str, Stream]) -> None:
     """Save an index beside the files, which are whole without it."""
     memory.release()  # The writers' buffers.
-    for paths in target.corpora(streams):
+    for read in target.readers(streams):
         try:
             with saving_indexes():
-                target.row.load("reader")(paths)
+                read()
         except (StokerError, ImportError) as error:
             log.warning("the files are written, but their index is not saved: %s", error)
 

@@ -2,9 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from stoker.core.stream import Stream
 from stoker.core.urls import is_url
@@ -17,7 +18,7 @@ from stoker.formats.kaldi.specifiers import (
 )
 from stoker.formats.kaldi.tables.writer import KaldiWriter
 from stoker.formats.kaldi.writing import TableOutputs
-from stoker.formats.registry import Format, format_named, formats
+from stoker.formats.registry import BUILT_IN, Format, format_named, formats
 from stoker.formats.writing import Part, Writer
 from stoker.io.publishing import refuse_overwriting
 from stoker.jobs import guards
@@ -69,14 +70,17 @@ class Destination:
             if "scp" in whole.files
         }
 
-    def corpora(self, streams: Streams) -> Iterator[list[str]]:
-        """Yield each set of files that gets a saved index: an scp of all parts, or one file of each part."""
+    def readers(self, streams: Streams) -> Iterator[Callable[[], object]]:
+        """Yield what opens each set of files that gets a saved index: an scp of all parts, or a file of each."""
         parts = [self.writers(streams, number) for number in range(self.parts)]
         for i, whole in enumerate(self.writers(streams, count=1)):
-            for role in filter(whole.files.__contains__, self.row.indexed):
+            row, first = BUILT_IN[whole.read_as] if whole.read_as else self.row, parts[0][i].files
+            for role in filter(first.__contains__, row.indexed):
                 paths = [whole.files[role]] if role == "scp" else [each[i].files[role] for each in parts]
                 if all(map(os.path.isfile, paths)):
-                    yield paths
+                    yield partial(
+                        row.load("reader"), paths, **{key: first[key] for key in first.keys() & row.options}
+                    )
 
     def prepare(self, streams: Streams, inputs: Iterable[str]) -> list[str]:
         """Return the paths of all files, and make their folders. Raise if writing them would do harm."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -22,7 +23,7 @@ from stoker.corpora.names import Locator, folder_of
 from stoker.corpora.tarred import expand_ranges
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.io.files import Files, PathLike, expand, is_folder, list_folder, open_lists
-from stoker.io.index import Index, cached_index
+from stoker.io.index import Index, cached_index, is_saving
 from stoker.source.base import Indexed, Source
 from stoker.source.column import Column
 
@@ -61,8 +62,12 @@ def read_lhotse(
     others = [] if supervisions is None else expand(supervisions)
     inputs = open_lists([*manifests, *others])
     data = [name for name in streams or () if name in _DATA]
-    # Even fields alone need an index of some data, and audio is the likeliest to be there for every cut.
-    data = data or [kinds_of_data(inputs)[-1 if streams else 0]]
+    if not data:  # Even fields alone need some data, and audio is the likeliest to be there for every cut.
+        kinds = kinds_of_data(inputs)
+        data = [kinds[-1 if streams else 0]]
+        if is_saving() and len(kinds) > 1:
+            with suppress(FormatError):  # Features often travel without their audio.
+                read_cuts(inputs, len(manifests), ["audio"], replace(options, fields=[]))
     return read_cuts(inputs, len(manifests), data, options, streams)
 
 

@@ -101,6 +101,8 @@ class HtkWriter(HtkFormat):
 class MlfWriter(HtkFormat):
     """`files` has the MLF as "data", and its "states"."""
 
+    read_as = "mlf"
+
     def own_lines(self) -> dict[str, bytes]:
         return {"data": rb'\d+ \d+ s\d+|".*\.lab"|\.|#!MLF!#', "states": rb"s\d+"}
 

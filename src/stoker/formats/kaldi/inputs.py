@@ -1,5 +1,6 @@
 """What `read_kaldi` and `read_egs` share: telling pipes from files, and choosing the kind of source."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -119,9 +120,29 @@ class TableFiles(ABC):
         """Return the cached, saved or new index. One that took a command to build is never kept."""
         portable = None if self._is_sequential else self.portable
         if self.form == "scp":
-            portable = replace(self.portable, data_files=lambda: Files.open(self.listed()[0]))
-        options = (self.portable.name, self.form, self.permissive, *self.options())
-        return cached_index(options, self.inputs, self.build_index, portable=portable)
+            portable = replace(self.portable, data_files=self._listed_files)
+        return cached_index(self.key(), self.inputs, self.build_index, portable=portable)
+
+    def _listed_files(self) -> Files:
+        """Return the archives for a saved index. Its checksums vouch for any that have moved with their scp."""
+        files = Files.open(self.listed()[0])
+        if (files.sizes >= 0).all():
+            return files
+        folder, lost = os.path.dirname(self.inputs.paths[0]), np.flatnonzero(files.sizes < 0)
+        beside = Files.open(os.path.join(folder, os.path.basename(path)) for path in files.paths.take(lost))
+        moved = {
+            i: path
+            for i, path, size in zip(lost.tolist(), beside.paths, beside.sizes, strict=True)
+            if size >= 0
+        }
+        return Files.open(moved.get(i, path) for i, path in enumerate(files.paths))
+
+    def key(self) -> tuple[object, ...]:
+        return self.portable.name, self.form, self.permissive, *self.options()
+
+    def index_of_gzipped(self) -> Index | None:
+        """Return the saved index of gzipped archives, if there is one. Without it they are sequential."""
+        return None
 
     def whole(self) -> Table:
         return self.table(self.index())
@@ -130,9 +151,11 @@ class TableFiles(ABC):
         """Return the source, which errors call `name`. It also reads the files or commands `others`."""
         names, reads = list(self.inputs.paths), (self.inputs, others)
         commands = any(map(is_command, [*names, *others]))
-        if self._is_sequential:
-            once = any(map(is_single_use, names))
+        once = any(map(is_single_use, names))
+        is_gzipped = self._is_sequential and not (once or any(map(is_command, names)))
+        saved = self.index_of_gzipped() if is_gzipped else None
+        if self._is_sequential and saved is None:
             return SequentialSource(name, self.blocks, self.whole, once=once, reads=reads, commands=commands)
-        index = self.index()
+        index = saved or self.index()
         commands |= self.allow_commands and any(map(is_command, index.files.paths))
-        return Indexed(self.table(index), reads=(reads, index.files), commands=commands)
+        return Indexed(self.table(index), reads=(reads, None if saved else index.files), commands=commands)

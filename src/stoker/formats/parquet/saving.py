@@ -14,7 +14,7 @@ from stoker.formats.parquet.values import Kind
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
 
-_SCHEMA_BYTES = 1 << 13  # With the class names: at the end of a Parquet file, at the start of an Arrow file.
+_SCHEMA_BYTES = 1 << 14  # With the class names: at the end of a Parquet file, at the start of an Arrow file.
 _MOST_GROUP_BYTES = 1 << 42
 
 

@@ -24,6 +24,7 @@ from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import npy
 from stoker.formats.webdataset.decoders import DECODERS, UNPICKLED, kind_of
 from stoker.formats.webdataset.scanning import Members, resolve_links
+from stoker.io.compressed import for_reading
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.source.column import Column
@@ -248,6 +249,7 @@ def table_of_index(
     index: Index, options: ShardOptions, streams: Sequence[tuple[int, WantedStream]] | None = None
 ) -> Table:
     """Return the index's own streams, or others, each with the number of the one whose members it reads."""
+    index = for_reading(index, forgive=options.skip)
     if streams is None:
         indexed = [WantedStream(*stream) for stream in index.facts["streams"]]
         streams = list(enumerate(options.wanted([each.name for each in indexed]))) if indexed else []

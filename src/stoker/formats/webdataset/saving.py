@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from stoker.core.arrays import Array
 from stoker.formats.audio.headers import require_headers
 from stoker.formats.webdataset import npy
-from stoker.formats.webdataset.compressed import index_compressed, unpacked_shards
+from stoker.formats.webdataset.compressed import index_compressed
 from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.records import (
     ShardOptions,
@@ -17,12 +16,10 @@ from stoker.formats.webdataset.records import (
     table_of_index,
 )
 from stoker.formats.webdataset.scanning import scan
+from stoker.io.compressed import allowing_compression
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
 from stoker.source.table import Table
-
-_UNPACKED = "unpacked sizes"
-_MOST_UNPACKED_BYTES = 1 << 46
 
 
 def saved_table(files: Files, options: ShardOptions) -> Table | None:
@@ -41,9 +38,9 @@ def saved_table(files: Files, options: ShardOptions) -> Table | None:
         if all(
             i >= 0 and (each.kind not in ("audio", "npy") or each.kind == saved[i].kind) for i, each in pairs
         ):
-            return _table(index, options, pairs)
+            return table_of_index(index, options, pairs)
     index = saved_index(options.key(), files, _PORTABLE)
-    return None if index is None else _table(index, options)
+    return None if index is None else table_of_index(index, options)
 
 
 def indexed_table(files: Files, options: ShardOptions, *, compressed: bool) -> Table:
@@ -53,21 +50,11 @@ def indexed_table(files: Files, options: ShardOptions, *, compressed: bool) -> T
         members, damage = scan(files, options.last_dot)
         return index_records(files, in_records(members), damage, options)
 
-    return _table(cached_index(options.key(), files, build, portable=_PORTABLE), options)
-
-
-def _table(
-    index: Index, options: ShardOptions, streams: list[tuple[int, WantedStream]] | None = None
-) -> Table:
-    if _UNPACKED in index.arrays:
-        index = replace(index, files=unpacked_shards(index.files, index.arrays[_UNPACKED], options))
-    return table_of_index(index, options, streams)
+    return table_of_index(cached_index(options.key(), files, build, portable=_PORTABLE), options)
 
 
 def _check(index: Index) -> None:
     count, sizes = len(index.ids), index.files.sizes
-    if _UNPACKED in index.arrays:
-        sizes = index.require(_UNPACKED, np.int64, sizes.shape, 0, _MOST_UNPACKED_BYTES)
     room = sizes[index.require("file", np.int64, (count,), 0, len(sizes) - 1)]
     index.require("starts", np.int64, (count,), 0, room)
     if "sound" in index.arrays:
@@ -94,8 +81,6 @@ def _check(index: Index) -> None:
             )
 
 
-def _extents(index: Index) -> tuple[Array, Array]:
-    return index.arrays["file"], index.arrays["starts"] * (_UNPACKED not in index.arrays)
-
-
-_PORTABLE = Portable("webdataset", 1, _check, _extents)
+_PORTABLE = allowing_compression(
+    Portable("webdataset", 1, _check, lambda index: (index.arrays["file"], index.arrays["starts"]))
+)

@@ -15,7 +15,6 @@ from stoker.core.errors import FormatError
 from stoker.core.threads import map_on_threads
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import scanning
-from stoker.formats.webdataset.compressed import READ_BYTES, tar_in
 from stoker.formats.webdataset.names import is_command
 from stoker.formats.webdataset.records import (
     ShardOptions,
@@ -26,7 +25,7 @@ from stoker.formats.webdataset.records import (
 )
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
-from stoker.io.sequential import blocks_of_file, blocks_of_pipe
+from stoker.io.sequential import BLOCK_BYTES, blocks_of_file, blocks_of_pipe, content_of
 from stoker.plan.order import permutation
 from stoker.source.sequential import TABLE_BYTES
 from stoker.source.table import Table
@@ -107,14 +106,14 @@ class SequentialShards:
         name = self.files.paths[shard]
         with ExitStack() as stack:
             if self.files.sizes[shard] >= 0:
-                blocks = blocks_of_file(self.files, shard, READ_BYTES)
+                blocks = blocks_of_file(self.files, shard, BLOCK_BYTES)
             else:
                 if is_command(name):
-                    stream: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
+                    pipe: BinaryIO = stack.enter_context(read_command(name.removeprefix("pipe:")))
                 else:
-                    stream = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
-                blocks = blocks_of_pipe(stream, READ_BYTES)
-            yield from tar_in(name, blocks, self.options.skip)
+                    pipe = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
+                blocks = blocks_of_pipe(pipe, BLOCK_BYTES)
+            yield from content_of(name, blocks, 2 * BLOCK_BYTES, forgive=self.options.skip)
 
 
 def _pieces(

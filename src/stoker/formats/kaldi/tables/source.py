@@ -23,8 +23,9 @@ from stoker.formats.kaldi.specifiers import specifier_of
 from stoker.formats.kaldi.tables import archive, columns
 from stoker.formats.kaldi.tables import codes as c
 from stoker.formats.kaldi.tables.listed import index_listed
+from stoker.io.compressed import allowing_compression, for_keeping, for_reading
 from stoker.io.files import PathLike
-from stoker.io.index import Index, Portable
+from stoker.io.index import Index, Portable, cached_index, is_saving, saved_index
 from stoker.source.base import Source
 from stoker.source.compose import concat
 from stoker.source.table import Table
@@ -115,6 +116,16 @@ class _ObjectFiles(TableFiles):
             files = spooled(self.inputs, permissive=self.permissive)
             return archive.index_archives(files, self._code, self.permissive)
         return index_listed(*self.listed(), self._code, self.permissive)
+
+    def index_of_gzipped(self) -> Index | None:
+        def build() -> Index:
+            return for_keeping(self.build_index(), self.inputs)
+
+        key, portable = (*self.key(), "gzipped"), allowing_compression(self.portable)
+        index = saved_index(key, self.inputs, portable)
+        if is_saving():
+            index = cached_index(key, self.inputs, build, portable=portable)
+        return index and for_reading(index, forgive=self.permissive)
 
     def _block_indexes(self) -> Iterator[Index]:
         kind = self._code
