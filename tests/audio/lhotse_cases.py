@@ -1,6 +1,8 @@
 """Run by the real Lhotse in a folder: write each kind of manifest, and what Lhotse loads from it."""
 
 import json
+import random
+from contextlib import suppress
 from pathlib import Path
 
 import lhotse
@@ -101,6 +103,35 @@ for kind in ("LilcomChunky", "LilcomFiles", "NumpyFiles", "Kaldi"):
     everything += [cut.with_id(kind + cut.id) for cut in stored]
 save("storages", everything, "feats")
 save("mixed-feats", mixtures(*everything[:3]), "feats")
+
+
+def random_mixture(depth, chance=random.Random(0)):  # noqa: B008 - one for all calls
+    def seconds(most):
+        return round(chance.uniform(0.05, max(most, 0.05)), chance.choice([2, 3, 4]))
+
+    if not depth:
+        return chance.choice(everything[7:9])
+    cut, other = random_mixture(depth - 1), random_mixture(chance.randrange(depth))
+    snr, offset = chance.choice([None, -5, 20]), seconds(cut.duration)
+    tracks = [lhotse.cut.MixTrack(cut), lhotse.cut.MixTrack(other, offset=offset, snr=snr)]
+    return chance.choice(
+        [
+            lambda: cut.pad(cut.duration + seconds(0.5), direction=chance.choice(["left", "right", "both"])),
+            lambda: cut.mix(other, offset, snr=snr),
+            lambda: cut.append(other, snr=snr),
+            lambda: lhotse.cut.MixedCut("nested", tracks),
+        ]
+    )()
+
+
+drawn = []
+while len(drawn) < 60:
+    with suppress(AssertionError, AttributeError, ValueError):  # Lhotse cannot load all that it can describe.
+        (cut := random_mixture(3).drop_supervisions()).load_features()
+        cut.load_audio()
+        drawn.append(cut.with_id(str(len(drawn))))
+save("random", drawn)
+save("random-feats", drawn, "feats")
 
 for name, fields in {
     "shar": {"recording": "flac"},

@@ -25,7 +25,9 @@ TOLERANCES = {
     "multi": 1e-6,
     "mixed": 1e-6,
     "changed": 2e-3,
-    "mixed-feats": 1e-3,
+    "mixed-feats": 2e-5,
+    "random": 1e-5,
+    "random-feats": 2e-5,
 }
 
 
@@ -65,6 +67,7 @@ def assert_as_lhotse(source, folder, case):
 def test_equal_to_lhotse(written, case):
     path = written / json.loads((written / f"{case}.json").read_text())["path"]
     options = {"supervisions": written / "supervisions.json"} if case == "supervised" else {}
+    options |= {"streams": ["audio"]} if case == "random" else {}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(written if case in ("Kaldi", "storages") else ".")  # Kaldi's scp has relative paths.
         for _ in range(2):  # The second comes from the cache.

@@ -1,5 +1,7 @@
 """Lists with a row for each record, tarred sets, folders, and Shar that we write."""
 
+import csv
+import io
 import json
 import shutil
 import subprocess
@@ -35,6 +37,21 @@ def read(content, name="data/list.csv", **options):
 
 def column(source, name):
     return [np.asarray(record[name]).item() for record in source]
+
+
+@pytest.mark.parametrize(
+    "texts", [["two\nlines", "a\ttab", 'both\t"and"\n\nmore'], ["plain", '"', '"said"\n"again"']]
+)
+def test_breaks_in_the_cells_of_a_tsv(clips, texts):
+    content = io.StringIO()
+    listed = [(f"{name}.flac", text, 1) for name, text in zip(clips, texts, strict=True)]
+    csv.writer(content, "excel-tab").writerows([("path", "text", "n"), *listed])
+    assert column(read(content.getvalue(), "data/list.tsv"), "text") == texts
+
+
+def test_quotes_that_only_seem_to_span_rows(clips):
+    source = read('path\ttext\na.flac\t"It goes on\nb.flac\tand ends"\n', "data/list.tsv")
+    assert column(source, "text") == ['"It goes on', 'and ends"']
 
 
 def test_common_voice(clips):

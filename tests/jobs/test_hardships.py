@@ -160,3 +160,33 @@ def test_a_shuffle_of_more_data_than_memory_and_more_archives_than_descriptors(t
     ]
     assert peaks[1] < peaks[0] + 15
     assert sum(os.path.getsize(tmp_path / f"{part}.ark") for part in (1, 2)) == 40 * os.path.getsize(one[4:])
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_request_to_end_leaves_no_drafts(tmp_path, jobs):
+    (tmp_path / "slow.py").write_text(
+        "import time, numpy as np, stoker as st\n"
+        "def wait(x, rng):\n"
+        "    time.sleep(float(x[0, 0]))\n"
+        "    return x\n"
+        "arrays = [np.full((1 << 16, 32), i > 0, 'f4') for i in range(12)]\n"
+        "source = st.from_arrays(x=arrays).transform(x=wait)\n"
+    )
+    command = [*STOKER, "convert", "python:slow.py:source", "kaldi:out", "--parts=2", f"--jobs={jobs}"]
+    with ExitStack() as stack:
+        job = started(stack, command, cwd=tmp_path, stderr=subprocess.PIPE)
+        wait_for(lambda: any(tmp_path.glob("out/.x.?.scp.*.part")))
+        job.terminate()
+        assert (job.stderr.read(), job.wait()) == (b"", 128 + signal.SIGTERM)
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_a_request_to_end_leaves_no_copy_of_standard_input(tmp_path):
+    with ExitStack() as stack:
+        env = os.environ | {"TMPDIR": str(tmp_path)}
+        job = started(stack, [*STOKER, "inspect", "-"], stdin=subprocess.PIPE, env=env)
+        job.stdin.write(bytes(1 << 20))
+        wait_for(lambda: any(tmp_path.glob("stdin-*")))
+        job.terminate()
+        assert job.wait() == 128 + signal.SIGTERM
+    assert not any(tmp_path.glob("stdin-*"))

@@ -11,8 +11,7 @@ import pytest
 import stoker as st
 from stoker.cli.index import index_source
 from stoker.cli.options import Opening
-from stoker.formats.webdataset import compressed
-from stoker.io import saved_index
+from stoker.io import compressed, saved_index
 from tests.parquet.making import assert_holds, batched, sound, write_speech
 from tests.shards import tars
 
@@ -104,8 +103,10 @@ def test_compressed_shards_come_in_a_new_order_each_epoch(tmp_path):
 def test_once_indexed_each_compressed_shard_is_a_block(tmp_path, monkeypatch):
     truth = tars.write_shards(tmp_path, [6] * 32, gzip.compress, longest=900)
     assert "192 records; saved" in index_source(f"{tmp_path}/*.tar", Opening(), save=False)
-    counts, unpack = Counter(), compressed._unpack
-    monkeypatch.setattr(compressed, "_unpack", lambda *given: (counts.update([given[-1]]), unpack(*given))[1])
+    counts, unpack = Counter(), compressed.unpack_file
+    monkeypatch.setattr(
+        compressed, "unpack_file", lambda files, i, **more: counts.update([i]) or unpack(files, i, **more)
+    )
     found, steps = [], set()
     for rank in range(4):
         source = st.read_webdataset(tmp_path / "*.tar")

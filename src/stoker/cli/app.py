@@ -15,6 +15,7 @@ import stoker
 from stoker.cli.options import Jobs, Opening, Scheduler, Sources, reads_sources
 from stoker.core.errors import StokerError
 from stoker.formats.registry import BUILT_IN
+from stoker.io.publishing import exiting_on_signals
 
 app = typer.Typer(
     add_completion=False,
@@ -202,7 +203,8 @@ def run() -> None:
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # Ids can be in any encoding.
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="stoker", standalone_mode=False)
+        with exiting_on_signals():
+            status = app(sys.argv[1:] or ["--help"], prog_name="stoker", standalone_mode=False)
         sys.stdout.flush()
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "stoker"

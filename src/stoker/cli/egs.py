@@ -8,11 +8,11 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 from stoker.cli.egs_commands import COMMANDS, LINKS, Command
 from stoker.cli.egs_options import Option, Options, boolean, integer, parse_program, parse_script
 from stoker.core.errors import StokerError
+from stoker.io.publishing import exiting_on_signals
 
 _NOTHING_DONE, _FAILED = 1, 255
 _OF_SCRIPTS = {"config": Option(str, "file of options, one a line; the command line wins", passed=False)}
@@ -53,10 +53,6 @@ class _KaldiFormatter(logging.Formatter):
         return f"{level} ({self.name}) {super().format(record)}"
 
 
-def _exit_by_signal(number: int, _: object) -> NoReturn:
-    raise SystemExit(128 + number)
-
-
 @contextmanager
 def _as_process(name: str) -> Iterator[None]:
     """Log in Kaldi's manner, and turn a request to end into an exit that removes unfinished files."""
@@ -64,19 +60,15 @@ def _as_process(name: str) -> Iterator[None]:
     handler.setFormatter(_KaldiFormatter(name))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    ends = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
-    for number in ends:
-        signal.signal(number, _exit_by_signal)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # No command multiplies matrices: start no threads.
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000)  # Importing Numba makes many objects and next to no garbage.
     try:
-        yield
+        with exiting_on_signals():
+            yield
     finally:
         gc.freeze()  # Spares a last collection at exit.
         gc.set_threshold(*thresholds)
-        for number in ends:
-            signal.signal(number, signal.SIG_DFL)
         log.removeHandler(handler)
         log.setLevel(level)
 

@@ -1,6 +1,7 @@
 """The paths in lists: where relative ones start, and the ids that they give."""
 
 import os
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from stoker.core.urls import is_url, public_name
 from stoker.io.files import Files
 
 _SAMPLED_PATHS = 16
+_OFFSET = re.compile(r":\d+$")  # In one of Kaldi's archives.
 
 
 class Locator:
@@ -27,7 +29,7 @@ class Locator:
             paths = [*map(os.path.expanduser, paths)]
         if len(self.folders) > 1 and (relative := [path for path in paths if _is_relative(path)]):
             sample = relative[:: -(-len(relative) // _SAMPLED_PATHS)]
-            tried = [folder + path for folder in self.folders for path in sample]
+            tried = [folder + _OFFSET.sub("", path) for folder in self.folders for path in sample]
             found = (Files.open(tried).sizes >= 0).reshape(len(self.folders), -1).sum(axis=1)
             self.folders = [self.folders[found.argmax()]]
         if len(self.folders) > 1 or not (folder := self.folders[0]):

@@ -3,7 +3,9 @@
 import csv
 import itertools
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,9 +15,10 @@ from stoker.io.files import Files
 from stoker.io.lines import line_blocks
 
 _DELIMITERS = "\t,;|"
-_MOST_TITLE_LINES = 20
+_MOST_TITLE_LINES, _MOST_ROW_LINES = 20, 100
 _BLOCK_ROWS = 512  # Their objects stay in the processor's cache.
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_OPENED = re.compile(r'"(?:[^"]|"")*')
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 
 
@@ -31,7 +34,7 @@ class Spreadsheet:
             problem = f"two columns are called {repeated[0]!r}. Rename one."
             raise FormatError(problem, file=self.name, line=skipped)
         if self.delimiter == "\t" and not quoted:
-            self._rows = _tabbed(lines, skipped, literal="client_id" in map(plain_name, header))
+            self._rows = _tabbed(lines, skipped, header)
         else:
             self._rows = _quoted(lines, skipped, self.delimiter, self.name)
         self.header, self.text_names = header, {*text_names}
@@ -102,17 +105,38 @@ def _header(
     )
 
 
-def _tabbed(lines: Iterator[str], skipped: int, *, literal: bool) -> Iterator[tuple[int, list[str]]]:
-    """Yield a row for each line. A quote need never close, so only a cell that is all in quotes loses them.
+def _tabbed(lines: Iterator[str], skipped: int, header: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows. A quote need never close, so only a cell that is all in quotes loses them.
 
-    If `literal`, as in Common Voice, it does so only if quotes within it are doubled, as spreadsheets do.
+    In Common Voice it does so only if quotes within it are doubled, as spreadsheets do.
     """
-    for number, line in enumerate(lines, skipped + 1):
+    literal, numbered = "client_id" in map(plain_name, header), enumerate(lines, skipped + 1)
+    ahead = deque[tuple[int, str]]()
+    while row := ahead.popleft() if ahead else next(numbered, None):
+        number, line = row
         cells = line[:-1].split("\t")
         for i, cell in enumerate(cells) if '"' in line else ():
-            if _QUOTED.fullmatch(cell) and (not literal or '""' in cell):
-                cells[i] = cell[1:-1].replace('""', '"')
+            if _QUOTED.fullmatch(cell):
+                cells[i] = cell if literal and '""' not in cell else cell[1:-1].replace('""', '"')
+            elif _OPENED.fullmatch(cell):
+                ahead.extend(itertools.islice(numbered, _MOST_ROW_LINES - len(ahead)))
+                if whole := _across_breaks(line, ahead, len(header)):
+                    cells = whole
+                    break
         yield number, cells
+
+
+def _across_breaks(line: str, ahead: deque[tuple[int, str]], width: int) -> list[str] | None:
+    """Return a row with tabs or line breaks in quotes, if its lines are no rows as they stand. It takes those."""
+    lines = [line, *(later for _, later in ahead)]
+    reader = csv.reader(lines, delimiter="\t", strict=True)
+    with suppress(csv.Error):
+        cells = next(reader)
+        if len(cells) == width and any(own.count("\t") != width - 1 for own in lines[: reader.line_num]):
+            for _ in range(reader.line_num - 1):
+                ahead.popleft()
+            return cells
+    return None
 
 
 def _quoted(lines: Iterator[str], skipped: int, delimiter: str, name: str) -> Iterator[tuple[int, list[str]]]:

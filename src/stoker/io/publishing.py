@@ -1,10 +1,13 @@
 """Putting finished files in their places, so that a destination is the old corpus, the new one, or unreadable."""
 
 import os
+import signal
+import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import NoReturn
 
 from stoker.core.errors import StokerError
 
@@ -12,6 +15,27 @@ from stoker.core.errors import StokerError
 PLACEHOLDER = b"\0 \0B<Unfinished> The job that writes this file was interrupted. Run it again.\n"
 
 _staging = ContextVar("staging", default=frozenset[str]())
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP raise `SystemExit`, which removes unfinished files, unless the program handles them."""
+
+    def leave(number: int, _: object) -> NoReturn:
+        raise SystemExit(128 + number)
+
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = [
+        n for n in (signal.SIGTERM, signal.SIGHUP) if can_handle and signal.getsignal(n) == signal.SIG_DFL
+    ]
+    for number in numbers:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            if signal.getsignal(number) is leave:
+                signal.signal(number, signal.SIG_DFL)
 
 
 def refuse_overwriting(outputs: Iterable[str], inputs: Iterable[str]) -> None:

@@ -26,7 +26,7 @@ from stoker.formats.writing import Writer, is_labels
 from stoker.io.files import PathLike
 from stoker.io.index import saving_indexes
 from stoker.io.output import Outputs, remove_drafts
-from stoker.io.publishing import latest, refuse_overwriting
+from stoker.io.publishing import exiting_on_signals, latest, refuse_overwriting
 from stoker.jobs.destinations import Destination, parse_destination, paths_of
 from stoker.jobs.executors import indexing
 from stoker.jobs.shipping import Identity, Parcel, shipped
@@ -48,6 +48,7 @@ from stoker.source.traits import Traits, noting_sources
 log = logging.getLogger("stoker")
 
 
+@exiting_on_signals()
 def convert(
     source: Source,
     destination: PathLike,

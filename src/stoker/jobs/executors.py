@@ -1,13 +1,15 @@
 """Where tasks run: in this process, in others on this machine, or on a Dask cluster."""
 
 import logging
+import multiprocessing
 import operator
 import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor
-from contextlib import contextmanager
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 
 from stoker.core.errors import StokerError
 from stoker.core.extras import needs_extra
@@ -17,20 +19,33 @@ log = logging.getLogger("stoker")
 _AGAIN = "Run the job again to finish it."
 
 
-def _start_worker(jobs: int) -> None:
+class _Workers(ProcessPoolExecutor):
+    """Processes that end with this one, or when they are told to. An orphan would wait for tasks for ever."""
+
+    def __init__(self, jobs: int) -> None:
+        told, self.order_to_end = multiprocessing.Pipe(duplex=False)
+        super().__init__(jobs, initializer=_start_worker, initargs=(jobs, told))
+
+
+def _start_worker(jobs: int, told: Connection) -> None:
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        wait([parent.sentinel, told])
+        os._exit(1)
+
     os.environ["LOCAL_WORLD_SIZE"] = str(jobs)  # Gives each worker its share of the cores.
     for number in (signal.SIGINT, signal.SIGTERM):  # End at once. The parent removes the drafts.
         signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def _end_with_parent() -> None:
-    """End this worker when its parent ends. An orphan would wait for tasks for ever."""
-    from multiprocessing import parent_process
-
-    if parent := parent_process():
-        parent.join()
-        os._exit(1)
+def end_workers(executor: Executor | None) -> None:
+    """End the processes that `jobs=` has started, in the middle of their tasks. Others' executors go on."""
+    if isinstance(executor, _Workers):
+        with suppress(BrokenPipeError):  # They have ended already.
+            executor.order_to_end.send(None)
+        executor.shutdown(cancel_futures=True)
 
 
 def _start(pool: Executor) -> None:
@@ -46,14 +61,15 @@ def _start(pool: Executor) -> None:
 
 @contextmanager
 def _processes(jobs: int) -> Iterator[Executor]:
-    from concurrent.futures import ProcessPoolExecutor
-
-    pool = ProcessPoolExecutor(jobs, initializer=_start_worker, initargs=(jobs,))
+    pool = _Workers(jobs)
     try:
         _start(pool)
         yield pool
     except BrokenExecutor as error:
         raise StokerError(f"a worker died, perhaps for lack of memory. {_AGAIN}") from error
+    except (SystemExit, KeyboardInterrupt):
+        end_workers(pool)
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -16,6 +16,7 @@ from stoker.core.progress import progress
 from stoker.io.index import cache_folder, code_version
 from stoker.io.output import open_output, remove_drafts
 from stoker.io.publishing import discard_staged, latest, publish_staged, staging
+from stoker.jobs.executors import end_workers
 from stoker.jobs.folders import run_in
 
 log = logging.getLogger("stoker")
@@ -103,7 +104,9 @@ def run_tasks(
                 advance(1)
         if last and (missing or not last.earlier()):
             last.note(_run_staged(last))
-    except BaseException:
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            end_workers(executor)  # Or they would write new drafts after these are removed.
         unfinished = [task for task in everyone if not task.earlier()]
         discard_staged(path for task in unfinished for path in task.outputs)
         if waiting := next((latest(path) for path in outputs if latest(path) != path), None):

@@ -1,9 +1,8 @@
 """The streams of a CBF source."""
 
-from functools import cached_property
-
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, first_true, offsets_of, spread
 from stoker.core.errors import FormatError
 from stoker.core.sparse import SparseRows
@@ -15,6 +14,12 @@ from stoker.io.index import Index
 from stoker.source.column import DenseColumn, Pieces, SparseColumn, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.places import Need
+
+
+def _sizes(lengths: Ints, entries: Array, declared: CbfStream) -> Ints:
+    if declared.sparse:
+        return entries.astype(np.int64) * (declared.value_bytes + 4) + lengths * 4
+    return lengths * (declared.dim * declared.value_bytes)
 
 
 class CbfColumn(InFiles):
@@ -31,12 +36,7 @@ class CbfColumn(InFiles):
         self.classes = index.arrays.get(f"classes {number}")
         self.value_type = np.dtype(f"<f{self.declared.value_bytes}")
         self.sliceable = stream.kind != "sparse" or not stream.timed
-
-    @cached_property
-    def sizes(self) -> Ints:  # type: ignore[override]
-        if self.declared.sparse:
-            return self.entries.astype(np.int64) * (self.declared.value_bytes + 4) + self.lengths * 4
-        return self.lengths * (self.declared.dim * self.declared.value_bytes)
+        self.sizes = lazy.rowwise(_sizes, self.lengths, self.entries, declared=self.declared)
 
     def needs(self, records: Ints) -> list[Need]:
         listed = self.classes is not None and not isinstance(self.files, CheckedFiles)  # Those confirm them.

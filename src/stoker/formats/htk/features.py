@@ -9,6 +9,7 @@ from typing import get_args
 
 import numpy as np
 
+from stoker.core import lazy
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.checks import check_choice
 from stoker.core.errors import FormatError
@@ -171,7 +172,8 @@ class HtkColumn(InFiles, DenseColumn):
         self.files, self.file, self.offsets = index.files, arrays["file"], arrays["offsets"]
         self.swapped, self.compressed = arrays["swapped"], arrays["compressed"]  # For each file.
         self.lengths, self.plain = arrays["lengths"], not (self.compressed.any() or index.faults)
-        self.sizes = arrays["lengths"] * np.where(self.compressed, 2 * self.dim, 4 * self.dim)[self.file]
+        frame_bytes = lazy.taken(np.where(self.compressed, 2 * self.dim, 4 * self.dim), self.file)
+        self.sizes = lazy.rowwise(np.multiply, self.lengths, frame_bytes)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         file = self.file[pieces.records].astype(np.int64)

@@ -19,6 +19,7 @@ from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.htk.script import Keys, keys_of
 from stoker.formats.text_blocks import TextBlock, scan_blocks
+from stoker.io.derived import summary
 from stoker.io.files import Files, PathLike, expand, open_lists
 from stoker.io.index import Index, Portable, cached_index
 from stoker.io.lines import line_number, split_lines
@@ -66,7 +67,7 @@ def read_mlf_with_boundaries(
     )
     build = partial(_build, inputs, len(names), keys)
     index = cached_index(("mlf", len(names), keys), inputs, lambda: build(None), portable=portable)
-    if classes and index.arrays["classes"].max(initial=0) >= classes:
+    if classes and summary(index.arrays["classes"]).most >= classes:
         build(classes)  # It raises, and names the line.
     rate = index.facts["rate"]
     labels = Stream("integer", (), np.dtype(np.int64), classes=classes or index.facts["classes"], rate=rate)

@@ -20,6 +20,7 @@ from stoker.core.seeds import EpochSeed
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
 from stoker.formats.images import folders, maps, zips
+from stoker.io.derived import summary
 from stoker.io.files import Files, PathLike, open_lists
 from stoker.io.index import Index, cached_index
 from stoker.source.base import Derived, Indexed, Source
@@ -62,7 +63,7 @@ def read_images(
     columns: dict[str, Column] = {"image": _Images(index, color)}
     if labels:
         numbers = index.arrays["labels"]
-        classes = classes or index.facts.get("classes") or int(numbers.max()) + 1
+        classes = classes or index.facts.get("classes") or summary(numbers).most + 1
         columns["label"] = ArrayColumn(numbers, stream=Stream("integer", (), numbers.dtype, False, classes))
     left_out = {"in no class folder": loose} if (loose := index.facts.get("loose")) else {}
     table = Table(index.ids, columns, faults=index.faults, left_out=left_out)
@@ -77,7 +78,7 @@ def _path_index(file: Files, labels: bool, classes: int | None) -> Index:
 def _base64_index(file: Files, labels: bool, classes: int | None) -> Index:
     build = partial(maps.index_base64, file, labels, None)
     index = cached_index(("base64", labels), file, build, portable=maps.portable_base64(labels))
-    too_high = labels and classes and index.arrays["labels"].max() >= classes
+    too_high = labels and classes and summary(index.arrays["labels"]).most >= classes
     return maps.index_base64(file, labels, classes) if too_high else index
 
 

@@ -17,7 +17,7 @@ from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
 from stoker.core.urls import is_url, redact
 from stoker.formats.audio.column import Channel, audio_column
-from stoker.formats.audio.headers import probe
+from stoker.formats.audio.headers import probe, require_headers
 from stoker.formats.audio.ranges import Ranges
 from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn
 from stoker.formats.parquet.groups import FileGroups, Groups
@@ -25,8 +25,10 @@ from stoker.formats.parquet.indexing import check_columns, unpack
 from stoker.formats.parquet.runs import RunFiles
 from stoker.formats.parquet.values import object_of
 from stoker.io.checksums import CheckedFiles
+from stoker.io.derived import remembered
 from stoker.io.files import Files
-from stoker.io.index import Index, cached_index
+from stoker.io.index import Index, Portable, cached_index, saved_or_built
+from stoker.io.index_file import blank_ids
 from stoker.io.unpacked import UnpackedFiles
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
 from stoker.source.combined import Taken, scattered
@@ -42,7 +44,7 @@ class _Lists(RangeColumn, DenseColumn):
         super().__init__(field)
         self.stream = stream
         if stream.timed:
-            self.lengths = field.sizes // stream.frame_bytes
+            self.lengths = remembered(np.floor_divide, field.sizes, stream.frame_bytes)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         size = self.stream.frame_bytes
@@ -186,7 +188,7 @@ class TableMaker:
         if kind == "array":
             return _Lists(field, stream_of(facts))
         if kind == "text" and data is not None:
-            return TextColumn(Strings(data, field.offsets, field.offsets + field.sizes))
+            return TextColumn(Strings(data, field.offsets, remembered(np.add, field.offsets, field.sizes)))
         if kind == "text":
             return ValueColumn(field, bytes.decode, TEXT, light=True)
         return ValueColumn(field, bytes if kind == "bytes" else object_of, OBJECT, light=kind == "object")
@@ -203,9 +205,14 @@ class TableMaker:
 
         def build() -> Index:
             files = Files.open(paths)
-            faults = Faults(len(rows)).add(np.flatnonzero(files.sizes < 0), lambda i: files.fault(i, 0, 0))
-            headers, bad = probe(Ranges.whole(files), np.flatnonzero((files.sizes >= 0) & (kind == "audio")))
-            return Index(Strings.numbers(rows), files, {"headers": headers}, faults=faults.merge(bad))
+            if len(rows) < len(self.index.ids) or not isinstance(self.groups, FileGroups):
+                return _index_of_named(files, kind)
+            # Files that hold nothing but paths are lists, which a saved index is compared with whole.
+            places, check = Ranges.whole(files)[1:3], partial(_check_named, files)
+            portable = Portable("named files", 1, check, lambda _: places, lambda: files)
+            return saved_or_built(
+                (name, kind), self.index.files, partial(_index_of_named, files, kind), portable
+            )
 
         key = "parquet paths", kind, hashlib.sha256("\0".join(paths).encode(errors="replace")).hexdigest()
         listed = cached_index(key, self.index.files, build)
@@ -216,6 +223,16 @@ class TableMaker:
         own = self._decoded(field, listed.arrays["headers"])
         others = np.delete(np.arange(len(self.index.ids)), rows)
         return scattered([Taken(embedded, others), own], [others, rows]) if len(others) else own
+
+
+def _index_of_named(files: Files, kind: str) -> Index:
+    faults = Faults(len(files)).add(np.flatnonzero(files.sizes < 0), lambda i: files.fault(i, 0, 0))
+    headers, bad = probe(Ranges.whole(files), np.flatnonzero((files.sizes >= 0) & (kind == "audio")))
+    return Index(blank_ids(len(files)), files, {"headers": headers}, faults=faults.merge(bad))
+
+
+def _check_named(files: Files, index: Index) -> None:
+    require_headers(index, "headers", files.sizes)
 
 
 def stream_of(facts: dict[str, Any]) -> Stream:
