@@ -11,8 +11,8 @@ import stoker as st
 from stoker.core.strings import Strings
 from stoker.formats.audio.column import audio_column
 from stoker.formats.audio.headers import probe
-from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
+from stoker.io.ranges import Ranges
 from tests.audio.making import jsonl, rows, write
 
 CODINGS = [

@@ -169,7 +169,9 @@ def test_what_a_format_cannot_hold_is_refused_and_nothing_is_left(tmp_path, stre
 @pytest.mark.parametrize("parts", [1, 2])
 def test_the_index_is_saved(tmp_path, form, parts):
     st.convert(speech(), tmp_path, format=form, parts=parts)
-    assert len([*tmp_path.glob("stoker-*.index")]) == (2 * len(speech().streams) if form == "kaldi" else 1)
+    assert len([*tmp_path.glob("stoker-*.index")]) == (
+        {"kaldi": 2, "htk": 1}.get(form, 0) * len(speech().streams) or 1
+    )
 
 
 def test_a_source_is_not_overwritten(tmp_path):

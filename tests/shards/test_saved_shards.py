@@ -35,7 +35,7 @@ def opened(form, where, names):
 @pytest.fixture
 def no_scanning(monkeypatch):
     def forbid():
-        monkeypatch.setattr("stoker.formats.webdataset.saving.scan", None)
+        monkeypatch.setattr("stoker.formats.webdataset.scanning.scan", None)
         monkeypatch.setattr("stoker.formats.parquet.saving.build_index", None)
 
     return forbid

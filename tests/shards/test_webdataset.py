@@ -307,7 +307,7 @@ def test_standard_input_and_named_pipes(tmp_path, monkeypatch):
 def test_many_shards_and_the_cached_index(tmp_path, monkeypatch):
     truth = write_shards(tmp_path, [2] * 70)
     assert list(st.read_webdataset(tmp_path / "*.tar").ids) == list(truth)
-    monkeypatch.setattr("stoker.formats.webdataset.saving.scan", None)
+    monkeypatch.setattr("stoker.formats.webdataset.scanning.scan", None)
     assert_holds(read_all(st.read_webdataset(tmp_path / "*.tar")), truth)
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from stoker.core.arrays import Ints
 from stoker.core.errors import FormatError, StokerError
 from stoker.formats.audio.headers import probe
-from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.pipes import read_command
+from stoker.io.ranges import Ranges
 from stoker.io.sequential import blocks_of_pipe
 
 _PLAIN_FLAC = re.compile(r"flac +(?:-c +-d +-s|-cds|-dcs) +([\w./][\w./+@=,-]*\.flac) *\|")

@@ -90,7 +90,7 @@ class GrowingFields:
             field = self._fields.pop(name)
             packed, absent = field.texts.packed(), field.absent.array()
             if (numbers := self._numbers(name, field, Strings.packed(*packed))) is None:
-                index.arrays[f"text {name}"], index.arrays[f"text offsets {name}"] = packed
+                index.arrays[f"text {name}"], index.arrays[f"offsets of {name}"] = packed
             else:
                 index.arrays[f"numbers {name}"] = numbers
             if name in _TARGETS:
@@ -133,7 +133,7 @@ def table_with_fields(
         if f"numbers {name}" in arrays:
             columns[name] = ArrayColumn(arrays[f"numbers {name}"])
         else:
-            columns[name] = TextColumn(Strings.packed(arrays[f"text {name}"], arrays[f"text offsets {name}"]))
+            columns[name] = TextColumn(index.strings(f"text {name}", f"offsets of {name}"))
     count, left_out = len(index.ids), dict(index.facts.get("left_out", {}))
     for name, lost, examples in index.facts.get("lost", ()):
         report_lost(f"true {name}", lost, examples, count, index.facts["list"], missing)

@@ -7,7 +7,7 @@ from stoker.corpora import commands
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import FACTS, AudioColumn, Segments, decode
 from stoker.formats.audio.headers import probe_batch
-from stoker.formats.audio.ranges import Ranges
+from stoker.io.ranges import Ranges
 from stoker.transforms.audio.resampling import resampled
 
 # The columns of a record's changes: where it starts in its file, in seconds, and two factors.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -16,10 +16,10 @@ from stoker.corpora.listed_audio import GAIN, SPEED, ListedAudio
 from stoker.corpora.recordings import Listing, Recordings
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import Segments
-from stoker.formats.audio.ranges import Ranges
 from stoker.io.derived import remembered
 from stoker.io.files import Files
 from stoker.io.index import Index, cached_index
+from stoker.io.ranges import Ranges
 
 _PER_RECORD = {"file", "offsets", "sizes", "headers", "starts", "lengths", "channels", "changes"}
 _OVERSHOOT_SECONDS = 0.5  # How far a segment may pass the end of its recording, as in Kaldi and Lhotse.
@@ -71,7 +71,7 @@ def column_of(index: Index, pick: int, which: Ints | None = None) -> ListedAudio
     picks = np.broadcast_to(np.int64(pick), len(arrays["file"]))
     if (own := arrays.get("channels")) is not None:
         picks = remembered(_picks, own, pick)
-    ranges = Ranges(index.files, arrays["file"], arrays["offsets"], arrays["sizes"])
+    ranges = replace(index, arrays=arrays).ranges()
     segments = Segments(arrays["starts"], arrays["lengths"], picks)
     return ListedAudio(ranges, arrays["headers"], segments, index.arrays["piped"], arrays.get("changes"))
 
@@ -89,12 +89,7 @@ def index_listing(listing: Listing, lists: Files | None, *, read_headers: bool) 
     faults = Faults(listing.ids).merge(listing.faults)
     unreadable = np.flatnonzero(np.isin(recording, list(recordings.faults)))
     faults.add(unreadable, lambda i: recordings.faults[int(recording[i])])
-    arrays = {
-        "file": ranges.file,
-        "offsets": ranges.offsets,
-        "sizes": ranges.sizes,
-        "piped": recordings.piped,
-    }
+    arrays = ranges.arrays() | {"piped": recordings.piped}
     if (channels := listing.channels) is not None:
         arrays["channels"], problem = channels, "there is no channel {}: the audio has {}, counted from 0."
         absent = np.flatnonzero(channels >= headers[:, c.CHANNELS])

@@ -9,12 +9,13 @@ from stoker.core.arrays import Ints, first_true
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.corpora.names import stems_of
-from stoker.formats.audio.headers import probe, require_headers
-from stoker.formats.audio.ranges import Ranges
+from stoker.formats.audio.headers import probe
+from stoker.formats.fields import check_field
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset.scanning import resolve_links, scan
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index
+from stoker.io.ranges import Ranges
 
 _NOTES = [".json", ".txt", ".nodata", ".nometa"]
 _ARRAYS = [".llc", ".npy"]
@@ -37,8 +38,7 @@ def members_of(tars: Files, prefix: str = "") -> TarMembers:
     index = cached_index("members", tars, lambda: _index(tars), portable=portable)
     if not len(index.ids):
         raise FormatError("the tars hold no data.", file=tars.paths[0])
-    ranges = Ranges(index.files, *(index.arrays[name] for name in ("file", "offsets", "sizes")))
-    return TarMembers(index.ids, ranges, index.arrays["headers"])
+    return TarMembers(index.ids, index.ranges(), index.arrays["headers"])
 
 
 def _index(tars: Files) -> Index:
@@ -53,16 +53,14 @@ def _index(tars: Files) -> Index:
         raise FormatError(problem, file=tars.paths[file[i]], byte=offsets[i], key=names[i])
     kinds = Strings.of([*_NOTES, *_ARRAYS]).find(Strings(names.data, stems_of(names).ends, names.ends))
     audio, data = np.flatnonzero(kinds < 0), np.flatnonzero((kinds < 0) | (kinds >= len(_NOTES)))
-    headers, _ = probe(Ranges(tars, file, offsets, sizes), audio, heads=members.heads())
-    arrays = {"file": file, "offsets": offsets, "sizes": sizes, "headers": headers}
-    return Index(names.take(data).compact(), tars, {name: array[data] for name, array in arrays.items()})
+    ranges = Ranges(tars, file, offsets, sizes)
+    headers, _ = probe(ranges, audio, heads=members.heads())
+    return Index(names.take(data).compact(), tars, ranges.take(data).arrays() | {"headers": headers[data]})
 
 
 def _check(index: Index) -> None:
     file = index.require("file", np.int64, (len(index.ids),), 0, len(index.files) - 1)
-    offsets = index.require("offsets", np.int64, file.shape, tarfile.BLOCKSIZE, index.files.sizes[file])
-    sizes = index.require("sizes", np.int64, file.shape, 0, index.files.sizes[file] - offsets)
-    require_headers(index, "headers", sizes)
+    check_field(index, index.files.sizes[file], is_audio=True)
 
 
 def _extents(index: Index) -> tuple[Ints, Ints]:

@@ -22,10 +22,10 @@ from stoker.corpora.members import TarMembers
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.column import FACTS
 from stoker.formats.audio.headers import Errors, archived, blank_headers, frame_bytes, probe, require_headers
-from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, is_saving, saved_or_built
 from stoker.io.index_file import blank_ids
+from stoker.io.ranges import Ranges
 
 MOST_SECONDS = 1e8
 _SPOT_CHECKS = 64
@@ -85,8 +85,7 @@ class Recordings:
         files = self.ranges.files
         portable = Portable("audio", 1, self._check, _extents, data_files=(lambda: files) if lists else None)
         index = saved_or_built(len(files), lists or files, lambda: self._index(believe), portable)
-        self.ranges = Ranges(index.files, self.ranges.file, index.arrays["offsets"], index.arrays["sizes"])
-        self.headers = index.arrays["headers"]
+        self.ranges, self.headers = index.ranges(), index.arrays["headers"]
         self.faults.merge(index.faults)
 
     def _open(self) -> None:
@@ -112,9 +111,8 @@ class Recordings:
     def _index(self, believe: bool) -> Index:
         """Return all that takes reading, as an index that can be saved. Such a one believes nothing."""
         self._settle(believe and not is_saving())
-        files, file, offsets, sizes = self.ranges
-        arrays = {"file": file, "offsets": offsets, "sizes": sizes, "headers": self.headers}
-        return Index(blank_ids(len(file)), files, arrays, faults=dict(self.faults))
+        arrays = self.ranges.arrays() | {"headers": self.headers}
+        return Index(blank_ids(len(self.headers)), self.ranges.files, arrays, faults=dict(self.faults))
 
     def _check(self, index: Index) -> None:
         file = self.ranges.file

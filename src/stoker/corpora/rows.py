@@ -22,10 +22,10 @@ from stoker.corpora.names import Locator, folder_of, ids_of, replaced, segment_i
 from stoker.corpora.recordings import MOST_SECONDS, Listing
 from stoker.corpora.spreadsheets import Spreadsheet, plain_name
 from stoker.corpora.tarred import Tars
-from stoker.formats.audio.ranges import Ranges
 from stoker.io.files import Files
 from stoker.io.index import Index
 from stoker.io.lines import decode_text
+from stoker.io.ranges import Ranges
 
 log = logging.getLogger("stoker")
 

@@ -56,8 +56,8 @@ def read_scp(inputs: Files, *, segmented: bool, allow_commands: bool) -> Listing
     scp.require_keys()
     scp.require(scp.values.ends > scp.values.starts, "a key and a path")
     if segmented:
-        return _segments(KeyedList(inputs, 1), scp, allow_commands)
-    listing = _listing(scp.keys, scp, np.arange(len(scp.keys)), allow_commands)
+        return _segments(KeyedList(inputs, 1), scp, allow_commands=allow_commands)
+    listing = _listing(scp.keys, scp, np.arange(len(scp.keys)), allow_commands=allow_commands)
     if len(inputs) > 1:
         durations = KeyedList(inputs, 1)
         seconds = _numbers(durations.values)
@@ -66,7 +66,7 @@ def read_scp(inputs: Files, *, segmented: bool, allow_commands: bool) -> Listing
     return listing
 
 
-def _listing(ids: Strings, scp: KeyedList, lines: Ints, allow_commands: bool) -> Listing:
+def _listing(ids: Strings, scp: KeyedList, lines: Ints, *, allow_commands: bool) -> Listing:
     """Return records whose recordings are those on these lines of the scp."""
     places = split_places(scp.values)
     if places.bad is not None:
@@ -85,7 +85,7 @@ def _listing(ids: Strings, scp: KeyedList, lines: Ints, allow_commands: bool) ->
     return listing
 
 
-def _segments(segments: KeyedList, scp: KeyedList, allow_commands: bool) -> Listing:
+def _segments(segments: KeyedList, scp: KeyedList, *, allow_commands: bool) -> Listing:
     segments.require_keys()
     names, rest = segments.values.split()
     start, rest = rest.split()
@@ -103,7 +103,7 @@ def _segments(segments: KeyedList, scp: KeyedList, allow_commands: bool) -> List
         problem = f"the recording {names[i]!r} is not in {scp.name}." if recording[i] < 0 else problem
         return FormatError(problem, file=segments.name)
 
-    listing = _listing(segments.keys, scp, np.maximum(recording, 0), allow_commands)
+    listing = _listing(segments.keys, scp, np.maximum(recording, 0), allow_commands=allow_commands)
     bad = np.flatnonzero((recording < 0) | (starts < 0) | (ends <= starts))
     listing.faults = Faults(listing.ids).add(bad, fault)
     listing.starts, listing.ends = starts, ends

@@ -1,4 +1,8 @@
-"""The columns over a field of which each record has one byte range: a tar member, or a Parquet value."""
+"""Fields of which each record has one byte range: a tar's members, or the values in a Parquet column.
+
+In an index, a field is a section with `file`, `offsets` and `sizes`. Audio also has `headers`, and short
+values may be `kept`.
+"""
 
 import gzip
 import io
@@ -14,7 +18,9 @@ from stoker.core.errors import FormatError
 from stoker.core.pixels import ColorMode
 from stoker.core.stream import Stream
 from stoker.core.strings import Strings
-from stoker.io.files import Files
+from stoker.formats.audio.headers import require_headers
+from stoker.io.index import Index
+from stoker.io.ranges import Ranges
 from stoker.source.column import DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.images import ImageColumn
@@ -30,20 +36,26 @@ class Field:
     """Where a field lies, for each record. `kept` holds all their bytes, if the index has them."""
 
     name: str
-    files: Files
-    file: Ints
-    offsets: Ints
-    sizes: Ints
-    gzipped: bool
+    ranges: Ranges
+    gzipped: bool = False
     kept: Strings | None = None
+
+    @classmethod
+    def of(cls, name: str, section: Index, *, gzipped: bool = False) -> "Field":
+        return cls(
+            name,
+            section.ranges(),
+            gzipped,
+            section.strings("kept", "kept_at") if "kept" in section.arrays else None,
+        )
 
     def read(self, records: Ints, most: int | None = None) -> Strings:
         """Return the bytes as they lie in the file, or the first `most` of them."""
+        files, file, offsets, sizes = self.ranges.take(records)
         if self.kept is not None:
-            self.files.confirm(self.file[records], self.offsets[records])
+            files.confirm(file, offsets)
             return self.kept.take(records)
-        sizes = self.sizes[records] if most is None else np.minimum(self.sizes[records], most)
-        return Strings.packed(*self.files.read(self.file[records], self.offsets[records], sizes))
+        return Strings.packed(*files.read(file, offsets, sizes if most is None else np.minimum(sizes, most)))
 
     def contents(self, records: Ints) -> list[bytes]:
         found = self.read(records)
@@ -54,8 +66,8 @@ class Field:
     def _inflate(self, record: int, data: bytes) -> bytes:
         inflated = bytearray()
         try:
-            with gzip.open(io.BytesIO(data)) as stream:
-                while len(inflated) <= MOST_INFLATED_BYTES and (block := stream.read(1 << 20)):
+            with gzip.open(io.BytesIO(data)) as file:
+                while len(inflated) <= MOST_INFLATED_BYTES and (block := file.read(1 << 20)):
                     inflated += block
         except (OSError, EOFError, zlib.error) as error:
             raise self.error(record, f"is not sound gzip data ({error}).") from None
@@ -76,14 +88,24 @@ class Field:
         return values
 
     def error(self, record: int, problem: str) -> FormatError:
-        file = self.files.paths[self.file[record]]
-        return FormatError(f"the field {self.name!r} {problem}", file=file, byte=self.offsets[record])
+        return self.ranges.error(record, f"the field {self.name!r} {problem}")
+
+
+def check_field(section: Index, room: int | Array, *, is_audio: bool) -> Ints:
+    """Return the sizes of a saved field, or raise `ValueError` unless each value fits the `room` of its file."""
+    offsets = section.require("offsets", np.int64, (len(section.ids),), 0)
+    sizes = section.require("sizes", np.int64, offsets.shape, 0, np.maximum(room - offsets, 0))
+    if "kept" in section.arrays:
+        section.require_strings("kept", "kept_at", len(sizes))
+    if is_audio:
+        require_headers(section, "headers", sizes)
+    return sizes
 
 
 class RangeColumn(InFiles):
     def __init__(self, field: Field) -> None:
-        self.files, self.file, self.offsets, self.sizes = field.files, field.file, field.offsets, field.sizes
-        self.field, self.lengths = field, ones(len(field.file))
+        self.files, self.file, self.offsets, self.sizes = field.ranges
+        self.field, self.lengths = field, ones(len(self.file))
 
     def needs(self, records: Ints) -> list[Need]:
         return super().needs(records) if self.field.kept is None else []
@@ -122,4 +144,4 @@ class PictureColumn(ImageColumn, RangeColumn):
         return self.field.read(records) if in_place else Strings.of_bytes(self.field.contents(records))
 
     def error(self, record: int, problem: str) -> FormatError:
-        return FormatError(problem, file=self.files.paths[self.file[record]], byte=self.offsets[record])
+        return self.field.ranges.error(record, problem)

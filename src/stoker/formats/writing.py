@@ -214,15 +214,10 @@ def raw(array: Array, counts: Ints | None = None) -> Strings:
     return Strings.packed(as_bytes(np.ascontiguousarray(array)), bounds * size)
 
 
-def glued(*parts: Strings | bytes) -> Strings:
-    """Return the parts joined item by item, with the items end to end. `bytes` are the same in every item."""
-    count = next(len(part) for part in parts if isinstance(part, Strings))
-    columns = [
-        part
-        if isinstance(part, Strings)
-        else raw(np.frombuffer(part, np.uint8)[None]).take(np.zeros(count, np.int64))
-        for part in parts
-    ]
+def glued(*cells: Strings | bytes) -> Strings:
+    """Return the cells joined item by item, with the items end to end. `bytes` are the same in every item."""
+    first = np.zeros(next(len(cell) for cell in cells if isinstance(cell, Strings)), np.int64)
+    columns = [cell if isinstance(cell, Strings) else Strings.of_bytes([cell]).take(first) for cell in cells]
     sizes = [column.ends - column.starts for column in columns]
     offsets = offsets_of(np.sum(sizes, axis=0))
     data, at = memory.empty((int(offsets[-1]),)), offsets[:-1].copy()

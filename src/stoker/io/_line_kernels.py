@@ -28,18 +28,18 @@ def is_mark(data: Bytes, at: int, end: int) -> bool:
 @kernel
 def find_lines(data: Bytes, starts: Ints, ends: Ints) -> int:
     """Find the lines that are not blank, without their outer blanks. Return their number, even with no room."""
-    count, at, size, next_feed, next_return = 0, 0, len(data), -1, -1
+    count, at, size, next_newline, next_return = 0, 0, len(data), -1, -1
     while at < size:
         if data[at] == 32 or 9 <= data[at] <= 13:
             at += 1
         elif is_mark(data, at, size):
             at += MARK_BYTES
         else:
-            if next_feed < at:
-                next_feed = _next(data, at, 10)
+            if next_newline < at:
+                next_newline = _next(data, at, 10)
             if next_return < at:
                 next_return = _next(data, at, 13)
-            start, at = at, min(next_feed, next_return)
+            start, at = at, min(next_newline, next_return)
             if count < len(starts):
                 end = at
                 while data[end - 1] == 32 or 9 <= data[end - 1] <= 13:

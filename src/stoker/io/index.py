@@ -20,20 +20,9 @@ from stoker.io import saved_index as saved
 from stoker.io.checksums import CheckedFiles
 from stoker.io.files import SIZE, Files, is_passing, reading_lists
 from stoker.io.index_cache import cache_folder, digest
-from stoker.io.index_file import Index, index_arrays, index_of
-from stoker.io.saved_index import Portable
-
-__all__ = [
-    "Index",
-    "Portable",
-    "cache_folder",
-    "cached_index",
-    "code_version",
-    "is_saving",
-    "saved_index",
-    "saved_or_built",
-    "saving_indexes",
-]
+from stoker.io.index_file import Index as Index
+from stoker.io.index_file import index_arrays, index_of
+from stoker.io.saved_index import Portable as Portable
 
 log = logging.getLogger("stoker")
 
@@ -163,12 +152,12 @@ class _Entry:
             return index
         if any(map(is_passing, index.faults.values())):
             return index
-        large = self._write(index, looked_at, is_saved) >= index_cache.SMALLEST_MAPPED
+        large = self._write(index, looked_at, is_saved=is_saved) >= index_cache.SMALLEST_MAPPED
         # A mapped index shares its memory with the other ranks.
         cached = index_cache.read_entry(self._path, self._version) if large else None
         return index_of(cached[1], _files(*cached), index.facts, index.faults) if cached else index
 
-    def _write(self, index: Index, looked_at: Sequence[Files], is_saved: bool) -> int:
+    def _write(self, index: Index, looked_at: Sequence[Files], *, is_saved: bool) -> int:
         files = index.files
         arrays = index_arrays(index) | {name: getattr(files, name) for name in _FILE_ARRAYS}
         arrays["paths"], arrays["path_offsets"] = files.paths.pack()
@@ -177,11 +166,8 @@ class _Entry:
         faults = [(int(record), vars(error)) for record, error in index.faults.items()]
         header = {"version": self._version, "saved": is_saved, "facts": index.facts, "faults": faults}
         if isinstance(files, CheckedFiles):
-            arrays["cuts"], arrays["checksums"], header["stale_flag"] = (
-                files.cuts,
-                files.checksums,
-                files.stale_flag,
-            )
+            arrays |= {"cuts": files.cuts, "checksums": files.checksums}
+            header["stale_flag"] = files.stale_flag
         return index_cache.write_entry(self._path, header, arrays)
 
     def _load(self, *, only_saved: bool) -> Index | None:

@@ -39,10 +39,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker"))
 
 
-def digest(*parts: bytes | Array) -> str:
+def digest(*values: bytes | Array) -> str:
     whole = hashlib.sha256()
-    for part in parts:
-        whole.update(hashlib.sha256(part if isinstance(part, bytes) else part.tobytes()).digest())
+    for value in values:
+        whole.update(hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).digest())
     return whole.hexdigest()[:32]
 
 

@@ -10,7 +10,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 from stoker.core.errors import FormatError
 from stoker.core.strings import Strings
 from stoker.io.files import Files
+from stoker.io.ranges import Ranges
 
 MAGIC = b"STOKERIX"
 _PREFIX = struct.Struct("<8sII")
@@ -36,6 +37,17 @@ class Index:
     arrays: dict[str, Array]  # Lengths, byte positions and the like: plain numbers.
     facts: dict[str, Any] = field(default_factory=dict)  # Small values that survive JSON.
     faults: dict[int, FormatError] = field(default_factory=dict)  # Records that are listed but unreadable.
+
+    def section(self, prefix: str, **shared: Array) -> "Index":
+        """Return the index of one field: the arrays that `prefixed` has named so, and any that it shares."""
+        own = {name.removeprefix(prefix): x for name, x in self.arrays.items() if name.startswith(prefix)}
+        return replace(self, arrays=shared | own)
+
+    def ranges(self) -> Ranges:
+        return Ranges(self.files, self.arrays["file"], self.arrays["offsets"], self.arrays["sizes"])
+
+    def strings(self, data: str, offsets: str) -> Strings:
+        return Strings.packed(self.arrays[data], self.arrays[offsets])
 
     def require(
         self,
@@ -63,6 +75,17 @@ class Index:
         left: Ints = sizes - self.require(offsets, np.int64, shape, 0, sizes)
         return left
 
+    def require_strings(self, data: str, offsets: str, count: int | None) -> None:
+        """Raise unless two arrays are `count` packed strings, or any number."""
+        size = len(self.require(data, np.uint8, (None,)))
+        bounds = self.require(offsets, np.int64, (None if count is None else count + 1,), 0, size)
+        if not len(bounds) or (np.diff(bounds) < 0).any():
+            raise ValueError(f"the strings in {data!r} overlap")
+
+
+def prefixed(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {prefix + name: array for name, array in arrays.items()}
+
 
 def blank_ids(count: int) -> Strings:
     """Return the ids of an index whose records are named by another. They take no memory."""
@@ -72,19 +95,20 @@ def blank_ids(count: int) -> Strings:
 def index_arrays(index: Index) -> dict[str, Array]:
     """Return the ids and the format's own arrays, under the names by which they are stored."""
     text, offsets = index.ids.pack()
-    return {"ids": text, "id_offsets": offsets, **{f"format/{name}": x for name, x in index.arrays.items()}}
+    return {"ids": text, "id_offsets": offsets, **prefixed("format/", index.arrays)}
 
 
 def index_of(
-    arrays: Mapping[str, Array], files: Files, facts: dict[str, Any], faults: dict[int, FormatError]
+    arrays: dict[str, Array], files: Files, facts: dict[str, Any], faults: dict[int, FormatError]
 ) -> Index:
     """Undo `index_arrays`."""
-    own = {name.removeprefix("format/"): x for name, x in arrays.items() if name.startswith("format/")}
-    return Index(Strings.packed(arrays["ids"], arrays["id_offsets"]), files, own, facts, faults)
+    return Index(Strings.packed(arrays["ids"], arrays["id_offsets"]), files, arrays, facts, faults).section(
+        "format/"
+    )
 
 
 def laid_out(header: Mapping[str, Any], arrays: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
-    """Yield the parts of a file."""
+    """Yield the bytes of a file."""
     listed = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
     text = json.dumps({**header, "arrays": listed}).encode()
     yield _PREFIX.pack(MAGIC, len(text), zlib.crc32(text)) + text

@@ -60,12 +60,12 @@ class Outputs:
         """
         path = os.fspath(path)
         try:
-            self._files.append(io.BufferedWriter(self._create(path, private), buffer_bytes))
+            self._files.append(io.BufferedWriter(self._create(path, private=private), buffer_bytes))
         except OSError as error:
             raise _failure(path, error) from None
         return self._files[-1]
 
-    def _create(self, path: str, private: bool) -> NamedOutput:
+    def _create(self, path: str, *, private: bool) -> NamedOutput:
         try:
             mode = os.stat(path).st_mode
         except FileNotFoundError:

@@ -187,13 +187,12 @@ def _extents(unchecked: Index) -> tuple[Ints, Hashes]:
 
 
 def _index(header: dict[str, Any], unchecked: Index, inputs: Files) -> Index:
-    text = unchecked.require("ids", np.uint8, (None,))
-    offsets = unchecked.require("id_offsets", np.int64, (None,), 0, len(text))
-    if not len(offsets) or (np.diff(offsets) < 0).any() or not isinstance(header["facts"], dict):
-        raise ValueError("its ids or facts are damaged")
+    unchecked.require_strings("ids", "id_offsets", None)
+    if not isinstance(header["facts"], dict):
+        raise ValueError("its facts are damaged")
     names, faults = _names(inputs, unchecked.files) if header["faults"] else [], {}
     for record, problem, file, byte, line, key in header["faults"]:
-        if type(record) is not int or not 0 <= record < len(offsets) - 1:
+        if type(record) is not int or not 0 <= record < len(unchecked.arrays["id_offsets"]) - 1:
             raise ValueError("it lists an error of a record that it does not have")
         name = None if file is None else names[file]
         faults[record] = FormatError(str(problem), file=name, byte=byte, line=line, key=key and str(key))

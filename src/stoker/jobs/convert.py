@@ -75,7 +75,7 @@ def convert(
     """
     check_source(source)
     check_count("parts", parts, 1)
-    target = parse_destination(os.fspath(destination), format, parts=parts, compress=compress)
+    target = parse_destination(os.fspath(destination), format, count=parts, compress=compress)
     draw = EpochSeed(operator.index(seed))
     with indexing(jobs=jobs, scheduler=scheduler, executor=executor) as runner, noting_sources() as opened:
         if is_sequential(source) and parts == 1 and not shuffle:
@@ -130,11 +130,11 @@ def _streams(table: Table, target: Destination) -> dict[str, Stream]:
     return streams
 
 
-def _cuts(table: Table, order: Ints, parts: int) -> Ints:
+def _cuts(table: Table, order: Ints, count: int) -> Ints:
     """Return the bounds of parts of like size, none of them empty."""
-    totals, numbers = offsets_of(sizes_of(table, order)), np.arange(parts + 1)
-    cuts = np.searchsorted(totals, numbers * (totals[-1] / parts) - 0.5)
-    return np.minimum(np.maximum.accumulate(cuts - numbers), len(order) - parts) + numbers
+    totals, numbers = offsets_of(sizes_of(table, order)), np.arange(count + 1)
+    cuts = np.searchsorted(totals, numbers * (totals[-1] / count) - 0.5)
+    return np.minimum(np.maximum.accumulate(cuts - numbers), len(order) - count) + numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,13 +146,13 @@ class _Job:
     streams: dict[str, Stream]
 
     def run(self, executor: Executor | None, *, repeatable: bool) -> None:
-        parts, lists = range(self.target.parts), self.target.whole_lists(self.streams)
-        files = [paths_of(self.target.writers(self.streams, part)) for part in parts]
+        lists = self.target.whole_lists(self.streams)
+        files = [*map(paths_of, self.target.writers_by_part(self.streams))]
         version = Identity(self).digest if repeatable else None
         joining = Task(partial(_join, lists), list(lists), version) if lists else None
-        executor = executor if len(parts) > 1 else None
+        executor = executor if len(files) > 1 else None
         with shipped(self, files[0][0] if executor else None) as parcel:
-            tasks = [Task(partial(_write_part, parcel, part), files[part], version) for part in parts]
+            tasks = [Task(partial(_write_part, parcel, part), own, version) for part, own in enumerate(files)]
             run_tasks("Converting", tasks, executor, joining)
 
 
@@ -169,7 +169,7 @@ def _write_part(parcel: Parcel[_Job], part: int) -> None:
     job = parcel.open()
     start, stop = job.cuts[part : part + 2].tolist()
     writers = job.target.writers(job.streams, part)
-    with progress("Writing", stop - start) if job.target.parts == 1 else nullcontext(int) as advance:
+    with progress("Writing", stop - start) if job.target.count == 1 else nullcontext(int) as advance:
         _write(job.target, writers, portions_of(job.table, job.order[start:stop], start), advance)
 
 

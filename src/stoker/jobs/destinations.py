@@ -38,7 +38,7 @@ class Destination:
     first: Part
 
     @property
-    def parts(self) -> int:
+    def count(self) -> int:
         return self.first.count
 
     @property
@@ -51,7 +51,10 @@ class Destination:
 
     def writers(self, streams: Streams, number: int = 0, count: int | None = None) -> list[Writer]:
         """Return the writers of one part, by default of as many as were asked for."""
-        return self._writers_of(replace(self.first, number=number, count=count or self.parts), streams)
+        return self._writers_of(replace(self.first, number=number, count=count or self.count), streams)
+
+    def writers_by_part(self, streams: Streams) -> list[list[Writer]]:
+        return [self.writers(streams, number) for number in range(self.count)]
 
     def _writers_of(self, part: Part, streams: Streams) -> list[Writer]:
         return self.kind.for_part(part, streams)
@@ -61,22 +64,22 @@ class Destination:
 
     def whole_lists(self, streams: Streams) -> dict[str, list[str]]:
         """Return the scps of all parts, by the name of the scp that joins them."""
-        if self.parts == 1:
+        if self.count == 1:
             return {}
-        parts = [self.writers(streams, number) for number in range(self.parts)]
+        by_part = self.writers_by_part(streams)
         return {
-            whole.files["scp"]: [each[i].files["scp"] for each in parts]
+            whole.files["scp"]: [each[i].files["scp"] for each in by_part]
             for i, whole in enumerate(self.writers(streams, count=1))
             if "scp" in whole.files
         }
 
     def readers(self, streams: Streams) -> Iterator[Callable[[], object]]:
         """Yield what opens each set of files that gets a saved index: an scp of all parts, or a file of each."""
-        parts = [self.writers(streams, number) for number in range(self.parts)]
+        by_part = self.writers_by_part(streams)
         for i, whole in enumerate(self.writers(streams, count=1)):
-            row, first = BUILT_IN[whole.read_as] if whole.read_as else self.row, parts[0][i].files
+            row, first = BUILT_IN[whole.read_as] if whole.read_as else self.row, by_part[0][i].files
             for role in filter(first.__contains__, row.indexed):
-                paths = [whole.files[role]] if role == "scp" else [each[i].files[role] for each in parts]
+                paths = [whole.files[role]] if role == "scp" else [each[i].files[role] for each in by_part]
                 if all(map(os.path.isfile, paths)):
                     yield partial(
                         row.load("reader"), paths, **{key: first[key] for key in first.keys() & row.options}
@@ -84,7 +87,7 @@ class Destination:
 
     def prepare(self, streams: Streams, inputs: Iterable[str]) -> list[str]:
         """Return the paths of all files, and make their folders. Raise if writing them would do harm."""
-        writers = [writer for number in range(self.parts) for writer in self.writers(streams, number)]
+        writers = [writer for own in self.writers_by_part(streams) for writer in own]
         written = [*paths_of(writers), *self.whole_lists(streams)]
         files = [path for path in written if self._place(path).kind == "file"]
         inputs, again = itertools.tee(inputs)
@@ -142,16 +145,16 @@ class _Specified(Destination):
         return parse_wxfilename(name)
 
     def _refuse_others(self, streams: Streams, writers: list[Writer], written: set[str]) -> None:
-        if self.parts > 1:
+        if self.count > 1:
             self._refuse_leftovers(streams, written)
 
 
-def parse_destination(name: str, form: str | None, *, parts: int, compress: bool) -> Destination:
+def parse_destination(name: str, form: str | None, *, count: int, compress: bool) -> Destination:
     """Return what a path, `FORMAT:PATH` or a wspecifier names."""
     if is_url(name):
         raise ValueError("stoker writes to local or mounted folders only; upload the result afterwards")
     if is_specifier(name):
-        return _specified(name, parts=parts, compress=compress)
+        return _specified(name, count=count, compress=compress)
     prefix, colon, rest = name.partition(":")
     form, name = (prefix, rest) if colon and format_named(prefix) else (form, name)
     stem, ending = os.path.splitext(path := os.path.expanduser(name))
@@ -171,14 +174,14 @@ def parse_destination(name: str, form: str | None, *, parts: int, compress: bool
         raise ValueError("compress is for Kaldi matrices")
     if not row.ending or ending.lower() not in (row.ending, *_PLAIN_ENDINGS) or os.path.isdir(path):
         stem, ending = os.path.join(path, ""), row.ending or ""
-    return Destination(row, kind, Part(stem, ending, count=parts, compress=compress))
+    return Destination(row, kind, Part(stem, ending, count=count, compress=compress))
 
 
-def _specified(name: str, *, parts: int, compress: bool) -> Destination:
+def _specified(name: str, *, count: int, compress: bool) -> Destination:
     table = parse_wspecifier(name)
     stem, ending = os.path.splitext(table.archive or "")
-    target = _Specified(Format(), KaldiWriter, Part(stem, ending, count=parts, compress=compress), table)
-    if table.archive is None or (parts > 1 and not target.writes_files):
+    target = _Specified(Format(), KaldiWriter, Part(stem, ending, count=count, compress=compress), table)
+    if table.archive is None or (count > 1 and not target.writes_files):
         raise ValueError(f"cannot write {name!r}: name an archive, which for several parts must be a file")
     if compress and table.text:
         raise ValueError("a text archive cannot be compressed")

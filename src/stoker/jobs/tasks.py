@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from stoker.core.errors import StokerError
 from stoker.core.progress import progress
-from stoker.io.index import cache_folder, code_version
+from stoker.io.index import code_version
+from stoker.io.index_cache import cache_folder
 from stoker.io.output import open_output, remove_drafts
 from stoker.io.publishing import discard_staged, latest, publish_staged, staging
 from stoker.jobs.executors import end_workers

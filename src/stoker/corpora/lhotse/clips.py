@@ -24,7 +24,7 @@ Clip = TypeVar("Clip")
 _MOST_SECONDS = 24 * 3600
 
 
-class Recipe(msgspec.Struct, array_like=True):
+class CutRecipe(msgspec.Struct, array_like=True):
     """Clips side by side as channels, or tracks added up, or with neither, padding."""
 
     length: int
@@ -35,7 +35,7 @@ class Recipe(msgspec.Struct, array_like=True):
 
 
 class RecipeTrack(msgspec.Struct, array_like=True):
-    recipe: Recipe
+    recipe: CutRecipe
     offset: int
     snr: float | None
     audible: bool
@@ -104,7 +104,7 @@ class Clips(ABC, Generic[Clip]):
         self._composites.add(composites)
         return clips
 
-    def _recipe(self, cut: Cut, like: Cut, clips: list[Clip]) -> Recipe:
+    def _recipe(self, cut: Cut, like: Cut, clips: list[Clip]) -> CutRecipe:
         """Return the recipe of a cut, and append its clips."""
         if (seconds := cut.seconds()) > _MOST_SECONDS:
             raise ValueError(
@@ -112,12 +112,12 @@ class Clips(ABC, Generic[Clip]):
             )
         length, first = self.frames(seconds, like), len(clips)
         if cut.is_padding():
-            return Recipe(self.padding_frames(cut, like), padding=cut.feat_value or 0.0)
+            return CutRecipe(self.padding_frames(cut, like), padding=cut.feat_value or 0.0)
         if not cut.tracks:
             clips += self.channels(cut)
-            return Recipe(length, [*range(first, len(clips))])
+            return CutRecipe(length, [*range(first, len(clips))])
         self.check_mix(cut)
-        recipe, audible = Recipe(length), [*map(id, cut.audible())]
+        recipe, audible = CutRecipe(length), [*map(id, cut.audible())]
         tracks = [*cut.tracks, *filter(None, [cut.snr_reference])]
         for track in tracks:
             inner, offset = self._recipe(track.cut, like, clips), self.frames(track.offset, like)

@@ -89,7 +89,7 @@ class FeatureClips(Clips[FeatureClip]):
                 f"the features must have one size and frame shift, but there are {found}.", file=manifest
             )
         firsts, counts, lengths = _frames(cuts, features)
-        offsets, chunks, sizes = _chunks(features, np.equal(storages, CHUNKY), firsts, counts)
+        offsets, chunks, sizes = _chunks(features, np.array(storages) == CHUNKY, firsts, counts)
         for name, values in zip(_ARRAYS, (storages, firsts, counts, lengths, offsets, chunks), strict=True):
             self.arrays[name].add(values)
         self.chunk_sizes.add(sizes)

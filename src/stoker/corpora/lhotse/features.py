@@ -17,7 +17,7 @@ from stoker.formats.kaldi.tables.source import index_places, matrix_table
 from stoker.formats.webdataset import npy
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, saved_or_built
-from stoker.io.index_file import blank_ids
+from stoker.io.index_file import blank_ids, prefixed
 from stoker.source.column import Column, Computed, DenseColumn, Pieces
 from stoker.source.combined import Taken, scattered
 from stoker.source.file_columns import InFiles
@@ -64,14 +64,17 @@ def _headers(index: Index, places: Strings, manifests: Files) -> Index:
     headers = Index(blank_ids(len(index.ids)), index.files, {})
     if len(which := _clips_in(index, NUMPY)):
         present = np.flatnonzero(~np.isin(which, list(index.faults)))
-        found = npy.read_headers(_npy_field(index, which), present, None, None)
+        found = npy.read_headers(Field("npy", index.ranges().take(which)), present, None, None)
         headers.arrays["npy"], headers.facts["npy"], errors = found
         headers.faults.update({int(which[i]): error for i, error in errors.items()})
     if len(which := _clips_in(index, KALDI)):
         kaldi = index_places(places, index.ids.take(which), manifests.paths[0])
         kaldi.arrays["file"] = index.arrays["file"][which].astype(np.int32)
-        headers.arrays.update({f"kaldi {name}": array for name, array in kaldi.arrays.items()})
-        headers.facts["kaldi"], errors = kaldi.facts, matrix_table(replace(kaldi, files=index.files)).faults
+        headers.arrays.update(prefixed("kaldi ", kaldi.arrays))
+        headers.facts["kaldi"], errors = (
+            kaldi.facts,
+            dict(matrix_table(replace(kaldi, files=index.files)).faults),
+        )
         headers.faults.update({int(which[i]): error for i, error in errors.items()})
     return headers
 
@@ -88,20 +91,17 @@ def _check_headers(index: Index, headers: Index) -> None:
         check_index(_kaldi_index(headers))
 
 
-def _npy_field(index: Index, which: _Clips) -> Field:
-    file, offsets, sizes = (index.arrays[name][which] for name in ("file", "offsets", "sizes"))
-    return Field("npy", index.files, file, offsets, sizes, gzipped=False)
-
-
 def _kaldi_index(index: Index) -> Index:
-    arrays = {name.removeprefix("kaldi "): x for name, x in index.arrays.items() if name.startswith("kaldi ")}
+    arrays = index.section("kaldi ").arrays
     return Index(blank_ids(len(arrays["file"])), index.files, arrays, index.facts["kaldi"])
 
 
 def _matrices(index: Index, storage: int, which: _Clips) -> Column:
     """Return the matrices of all the clips that are stored in one way."""
     if storage == NUMPY:
-        return npy.NpyColumn(_npy_field(index, which), index.arrays["npy"], index.facts["npy"])
+        return npy.NpyColumn(
+            Field("npy", index.ranges().take(which)), index.arrays["npy"], index.facts["npy"]
+        )
     return (
         matrix_table(_kaldi_index(index)).column("data") if storage == KALDI else _LilcomColumn(index, which)
     )
@@ -156,14 +156,12 @@ class _LilcomColumn(InFiles, DenseColumn):
     lengths = None  # Only the manifest tells them.
 
     def __init__(self, index: Index, which: _Clips) -> None:
-        self.stream, self.files, self.chunk_starts = (
-            _stream_of(index),
-            index.files,
-            index.arrays["chunk_starts"],
+        self.files, self.file, self.offsets, self.sizes = index.ranges().take(which)
+        self.storages, self.first_chunks = (
+            index.arrays["storages"][which],
+            index.arrays["first_chunks"][which],
         )
-        self.file, self.offsets, self.sizes, self.storages, self.first_chunks = (
-            index.arrays[name][which] for name in ("file", "offsets", "sizes", "storages", "first_chunks")
-        )
+        self.stream, self.chunk_starts = _stream_of(index), index.arrays["chunk_starts"]
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.corpora.lhotse._kernels import SPARE_BYTES, decompress

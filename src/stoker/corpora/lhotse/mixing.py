@@ -11,8 +11,7 @@ from stoker.core import lazy
 from stoker.core.arrays import Array, Ints, spread
 from stoker.core.errors import FormatError
 from stoker.core.stream import Stream
-from stoker.core.strings import Strings
-from stoker.corpora.lhotse.clips import Recipe
+from stoker.corpora.lhotse.clips import CutRecipe
 from stoker.formats.audio import codes as c
 from stoker.io.index import Index
 from stoker.source.column import Column, Memo
@@ -51,7 +50,7 @@ class _Composites(Column):
     def __init__(self, index: Index, base: Column | None, width: int, pick: int | None) -> None:
         arrays, (rate, *other_rates) = index.arrays, index.facts["rates"]
         self.base, self.pick, self._width = base, pick, width
-        self.recipes = Strings.packed(arrays["recipes"], arrays["recipe offsets"])
+        self.recipes = index.strings("recipes", "recipe offsets")
         self.bounds, self.lengths = arrays["composite_bounds"], arrays["composite_lengths"]
         self._rates = arrays["composite_rates"]
         rate = None if other_rates else rate if pick is None else int(rate)
@@ -64,7 +63,7 @@ class _Composites(Column):
         values = []
         for one in records[:, None]:
             clips = self.base.load(self._clips(one), memo) if self.base else []
-            recipe = msgspec.json.decode(self.recipes[one[0]], type=Recipe)
+            recipe = msgspec.json.decode(self.recipes[one[0]], type=CutRecipe)
             if self.pick is None:
                 values.append(_features(recipe, clips, self._width))
                 continue
@@ -89,7 +88,7 @@ class _Composites(Column):
         return self._rates
 
 
-def _powers(recipe: Recipe, energies: Iterable[Array]) -> list[float]:
+def _powers(recipe: CutRecipe, energies: Iterable[Array]) -> list[float]:
     """Return the factor for each track's energy. The first to be heard stays as it is if it is the reference."""
     if all(track.snr is None for track in recipe.tracks):
         return [1.0] * len(recipe.tracks)
@@ -103,7 +102,7 @@ def _powers(recipe: Recipe, energies: Iterable[Array]) -> list[float]:
     ]
 
 
-def _audio(recipe: Recipe, clips: Sequence[Array]) -> Array:
+def _audio(recipe: CutRecipe, clips: Sequence[Array]) -> Array:
     """Return the samples of a recipe, of shape (samples, channels)."""
     tracks = [_audio(track.recipe, clips) for track in recipe.tracks]
     channels = max(1, len(recipe.clips), *(audio.shape[1] for audio in tracks))
@@ -121,7 +120,7 @@ def _audio(recipe: Recipe, clips: Sequence[Array]) -> Array:
     return out
 
 
-def _features(recipe: Recipe, clips: Sequence[Array], width: int) -> Array:
+def _features(recipe: CutRecipe, clips: Sequence[Array], width: int) -> Array:
     """Return the features of a recipe. Tracks that overlap are logarithms of energies, which add up."""
     if recipe.clips:
         return clips[recipe.clips[0]]

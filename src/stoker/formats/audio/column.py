@@ -12,9 +12,10 @@ from stoker.core.strings import Strings
 from stoker.core.urls import redact
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
+from stoker.formats.audio.errors import AudioError
 from stoker.formats.audio.headers import frame_bytes, probe
-from stoker.formats.audio.ranges import AudioError, Ranges
 from stoker.io.derived import remembered, summary
+from stoker.io.ranges import Ranges
 from stoker.source.column import Column, DenseColumn, Memo, Pieces, ones
 from stoker.source.file_columns import InFiles
 from stoker.source.places import Places

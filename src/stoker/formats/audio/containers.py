@@ -8,7 +8,7 @@ import re
 import struct
 from typing import BinaryIO, NamedTuple
 
-from stoker.formats.audio.ranges import AGAIN, AudioError
+from stoker.formats.audio.errors import AGAIN, AudioError
 
 HEAD_BYTES = 512
 JOINED = (

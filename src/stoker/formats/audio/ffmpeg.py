@@ -15,7 +15,7 @@ import numpy as np
 from stoker.core.arrays import Array, Bytes
 from stoker.core.extras import needs_extra
 from stoker.formats.audio.containers import JOINED
-from stoker.formats.audio.ranges import AGAIN, AudioError, check_count
+from stoker.formats.audio.errors import AGAIN, AudioError, check_count
 
 # Playlists are left out: they would open other files and URLs.
 _OPTIONS = {"format_whitelist": "mov,matroska,aac,asf,avi,amr,wv,ape,ac3,eac3,ogg,wav,caf,aiff"}

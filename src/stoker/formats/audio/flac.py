@@ -16,7 +16,8 @@ from stoker.core.arrays import Array, Bytes, Ints, first_true, offsets_of
 from stoker.core.extras import needs_extra
 from stoker.formats.audio import codes as c
 from stoker.formats.audio.containers import JOINED
-from stoker.formats.audio.ranges import AGAIN, Ranges
+from stoker.formats.audio.errors import AGAIN
+from stoker.io.ranges import Ranges
 
 _HEADER = struct.Struct(">4sI2H6xQ16x")  # The magic, and a STREAMINFO that is the only block.
 _WINDOW_FRAMES = 3

@@ -17,8 +17,9 @@ from stoker.core.threads import REMOTE_THREADS, default_threads, map_on_threads
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, sndfile
 from stoker.formats.audio.containers import HEAD_BYTES
-from stoker.formats.audio.ranges import AGAIN, AudioError, Ranges
+from stoker.formats.audio.errors import AGAIN, AudioError
 from stoker.io.index import Index
+from stoker.io.ranges import Ranges
 
 _LONG_HEAD_BYTES = 1 << 14  # For a WAV with long notes before its samples.
 _TASK_RECORDINGS = 512

@@ -11,8 +11,9 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes
 from stoker.formats.audio.containers import JOINED, after_tags, read_at
-from stoker.formats.audio.ranges import AGAIN, AudioError, Ranges
+from stoker.formats.audio.errors import AGAIN, AudioError
 from stoker.io.files import Files
+from stoker.io.ranges import Ranges
 
 FRAME = 1152  # The samples in a frame, or at low rates in two.
 LEAD = 12 * FRAME  # At low bit rates, a frame borrows bits from this far back.

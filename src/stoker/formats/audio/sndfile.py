@@ -13,7 +13,7 @@ from stoker.core import memory
 from stoker.core.arrays import Array, Bytes
 from stoker.core.extras import needs_extra
 from stoker.formats.audio import containers, mp3
-from stoker.formats.audio.ranges import AGAIN, AudioError, check_count
+from stoker.formats.audio.errors import AGAIN, AudioError, check_count
 
 _UNKNOWN_FRAMES = 2**63 - 1
 # What is decoded before a segment, so that it equals the same part of the whole. Frames build on earlier ones.

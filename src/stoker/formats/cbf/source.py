@@ -46,7 +46,9 @@ def read_cbf(
     index = cached_index("cbf", files, lambda: build_index(files), portable=PORTABLE)
     index = replace(index, files=MappedFiles.of(index.files))
     declared = [CbfStream(*stream) for stream in index.facts["streams"]]
-    numbers = _numbers(chosen or {}, [stream.name for stream in declared], keep_others, files.paths[0])
+    numbers = _numbers(
+        chosen or {}, [stream.name for stream in declared], files.paths[0], keep_others=keep_others
+    )
     cntk_streams.check_names(numbers, dims=sizes, csr=as_csr)
     columns: dict[str, Column] = {}
     for name, number in numbers.items():
@@ -64,7 +66,9 @@ def read_cbf(
     return Indexed(Table(index.ids, columns), reads=files)
 
 
-def _numbers(chosen: Mapping[str, str], present: list[str], keep_others: bool, file: str) -> dict[str, int]:
+def _numbers(
+    chosen: Mapping[str, str], present: list[str], file: str, *, keep_others: bool
+) -> dict[str, int]:
     """Return the number in the file of each stream to deliver."""
     for field in chosen.values():
         if field not in present:

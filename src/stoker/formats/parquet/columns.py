@@ -18,7 +18,6 @@ from stoker.core.strings import Strings
 from stoker.core.urls import is_url, redact
 from stoker.formats.audio.column import Channel, audio_column
 from stoker.formats.audio.headers import probe, require_headers
-from stoker.formats.audio.ranges import Ranges
 from stoker.formats.fields import Field, PictureColumn, RangeColumn, ValueColumn
 from stoker.formats.parquet.groups import FileGroups, Groups
 from stoker.formats.parquet.indexing import check_columns, unpack
@@ -29,6 +28,7 @@ from stoker.io.derived import remembered
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_or_built
 from stoker.io.index_file import blank_ids
+from stoker.io.ranges import Ranges
 from stoker.io.unpacked import UnpackedFiles
 from stoker.source.column import Column, Computed, DenseColumn, Memo, Pieces
 from stoker.source.combined import Taken, scattered
@@ -44,7 +44,7 @@ class _Lists(RangeColumn, DenseColumn):
         super().__init__(field)
         self.stream = stream
         if stream.timed:
-            self.lengths = remembered(np.floor_divide, field.sizes, stream.frame_bytes)
+            self.lengths = remembered(np.floor_divide, self.sizes, stream.frame_bytes)
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         size = self.stream.frame_bytes
@@ -65,7 +65,7 @@ class _OrNone(Computed):
         return [None if null else value for value, null in zip(values, self.missing[records], strict=True)]
 
 
-class _Spans:
+class _GroupRanges:
     """The ranges of each row group from which the index has its short values."""
 
     def __init__(self, index: Index) -> None:
@@ -90,7 +90,7 @@ class _Spans:
 class _Confirmed(Computed):
     """Values from a saved index, which are given out once their row group is seen to be unchanged."""
 
-    def __init__(self, base: Column, spans: _Spans) -> None:
+    def __init__(self, base: Column, spans: _GroupRanges) -> None:
         self.base, self.spans = base, spans
         self.stream, self.lengths = base.stream, base.lengths
         self.light, self.sliceable = base.light, base.sliceable
@@ -118,7 +118,7 @@ class TableMaker:
 
     def __post_init__(self) -> None:
         self.faults, self.reads = Faults(self.index.ids), [self.index.files]
-        self._spans = _Spans(self.index)
+        self._spans = _GroupRanges(self.index)
 
     def table(self, names: Sequence[str]) -> Table:
         check_columns(names, list(self.index.facts["columns"]))
@@ -126,20 +126,20 @@ class TableMaker:
         return Table(self.index.ids, columns, faults=self.faults.checked())
 
     def _column(self, name: str) -> Column:
-        facts, arrays = self.index.facts["columns"][name], self.index.arrays
-        kind, missing = facts["kind"], arrays.get(f"{name}/missing")
+        facts, own = self.index.facts["columns"][name], self.index.section(f"{name}/")
+        kind, missing = facts["kind"], own.arrays.get("missing")
         problems = dict(facts["problems"])
         self.faults.add(problems, lambda record: self._error(record, f"in {name!r}, {problems[record]}"))
-        column = self._decoded(self._field(name, facts), arrays.get(f"{name}/headers"))
+        column = self._decoded(Field(name, self._ranges(name, own.arrays)), own.arrays)
         if facts["place"] == "index" and isinstance(self.index.files, CheckedFiles):
             column = _Confirmed(column, self._spans)
         if missing is None:
             return column
-        if kind in ("number", "text", "bytes") and f"{name}/paths" not in arrays:
+        if kind in ("number", "text", "bytes") and "paths" not in own.arrays:
             return _OrNone(column, missing)
         rows = np.flatnonzero(missing)
-        if f"{name}/paths" in arrays:
-            paths = Strings.packed(arrays[f"{name}/paths"], arrays[f"{name}/path_bounds"])
+        if "paths" in own.arrays:
+            paths = own.strings("paths", "path_bounds")
             named = paths.ends > paths.starts
             if named.any():
                 column = self._with_files(column, name, kind, rows[named], paths.take(np.flatnonzero(named)))
@@ -156,39 +156,39 @@ class TableMaker:
     def _error(self, record: int, problem: str) -> FormatError:
         return FormatError(problem, file=self.groups.name(int(self.index.arrays["file"][record])))
 
-    def _field(self, name: str, facts: dict[str, Any]) -> Field:
-        arrays, origin = self.index.arrays, self.index.files
-        places = arrays[f"{name}/offsets"], arrays[f"{name}/sizes"]
+    def _ranges(self, name: str, own: dict[str, Array]) -> Ranges:
+        """Return where the values of a column lie, given its own arrays."""
+        arrays, origin, facts = self.index.arrays, self.index.files, self.index.facts["columns"][name]
         if facts["place"] == "index":
             label = self.groups.name(0) + " or another" * (len(self.groups) > 1)
             first = np.broadcast_to(np.int64(0), len(self.index.ids))
-            return Field(name, Files.in_memory(label, arrays[f"{name}/data"]), first, *places, gzipped=False)
-        owners, numbers, sizes = arrays["group_file"], arrays["group_number"], arrays[f"{name}/group_sizes"]
+            return Ranges(Files.in_memory(label, own["data"]), first, own["offsets"], own["sizes"])
+        owners, numbers, sizes = arrays["group_file"], arrays["group_number"], own["group_sizes"]
         names = Strings.of(redact(self.groups.name(file)) for file in range(len(self.groups)))
         names = names.take(owners).numbered(", row group ", numbers)
         if facts["place"] == "file":
-            runs = {key: arrays[f"{name}/{key}"] for key in ("starts", "sources", "patches")}
+            runs = {key: own[key] for key in ("starts", "sources", "patches")}
             files: Files = RunFiles.named(names, sizes, origin=origin, owners=owners, **runs)
         else:
             read = partial(unpack, self.groups, name, facts["kind"], (owners, numbers, sizes))
             in_files = isinstance(self.groups, FileGroups)
             files = UnpackedFiles.of(origin if in_files else None, names, sizes, read)
-        return Field(name, files, arrays["group"], *places, gzipped=False)
+        return Ranges(files, arrays["group"], own["offsets"], own["sizes"])
 
-    def _decoded(self, field: Field, headers: Ints | None) -> Column:
-        facts, data = self.index.facts["columns"][field.name], self.index.arrays.get(f"{field.name}/data")
+    def _decoded(self, field: Field, own: dict[str, Array]) -> Column:
+        facts = self.index.facts["columns"][field.name]
         if (kind := facts["kind"]) == "audio":
-            assert headers is not None
-            return audio_column(Ranges.of(field), headers, self._channel(field.name))
+            return audio_column(field.ranges, own["headers"], self._channel(field.name))
         if kind == "image":
             return PictureColumn(field, self.color)
         if kind == "number":
-            assert data is not None
-            return ArrayColumn(data.view(facts["dtype"]), stream=stream_of(facts))
+            return ArrayColumn(own["data"].view(facts["dtype"]), stream=stream_of(facts))
         if kind == "array":
             return _Lists(field, stream_of(facts))
-        if kind == "text" and data is not None:
-            return TextColumn(Strings(data, field.offsets, remembered(np.add, field.offsets, field.sizes)))
+        if kind == "text" and "data" in own:
+            return TextColumn(
+                Strings(own["data"], own["offsets"], remembered(np.add, own["offsets"], own["sizes"]))
+            )
         if kind == "text":
             return ValueColumn(field, bytes.decode, TEXT, light=True)
         return ValueColumn(field, bytes if kind == "bytes" else object_of, OBJECT, light=kind == "object")
@@ -218,9 +218,8 @@ class TableMaker:
         listed = cached_index(key, self.index.files, build)
         self.reads.append(listed.files)
         self.faults.merge({int(rows[i]): error for i, error in listed.faults.items()})
-        files, file, offsets, sizes = Ranges.whole(listed.files)
-        field = Field(name, files, file, offsets, np.maximum(sizes, 0), gzipped=False)
-        own = self._decoded(field, listed.arrays["headers"])
+        ranges = Ranges.whole(listed.files)._replace(sizes=np.maximum(listed.files.sizes, 0))
+        own = self._decoded(Field(name, ranges), listed.arrays)
         others = np.delete(np.arange(len(self.index.ids)), rows)
         return scattered([Taken(embedded, others), own], [others, rows]) if len(others) else own
 

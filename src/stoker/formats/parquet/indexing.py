@@ -28,9 +28,8 @@ from stoker.core.threads import REMOTE_THREADS, default_threads, map_on_threads
 from stoker.core.urls import public_name
 from stoker.formats.audio.containers import AUDIO_EXTENSIONS, ending_of
 from stoker.formats.audio.headers import blank_headers, probe
-from stoker.formats.audio.ranges import Ranges
 from stoker.formats.parquet.groups import Groups, RecentReads, RowGroup, TableGroups, features_of, naming
-from stoker.formats.parquet.runs import Runs, find_runs, one_run, run_arrays
+from stoker.formats.parquet.runs import ValueRuns, find_runs, one_run, run_arrays
 from stoker.formats.parquet.values import (
     Kind,
     RowValues,
@@ -43,6 +42,8 @@ from stoker.formats.parquet.values import (
 )
 from stoker.io.files import Files
 from stoker.io.index import Index
+from stoker.io.index_file import prefixed
+from stoker.io.ranges import Ranges
 from stoker.io.spool import spool
 from stoker.io.unpacked import UnpackedFiles
 
@@ -76,7 +77,7 @@ class _ColumnScan:
     paths: list[Strings] = field(default_factory=list)
     headers: list[Ints] = field(default_factory=list)
     kept: list[Bytes] | None = field(default_factory=list)
-    runs: list[Runs] | None = field(default_factory=list)
+    runs: list[ValueRuns] | None = field(default_factory=list)
     spans: dict[int, int] = field(default_factory=dict)  # The size of each range of the file that it is from.
     forms: list[Any] = field(default_factory=list)
     problems: dict[int, str] = field(default_factory=dict)  # By row.
@@ -184,7 +185,7 @@ def _index(groups: Groups, files: Files, wanted: Sequence[WantedColumn], numbers
             spans.update((g, *span) for g, each in enumerate(scans) for span in each.spans.items())
         if column.name == "id" and "missing" not in own and (ids := _given_ids(column, own)) is not None:
             facts["streams"].remove("id")
-        arrays |= {f"{column.name}/{key}": array for key, array in own.items()}
+        arrays |= prefixed(f"{column.name}/", own)
     arrays["spans"] = np.array(sorted(spans), np.int64).reshape(-1, 3)
     if ids is None:
         ids = _row_ids(groups, arrays["file"]) if numbers is None else Strings.numbers(numbers)

@@ -21,7 +21,7 @@ _LOOK_AHEAD_BYTES = 1 << 17
 _BYTES_PER_RUN = 1 << 10  # At least, on average.
 
 
-class Runs(NamedTuple):
+class ValueRuns(NamedTuple):
     """Run `i` has `sizes[i]` bytes, from `sources[i]` of the file or, if that is -1, the next of `patches`."""
 
     sizes: Ints
@@ -33,15 +33,15 @@ class Runs(NamedTuple):
         return int((self.sources + self.sizes).max(initial=0, where=self.sources >= 0))
 
 
-def one_run(values: Bytes, reads: RecentReads) -> Runs:
+def one_run(values: Bytes, reads: RecentReads) -> ValueRuns:
     """Return the run of values from an Arrow file. They are a view of what was read, unless they were made of it."""
     for offset, data in reads.by_offset.items():
         if 0 <= (start := values.ctypes.data - data.ctypes.data) <= len(data) - len(values):
-            return Runs(np.array([len(values)]), np.array([offset + start]), np.zeros(0, np.uint8))
-    return Runs(np.array([len(values)]), np.array([-1]), values.copy())
+            return ValueRuns(np.array([len(values)]), np.array([offset + start]), np.zeros(0, np.uint8))
+    return ValueRuns(np.array([len(values)]), np.array([-1]), values.copy())
 
 
-def find_runs(values: Bytes, reads: RecentReads, after: int) -> Runs | None:
+def find_runs(values: Bytes, reads: RecentReads, after: int) -> ValueRuns | None:
     """Return the runs of values that lie at byte `after` of their file or later, unless they are too short."""
     from stoker.formats.parquet import _kernels
 
@@ -52,7 +52,9 @@ def find_runs(values: Bytes, reads: RecentReads, after: int) -> Runs | None:
         return None
     starts, places = found[:count].T
     sizes, absent = np.diff(starts, append=len(values)), places < 0
-    return Runs(sizes, np.where(absent, -1, after + places), values[spread(starts[absent], sizes[absent])])
+    return ValueRuns(
+        sizes, np.where(absent, -1, after + places), values[spread(starts[absent], sizes[absent])]
+    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -98,7 +100,7 @@ class RunFiles(VirtualFiles):
         )
 
 
-def run_arrays(batches: list[Runs]) -> dict[str, Array]:
+def run_arrays(batches: list[ValueRuns]) -> dict[str, Array]:
     """Return the `starts`, `sources` and `patches` of `RunFiles`, from the runs of all batches."""
     sizes, sources, patches = map(np.concatenate, zip(*batches, strict=True))
     kept = sources < 0

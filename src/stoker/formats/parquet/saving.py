@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 
 from stoker.core.arrays import Array, offsets_of
-from stoker.formats.audio.headers import require_headers
+from stoker.formats.fields import check_field
 from stoker.formats.parquet.columns import stream_of
 from stoker.formats.parquet.groups import FileGroups
 from stoker.formats.parquet.indexing import build_index
@@ -45,32 +45,26 @@ def _check(index: Index) -> None:
 
 
 def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
-    count, kind, place = len(index.ids), facts["kind"], facts["place"]
+    count, kind, place, own = len(index.ids), facts["kind"], facts["place"], index.section(f"{name}/")
     is_known = kind in get_args(Kind) and isinstance(facts["feature"], dict)
     if not is_known or (kind == "number" and place != "index"):
         raise ValueError(f"its column {name!r} is damaged")
     if place == "index":
-        room: Any = len(index.require(f"{name}/data", np.uint8, (None,)))
+        room: Any = len(own.require("data", np.uint8, (None,)))
     else:
         shape = index.arrays["group_file"].shape
-        group_sizes = index.require(f"{name}/group_sizes", np.int64, shape, 0, _MOST_GROUP_BYTES)
+        group_sizes = own.require("group_sizes", np.int64, shape, 0, _MOST_GROUP_BYTES)
         room = group_sizes[index.arrays["group"]]
         if place == "file":
-            _check_runs(index, name, int(group_sizes.sum()))
-    offsets = index.require(f"{name}/offsets", np.int64, (count,), 0, room)
-    sizes = index.require(f"{name}/sizes", np.int64, (count,), 0, room - offsets)
-    if f"{name}/missing" in index.arrays:
-        missing = index.require(f"{name}/missing", bool, (count,))
-        if f"{name}/paths" in index.arrays:
-            paths = index.require(f"{name}/paths", np.uint8, (None,))
-            bounds = index.require(f"{name}/path_bounds", np.int64, (int(missing.sum()) + 1,), 0, len(paths))
-            if (np.diff(bounds) < 0).any():
-                raise ValueError("its paths overlap")
+            _check_runs(own, name, int(group_sizes.sum()))
+    check_field(own, room, is_audio=kind == "audio")
+    if "missing" in own.arrays:
+        missing = own.require("missing", bool, (count,))
+        if "paths" in own.arrays:
+            own.require_strings("paths", "path_bounds", int(missing.sum()))
     if not all(type(record) is int and 0 <= record < count for record, _ in facts["problems"]):
         raise ValueError("it lists an error of a record that it does not have")
-    if kind == "audio":
-        require_headers(index, f"{name}/headers", sizes)
-    elif kind in ("number", "array"):
+    if kind in ("number", "array"):
         stream = stream_of(facts)
         sound = all(type(size) is int and size > 0 for size in stream.frame_shape)
         sound = sound and stream.dtype.kind in "biuf" and stream.frame_bytes < _MOST_GROUP_BYTES
@@ -80,10 +74,10 @@ def _check_column(index: Index, name: str, facts: dict[str, Any]) -> None:
 
 
 def _check_runs(index: Index, name: str, total: int) -> None:
-    starts = index.require(f"{name}/starts", np.int64, (None,))
-    patches = index.require(f"{name}/patches", np.uint8, (None,))
+    starts = index.require("starts", np.int64, (None,))
+    patches = index.require("patches", np.uint8, (None,))
     sizes = np.diff(starts)
-    sources = index.require(f"{name}/sources", np.int64, sizes.shape, ~len(patches), _MOST_GROUP_BYTES << 10)
+    sources = index.require("sources", np.int64, sizes.shape, ~len(patches), _MOST_GROUP_BYTES << 10)
     patched = (~sources + sizes)[sources < 0].max(initial=0)
     if (starts[0], starts[-1]) != (0, total) or (sizes <= 0).any() or patched > len(patches):
         raise ValueError(f"the runs of its column {name!r} are damaged")
@@ -100,9 +94,9 @@ def _extents(index: Index) -> tuple[Array, Array]:
     ]
     for name, facts in index.facts["columns"].items():
         if facts["place"] == "file":  # About where each record starts.
-            starts, sources = index.arrays[f"{name}/starts"], index.arrays[f"{name}/sources"]
-            group = index.arrays["group"]
-            on_line = offsets_of(index.arrays[f"{name}/group_sizes"])[group] + index.arrays[f"{name}/offsets"]
+            own = index.section(f"{name}/").arrays
+            starts, sources = own["starts"], own["sources"]
+            on_line = offsets_of(own["group_sizes"])[index.arrays["group"]] + own["offsets"]
             run = np.searchsorted(starts, on_line, "right") - 1
             places.append((index.arrays["file"], np.append(sources, 0)[run] + on_line - starts[run]))
     files, starts = map(np.concatenate, zip(*places, strict=True))

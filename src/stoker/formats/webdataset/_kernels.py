@@ -6,29 +6,7 @@ from stoker.core import _libc
 from stoker.core._numbers import parse_int
 from stoker.core.arrays import Bytes, Ints
 from stoker.core.jit import inline, kernel
-from stoker.formats.webdataset.codes import (
-    AT_END,
-    BAD_EXTENSION,
-    BAD_HEADER,
-    DATA,
-    DOT,
-    HEAD_BYTES,
-    IGNORED,
-    IN_MEMBERS,
-    LINK,
-    MOST_EXTENSION_BYTES,
-    NAME,
-    NAME_END,
-    NEEDED,
-    POSITION,
-    SHARD,
-    SIZE,
-    SMALL_BYTES,
-    SPARSE,
-    START,
-    STATE,
-    TEXT_END,
-)
+from stoker.formats.webdataset import codes as c
 
 _PATH, _LINK_PATH, _SIZE, _SPARSE, _USTAR = (
     np.frombuffer(word, np.uint8) for word in (b"path=", b"linkpath=", b"size=", b"GNU.sparse.", b"ustar\0")
@@ -84,14 +62,14 @@ def _dot(text: Bytes, start: int, end: int, last: bool) -> int:
     while base > start and text[base - 1] != 47:
         base -= 1
     if base == end or text[base] == 46:
-        return IGNORED
+        return c.IGNORED
     if top - start >= 4 and text[start] == text[start + 1] == text[top - 2] == text[top - 1] == 95:
-        return IGNORED
-    dot = IGNORED
+        return c.IGNORED
+    dot = c.IGNORED
     for at in range(base, end - 1):
         if text[at] == 46:
             gz = at == end - 3 and text[at + 1] | 32 == 103 and text[at + 2] | 32 == 122
-            if dot == IGNORED or (last and not gz):
+            if dot == c.IGNORED or (last and not gz):
                 dot = at
     return dot
 
@@ -109,7 +87,7 @@ def _read_pax(data: Bytes, at: int, end: int, given: Ints) -> int:
         length, key = parse_int(data, at, end)
         stop = at + length - 1
         if not key < stop < end or data[key] != 32 or data[stop] != 10:
-            return BAD_EXTENSION
+            return c.BAD_EXTENSION
         key += 1
         if _starts_with(data, key, stop, _PATH):
             given[0], given[1] = key + len(_PATH), stop
@@ -118,11 +96,11 @@ def _read_pax(data: Bytes, at: int, end: int, given: Ints) -> int:
         elif _starts_with(data, key, stop, _SIZE):
             given[4], after = parse_int(data, key + len(_SIZE), stop)
             if after != stop or given[4] < 0:
-                return BAD_EXTENSION
+                return c.BAD_EXTENSION
         elif _starts_with(data, key, stop, _SPARSE):
-            return SPARSE
+            return c.SPARSE
         at = stop + 1
-    return IN_MEMBERS
+    return c.IN_MEMBERS
 
 
 @inline
@@ -138,7 +116,7 @@ def _find_header(data: Bytes, start: int, end: int, given: Ints) -> tuple[int, i
     while at + 512 <= end:
         total = _sum(data, at, 512, 0)
         if total == 0 and at == start:
-            return AT_END, at
+            return c.AT_END, at
         total += 8 * 32 - _sum(data, at + 148, 8, 0)
         stated, size, kind = (
             _number(data, at + 148, at + 156),
@@ -147,25 +125,25 @@ def _find_header(data: Bytes, start: int, end: int, given: Ints) -> tuple[int, i
         )
         # Some old programs sum signed bytes.
         if size < 0 or (stated != total and stated != total - 256 * _sum(data, at, 512, 7)):
-            return BAD_HEADER, at
+            return c.BAD_HEADER, at
         if kind == 83:
-            return SPARSE, at
+            return c.SPARSE, at
         if not (kind == 120 or kind == 88 or kind == 76 or kind == 75):  # x, X, L, K
             given[4] = 0 if 49 <= kind <= 54 else size if given[4] < 0 else given[4]
             break
         body, after = at + 512, at + 512 + (size + 511) // 512 * 512
-        if after - start > MOST_EXTENSION_BYTES:
-            return BAD_EXTENSION, at
+        if after - start > c.MOST_EXTENSION_BYTES:
+            return c.BAD_EXTENSION, at
         if after <= end:
             if kind == 76 or kind == 75:
                 which = 0 if kind == 76 else 2
                 given[which], given[which + 1] = body, _string_end(data, body, body + size)
             else:
                 state = _read_pax(data, body, body + size, given)
-                if state != IN_MEMBERS:
+                if state != c.IN_MEMBERS:
                     return state, at
         at = after
-    return IN_MEMBERS, at
+    return c.IN_MEMBERS, at
 
 
 @kernel
@@ -181,22 +159,22 @@ def scan_blocks(
     given = np.empty(5, np.int64)
     for block in range(len(shards)):
         tar, start, end = tars[shards[block]], bounds[block], bounds[block + 1]
-        shift = tar[POSITION] - start
+        shift = tar[c.POSITION] - start
         while True:
             state, at = _find_header(data, start, end, given)
-            if state == AT_END:  # Tars joined by `cat` go on after it.
-                tar[STATE], start = AT_END, start + 512
+            if state == c.AT_END:  # Tars joined by `cat` go on after it.
+                tar[c.STATE], start = c.AT_END, start + 512
                 continue
-            if state != IN_MEMBERS:
-                tar[STATE], start = state, at
+            if state != c.IN_MEMBERS:
+                tar[c.STATE], start = state, at
                 break
-            tar[NEEDED] = at + 512 - start
+            tar[c.NEEDED] = at + 512 - start
             if at + 512 > end:
                 break
             size, kind = given[4], data[at + 156]
             is_file = kind == 0 or kind == 48 or kind == 55
-            kept = (size if size <= SMALL_BYTES else HEAD_BYTES) if keep and is_file else 0
-            tar[NEEDED] += kept
+            kept = (size if size <= c.SMALL_BYTES else c.HEAD_BYTES) if keep and is_file else 0
+            tar[c.NEEDED] += kept
             if at + 512 + kept > end:
                 break
             if is_file or kind == 49:
@@ -207,14 +185,14 @@ def scan_blocks(
                         text[used], used = 47, used + 1
                     given[0], given[1] = at, _string_end(data, at, at + 100)
                 used = _append(text, used, data, given[0], given[1])
-                row[SHARD], row[START], row[DATA] = shards[block], start + shift, at + 512 + shift
-                row[NAME], row[DOT], row[NAME_END] = name, _dot(text, name, used, last_dot), used
+                row[c.SHARD], row[c.START], row[c.DATA] = shards[block], start + shift, at + 512 + shift
+                row[c.NAME], row[c.DOT], row[c.NAME_END] = name, _dot(text, name, used, last_dot), used
                 if is_file:
                     given[2], given[3] = at + 512, at + 512 + kept
                 elif given[2] < 0:
                     given[2], given[3] = at + 157, _string_end(data, at + 157, at + 257)
                 used = _append(text, used, data, given[2], given[3])
-                row[SIZE], row[TEXT_END] = size if is_file else LINK, used
-            tar[STATE], start = IN_MEMBERS, at + 512 + (size + 511) // 512 * 512
-        tar[POSITION] = start + shift
+                row[c.SIZE], row[c.TEXT_END] = size if is_file else c.LINK, used
+            tar[c.STATE], start = c.IN_MEMBERS, at + 512 + (size + 511) // 512 * 512
+        tar[c.POSITION] = start + shift
     return count, used

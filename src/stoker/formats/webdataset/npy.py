@@ -65,7 +65,7 @@ def _parse(head: bytes) -> tuple[int, int, Form, int] | None:
     return length, file.tell(), form, file.tell() + length * values * dtype.itemsize
 
 
-def _parse_all(heads: Strings, gzipped: bool, forms: dict[Form, int]) -> Ints:
+def _parse_all(heads: Strings, forms: dict[Form, int], *, gzipped: bool) -> Ints:
     """Return for each head its row and the size that its member needs. FORM is -1 if it is no header."""
     distinct, which = heads.unique()
     data, rows = distinct.data.tobytes(), []
@@ -89,17 +89,17 @@ def read_headers(
     Only `records` have a member; `heads` may hold the first bytes. Without `stream`, the commonest
     shape rules.
     """
-    rows, numbered = np.zeros((len(field.file), 4), np.int64), dict[Form, int]()
+    rows, numbered = np.zeros((len(field.ranges.file), 4), np.int64), dict[Form, int]()
     for first in range(0, len(records), _BATCH):
         some = records[first : first + _BATCH]
         given = field.read(some, HEAD_BYTES) if heads is None else heads.take(some)
-        rows[some] = _parse_all(given, field.gzipped, numbered)
+        rows[some] = _parse_all(given, numbered, gzipped=field.gzipped)
         for again in np.array_split(some[rows[some, FORM] < 0], 1 + len(some) // 4096):
             if len(again):
-                rows[again] = _parse_all(field.read(again, _LONG_HEAD_BYTES), field.gzipped, numbered)
+                rows[again] = _parse_all(field.read(again, _LONG_HEAD_BYTES), numbered, gzipped=field.gzipped)
     forms, numbers = list(numbered), rows[records, FORM]
     sound = (numbers >= 0) & (
-        rows[records, 3] <= field.sizes[records] * (_MOST_DEFLATION if field.gzipped else 1)
+        rows[records, 3] <= field.ranges.sizes[records] * (_MOST_DEFLATION if field.gzipped else 1)
     )
     stream = stream or _common_stream(forms, np.bincount(numbers[sound], minlength=len(forms)).tolist())
     fits = np.array([*(_fits(form, stream) for form in forms), False])
@@ -109,10 +109,8 @@ def read_headers(
         length, _, number, size = rows[record].tolist()
         if number < 0:
             problem = f"is not a .npy array of numbers. {_OTHERWISE.format(field.name)}"
-        elif size > field.sizes[record] and (not field.gzipped or fits[number]):
-            problem = (
-                f"needs {size} bytes for {length} frames, but has {field.sizes[record]}. Write it again."
-            )
+        elif size > field.ranges.sizes[record] and (not field.gzipped or fits[number]):
+            problem = f"needs {size} bytes for {length} frames, but has {field.ranges.sizes[record]}. Write it again."
         else:
             problem = f"is {forms[number]}, but others are {stream}. Time must be the first axis. "
             problem += _OTHERWISE.format(field.name)
@@ -149,7 +147,7 @@ def npy_stream(facts: dict[str, Any]) -> Stream:
     return Stream.of_arrays(None if shape is None else tuple(shape), dtype, timed=timed)
 
 
-def check_headers(headers: Ints, facts: dict[str, Any], sizes: Ints, gzipped: bool) -> None:
+def check_headers(headers: Ints, facts: dict[str, Any], sizes: Ints, *, gzipped: bool) -> None:
     """Raise `ValueError` unless what a saved index says of some members fits them."""
     stream, forms = npy_stream(facts), facts["forms"]
     types = [stream.dtype, *(np.dtype(dtype) for dtype, _, _ in forms)]

@@ -18,7 +18,6 @@ from stoker.core.stream import OBJECT, TEXT, Stream
 from stoker.core.strings import Strings
 from stoker.formats.audio.column import Channel, audio_column
 from stoker.formats.audio.headers import probe
-from stoker.formats.audio.ranges import Ranges
 from stoker.formats.fields import Decoder, Field, IntegerColumn, PictureColumn, ValueColumn
 from stoker.formats.webdataset import codes as c
 from stoker.formats.webdataset import npy
@@ -27,6 +26,7 @@ from stoker.formats.webdataset.scanning import Members, resolve_links
 from stoker.io.compressed import for_reading
 from stoker.io.files import Files
 from stoker.io.index import Index
+from stoker.io.index_file import prefixed
 from stoker.source.column import Column
 from stoker.source.table import Table
 
@@ -93,7 +93,7 @@ def in_records(members: Members) -> Members:
     return members.take(np.flatnonzero(~ignored)) if ignored.any() else members
 
 
-class _Records:
+class _RecordMembers:
     """The members of each record, by field."""
 
     def __init__(self, files: Files, members: Members) -> None:
@@ -189,10 +189,10 @@ def index_records(
         raise damage[0]
     for error in damage:
         log.warning("skipped the rest of a shard: %s", error)
-    records = _Records(files, members)
+    records = _RecordMembers(files, members)
     usual = [wanted.fields[0] for wanted in earlier["streams"]] if earlier else records.usual_fields()
     if len(notes := records.notes(usual)):
-        records = _Records(files, members.take(np.delete(np.arange(len(members.rows)), notes)))
+        records = _RecordMembers(files, members.take(np.delete(np.arange(len(members.rows)), notes)))
     ids = records.firsts.strings(c.NAME, c.DOT).compact()
     if earlier:
         streams = earlier["streams"]
@@ -210,20 +210,20 @@ def index_records(
     for i, wanted in enumerate(streams):
         chosen = records.choose(wanted.fields, faults)
         mine, present = records.members.take(chosen), np.flatnonzero(chosen >= 0)
-        sizes = arrays[f"{i}.sizes"] = mine.rows[:, c.SIZE] * (chosen >= 0)
-        arrays[f"{i}.offsets"] = mine.rows[:, c.DATA].copy()
-        heads = mine.heads()
+        sizes, heads, sound = mine.rows[:, c.SIZE] * (chosen >= 0), mine.heads(), chosen >= 0
+        own: dict[str, Array] = {"sizes": sizes, "offsets": mine.rows[:, c.DATA].copy()}
         if heads and wanted.kind != "audio" and (heads.ends - heads.starts == sizes)[present].all():
-            arrays[f"{i}.kept"], arrays[f"{i}.kept_at"] = heads.pack()  # Spares a request for each label.
-        field, sound = _field(files, arrays, i, wanted), chosen >= 0
+            own["kept"], own["kept_at"] = heads.pack()  # Spares a request for each label.
+        field = Field.of(wanted.name, Index(ids, files, arrays | own), gzipped=wanted.gzipped)
         found: Mapping[int, FormatError] = {}
         if wanted.kind == "npy":
             stream = npy.npy_stream(earlier[str(i)]) if earlier else None
-            arrays[f"{i}.headers"], facts[str(i)], found = npy.read_headers(field, present, heads, stream)
-            sound = arrays[f"{i}.headers"][:, npy.VALUES] > 0
+            own["headers"], facts[str(i)], found = npy.read_headers(field, present, heads, stream)
+            sound = own["headers"][:, npy.VALUES] > 0
         elif wanted.kind == "audio":
-            arrays[f"{i}.headers"], found = probe(Ranges.of(field), present, heads=heads)
-            sound = np.count_nonzero(arrays[f"{i}.headers"], axis=1) > 0
+            own["headers"], found = probe(field.ranges, present, heads=heads)
+            sound = np.count_nonzero(own["headers"], axis=1) > 0
+        arrays |= prefixed(f"{i}.", own)
         faults.merge(found)
         if not options.skip:  # Past the cap, there is no error to merge.
             faults.add(np.flatnonzero(~sound), partial(field.error, problem="cannot be read."))
@@ -237,12 +237,6 @@ def index_records(
         log.warning("skipped %d bad records, the first at %s", bad.sum(), faults[min(faults)])
         return Index(ids, files, arrays | {"sound": np.flatnonzero(~bad)}, facts)
     return Index(ids, files, arrays, facts, dict(sorted(faults.items())))
-
-
-def _field(files: Files, arrays: Mapping[str, Array], i: int, wanted: WantedStream) -> Field:
-    kept = Strings.packed(arrays[f"{i}.kept"], arrays[f"{i}.kept_at"]) if f"{i}.kept" in arrays else None
-    places = arrays["file"], arrays[f"{i}.offsets"], arrays[f"{i}.sizes"]
-    return Field(wanted.name, files, *places, wanted.gzipped, kept)
 
 
 def table_of_index(
@@ -259,11 +253,12 @@ def table_of_index(
 
 
 def _column(index: Index, i: int, wanted: WantedStream, options: ShardOptions) -> Column:
-    field, kind = _field(index.files, index.arrays, i, wanted), wanted.kind
+    own = index.section(f"{i}.", file=index.arrays["file"])
+    field, kind = Field.of(wanted.name, own, gzipped=wanted.gzipped), wanted.kind
     if callable(function := options.decode.get(wanted.name)):
         return ValueColumn(field, function, OBJECT)
     if kind == "audio":
-        return audio_column(Ranges.of(field), index.arrays[f"{i}.headers"], options.channel)
+        return audio_column(field.ranges, own.arrays["headers"], options.channel)
     if kind == "image":
         return PictureColumn(field, options.color)
     if kind == "integer":
@@ -273,4 +268,4 @@ def _column(index: Index, i: int, wanted: WantedStream, options: ShardOptions) -
     stream: Stream = npy.npy_stream(index.facts[str(i)])
     if stream.shape is None:
         return ValueColumn(field, DECODERS["npy_object"], stream)
-    return npy.NpyColumn(field, index.arrays[f"{i}.headers"], index.facts[str(i)])
+    return npy.NpyColumn(field, own.arrays["headers"], index.facts[str(i)])

@@ -73,7 +73,7 @@ def new_tars(count: int) -> Ints:
 
 
 def scan_blocks(
-    data: Bytes, bounds: Ints, shards: Ints, tars: Ints, last_dot: bool, *, keep: bool
+    data: Bytes, bounds: Ints, shards: Ints, tars: Ints, *, last_dot: bool, keep: bool
 ) -> Members:
     from stoker.formats.webdataset import _kernels
 
@@ -82,13 +82,12 @@ def scan_blocks(
     return Members(rows[:count].copy(), text[:used].copy(), keep)
 
 
-def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
+def scan(files: Files, *, last_dot: bool) -> tuple[Members, list[FormatError]]:
     """Return the whole members of all tars in order, and what is wrong with the tars that are damaged."""
-    remote = files.is_remote
-    rounds, threads = (_REMOTE, REMOTE_THREADS) if remote else (_LOCAL, default_threads())
+    rounds, threads = (_REMOTE, REMOTE_THREADS) if files.is_remote else (_LOCAL, default_threads())
     size = min(-(-len(files) // (_TASKS if executor_of(files) else threads)), rounds.shards)
     groups = np.split(np.arange(len(files)), range(size, len(files), size))
-    scan_group, stopped = partial(_scan_group, files, last_dot, remote), False
+    scan_group, stopped = partial(_scan_group, files, rounds, last_dot=last_dot), False
 
     def go_on(amount: int) -> bool:
         advance(amount)
@@ -114,16 +113,16 @@ def scan(files: Files, last_dot: bool) -> tuple[Members, list[FormatError]]:
 
 
 def _scan_group(
-    files: Files, last_dot: bool, remote: bool, group: Ints, go_on: Callable[[int], bool]
+    files: Files, rounds: _Rounds, group: Ints, go_on: Callable[[int], bool], *, last_dot: bool
 ) -> tuple[Members, Ints]:
     """Return the members of some tars, and the state in which each tar ends."""
-    shards, tars, rounds = group, new_tars(len(files)), _REMOTE if remote else _LOCAL
+    shards, tars = group, new_tars(len(files))
     found, windows = [], np.full(len(shards), _HOP_BYTES)
     while True:
         positions, needed = tars[shards, c.POSITION], tars[shards, c.NEEDED]
         counts = np.clip(files.sizes[shards] - positions, 0, np.maximum(windows, needed))
         data, bounds = files.read(shards, positions, counts)
-        found.append(scan_blocks(data, bounds, shards, tars, last_dot, keep=rounds is _REMOTE))
+        found.append(scan_blocks(data, bounds, shards, tars, last_dot=last_dot, keep=rounds == _REMOTE))
         after, needed, state = tars[shards].T
         passed = int((after - positions).sum())
         live = (state <= c.AT_END) & (after + needed <= files.sizes[shards])
@@ -155,6 +154,15 @@ def resolve_links(members: Members) -> None:
                 row[[c.DATA, c.SIZE]] = latest[target][[c.DATA, c.SIZE]]
                 row[c.TEXT_END] = row[c.NAME_END]  # None of its bytes are kept here.
             latest[name] = row
+
+
+def scan_tar(data: Bytes, *, last_dot: bool, keep: bool, state: int = c.IN_MEMBERS) -> tuple[Members, Ints]:
+    """Return the members in the bytes of one tar, or of a piece that starts in `state`, and the tar's row."""
+    tars = new_tars(1)
+    tars[0, c.STATE] = state
+    return scan_blocks(
+        data, np.array([0, len(data)]), np.array([0]), tars, last_dot=last_dot, keep=keep
+    ), tars[0]
 
 
 def whole(members: Members, sizes: Ints | int) -> Members:

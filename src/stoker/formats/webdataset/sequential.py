@@ -89,7 +89,9 @@ class SequentialShards:
         def tables() -> Generator[Table, None, None]:
             with closing(content):
                 whole = itertools.chain((start.popleft() for _ in range(len(start))), content)
-                for files, members, damage in _pieces(self.files.paths[shard], whole, self.options.last_dot):
+                for files, members, damage in _pieces(
+                    self.files.paths[shard], whole, last_dot=self.options.last_dot
+                ):
                     index = index_records(files, members, damage, self.options, self._facts)
                     self._facts = self._facts or (index.facts if len(index.ids) else None)
                     yield table_of_index(index, self.options)
@@ -99,7 +101,7 @@ class SequentialShards:
     def spool(self) -> Table:
         """Return all records as one table."""
         files = self.files.spooling({i: self._unpacked(i) for i in range(len(self.files))})
-        members, damage = scanning.scan(files, self.options.last_dot)
+        members, damage = scanning.scan(files, last_dot=self.options.last_dot)
         return table_of_index(index_records(files, in_records(members), damage, self.options), self.options)
 
     def _unpacked(self, shard: int) -> Generator[bytes, None, None]:
@@ -117,7 +119,7 @@ class SequentialShards:
 
 
 def _pieces(
-    name: str, content: Iterator[bytes], last_dot: bool
+    name: str, content: Iterator[bytes], *, last_dot: bool
 ) -> Iterator[tuple[Files, scanning.Members, Sequence[FormatError]]]:
     """Cut a tar between records. Yield each piece, its members, and for the last one any damage."""
     data: Bytes = np.zeros(0, np.uint8)
@@ -127,14 +129,13 @@ def _pieces(
         while size < wanted and (block := next(content, None)) is not None:
             blocks.append(np.frombuffer(block, np.uint8))
             size += len(block)
-        data, tars = np.concatenate(blocks), scanning.new_tars(1)
+        data = np.concatenate(blocks)
         del blocks
-        tars[0, c.STATE] = state
-        found = scanning.scan_blocks(data, np.array([0, size]), np.array([0]), tars, last_dot, keep=False)
-        members, position = in_records(found), int(tars[0, c.POSITION])
+        found, tar = scanning.scan_tar(data, last_dot=last_dot, keep=False, state=state)
+        members, position = in_records(found), int(tar[c.POSITION])
         files = Files.in_memory(f"{name} (counting from its unpacked byte {base})" if base else name, data)
-        if size < wanted or tars[0, c.STATE] > c.AT_END:
-            error = scanning.damage(name, tars[0], size, data[position:], base)
+        if size < wanted or tar[c.STATE] > c.AT_END:
+            error = scanning.damage(name, tar, size, data[position:], base)
             yield files, scanning.whole(members, size), [error] if error else []
             return
         if len(members.rows):  # The last record may go on.
@@ -144,7 +145,7 @@ def _pieces(
                 yield files, members.take(slice(last)), []
         else:
             cut = position if position <= size else 0
-        state = tars[0, c.STATE] if cut == position else c.IN_MEMBERS
+        state = tar[c.STATE] if cut == position else c.IN_MEMBERS
         data, base = data[cut:], base + cut
         if len(data) > MOST_RECORD_BYTES:
             problem = (

@@ -10,11 +10,10 @@ from stoker.core.checks import check_choice
 from stoker.core.pixels import ColorMode
 from stoker.formats.audio.column import Channel, pick_of
 from stoker.formats.fields import Decoder
-from stoker.formats.webdataset.compressed import any_compressed
 from stoker.formats.webdataset.decoders import KINDS
+from stoker.formats.webdataset.indexing import any_compressed, indexed_table, saved_table
 from stoker.formats.webdataset.names import is_command, shard_names
 from stoker.formats.webdataset.records import ShardOptions
-from stoker.formats.webdataset.saving import indexed_table, saved_table
 from stoker.formats.webdataset.sequential import SequentialShards
 from stoker.io.files import Files, PathLike
 from stoker.io.index import is_saving

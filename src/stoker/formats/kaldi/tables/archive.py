@@ -49,7 +49,7 @@ def entries_of(found: Ints, file: Ints | int, base: Ints | int) -> Entries:
     }
 
 
-def index_of(
+def table_index(
     ids: Strings, files: Files, blocks: Sequence[Entries], kind: int, faults: Mapping[int, FormatError] = {}
 ) -> Index:
     """Return the index. The blocks are emptied on the way, which halves the peak memory."""
@@ -76,7 +76,7 @@ def _facts_of(arrays: Entries, kind: int) -> dict[str, Any]:
 
 
 def check_index(index: Index) -> None:
-    """Raise `ValueError` unless a saved index is one that `index_of` may have made."""
+    """Raise `ValueError` unless a saved index is one that `table_index` may have made."""
     shape, facts = (len(index.ids),), dict(index.facts)
     sizes = index.require("sizes", np.int64, shape, 0, index.require_places())
     index.require("forms", np.uint8, shape, 0, c.PRINTED)
@@ -89,16 +89,18 @@ def check_index(index: Index) -> None:
         raise ValueError("its facts are not those of its records")
 
 
-def index_archives(files: Files, kind: int | None, permissive: bool) -> Index:
+def index_archives(files: Files, kind: int | None, *, permissive: bool) -> Index:
     """Return the index of whole archives. With `permissive`, a damaged one ends at the damage."""
     filled = np.flatnonzero(files.sizes > 0).tolist()
     if kind is None:
         keyed = bool(filled) and not is_keyless(files.read_range(filled[0], 0, 64))
         kind = kind_in_file(files, filled[0], 0, keyed=keyed) if filled else c.MATRIX
     with progress("Indexing", int(files.sizes.sum())) as advance:
-        results = list(map_scans(partial(_index_file, files, kind, permissive), filled, files, advance))
+        results = list(
+            map_scans(partial(_index_file, files, kind, permissive=permissive), filled, files, advance)
+        )
     ids = Strings.concat([ids for runs, _ in results for ids, _ in runs])
-    index = index_of(ids, files, [entries for runs, _ in results for _, entries in runs], kind)
+    index = table_index(ids, files, [entries for runs, _ in results for _, entries in runs], kind)
     for file, (_, error) in zip(filled, results, strict=True):
         if error:
             index.facts["damage"].append([file, error.problem, error.byte, error.key])
@@ -121,7 +123,7 @@ def kind_in_file(files: Files, file: int, offset: int, *, keyed: bool) -> int:
 
 
 def _index_file(
-    files: Files, kind: int, permissive: bool, file: int, advance: Callable[[int], None]
+    files: Files, kind: int, file: int, advance: Callable[[int], None], *, permissive: bool
 ) -> tuple[list[tuple[Strings, Entries]], FormatError | None]:
     name, total = files.paths[file], int(files.sizes[file])
     runs, base, size = [], 0, _FIRST_BYTES
@@ -156,8 +158,8 @@ def _hop(files: Files, file: int, start: int, kind: int, runs: list[tuple[String
     heads, found = np.empty((_HOPS, _HEAD_BYTES), np.uint8), np.empty((_HOPS, c.FIELDS), np.int64)
     bases, total, count = np.empty(_HOPS, np.int64), int(files.sizes[file]), 0
     # If the file cannot be opened, the next ordinary read says why.
-    with suppress(OSError), open(os.path.join(decode(files.folder), files.paths[file]), "rb", 0) as stream:
-        count = hop(stream.fileno(), start, total, kind, _LARGE_RECORD // 8, heads, found, bases)
+    with suppress(OSError), open(os.path.join(decode(files.folder), files.paths[file]), "rb", 0) as opened:
+        count = hop(opened.fileno(), start, total, kind, _LARGE_RECORD // 8, heads, found, bases)
     if not count:
         return 0
     found, entries = found[:count], entries_of(found[:count], file, bases[:count])
@@ -172,7 +174,7 @@ def _keys(data: Bytes, found: Ints, keyless_file: str | None) -> Strings:
     return Strings.of([PurePath(keyless_file).stem, *keys[1:]]) if keyless_file and len(keys) else keys
 
 
-def stream_archive(name: str, cursor: Cursor, kind: int | None, permissive: bool) -> Iterator[Index]:
+def indexes_at(name: str, cursor: Cursor, kind: int | None, *, permissive: bool) -> Iterator[Index]:
     """Yield the index of each run of whole records at a cursor, with their bytes in memory."""
 
     def read(size: int) -> tuple[Bytes, int]:
@@ -188,7 +190,7 @@ def stream_archive(name: str, cursor: Cursor, kind: int | None, permissive: bool
         good = found[(found[:, c.STATUS] == c.GOOD) & (found[:, c.END] <= len(data))]
         if len(good):
             ids = _keys(data, good, None if keyed else name or "-")
-            yield index_of(ids, Files.in_memory(name, data), [entries_of(good, 0, 0)], kind)
+            yield table_index(ids, Files.in_memory(name, data), [entries_of(good, 0, 0)], kind)
         if not len(found):
             return
         if found[-1, c.STATUS] > c.MORE or (not len(good) and size > c.MOST_RECORD_BYTES):

@@ -80,18 +80,18 @@ class FloatColumn(TableColumn, DenseColumn):
         if "first_rows" in self.arrays:
             starts = pieces.starts + self.arrays["first_rows"][pieces.records]
             pieces = Pieces(pieces.records, starts, pieces.counts, pieces.memo)
-        for form, part, places in self.by_form(pieces, at):
+        for form, some, places in self.by_form(pieces, at):
             if form <= c.COMPRESSED:
-                self._decompress(form, part, out, places)
+                self._decompress(form, some, out, places)
             elif "first_columns" not in self.arrays:
-                self._copy(form, part, out.shape[1], 0, out, places)
+                self._copy(form, some, out.shape[1], 0, out, places)
             else:
                 shapes = np.stack(
-                    [self.arrays[key][part.records] for key in ("whole_columns", "first_columns")], 1
+                    [self.arrays[key][some.records] for key in ("whole_columns", "first_columns")], 1
                 )
                 for width, first in np.unique(shapes, axis=0).tolist():
                     alike = (shapes == (width, first)).all(axis=1)
-                    self._copy(form, part.take(alike), width, first, out, places[alike])
+                    self._copy(form, some.take(alike), width, first, out, places[alike])
 
     def _decompress(self, form: int, pieces: Pieces, out: Array, at: Ints) -> None:
         records, counts = pieces.records, pieces.counts
@@ -164,17 +164,17 @@ class AlignmentColumn(_Labels, DenseColumn):
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         from stoker.formats.kaldi.tables._kernels import unpack_integers
 
-        for form, part, places in self.by_form(pieces, at):
-            records = part.records
+        for form, some, places in self.by_form(pieces, at):
+            records = some.records
             if form == c.PRINTED:
                 rows = self.arrays["rows"][records]
                 numbers, _ = self.parse(records, int(rows.sum()), rows)
-                firsts = offsets_of(rows)[:-1] + part.starts
-                out[spread(places, part.counts)] = numbers[spread(firsts, part.counts)]
+                firsts = offsets_of(rows)[:-1] + some.starts
+                out[spread(places, some.counts)] = numbers[spread(firsts, some.counts)]
                 continue
             files = self.file[records].astype(np.int64)
-            data, _ = self.files.read(files, self.offsets[records] + part.starts * 5, part.counts * 5)
-            if (bad := unpack_integers(data, part.counts, out, places)) >= 0:
+            data, _ = self.files.read(files, self.offsets[records] + some.starts * 5, some.counts * 5)
+            if (bad := unpack_integers(data, some.counts, out, places)) >= 0:
                 problem = "this is not an alignment, or it is damaged. Check kind=, or write it again."
                 raise self.error(records[bad], problem)
         self.to_classes(pieces.records, out, at, pieces.counts)

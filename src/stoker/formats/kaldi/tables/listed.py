@@ -16,7 +16,7 @@ from stoker.formats.kaldi.grammar import range_fits
 from stoker.formats.kaldi.inputs import blocks_from
 from stoker.formats.kaldi.script import ScriptBlock, commands_among
 from stoker.formats.kaldi.tables import codes as c
-from stoker.formats.kaldi.tables.archive import Entries, entries_of, index_of, kind_in_file
+from stoker.formats.kaldi.tables.archive import Entries, entries_of, kind_in_file, table_index
 from stoker.formats.kaldi.tables.scanner import describe, measure_objects
 from stoker.io.files import Files
 from stoker.io.index import Index
@@ -31,7 +31,7 @@ _GROUPS_AT_ONCE = 8
 _KEY_BYTES = 64  # Enough to see past a number that stands where the key should.
 
 
-def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, permissive: bool) -> Index:
+def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, *, permissive: bool) -> Index:
     """Return the index of the objects that scps point to. Those that cannot be read are its faults."""
     files = Files.open(paths).spooling({file: blocks_from(paths[file]) for file in commands_among(paths)})
     kind = _kind_of_first(files, blocks) if kind is None else kind
@@ -39,13 +39,13 @@ def index_listed(paths: Strings, blocks: list[ScriptBlock], kind: int | None, pe
     ids = Strings.concat([block.ids for block in blocks])
     measured, faults = [], Faults(ids, lenient=permissive)
     with progress("Indexing", len(ids)) as advance:
-        first, measure = 0, partial(_measure, files, kind, ranged)
+        first, measure = 0, partial(_measure, files, kind, ranged=ranged)
         for entries, errors in map_scans(measure, blocks, files, advance, here=_in_turn):
             faults.merge(errors, first)
             entries["forms"][list(errors)] = 0
             measured.append(entries)
             first += len(entries["rows"])
-    return index_of(ids, files, measured, kind, faults.checked())
+    return table_index(ids, files, measured, kind, faults.checked())
 
 
 def _kind_of_first(files: Files, blocks: list[ScriptBlock]) -> int:
@@ -62,7 +62,7 @@ def _in_turn(measure: Callable[[ScriptBlock], R], blocks: Sequence[ScriptBlock])
 
 
 def _measure(
-    files: Files, kind: int, ranged: bool, lines: ScriptBlock, advance: Callable[[int], None]
+    files: Files, kind: int, lines: ScriptBlock, advance: Callable[[int], None], *, ranged: bool
 ) -> tuple[Entries, dict[int, FormatError]]:
     left = files.sizes[lines.file] - lines.offsets
     found, faults = np.zeros((len(left), c.FIELDS), np.int64), {}

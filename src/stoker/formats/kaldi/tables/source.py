@@ -114,8 +114,8 @@ class _ObjectFiles(TableFiles):
     def build_index(self) -> Index:
         if self.form == "ark":
             files = spooled(self.inputs, permissive=self.permissive)
-            return archive.index_archives(files, self._code, self.permissive)
-        return index_listed(*self.listed(), self._code, self.permissive)
+            return archive.index_archives(files, self._code, permissive=self.permissive)
+        return index_listed(*self.listed(), self._code, permissive=self.permissive)
 
     def index_of_gzipped(self) -> Index | None:
         def build() -> Index:
@@ -131,7 +131,7 @@ class _ObjectFiles(TableFiles):
         kind = self._code
         for file, name in enumerate(self.inputs.paths):
             with cursor_in(self.inputs, file, permissive=self.permissive) as cursor:
-                for index in archive.stream_archive(name, cursor, kind, self.permissive):
+                for index in archive.indexes_at(name, cursor, kind, permissive=self.permissive):
                     kind = index.facts["kind"]
                     yield index
 

@@ -1,12 +1,15 @@
-"""The index of shards: saved beside them, cached, or new."""
+"""The index of shards, which may be compressed: saved beside them, cached, or new."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from stoker.formats.audio.headers import require_headers
-from stoker.formats.webdataset import npy
-from stoker.formats.webdataset.compressed import index_compressed
+from stoker.core.errors import FormatError
+from stoker.core.progress import progress
+from stoker.formats.fields import check_field
+from stoker.formats.webdataset import codes as c
+from stoker.formats.webdataset import npy, scanning
 from stoker.formats.webdataset.decoders import KINDS
 from stoker.formats.webdataset.records import (
     ShardOptions,
@@ -15,10 +18,11 @@ from stoker.formats.webdataset.records import (
     index_records,
     table_of_index,
 )
-from stoker.formats.webdataset.scanning import scan
-from stoker.io.compressed import allowing_compression
+from stoker.io.compressed import allowing_compression, for_keeping, unpack_file, unpacked_files
 from stoker.io.files import Files
 from stoker.io.index import Index, Portable, cached_index, saved_index
+from stoker.io.scans import Advance, map_scans
+from stoker.io.sequential import MAGIC_BYTES, unpacker_for
 from stoker.source.table import Table
 
 
@@ -46,11 +50,40 @@ def saved_table(files: Files, options: ShardOptions) -> Table | None:
 def indexed_table(files: Files, options: ShardOptions, *, compressed: bool) -> Table:
     def build() -> Index:
         if compressed:
-            return index_compressed(files, options)
-        members, damage = scan(files, options.last_dot)
+            return _index_compressed(files, options)
+        members, damage = scanning.scan(files, last_dot=options.last_dot)
         return index_records(files, in_records(members), damage, options)
 
     return table_of_index(cached_index(options.key(), files, build, portable=_PORTABLE), options)
+
+
+def any_compressed(files: Files) -> bool:
+    everyone = np.arange(len(files))
+    data, bounds = files.read(everyone, np.zeros_like(everyone), np.minimum(files.sizes, MAGIC_BYTES))
+    return any(unpacker_for(start.tobytes()) for start in np.split(data, bounds[1:-1]))
+
+
+def _scan_compressed(
+    files: Files, options: ShardOptions, shard: int, advance: Advance
+) -> tuple[scanning.Members, int, FormatError | None]:
+    data = unpack_file(files, shard, forgive=options.skip)
+    members, tar = scanning.scan_tar(data, last_dot=options.last_dot, keep=True)
+    members.rows[:, c.SHARD] = shard
+    advance(int(files.sizes[shard]))
+    damage = scanning.damage(files.paths[shard], tar, len(data), data[tar[c.POSITION] :][:512])
+    return scanning.whole(members, len(data)), len(data), damage
+
+
+def _index_compressed(files: Files, options: ShardOptions) -> Index:
+    """Return an index whose positions count unpacked bytes, with the sizes that the shards then have."""
+    scan = partial(_scan_compressed, files, replace(options, decode={}))
+    with progress("Indexing shards", int(files.sizes.sum())) as advance:
+        found, counts, damage = zip(*map_scans(scan, range(len(files)), files, advance), strict=True)
+    members, shards = (
+        scanning.Members.concat(found),
+        unpacked_files(files, np.array(counts), forgive=options.skip),
+    )
+    return for_keeping(index_records(shards, in_records(members), [*filter(None, damage)], options), files)
 
 
 def _check(index: Index) -> None:
@@ -67,18 +100,10 @@ def _check(index: Index) -> None:
             kind in KINDS and isinstance(name, str) and isinstance(fields, list) and isinstance(gzipped, bool)
         ):
             raise ValueError("its streams are damaged")
-        offsets = index.require(f"{i}.offsets", np.int64, (count,), 0)
-        own = index.require(f"{i}.sizes", np.int64, (count,), 0, np.maximum(room - offsets, 0))
-        if f"{i}.kept" in index.arrays:
-            kept = index.require(f"{i}.kept", np.uint8, (None,))
-            if (np.diff(index.require(f"{i}.kept_at", np.int64, (count + 1,), 0, len(kept))) < 0).any():
-                raise ValueError("its values overlap")
-        if kind == "audio":
-            require_headers(index, f"{i}.headers", own)
-        elif kind == "npy":
-            npy.check_headers(
-                index.require(f"{i}.headers", np.int64, (count, 3), 0), index.facts[str(i)], own, gzipped
-            )
+        own = check_field(section := index.section(f"{i}."), room, is_audio=kind == "audio")
+        if kind == "npy":
+            headers = section.require("headers", np.int64, (count, 3), 0)
+            npy.check_headers(headers, index.facts[str(i)], own, gzipped=gzipped)
 
 
 _PORTABLE = allowing_compression(

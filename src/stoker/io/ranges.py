@@ -1,4 +1,4 @@
-"""Recordings as byte ranges of files."""
+"""Where records, or one field of each, lie in their files."""
 
 import io
 from contextlib import AbstractContextManager
@@ -8,11 +8,8 @@ import numpy as np
 
 from stoker.core.arrays import Array, Bytes, Ints
 from stoker.core.errors import FormatError
-from stoker.formats.fields import Field
 from stoker.io.files import Files
 from stoker.io.seekable import open_for_callbacks
-
-AGAIN = "The file looks damaged or cut short; copy or write it again."
 
 
 class Ranges(NamedTuple):
@@ -27,12 +24,12 @@ class Ranges(NamedTuple):
     def whole(cls, files: Files) -> "Ranges":
         return cls(files, np.arange(len(files)), np.zeros(len(files), np.int64), files.sizes)
 
-    @classmethod
-    def of(cls, field: Field) -> "Ranges":
-        return cls(field.files, field.file, field.offsets, field.sizes)
-
-    def take(self, which: Array) -> "Ranges":
+    def take(self, which: Array | slice) -> "Ranges":
         return Ranges(self.files, self.file[which], self.offsets[which], self.sizes[which])
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the arrays under the names that `Index.ranges` looks for."""
+        return {"file": self.file, "offsets": self.offsets, "sizes": self.sizes}
 
     def read(self) -> tuple[Bytes, Ints]:
         """Return the ranges end to end, and where each starts, followed by their total."""
@@ -44,15 +41,3 @@ class Ranges(NamedTuple):
 
     def error(self, i: int, problem: str) -> FormatError:
         return FormatError(problem, file=self.files.paths[self.file[i]], byte=int(self.offsets[i]) or None)
-
-
-class AudioError(ValueError):
-    """What is wrong with a recording. The caller knows its file, and raises a `FormatError`."""
-
-
-def check_count(start: int, wanted: int, decoded: int) -> None:
-    if decoded < wanted:
-        raise AudioError(
-            f"the audio ends after {start + decoded} samples, but its header promises at least "
-            f"{start + wanted}. {AGAIN}"
-        )
