@@ -58,8 +58,8 @@ def _write(path: Path, result: Any) -> None:
         result.pack() if isinstance(result, Strings) else result if isinstance(result, tuple) else [result]
     )
     header = {"version": _VERSION, "type": type(result).__name__}
-    write_entry(path, header, {str(i): array for i, array in enumerate(arrays)})
-    _trim(path.parent)
+    if write_entry(path, header, {str(i): array for i, array in enumerate(arrays)}) > _KEPT_BYTES >> 12:
+        _trim(path.parent)  # Small entries are left to the monthly sweep.
 
 
 class _ArrayFinder(pickle.Pickler):
