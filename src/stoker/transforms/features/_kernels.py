@@ -10,7 +10,7 @@ from stoker.core import _libc
 from stoker.core._hash import uniform
 from stoker.core.arrays import Array, Bytes, Hashes, Ints
 from stoker.core.jit import inline, kernel
-from stoker.transforms.features._streaming import UNCACHED_BYTES, fence, stream
+from stoker.transforms.features._uncached import UNCACHED_BYTES, copy_uncached, fence
 
 _WARP_DRAWS = 1 << 40  # The first random number of the time warp. Those of the masks count from 0.
 _TILE = 2048  # How many numbers are worked on at a time, so that they stay in the first cache.
@@ -55,7 +55,7 @@ def splice(
         for t in range(counts[i] - 1, -1, -1):
             place, first = (at[i] + t) * width, firsts[i] + t * step
             if len(out) >= UNCACHED_BYTES:
-                stream(target + place * size, source + first * size, width * size)
+                copy_uncached(target + place * size, source + first * size, width * size)
             else:
                 _libc.memmove(target + place * size, source + first * size, width * size)
     fence()

@@ -41,7 +41,7 @@ _store_line, fence = intrinsic(_store_line_code), intrinsic(_fence_code)
 
 
 @inline
-def stream(target: int, source: int, size: int) -> None:
+def copy_uncached(target: int, source: int, size: int) -> None:
     """Do what `memmove` does."""
     head = -target % _LINE
     if size < 8 * _LINE or abs(target - source) < size:
