@@ -1,6 +1,8 @@
 import colorsys
+import cProfile
 import itertools
 import pickle
+import pstats
 
 import cv2
 import numpy as np
@@ -384,3 +386,27 @@ def test_a_batch_of_any_mixture_of_files_has_the_images_of_single_records(tmp_pa
     source = views.transform(image=[Crop("ten_views", size=20), Flip(), *steps])
     for shuffle in (False, True):
         assert_array_equal(epoch(source, 40, shuffle=shuffle), [record["image"] for record in source])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("size", [(1, 1), (1, 4), (4, 1)])
+def test_a_batch_of_the_thinnest_images_is_cut_and_padded(dtype, channels, size):
+    images = [np.full((2 + 2 * i, 5, channels), 10 + i, dtype) for i in range(4)]
+    for mode in ("crop", "pad"):
+        found = epoch(st.from_arrays(image=images).transform(image=Scale(*size, mode=mode)), 4)
+        assert_allclose(found, [np.full((*size[::-1], channels), 10 + i) for i in range(4)], rtol=1e-6)
+
+
+def test_python_calls_for_each_image_stay_few(tmp_path):
+    """They hold the GIL, which bounds the threads that can decode."""
+    source = st.read_images(write_map(tmp_path, [encoded(PHOTO, "jpg")] * 200)).transform(image=RECIPE)
+
+    def calls(size):
+        reader = st.Reader(source, st.Sequences(size))
+        reader[0]
+        with cProfile.Profile() as profile:
+            reader[0]
+        return pstats.Stats(profile).total_calls
+
+    assert (calls(200) - calls(100)) / 100 <= 14

@@ -71,21 +71,21 @@ class EncodedImage:
     def decode(self) -> Bytes:
         """Return the upright pixels as a new array of shape (height, width, channels)."""
         if self.problem:
-            raise self.unreadable(self.problem)
+            raise self._unreadable(self.problem)
         try:
             size = _png_or_webp_size(self.data[:32].tobytes())
         except struct.error:
-            raise self.unreadable("it ends inside its header") from None
+            raise self._unreadable("it ends inside its header") from None
         if size is None:
             return self._in_color(self._by_pillow(self.data.tobytes()))
         self._check_size(*size)
-        return self.by_opencv()
+        return self._by_opencv()
 
     def _check_size(self, width: int, height: int) -> None:
         if not 0 < width * height <= MOST_PIXELS:
-            raise self.unreadable(_wrong_size(width, height))
+            raise self._unreadable(_wrong_size(width, height))
 
-    def by_opencv(self, flags: int = 0) -> Bytes:
+    def _by_opencv(self, flags: int = 0) -> Bytes:
         # Never IMREAD_GRAYSCALE: libpng would then weigh the colours by the file's gamma.
         cv2 = opencv()
         mode = cv2.IMREAD_COLOR if self.color == "bgr" else cv2.IMREAD_COLOR_RGB
@@ -94,7 +94,7 @@ class EncodedImage:
         except cv2.error:
             pixels = None
         if pixels is None:
-            raise self.unreadable("it is damaged or cut short")
+            raise self._unreadable("it is damaged or cut short")
         return self._in_color(pixels) if self.color == "gray" else pixels
 
     def _by_pillow(self, data: bytes) -> Bytes:
@@ -111,9 +111,9 @@ class EncodedImage:
             raise
         except UnidentifiedImageError:
             start = f"it starts with {data[:12]!r}" if data else "it is empty"
-            raise self.unreadable(f"expected JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, but {start}") from None
+            raise self._unreadable(f"expected JPEG, PNG, WebP, BMP, GIF, TIFF or PNM, but {start}") from None
         except Exception as error:  # Pillow's decoders raise many kinds.
-            raise self.unreadable(str(error)) from None
+            raise self._unreadable(str(error)) from None
 
     def _in_color(self, rgb: Bytes) -> Bytes:
         if self.color == "rgb":
@@ -122,7 +122,7 @@ class EncodedImage:
         pixels: Bytes = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY if self.color == "gray" else cv2.COLOR_RGB2BGR)
         return pixels.reshape(*rgb.shape[:2], self.channels)
 
-    def unreadable(self, reason: str) -> FormatError:
+    def _unreadable(self, reason: str) -> FormatError:
         return self.error(self.record, cannot_decode(reason))
 
 
@@ -144,9 +144,8 @@ def encoded_images(
     read_headers(files.data, files.starts, files.ends, headers)
     images: list[EncodedImage] = []
     channels = 1 if color == "gray" else 3
-    for start, end, record, header in zip(
-        files.starts.tolist(), files.ends.tolist(), records, headers.tolist(), strict=True
-    ):
+    starts, ends = files.starts.tolist(), files.ends.tolist()
+    for start, end, record, header in zip(starts, ends, records, headers.tolist(), strict=True):
         fault, height, width, height_at, can_stop, orientation = header
         file = data[start:end], color, record, error
         if fault or not 0 < height * width <= MOST_PIXELS:
@@ -221,13 +220,13 @@ class Jpeg(EncodedImage):
         except ValueError as error:
             stopped_early = "extraneous bytes" in str(error)
             if not stopped_early and _DAMAGE.search(str(error)):
-                raise self.unreadable(f"it is damaged or cut short ({error})") from None
+                raise self._unreadable(f"it is damaged or cut short ({error})") from None
             if end == mark or not stopped_early:
                 # A quirk, such as unusual chroma sampling, stopped this strict decoder before the last row.
                 cv2 = opencv()
                 reduced = getattr(cv2, f"IMREAD_REDUCED_GRAYSCALE_{scale}", 0)  # It only sets the scale.
                 _HEIGHT.pack_into(self.data, self.height_at, self.height)
-                pixels = self.by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
+                pixels = self._by_opencv(cv2.IMREAD_IGNORE_ORIENTATION | reduced)
         return pixels if self.orientation == 1 else _upright(pixels, self.orientation)
 
 

@@ -9,7 +9,6 @@ from stoker.core.arrays import Array, Ints, as_bytes, first_true, offsets_of
 from stoker.core.errors import StokerError
 from stoker.core.stream import OBJECT, Stream
 from stoker.core.strings import Strings
-from stoker.core.urls import redact
 from stoker.formats.audio import codes as c
 from stoker.formats.audio import containers, ffmpeg, flac, mp3, sndfile
 from stoker.formats.audio.errors import AudioError
@@ -71,28 +70,24 @@ class AudioColumn(InFiles, DenseColumn):
     def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments) -> None:
         self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
         self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
-        rate, width, sliceable, *unfit = remembered(_survey, headers, cuts.picks).tolist()
-        if unfit:
-            raise self._channel_error(*unfit)
+        rate, width, sliceable, lacking, first, differing = remembered(
+            _compare_records, headers, cuts.picks
+        ).tolist()
+        channels, picks = headers[:, c.CHANNELS], cuts.picks
+        if lacking >= 0:
+            problem = (
+                f"there is no channel {picks[lacking]}: the audio has {channels[lacking]}, counted from 0."
+            )
+            raise ranges.error(lacking, problem)
+        if differing >= 0:  # It is the option that is wrong, rather than a file.
+            other = channels[differing] if picks[differing] == c.ALL_CHANNELS else 1
+            paths = [self.files.paths[self.file[i]] for i in (first, differing)]
+            raise StokerError(
+                f"the audio differs in its number of channels: {width} from {paths[0]}, but {other} from "
+                f"{paths[1]}. Pass channel=0 or channel='mean'."
+            )
         self.stream = Stream("dense", () if width == 1 else (width,), rate=rate or None)
         self.sliceable = bool(sliceable)
-
-    def _channel_error(self, record: int, other: int | None = None) -> StokerError:
-        """It is the option that is wrong, rather than a file."""
-        channels, picks = self.headers[:, c.CHANNELS], self.cuts.picks
-        if other is None:
-            problem = (
-                f"there is no channel {picks[record]}: the audio has {channels[record]}, counted from 0."
-            )
-            return self.recordings.error(record, problem)
-        found = (
-            f"{channels[i] if picks[i] == c.ALL_CHANNELS else 1} from {self.files.paths[self.file[i]]}"
-            for i in (record, other)
-        )
-        advice = "Pass channel=0 or channel='mean'."
-        return StokerError(
-            redact(f"the audio differs in its number of channels: {', but '.join(found)}. {advice}")
-        )
 
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not pieces.counts.all():
@@ -133,21 +128,19 @@ class AudioColumn(InFiles, DenseColumn):
         return Places(self.file, offsets, sizes, slow=self.files.is_remote)
 
 
-def _survey(headers: Ints, picks: Ints) -> Ints:
-    """Return the rate of all records or else 0, their channels, whether all are PCM, and the records that do not fit.
+def _compare_records(headers: Ints, picks: Ints) -> Ints:
+    """Return the rate of all records or else 0, their channels, whether all are PCM, and three records or -1.
 
-    Those are one that lacks its channel, or two whose channels differ.
+    Those are one that lacks its channel, the first readable one, and one whose channels differ from that one's.
     """
     rates, channels = headers[:, c.RATE], headers[:, c.CHANNELS]
     good, rate = rates > 0, rates.max(initial=0)
     is_pcm = (c.SAMPLE_BYTES > 0)[headers[:, c.CODING]].all(where=good)
-    widths, unfit = np.where(picks == c.ALL_CHANNELS, channels, 1), []
+    widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
     width = 1 if (first := first_true(good)) is None else widths[first]
-    if (i := first_true(good & (picks >= channels))) is not None:
-        unfit = [i]
-    elif (i := first_true(good & (widths != width))) is not None:
-        unfit = [first or 0, i]
-    return np.array([rate * (rates == rate).all(where=good), width, is_pcm, *unfit])
+    records = first_true(good & (picks >= channels)), first, first_true(good & (widths != width))
+    one_rate = rate * (rates == rate).all(where=good)
+    return np.array([one_rate, width, is_pcm, *(-1 if record is None else record for record in records)])
 
 
 def _bytes_before(starts: Ints, sizes: Array, frames: Ints) -> Ints:
@@ -243,12 +236,12 @@ def _decode_each(ranges: Ranges, headers: Ints, starts: Ints, counts: Ints, out:
             if whole[i]:
                 library(next(contents), start, rate, last_seek, samples)
             else:
-                with ranges.opened(i, _SEEK_BUFFER_BYTES) as stream:
-                    if short := mp3.excerpt(ranges, i, stream, start, count):
+                with ranges.opened(i, _SEEK_BUFFER_BYTES) as file:
+                    if short := mp3.excerpt(ranges, i, file, start, count):
                         library(*short, rate, 0, samples)
                     else:
-                        stream.seek(0)
-                        library(stream, start, rate, last_seek, samples)
+                        file.seek(0)
+                        library(file, start, rate, last_seek, samples)
         except AudioError as error:
             raise ranges.error(i, str(error)) from None
 

@@ -106,23 +106,23 @@ def not_audio(head: bytes) -> AudioError:
     return AudioError(f"expected audio, but this is {what}.")
 
 
-def read_at(stream: BinaryIO, at: int, size: int) -> bytes:
-    stream.seek(at)
-    return stream.read(size)
+def read_at(file: BinaryIO, at: int, size: int) -> bytes:
+    file.seek(at)
+    return file.read(size)
 
 
-def after_tags(stream: BinaryIO, at: int = 0) -> int:
+def after_tags(file: BinaryIO, at: int = 0) -> int:
     """Return the first byte from `at` that is not part of an ID3 tag."""
-    while len(head := read_at(stream, at, 10)) == 10 and head.startswith((b"ID3", b"TAG")):
+    while len(head := read_at(file, at, 10)) == 10 and head.startswith((b"ID3", b"TAG")):
         at += 128 if head.startswith(b"TAG") else 10 + sum((head[9 - n] & 127) << 7 * n for n in range(4))
     return at
 
 
-def check_size(stream: BinaryIO, size: int) -> None:
+def check_size(file: BinaryIO, size: int) -> None:
     """Raise if the container states more than its `size` bytes, or if another follows it."""
-    head = read_at(stream, 0, HEAD_BYTES)
+    head = read_at(file, 0, HEAD_BYTES)
     try:
-        end = _stated_end(stream, head, size)
+        end = _stated_end(file, head, size)
     except struct.error:
         raise AudioError(f"the file ends inside a header. {AGAIN}") from None
     if end is None:
@@ -131,24 +131,24 @@ def check_size(stream: BinaryIO, size: int) -> None:
         raise AudioError(f"the header states {end} bytes, but there are only {size}. {AGAIN}")
     if re.match(rb"(RIFF|RIFX|FORM)", head):  # Notes may follow the samples.
         end = max(end, 8 + int.from_bytes(head[4:8], "little" if head[:4] == b"RIFF" else "big"))
-    if end and head[:4] in read_at(stream, end, 12):
+    if end and head[:4] in read_at(file, end, 12):
         raise AudioError(JOINED)
 
 
-def _stated_end(stream: BinaryIO, head: bytes, size: int) -> int | None:
+def _stated_end(file: BinaryIO, head: bytes, size: int) -> int | None:
     """Return the byte at which the samples end, if the container tells."""
     ending = ending_of(head)
     if head.startswith(b"RF64"):
         return int(struct.unpack_from("<Q", head, 20)[0]) + 8
     if ending and (chunks := _CHUNKS.get(head[:4])):
-        return _end_of_chunks(stream, chunks, size)
+        return _end_of_chunks(file, chunks, size)
     if ending == "au":
         start, length = struct.unpack_from(">II" if head.startswith(b".") else "<II", head, 4)
         return None if _is_unstated(length) else start + length
     if ending == "sph":
-        return _end_of_sphere(read_at(stream, 0, 4096))
+        return _end_of_sphere(read_at(file, 0, 4096))
     if ending == "m4a":
-        return _end_of_boxes(stream, size)
+        return _end_of_boxes(file, size)
     if ending == "webm" and (segment := re.search(rb"\x18S\x80g(.{8})", head, re.S)):
         width = 9 - segment[1][0].bit_length()  # The leading zeros tell the bytes of the number.
         length = int.from_bytes(segment[1][:width]) & (unknown := (1 << 7 * width) - 1)
@@ -165,12 +165,12 @@ def _is_unstated(length: int) -> bool:
     )
 
 
-def _end_of_chunks(stream: BinaryIO, chunks: _Chunks, size: int) -> int | None:
+def _end_of_chunks(file: BinaryIO, chunks: _Chunks, size: int) -> int | None:
     at, header_bytes = chunks.first, struct.calcsize(chunks.header)
     for _ in range(_MOST_CHUNKS):
         if at >= size:
             break
-        name, length = struct.unpack(chunks.header, read_at(stream, at, header_bytes))
+        name, length = struct.unpack(chunks.header, read_at(file, at, header_bytes))
         at += length + header_bytes * (not chunks.counts_header)
         if name == chunks.samples:
             return None if _is_unstated(length) else int(at)
@@ -190,10 +190,10 @@ def _end_of_sphere(head: bytes) -> int | None:
     return int(start[1]) + int(facts[b"sample_count"]) * width
 
 
-def _end_of_boxes(stream: BinaryIO, size: int) -> int | None:
+def _end_of_boxes(file: BinaryIO, size: int) -> int | None:
     at = 0
     for _ in range(_MOST_CHUNKS):
-        length, name, long_length = struct.unpack(">I4sQ", read_at(stream, at, 16).ljust(16, b"\0"))
+        length, name, long_length = struct.unpack(">I4sQ", read_at(file, at, 16).ljust(16, b"\0"))
         if at and name == b"ftyp":
             raise AudioError(JOINED)
         if not length or not name.isalpha():
@@ -203,13 +203,13 @@ def _end_of_boxes(stream: BinaryIO, size: int) -> int | None:
     return None
 
 
-def check_ogg(stream: BinaryIO, size: int) -> int:
+def check_ogg(file: BinaryIO, size: int) -> int:
     """Raise unless this is one whole Ogg stream. Return the granule position at which its last page starts."""
     count = min(-(-size // _OGG_WINDOW_BYTES), _OGG_WINDOWS)
     starts = [max(size - _OGG_WINDOW_BYTES, 0) * i // max(count - 1, 1) for i in range(count)]
     serial, seen, number, granules, ended = None, -1, -1, [0], False
     for start in starts:
-        window = read_at(stream, start, _OGG_WINDOW_BYTES)
+        window = read_at(file, start, _OGG_WINDOW_BYTES)
         for page in _OGG_PAGE.finditer(window, max(seen + 1 - start, 0)):
             serial, earlier, number = serial or page[3], number, int.from_bytes(page[4], "little")
             if page[3] != serial or number <= earlier:

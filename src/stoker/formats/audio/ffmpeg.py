@@ -29,11 +29,11 @@ class _Track:
     def __init__(self, container: Any) -> None:
         if not container.streams.audio:
             raise AudioError("expected audio, but this is a video or other container with no audio track.")
-        self.container, self.stream = container, container.streams.audio[0]
-        if self.stream.codec_context is None:
+        self.container, self.audio = container, container.streams.audio[0]
+        if self.audio.codec_context is None:
             raise AudioError("FFmpeg has no decoder for the audio in this container.")
-        self.stream.codec_context.thread_count = 1
-        packets = container.demux(self.stream)
+        self.audio.codec_context.thread_count = 1
+        packets = container.demux(self.audio)
         first = next(packets)
         self.start = -self._unskipped(first)
         frames = self._decoded(itertools.chain([first], packets))
@@ -45,7 +45,7 @@ class _Track:
 
     def _unskipped(self, packet: Any) -> int:
         """Return what FFmpeg leaves of Opus's pre-skip, which it scales by the rate before encoding."""
-        codec = self.stream.codec_context
+        codec = self.audio.codec_context
         if not (codec.extradata or b"").startswith(b"OpusHead") or not packet.has_sidedata("skip_samples"):
             return 0
         skipped = int.from_bytes(bytes(packet.get_sidedata("skip_samples"))[:4], "little")
@@ -70,8 +70,8 @@ class _Track:
         frames, position = self._frames, self.start
         if near:
             seconds = self.firsts[-1].time + near / self.rate - _LEAD_SECONDS
-            self.container.seek(int(seconds / self.stream.time_base), stream=self.stream)
-            frames = self._decoded(self.container.demux(self.stream))
+            self.container.seek(int(seconds / self.audio.time_base), stream=self.audio)
+            frames = self._decoded(self.container.demux(self.audio))
         for i, frame in enumerate(frames):
             if (frame.sample_rate, frame.layout.nb_channels) != (self.rate, self.channels):
                 raise AudioError(JOINED)
@@ -87,21 +87,21 @@ def may_decode(ending: str) -> bool:
 
 
 @contextmanager
-def _track(stream: BinaryIO) -> Iterator[_Track]:
+def _track(file: BinaryIO) -> Iterator[_Track]:
     with needs_extra("ffmpeg"):
         import av
 
-    stream.seek(0)
+    file.seek(0)
     try:
-        with av.open(stream, "r", container_options=_OPTIONS) as container:
+        with av.open(file, "r", container_options=_OPTIONS) as container:
             yield _Track(container)
     except av.FFmpegError as error:
         raise AudioError(f"the audio cannot be decoded ({error.strerror}). {AGAIN}") from None
 
 
-def describe(stream: BinaryIO) -> tuple[int, int, int, int]:
+def describe(file: BinaryIO) -> tuple[int, int, int, int]:
     """Return the frames, sample rate and channels of a recording, and the last frame to seek to."""
-    with _track(stream) as track:
+    with _track(file) as track:
         count, last_seek, timely = 0, 0, True
         for i, (position, frame) in enumerate(track.frames()):
             timely = timely and (i == 0 or track.position(frame) == position)

@@ -63,8 +63,9 @@ def probe_batch(ranges: Ranges, heads: Strings | None = None, *, piped: bool = F
     """Do what `probe` does in one go, on this thread and without the cap on errors."""
     headers, outcomes = _parse(ranges, HEAD_BYTES, piped, heads)
     errors = Errors()
-    if len(which := (outcomes == c.NEEDS_MORE).nonzero()[0]):
-        headers[which], outcomes[which] = _parse(ranges.take(which), _LONG_HEAD_BYTES, piped)
+    for size in [HEAD_BYTES, _LONG_HEAD_BYTES] if heads else [_LONG_HEAD_BYTES]:
+        if len(which := (outcomes == c.NEEDS_MORE).nonzero()[0]):
+            headers[which], outcomes[which] = _parse(ranges.take(which), size, piped)
     for i in outcomes.nonzero()[0].tolist():
         try:
             headers[i] = _odd_header(ranges, i, headers[i], outcomes[i], piped)
@@ -88,16 +89,13 @@ def _parse(ranges: Ranges, size: int, piped: bool, heads: Strings | None = None)
 
     headers, outcomes = blank_headers(len(ranges.file)), np.full(len(ranges.file), c.FOREIGN)
     try:
-        heads = heads or Strings.packed(
-            *ranges.files.read(ranges.file, ranges.offsets, np.minimum(ranges.sizes, size))
-        )
+        heads = heads or Strings.packed(*ranges._replace(sizes=np.minimum(ranges.sizes, size)).read())
     except FormatError:
         for half in np.array_split(np.arange(len(headers)), 2) if len(headers) > 1 else ():
             headers[half], outcomes[half] = _parse(ranges.take(half), size, piped)
     else:
-        parse_headers(
-            heads.data, heads.starts, heads.ends - heads.starts, ranges.sizes, piped, headers, outcomes
-        )
+        counts = heads.ends - heads.starts
+        parse_headers(heads.data, heads.starts, counts, ranges.sizes, piped, headers, outcomes)
     return headers, outcomes
 
 
@@ -113,26 +111,26 @@ def _odd_header(ranges: Ranges, i: int, header: Ints, outcome: int, piped: bool)
             f"{header[c.FRAMES]} samples need {header[c.FRAMES] * frame_bytes(header)} bytes, "
             f"but only {size - header[c.DETAIL]} remain. {AGAIN}"
         )
-    with ranges.opened(i, _LONG_HEAD_BYTES) as stream:
+    with ranges.opened(i, _LONG_HEAD_BYTES) as opened:
         if not piped:
-            containers.check_size(stream, size)
-        return header if outcome == c.TRAILED else _describe(stream, size)
+            containers.check_size(opened, size)
+        return header if outcome == c.TRAILED else _describe(opened, size)
 
 
-def _describe(stream: BinaryIO, size: int) -> tuple[int, ...]:
-    head = containers.read_at(stream, 0, HEAD_BYTES)
-    untagged = containers.read_at(stream, containers.after_tags(stream), HEAD_BYTES)
+def _describe(opened: BinaryIO, size: int) -> tuple[int, ...]:
+    head = containers.read_at(opened, 0, HEAD_BYTES)
+    untagged = containers.read_at(opened, containers.after_tags(opened), HEAD_BYTES)
     ending = containers.ending_of(untagged) or containers.ending_of(head)
     if containers.needs_ffmpeg(untagged):
-        return c.FFMPEG, *ffmpeg.describe(stream)
+        return c.FFMPEG, *ffmpeg.describe(opened)
     try:
-        return c.SNDFILE, *sndfile.describe(stream, size, ending)
+        return c.SNDFILE, *sndfile.describe(opened, size, ending)
     except sndfile.UnknownAudioError:
         if ending is None:
             raise containers.not_audio(head) from None
         if not ffmpeg.may_decode(ending):
             raise
-    return c.FFMPEG, *ffmpeg.describe(stream)
+    return c.FFMPEG, *ffmpeg.describe(opened)
 
 
 def frame_bytes(headers: Ints) -> Ints:

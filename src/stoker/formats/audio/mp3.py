@@ -39,31 +39,31 @@ def _frame(head: bytes) -> tuple[int, int, int] | None:
     return (125 * kilobits * samples // rate + (head[2] >> 1 & 1), samples, rate) if kilobits else None
 
 
-def _frames(stream: BinaryIO, at: int) -> Iterator[tuple[int, int, int]]:
+def _frames(file: BinaryIO, at: int) -> Iterator[tuple[int, int, int]]:
     """Yield the end, samples and rate of the frames that follow one another from `at`."""
-    while frame := _frame(read_at(stream, at, 3)) or _frame(read_at(stream, at := after_tags(stream, at), 3)):
+    while frame := _frame(read_at(file, at, 3)) or _frame(read_at(file, at := after_tags(file, at), 3)):
         at += frame[0]
         yield at, frame[1], frame[2]
 
 
-def check(stream: BinaryIO, size: int) -> int | None:
+def check(file: BinaryIO, size: int) -> int | None:
     """Raise unless this is one whole MP3. Return the samples in its frames, or None if it states its length."""
-    start = after_tags(stream)
-    xing = _XING.search(read_at(stream, start, 64))
+    start = after_tags(file)
+    xing = _XING.search(read_at(file, start, 64))
     if xing and xing[1][0] & 3 == 3:
         length = int.from_bytes(xing[2])
         if length > size + 128:  # Some encoders count the tags too.
             raise AudioError(f"the header states {length} bytes, but there are only {size}. {AGAIN}")
-        rest = read_at(stream, start + length, 1 << 16)
+        rest = read_at(file, start + length, 1 << 16)
         for sync in re.finditer(rb"ID3[\2-\4]\0|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", rest):
             if any(i == 3 for i, _ in enumerate(_frames(io.BytesIO(rest), sync.start()))):
                 raise AudioError(JOINED)
-        if rest.startswith(b"ID3") and next(_frames(stream, start + length), None):
+        if rest.startswith(b"ID3") and next(_frames(file, start + length), None):
             raise AudioError(JOINED)
     if xing and xing[1][0] & 1:
         return None
     total, rates = 0, set()
-    for end, samples, rate in _frames(stream, start):
+    for end, samples, rate in _frames(file, start):
         if end > size:
             raise AudioError(f"the last MP3 frame lacks {end - size} bytes. {AGAIN}")
         total += samples
@@ -73,27 +73,27 @@ def check(stream: BinaryIO, size: int) -> int | None:
     return total
 
 
-def excerpt(ranges: Ranges, i: int, stream: BinaryIO, start: int, count: int) -> tuple[Bytes, int] | None:
+def excerpt(ranges: Ranges, i: int, file: BinaryIO, start: int, count: int) -> tuple[Bytes, int] | None:
     """Return a short MP3 that holds a segment of a long one, and where the segment starts in it.
 
     A frame does not tell its time, so the first call walks over all of them. This needs a Xing frame, which
     says how many samples to drop at the start, and returns None for any other file. Segments of a
     recording of 10 minutes come ten times as fast as by seeking with libsndfile.
     """
-    first = after_tags(stream)
-    if not (frame := _frame(read_at(stream, first, 3))):
+    first = after_tags(file)
+    if not (frame := _frame(read_at(file, first, 3))):
         return None
-    head = read_at(stream, first, frame[0])
+    head = read_at(file, first, frame[0])
     if not (xing := _XING.search(head, 0, 64)) or xing[1][0] & 3 != 3:
         return None
     tables, key = _seek_tables.setdefault(ranges.files, {}), (int(ranges.file[i]), int(ranges.offsets[i]))
     if key not in tables:
-        ends = itertools.islice(_frames(stream, first), 0, None, _STRIDE)
+        ends = itertools.islice(_frames(file, first), 0, None, _STRIDE)
         tables[key] = np.array([*(end for end, _, _ in ends), ranges.sizes[i]])
     table, step = tables[key], _STRIDE * frame[1]
     low, high = max(start - LEAD, 0) // step, min((start + count + 3 * FRAME) // step + 1, len(table) - 1)
     if low >= high:  # Something other than frames has ended the walk.
         return None
-    content = bytearray(head + read_at(stream, int(table[low]), int(table[high] - table[low])))
+    content = bytearray(head + read_at(file, int(table[low]), int(table[high] - table[low])))
     content[slice(*xing.span(2))] = len(content).to_bytes(4)  # Or the decoder prints a warning.
     return np.frombuffer(content, np.uint8), start - low * step

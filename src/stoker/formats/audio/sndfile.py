@@ -57,12 +57,12 @@ def _skip(decoder: Any, frames: int) -> int:
     return frames - left
 
 
-def describe(stream: BinaryIO, size: int, ending: str | None) -> tuple[int, int, int, int]:
+def describe(file: BinaryIO, size: int, ending: str | None) -> tuple[int, int, int, int]:
     """Return the frames, sample rate and channels of a recording, and the last frame to seek to."""
-    last_page = containers.check_ogg(stream, size) if ending in ("ogg", "opus") else 0
-    framed = mp3.check(stream, size) if ending == "mp3" else None
-    stream.seek(0)
-    with _decoder(stream) as decoder:
+    last_page = containers.check_ogg(file, size) if ending in ("ogg", "opus") else 0
+    framed = mp3.check(file, size) if ending == "mp3" else None
+    file.seek(0)
+    with _decoder(file) as decoder:
         frames = decoder.frames
         if ending not in ("wav", "aiff") and "truncated" in decoder.extra_info:
             raise AudioError(f"the header states more samples than there are. {AGAIN}")

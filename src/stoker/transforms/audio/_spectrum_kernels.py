@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.core._hash import mix
-from stoker.core.arrays import Array, Hashes, Ints
+from stoker.core.arrays import Array, Ints
 from stoker.core.jit import inline, kernel
 from stoker.transforms.audio._lanes import Lanes, at_least, load, repeated, store, transpose
-from stoker.transforms.audio.tables import FULL_SCALE, LANES, Bands, Fourier, Framing
+from stoker.transforms.audio.tables import FULL_SCALE, LANES, Bands, Fourier, Framing, Signals
 
 Floats = NDArray[np.float32]
 Complex = tuple[Lanes, Lanes]  # In an array, number `i` has the rows `2 * i` and `2 * i + 1`.
@@ -103,10 +103,10 @@ def _split_in_five(work: Floats, blocks: int, fifth: int, roots: Array) -> None:
         for i in range(5 * block * fifth, (5 * block + 1) * fifth):
             a, b, c = _get(work, i), _get(work, i + fifth), _get(work, i + 2 * fifth)
             d, e = _get(work, i + 3 * fifth), _get(work, i + 4 * fifth)
-            for part in range(5):
-                root = roots[5 * block + part]
+            for k in range(5):
+                root = roots[5 * block + k]
                 upper = _add_product(c, _add_product(d, e, root), root)
-                _put(work, i + part * fifth, _add_product(a, _add_product(b, upper, root), root))
+                _put(work, i + k * fifth, _add_product(a, _add_product(b, upper, root), root))
 
 
 @inline
@@ -138,23 +138,10 @@ def _band(values: Floats, bands: Bands, band: int) -> Lanes:
 
 @kernel
 def find_energies(
-    samples: Floats,
-    bounds: Ints,
-    offsets: Ints,
-    counts: Ints,
-    starts: Ints,
-    keys: Hashes,
-    framing: Framing,
-    fourier: Fourier,
-    filters: Bands,
-    floors: Floats,
-    energies: Floats,
+    signals: Signals, framing: Framing, fourier: Fourier, filters: Bands, floors: Floats, energies: Floats
 ) -> None:
-    """Fill each item of `energies` with rows for the next frames: their whole energy, and each filter's.
-
-    Signal `i` lies between neighbouring `bounds`, and has `counts[i]` frames from its sample `offsets[i]` on.
-    Dither comes from its record's key, and from the numbers that the frames have there, from `starts[i]` on.
-    """
+    """Fill each item of `energies` with rows for the next frames: their whole energy, and each filter's."""
+    samples, bounds, offsets, counts, starts, keys = signals
     size, points = len(framing.window), 2 * len(fourier.places)
     rows = (size + LANES - 1) // LANES  # Of a frame, until it is turned into a lane.
     frames, work = _rows(max(rows * LANES, points)), _rows(max(rows * LANES, points))

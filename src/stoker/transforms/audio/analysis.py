@@ -5,21 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.core import memory
-from stoker.core.arrays import Array, Hashes, Ints
-from stoker.transforms.audio.tables import LANES, Bands, Fourier, Framing
-
-_NO_KEYS = np.zeros(0, np.uint64)
-
-
-class Signals(NamedTuple):
-    """Signal `i` lies between neighbouring `bounds`, and has `counts[i]` frames from its sample `offsets[i]`."""
-
-    samples: Array
-    bounds: Ints
-    offsets: Ints
-    counts: Ints
-    starts: Ints  # For dither: the number that each one's first frame has in its record ...
-    keys: Hashes = _NO_KEYS  # ... and that record's random key.
+from stoker.core.arrays import Array, Ints
+from stoker.transforms.audio.tables import LANES, Bands, Fourier, Framing, Signals
 
 
 class Analysis(NamedTuple):
@@ -37,5 +24,5 @@ class Analysis(NamedTuple):
 
         groups = -(-int(signals.counts.sum()) // LANES)
         energies = memory.empty((groups, len(self.floors) * LANES), np.float32)
-        find_energies(*signals, self.framing, self.fourier, self.filters, self.floors, energies)
+        find_energies(signals, self.framing, self.fourier, self.filters, self.floors, energies)
         project(np.log(energies, out=energies), self.projection, signals.counts, out, at)

@@ -20,10 +20,10 @@ from stoker.source.column import Column, DenseColumn, Pieces
 from stoker.source.frames import FrameColumn, hops
 from stoker.source.traits import Reads, Traits
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.audio.analysis import Analysis, Signals
+from stoker.transforms.audio.analysis import Analysis
 from stoker.transforms.audio.kaldi_config import read_options
 from stoker.transforms.audio.rates import check_rate, common_rate, require_mono
-from stoker.transforms.audio.tables import Bands, Fourier, Framing, triangles
+from stoker.transforms.audio.tables import Bands, Fourier, Framing, Signals, triangles
 
 _MOST_WINDOW_SAMPLES = 1 << 16
 _LEAST_ENERGY = float(np.finfo(np.float32).eps)

@@ -44,7 +44,7 @@ def read_options(path: PathLike, types: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parsed(option: str, types: Mapping[str, Any]) -> dict[str, Any]:
-    flag, _, text = (part.strip() for part in option.partition("="))
+    flag, _, text = map(str.strip, option.partition("="))
     if not flag.startswith("--") or len(f"{flag}={text}".split()) > 1:
         raise ValueError(f"expected one option such as --num-mel-bins=40, but found {option[:80]!r}.")
     name = flag[2:].lower().replace("-", "_")

@@ -1,10 +1,10 @@
-"""The tables from which the same kernels make filter banks, cepstra and Whisper's features."""
+"""The inputs from which the same kernels make filter banks, cepstra and Whisper's features."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.arrays import Array, Ints, offsets_of
+from stoker.core.arrays import Array, Hashes, Ints, offsets_of
 
 FULL_SCALE = 32768  # Samples are multiplied by this, which gives them Kaldi's range.
 LANES = 16  # Frames transformed at once. Their spectra just fit a first-level cache.
@@ -56,6 +56,17 @@ class Framing(NamedTuple):
     remove_mean: bool = False
     emphasis: np.float32 = np.float32(0)
     raw_energy: bool = True  # Whether a frame's energy is taken before the emphasis and the window.
+
+
+class Signals(NamedTuple):
+    """Signal `i` lies between neighbouring `bounds`, and has `counts[i]` frames from its sample `offsets[i]`."""
+
+    samples: Array
+    bounds: Ints
+    offsets: Ints
+    counts: Ints
+    starts: Ints  # For dither: the number that each one's first frame has in its record ...
+    keys: Hashes = np.zeros(0, np.uint64)  # ... and that record's random key.
 
 
 def triangles(points: Array, edges: Array) -> Array:

@@ -16,9 +16,9 @@ from stoker.io.derived import summary
 from stoker.source.column import Column, Computed, DenseColumn, Pieces, RecordError
 from stoker.source.memory_columns import ArrayColumn
 from stoker.source.transform import Scope, Transform
-from stoker.transforms.audio.analysis import Analysis, Signals
+from stoker.transforms.audio.analysis import Analysis
 from stoker.transforms.audio.rates import check_rate, first_other, rates_of, require_mono
-from stoker.transforms.audio.tables import FULL_SCALE, Bands, Fourier, Framing, triangles
+from stoker.transforms.audio.tables import FULL_SCALE, Bands, Fourier, Framing, Signals, triangles
 
 _RATE, _SAMPLES, _FRAMES = 16000, 480_000, 3000
 _SIZE, _SHIFT, _FLOOR = 400, 160, 1e-10

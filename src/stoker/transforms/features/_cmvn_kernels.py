@@ -28,15 +28,13 @@ def normalize(
 
 
 @inline
-def _moments(values: Array, dim: int, at: int, count: int, sums: Array, squares: Array) -> None:
-    for k in range(dim):
-        sums[k] = squares[k] = 0.0
-    for t in range(at, at + count):
-        frame = np.uint64(t * dim)
-        for k in range(np.uint64(dim)):
-            value = np.float64(values[frame + k])
-            sums[k] += value
-            squares[k] += value * value
+def _add_frames(frames: Array, start: int, stop: int, sign: float, sums: Array, squares: Array) -> None:
+    for t in range(start, stop):
+        frame = np.uint64(t * len(sums))
+        for k in range(np.uint64(len(sums))):
+            value = np.float64(frames[frame + k])
+            sums[k] += sign * value
+            squares[k] += sign * value * value
 
 
 @kernel
@@ -45,7 +43,8 @@ def normalize_each(values: Array, dim: int, at: Ints, counts: Ints, variance: bo
     sums, squares = np.empty(dim), np.empty(dim)
     means, scales = np.empty(dim, values.dtype), np.empty(dim, values.dtype)
     for i in range(len(at)):
-        _moments(values, dim, at[i], counts[i], sums, squares)
+        sums[:] = squares[:] = 0.0
+        _add_frames(values, at[i], at[i] + counts[i], 1.0, sums, squares)
         for k in range(dim):
             means[k] = mean = sums[k] / counts[i]
             scales[k] = 1 / np.sqrt(max(squares[k] / counts[i] - mean * mean, floor)) if variance else 1.0
@@ -58,16 +57,6 @@ def _window(t: int, count: int, window: int, min_window: int, center: bool) -> t
     start = max(t - (window // 2 if center else window), 0)
     stop = start + window if center else max(t + 1, min_window)
     return max(start - max(stop - count, 0), 0), min(stop, count)
-
-
-@inline
-def _add_frames(frames: Array, start: int, stop: int, sign: float, sums: Array, squares: Array) -> None:
-    for t in range(start, stop):
-        frame = np.uint64(t * len(sums))
-        for k in range(np.uint64(len(sums))):
-            value = np.float64(frames[frame + k])
-            sums[k] += sign * value
-            squares[k] += sign * value * value
 
 
 @kernel

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,8 +105,7 @@ class _ImageChain(Computed):
         values = self.inputs.load(records, memo)
         while values:
             images = _take_opened(values, dtype)
-            sides = chain.from_iterable([image.shape for image in images])
-            shapes = np.fromiter(sides, np.int64).reshape(-1, 3)
+            shapes = np.array([side for image in images for side in image.shape]).reshape(-1, 3)
             if others := set(shapes[:, 2].tolist()) - {channels}:
                 raise RecordError(f"expected {channels} channels like the others, but found {others.pop()}.")
             pictures = Pictures(images, shapes[:, :2], channels, floats=dtype is np.float32)

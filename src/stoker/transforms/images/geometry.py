@@ -188,12 +188,9 @@ class Scale(ImageTransform):
 
     def _stacks(self, pictures: Pictures, scaled: Ints) -> Iterator[Array]:
         resize, method, size = opencv().resize, self._method, (self.width, self.height)
-        images = pictures.each()
-        shape, dtype = (
-            (self.height, self.width, pictures.channels),
-            np.float32 if pictures.floats else np.uint8,
-        )
-        most = max(_STACK_BYTES // (math.prod(shape) * np.dtype(dtype).itemsize), 1)
+        images, shape = pictures.each(), (self.height, self.width, pictures.channels)
+        dtype = np.dtype(np.float32 if pictures.floats else np.uint8)
+        most = max(_STACK_BYTES // (math.prod(shape) * dtype.itemsize), 1)
         for first in range(0, len(scaled), most):
             stack = memory.empty((min(most, len(scaled) - first), *shape), dtype)
             if self.mode == "fill":
