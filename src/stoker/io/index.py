@@ -18,8 +18,9 @@ from stoker.core.strings import Strings
 from stoker.io import index_cache
 from stoker.io import saved_index as saved
 from stoker.io.checksums import CheckedFiles
+from stoker.io.digests import digest
 from stoker.io.files import SIZE, Files, is_passing, reading_lists
-from stoker.io.index_cache import cache_folder, digest
+from stoker.io.index_cache import cache_folder
 from stoker.io.index_file import Index as Index
 from stoker.io.index_file import index_arrays, index_of
 from stoker.io.saved_index import Portable as Portable

@@ -5,7 +5,6 @@ without being read. It is sealed with a modification time that its header names 
 leave behind; if that time is gone, the entry's checksum is compared.
 """
 
-import hashlib
 import logging
 import mmap
 import os
@@ -23,6 +22,7 @@ from isal.isal_zlib import crc32
 from stoker.core.arrays import Array, Bytes
 from stoker.core.errors import StokerError
 from stoker.core.locks import taking_turns
+from stoker.io.digests import digest
 from stoker.io.index_file import laid_out, parse
 from stoker.io.output import open_output
 
@@ -37,13 +37,6 @@ _mapped: weakref.WeakKeyDictionary[mmap.mmap, str] = weakref.WeakKeyDictionary()
 
 def cache_folder() -> Path:
     return Path(os.environ.get("STOKER_CACHE") or platformdirs.user_cache_dir("stoker"))
-
-
-def digest(*values: bytes | Array) -> str:
-    whole = hashlib.sha256()
-    for value in values:
-        whole.update(hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).digest())
-    return whole.hexdigest()[:32]
 
 
 def entry_path(*key: bytes | Array) -> Path:

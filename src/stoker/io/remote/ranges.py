@@ -22,7 +22,7 @@ from stoker.core import memory
 from stoker.core.arrays import Bytes, Ints, offsets_of, runs
 from stoker.core.sharing import CAN_MEET, SharedBytes
 from stoker.core.strings import Strings
-from stoker.io.index_cache import digest
+from stoker.io.digests import digest
 from stoker.io.remote.backend import WHOLE, Stamp
 from stoker.io.remote.cache import BLOCK_BYTES, DiskCache, ScratchCache, Spans
 from stoker.io.remote.client import Client, lock, run_all, setting
