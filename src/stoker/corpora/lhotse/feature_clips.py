@@ -18,6 +18,7 @@ from stoker.corpora.lhotse.shar import PREFIX, shar_members, sibling
 from stoker.corpora.names import Locator, replaced
 from stoker.corpora.scp import KeyedList
 from stoker.formats.kaldi.script import split_places
+from stoker.io.checksums import CheckedFiles
 from stoker.io.files import Files
 from stoker.io.index import Index
 
@@ -105,16 +106,14 @@ class FeatureClips(Clips[FeatureClip]):
         if len(kaldi := np.flatnonzero(storages == KALDI)):
             places, lists = _kaldi_places(paths.take(file[kaldi]), self.kaldi_keys.strings(), ids.take(kaldi))
             split = split_places(places)
-            (paths, file), offsets[kaldi] = (
-                replaced(paths.take(file), kaldi, split.paths).unique(),
-                split.offsets,
-            )
+            offsets[kaldi] = split.offsets
+            paths, file = replaced(paths.take(file), kaldi, split.paths).unique()
         files = Files.open(Strings.concat([paths, Strings.of([*companions, *lists])]))
         sizes, tars = np.maximum(files.sizes[file], 0) * (storages != KALDI), None
         if len(shar := np.flatnonzero(storages == _SHAR)):
             members, lost = shar_members(*paths.take(file[shar]).unique(), ids.take(shar))
             faults.merge({int(shar[i]): error for i, error in lost.items()})
-            tars = members.ranges.files if len(shar) == len(ids) else None
+            tars = members.ranges.files if len(shar) == len(ids) else None  # A saved index may check them.
             offsets[shar], sizes[shar] = members.ranges.offsets, members.ranges.sizes
             storages[shar] = np.where(members.names.data[members.names.ends - 1] == ord("y"), NUMPY, LILCOM)
         chunk_sizes, bounds = self.chunk_sizes.array(), offsets_of(arrays.pop("chunks"))
@@ -127,7 +126,7 @@ class FeatureClips(Clips[FeatureClip]):
         width, shift = max(self.shapes, default=(1, 1))
         index = Index(ids, files, arrays, {"width": width, "rate": 1 / shift, "commands": False}, faults)
         index = with_headers(index, places, self.inputs, PREFIX if len(shar) else "")
-        return replace(index, files=tars or index.files)
+        return index if tars is None or isinstance(index.files, CheckedFiles) else replace(index, files=tars)
 
 
 def _features_of(cut: Cut) -> Features:

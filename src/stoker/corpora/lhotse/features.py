@@ -61,7 +61,7 @@ def _clips_in(index: Index, storage: int) -> Ints:
 
 
 def _headers(index: Index, places: Strings, manifests: Files) -> Index:
-    headers = Index(blank_ids(len(index.ids)), index.files, {})
+    headers = Index(blank_ids(len(index.ids)), index.files, {"offsets": index.arrays["offsets"]})
     if len(which := _clips_in(index, NUMPY)):
         present = np.flatnonzero(~np.isin(which, list(index.faults)))
         found = npy.read_headers(Field("npy", index.ranges().take(which)), present, None, None)
@@ -80,8 +80,8 @@ def _headers(index: Index, places: Strings, manifests: Files) -> Index:
 
 
 def _check_headers(index: Index, headers: Index) -> None:
-    if len(headers.ids) != len(index.ids):
-        raise ValueError("it is of other cuts")
+    offsets = index.arrays["offsets"]  # An scp or a tar may now tell others.
+    headers.require("offsets", np.int64, offsets.shape, offsets, offsets)
     if len(which := _clips_in(index, NUMPY)):
         rows = headers.require("npy", np.int64, (len(which), 3), 0)
         npy.check_headers(rows, headers.facts["npy"], index.arrays["sizes"][which], gzipped=False)
