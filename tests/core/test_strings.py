@@ -22,7 +22,7 @@ def test_strings_act_like_a_list(here, wanted):
     assert Strings.concat([strings[::2], Strings.of(wanted)]) == here[::2] + wanted
 
 
-@pytest.mark.parametrize("odd", ["a", "é", "\udcff"])
+@pytest.mark.parametrize("odd", ["a", "é", "\udcff", "a\0b"])
 def test_many_strings_come_back_in_any_order(odd):
     texts, order = [odd, *(str(i) * (i % 3) for i in range(5000))], np.arange(5001)[::-1]
     assert list(Strings.of(texts).take(order)) == texts[::-1]

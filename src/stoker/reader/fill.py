@@ -20,7 +20,7 @@ _TASK_SECONDS, _MOST_TASK_SECONDS = 0.008, 0.15
 _TASK_BYTES, _MOST_TASK_BYTES = 14 << 20, 80 << 20
 _TASK_BATCHES = 256
 _DOUBLING_SECONDS = 0.5  # The work after which a task may take twice as long as at first.
-_COPYING_BYTES_A_SECOND = 1.5e9  # Mere copying is quickest while its target stays in the processor's cache.
+_COPYING_BYTES_A_SECOND = 2e9  # Mere copying is quickest while its target stays in the processor's cache.
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.core.arrays import Array, Ints
 from stoker.core.jit import inline, kernel
-from stoker.transforms.images.pictures import HEIGHT, LEFT, MIRRORED, TOP, WIDTH
+from stoker.transforms.images.windows import HEIGHT, LEFT, MIRRORED, TOP, WIDTH
 
 _u = np.uint64
 Range = tuple[float, float]

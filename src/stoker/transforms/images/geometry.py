@@ -15,7 +15,8 @@ from stoker.core.errors import FormatError
 from stoker.core.pixels import MOST_PIXELS, opencv
 from stoker.source.transform import Scope
 from stoker.transforms.images.chain import ImageForm, ImageTransform
-from stoker.transforms.images.pictures import HEIGHT, MIRRORED, Pictures
+from stoker.transforms.images.pictures import Pictures
+from stoker.transforms.images.windows import HEIGHT, MIRRORED
 
 Position = Literal["center", "random", "ten_views"]
 Mode = Literal["fill", "crop", "pad"]

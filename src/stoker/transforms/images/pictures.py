@@ -17,8 +17,7 @@ from numpy.typing import DTypeLike
 from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.pixels import Jpeg, opencv
 from stoker.source.column import RecordError
-
-TOP, LEFT, HEIGHT, WIDTH, MIRRORED = range(5)  # The columns of a window.
+from stoker.transforms.images.windows import HEIGHT, MIRRORED, TOP
 
 _COPY_VALUES = 1 << 21  # In one stack of `copies`.
 _COPIED_BYTES = 1 << 17  # The most that are copied to make one stack of small originals.
