@@ -163,6 +163,9 @@ class Recipe:
 
     def __init__(self, count: int, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._count, self._function, self._arguments = count, function, arguments
+        self._last: tuple[bytes, Any] | None = (
+            None  # Each layer of columns asks for the same records in turn.
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._count, self._function, self._arguments)
@@ -186,11 +189,16 @@ class Recipe:
 
     def take(self, positions: Ints) -> Any:
         positions = np.asarray(positions, np.int64)
-        inside = positions.view(np.uint64).max(initial=0) < self._count  # Nor is any negative.
-        if "_all" in vars(self) or positions.ndim != 1 or not inside:
-            return self._all.take(positions)
+        if (
+            "_all" in vars(self)
+            or positions.ndim != 1
+            or positions.view(np.uint64).max(initial=0) >= self._count
+        ):
+            return self._all.take(positions)  # It knows what to do with positions from the end, or past it.
         if len(positions) < _FEWEST_SORTED:
-            return self._function(positions, *self._arguments)
+            if (last := self._last) is None or last[0] != positions.tobytes():
+                last = self._last = positions.tobytes(), self._function(positions, *self._arguments)
+            return last[1] if isinstance(last[1], Strings) else last[1].copy()
         order, back = stable_order(positions), np.empty_like(positions)
         back[order] = np.arange(len(order))
         return self._function(positions[order], *self._arguments).take(back)

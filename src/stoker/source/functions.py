@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from stoker.core import lazy
-from stoker.core.arrays import Array, Ints
+from stoker.core.arrays import Array, Ints, first_true
 from stoker.core.checks import check_count
 from stoker.core.errors import StokerError
 from stoker.core.seeds import EpochSeed
@@ -20,6 +20,7 @@ from stoker.core.strings import Strings
 from stoker.io.derived import distinct
 from stoker.source.column import Column, Computed, Memo, Pieces, check_value, copy_pieces, ones
 from stoker.source.keys import with_own_keys
+from stoker.source.portions import Portion
 from stoker.source.table import Table
 from stoker.source.traits import Traits, Varies
 from stoker.source.transform import Scope, Transform
@@ -136,11 +137,14 @@ class _FunctionColumn(Computed):
 
     def _results(self, records: Ints, memo: Memo) -> Iterator[Any]:
         # One at a time, so that each result is copied while it is in the processor's cache.
-        inputs = self.base.load(records, memo), self.scope.keys(records).tolist(), records.tolist()
-        for value, key, record in zip(*inputs, strict=True):
+        values, keys = self.base.load(records, memo), self.scope.keys(records).tolist()
+        known = (
+            self.lengths[records] if self.exact and self.stream.timed and self.lengths is not None else None
+        )
+        for i, (value, key) in enumerate(zip(values, keys, strict=True)):
             result = conform(_drawing(partial(self.function, value), key, memo), self.stream)
-            if self.exact and self.stream.timed and self.lengths is not None:
-                check_value(result, self.stream, self.lengths[record])
+            if known is not None:
+                check_value(result, self.stream, known[i])
             yield result
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
@@ -202,7 +206,7 @@ class RecordFunction:
         before = table.record(record)
         timed = {name: before[name].shape[0] for name, stream in table.streams.items() if stream.timed}
         streams = {}
-        for name, value in read.call(before, record, Memo()).items():
+        for name, value in next(read.call([before], np.array([record]), Memo())).items():
             value = as_array(value)
             stream = _stream_after(table.streams[name], value) if name in table.columns else stream_of(value)
             alike = (other for other, length in timed.items() if stream.timed and length == value.shape[0])
@@ -231,32 +235,48 @@ class _Mapped:
     extras: Sequence[str]
     scope: Scope
 
-    def __call__(self, record: int, memo: Memo) -> Mapping[str, Any]:
+    def __call__(self, records: Ints, memo: Memo) -> Iterator[Mapping[str, Any]]:
         table = self.scope.table
-        return self.call({name: table.value(name, record, memo) for name in table.columns}, record, memo)
+        if (i := first_true(table.are_bad(records))) is not None:
+            raise table.fault(int(records[i]))
+        portion = Portion(table, records)
+        streams = [
+            portion.named(name, partial(_load, column, memo)) for name, column in table.columns.items()
+        ]
+        inputs = (dict(zip(table.columns, row, strict=True)) for row in zip(*streams, strict=True))
+        return self.call(inputs, records, memo)
 
-    def call(self, before: dict[str, Any], record: int, memo: Memo) -> Mapping[str, Any]:
-        named = {"id": self.scope.table.ids[record]} if "id" in self.extras else {}
-        if "rng" in self.extras:
-            key = int(self.scope.keys(np.array([record]))[0])
-            after = _drawing(lambda rng: self.function(before, rng=rng, **named), key, memo)
-        else:
-            after = self.function(before, **named)
-        return as_record(after, "the function given to map")
+    def call(
+        self, inputs: Iterable[dict[str, Any]], records: Ints, memo: Memo
+    ) -> Iterator[Mapping[str, Any]]:
+        ids = list(self.scope.table.ids.take(records)) if "id" in self.extras else None
+        keys = self.scope.keys(records).tolist() if "rng" in self.extras else None
+        for i, before in enumerate(inputs):
+            call = partial(self.function, before, **({"id": ids[i]} if ids else {}))
+            after = _drawing(partial(_with_rng, call), keys[i], memo) if keys else call()
+            yield as_record(after, "the function given to map")
+
+
+def _load(column: Column, memo: Memo, portion: Portion) -> list[Any]:
+    return column.load(portion.records, memo)
+
+
+def _with_rng(function: Callable[..., Any], rng: np.random.Generator) -> Any:
+    return function(rng=rng)
 
 
 def table_from(
     keys: Iterable[str], given: Mapping[str, ArrayLike], read: Callable[[int], Mapping[str, Any]]
 ) -> Table:
     """Return the table of a user's source, from what its `index` returned and its `read`."""
-    ids, reader = Strings.of(map(str, keys)), partial(_read_record, read)
+    ids, reader = Strings.of(map(str, keys)), partial(_read_records, read)
     if not isinstance(given, Mapping):
         raise TypeError("index() must return the ids and a dict of stream names to lengths")
     lengths = {name: np.array(values, np.int64) for name, values in given.items()}
     for name, values in lengths.items():
         if values.shape != (len(ids),) or (values < 0).any():
             raise ValueError(f"index() must give {name!r} one length, 0 or more, for each of {len(ids)} ids")
-    first = Table(ids, {}).probe(lambda record: reader(record, Memo()))
+    first = Table(ids, {}).probe(lambda record: next(reader(np.array([record]), Memo())))
     if unknown := lengths.keys() - first.keys():
         raise StokerError(f"index() gives lengths for {sorted(unknown)}, but read() returns {list(first)}")
     columns = {
@@ -268,5 +288,5 @@ def table_from(
     return Table(ids, columns)
 
 
-def _read_record(read: Callable[[int], Mapping[str, Any]], record: int, memo: Memo) -> Mapping[str, Any]:
-    return as_record(read(record), "read()")
+def _read_records(read: Callable[[int], Any], records: Ints, memo: Memo) -> Iterator[Mapping[str, Any]]:
+    return (as_record(read(record), "read()") for record in records.tolist())

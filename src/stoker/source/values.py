@@ -62,11 +62,11 @@ def as_record(value: Any, origin: str) -> Mapping[str, Any]:
 
 
 class FieldColumn(Column):
-    """One stream of the dicts that `read(record, memo)` returns. Each dict is made once for all streams."""
+    """One stream of the dicts that `read(records, memo)` yields. Each dict is made once for all streams."""
 
     def __init__(
         self,
-        read: Callable[[int, Memo], Mapping[str, Any]],
+        read: Callable[[Ints, Memo], Iterable[Mapping[str, Any]]],
         name: str,
         stream: Stream,
         lengths: Ints | None,
@@ -88,9 +88,9 @@ class FieldColumn(Column):
 
     def _borrowed(self, records: Ints, memo: Memo) -> list[Any]:
         made, values = memo.shared(id(self.read), dict[int, Mapping[str, Any]]), []
+        if new := [record for record in dict.fromkeys(records.tolist()) if record not in made]:
+            made.update(zip(new, self.read(np.array(new), memo), strict=True))
         for record in records.tolist():
-            if record not in made:
-                made[record] = self.read(record, memo)
             if self.name not in made[record]:
                 raise RecordError(f"it is missing: this record has only {list(made[record])}.")
             values.append(conform(made[record][self.name], self.stream))
