@@ -16,8 +16,8 @@ from stoker.source.table import Table
 
 # The Python work of a task is fixed and holds the GIL, so batches are filled several at a time. Larger tasks touch
 # more fresh memory, which only a long run repays: the limits grow with the time spent, over all epochs.
-_TASK_SECONDS, _MOST_TASK_SECONDS = 0.008, 0.15
-_TASK_BYTES, _MOST_TASK_BYTES = 14 << 20, 80 << 20
+_TASK_SECONDS, _MOST_TASK_SECONDS = 0.008, 0.16
+_TASK_BYTES, _MOST_TASK_BYTES = 14 << 20, 95 << 20
 _TASK_BATCHES = 256
 _DOUBLING_SECONDS = 0.5  # The work after which a task may take twice as long as at first.
 _COPYING_BYTES_A_SECOND = 2e9  # Mere copying is quickest while its target stays in the processor's cache.
