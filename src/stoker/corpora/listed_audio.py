@@ -23,9 +23,16 @@ class ListedAudio(AudioColumn):
     """
 
     def __init__(
-        self, ranges: Ranges, headers: Ints, cuts: Segments, piped: Array, changes: Array | None = None
+        self,
+        ranges: Ranges,
+        headers: Ints,
+        cuts: Segments,
+        recording: Ints,
+        *,
+        piped: Array,
+        changes: Array | None,
     ) -> None:
-        super().__init__(ranges, headers, cuts)
+        super().__init__(ranges, headers, cuts, recording)
         self.piped, self.changes = piped if piped.any() else None, changes
         self.sliceable = self.sliceable and self.piped is None
 
@@ -36,7 +43,7 @@ class ListedAudio(AudioColumn):
                 output, found = commands.run(self.files.paths[self.file[records[one[0]]]])
                 self._decode_found(output, found, records[one], cuts.take(one), out, at[one])
             records, cuts, at = records[~piped], cuts.take(~piped), at[~piped]
-        ranges, headers = self.recordings.take(records), self.headers[records]
+        ranges, headers = self.recordings.take(records), self.headers(records)
         if not len(unread := np.flatnonzero(headers[:, c.CODING] == c.UNREAD)):
             decode(ranges, headers, cuts, out, at)
             return
@@ -48,7 +55,7 @@ class ListedAudio(AudioColumn):
     def _decode_found(
         self, ranges: Ranges, found: Ints, records: Ints, cuts: Segments, out: Array, at: Ints
     ) -> None:
-        odd = (self.headers[records][:, FACTS] != found[:, FACTS]).any(axis=1)
+        odd = (self.headers(records)[:, FACTS] != found[:, FACTS]).any(axis=1)
         if self.changes is not None:
             odd |= (self.changes[records, SPEED:] != 1).any(axis=1)
         if not odd.any():
@@ -63,7 +70,7 @@ class ListedAudio(AudioColumn):
 
     def _changed(self, recording: Ranges, found: Ints, record: int) -> Array:
         """Return a whole record at the rate, speed and volume that its list gives it."""
-        frames, rate, channels = self.headers[record, FACTS]
+        frames, rate, channels = self.headers(np.array([record]))[0, FACTS]
         own_frames, own_rate, own_channels = found[0, FACTS]
         start, length = self.cuts.starts[record], self.cuts.counts[record]
         seconds, speed, gain = (start / rate, 1, 1) if self.changes is None else self.changes[record]

@@ -55,7 +55,7 @@ def list_content(files: Files, file: int) -> Iterator[bytes]:
 
 
 def json_items(files: Files, file: int, kind: Any = dict) -> Iterator[ItemBlock]:
-    """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type."""
+    """Yield the items of a manifest as `kind`, which is `dict` or a msgspec type. A block lasts until the next."""
     name, blocks = files.paths[file], list_content(files, file)
     head = b"".join(itertools.islice(blocks, 1))
     found: Iterator[ItemBlock] | None = None
@@ -119,6 +119,7 @@ def _in_lines(blocks: Iterator[bytes], name: str, kind: Any) -> Iterator[ItemBlo
         except (ValueError, RecursionError):  # To tell the line, and to take the NaN that Python writes.
             items = [_parsed(line, name, number, kind) for number, line in _numbered(first, lines)]
         yield ItemBlock(items, name, place)
+        items.clear()  # The next block takes their memory, while that is in the processor's cache.
 
 
 def _numbered(first: int, lines: bytes) -> list[tuple[int, bytes]]:

@@ -65,15 +65,15 @@ def audio_column(ranges: Ranges, headers: Ints, channel: Channel = None) -> Colu
 
 
 class AudioColumn(InFiles, DenseColumn):
-    """Record `i` is cut `i` of the recording in range `i`."""
+    """Record `i` is cut `i` of the recording with range and header number `recording[i]`, or else `i`."""
 
-    def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments) -> None:
+    def __init__(self, ranges: Ranges, headers: Ints, cuts: Segments, recording: Ints | None = None) -> None:
+        self._headers, self._recording, self.cuts, self.lengths = headers, recording, cuts, cuts.counts
+        ranges = Ranges(ranges.files, *map(self._by_record, ranges[1:]))
         self.files, self.file, self.offsets, self.sizes = self.recordings = ranges
-        self.headers, self.cuts, self.lengths = headers, cuts, cuts.counts
-        rate, width, sliceable, lacking, first, differing = remembered(
-            _compare_records, headers, cuts.picks
-        ).tolist()
-        channels, picks = headers[:, c.CHANNELS], cuts.picks
+        codings, rates, channels = (self._by_record(headers[:, x]) for x in (c.CODING, c.RATE, c.CHANNELS))
+        found = remembered(_compare_records, codings, rates, channels, picks := cuts.picks)
+        rate, width, sliceable, lacking, first, differing = found.tolist()
         if lacking >= 0:
             problem = (
                 f"there is no channel {picks[lacking]}: the audio has {channels[lacking]}, counted from 0."
@@ -89,6 +89,12 @@ class AudioColumn(InFiles, DenseColumn):
         self.stream = Stream("dense", () if width == 1 else (width,), rate=rate or None)
         self.sliceable = bool(sliceable)
 
+    def _by_record(self, values: Ints) -> Ints:
+        return values if self._recording is None else lazy.taken(values, self._recording)
+
+    def headers(self, records: Ints) -> Ints:
+        return self._headers[records if self._recording is None else self._recording[records]]
+
     def fill(self, pieces: Pieces, out: Array, at: Ints) -> None:
         if not pieces.counts.all():
             pieces, at = pieces.take(pieces.counts > 0), at[pieces.counts > 0]
@@ -97,17 +103,17 @@ class AudioColumn(InFiles, DenseColumn):
         self.decode(records, cuts, out, at)
 
     def decode(self, records: Ints, cuts: Segments, out: Array, at: Ints) -> None:
-        decode(self.recordings.take(records), self.headers[records], cuts, out, at)
+        decode(self.recordings.take(records), self.headers(records), cuts, out, at)
 
     def rates(self) -> Array | None:
-        return self.headers[:, c.RATE]
+        return self._by_record(self._headers[:, c.RATE])
 
     def undecoded(self) -> Column | None:
         return _Originals(self)
 
     def untouched(self, records: Ints) -> Array:
         """Tell which records are just what their files hold."""
-        headers = self.headers[records]
+        headers = self.headers(records)
         whole = (self.cuts.counts[records] == headers[:, c.FRAMES]) & (headers[:, c.RATE] > 0)
         all_channels = (self.cuts.picks[records] == c.ALL_CHANNELS) | (headers[:, c.CHANNELS] == 1)
         untouched: Array = whole & all_channels
@@ -116,11 +122,11 @@ class AudioColumn(InFiles, DenseColumn):
     def ranges(self, records: Ints) -> tuple[Ints, Ints, Ints]:
         """Return about the bytes of each record: a segment's share of its recording."""
         file, offsets, sizes = super().ranges(records)
-        (starts, counts, _), frames = self.cuts.take(records), self.headers[records, c.FRAMES]
+        (starts, counts, _), frames = self.cuts.take(records), self.headers(records)[:, c.FRAMES]
         return file, offsets + _bytes_before(starts, sizes, frames), _bytes_of(starts, counts, sizes, frames)
 
     def places(self) -> Places | None:
-        (starts, counts, _), frames = self.cuts, self.headers[:, c.FRAMES]
+        (starts, counts, _), frames = self.cuts, self._by_record(self._headers[:, c.FRAMES])
         if self.files.read_whole or not summary(starts).most:
             return super().places()
         offsets = lazy.rowwise(np.add, self.offsets, lazy.rowwise(_bytes_before, starts, self.sizes, frames))
@@ -128,14 +134,13 @@ class AudioColumn(InFiles, DenseColumn):
         return Places(self.file, offsets, sizes, slow=self.files.is_remote)
 
 
-def _compare_records(headers: Ints, picks: Ints) -> Ints:
+def _compare_records(codings: Ints, rates: Ints, channels: Ints, picks: Ints) -> Ints:
     """Return the rate of all records or else 0, their channels, whether all are PCM, and three records or -1.
 
     Those are one that lacks its channel, the first readable one, and one whose channels differ from that one's.
     """
-    rates, channels = headers[:, c.RATE], headers[:, c.CHANNELS]
     good, rate = rates > 0, rates.max(initial=0)
-    is_pcm = (c.SAMPLE_BYTES > 0)[headers[:, c.CODING]].all(where=good)
+    is_pcm = (c.SAMPLE_BYTES > 0)[codings].all(where=good)
     widths = np.where(picks == c.ALL_CHANNELS, channels, 1)
     width = 1 if (first := first_true(good)) is None else widths[first]
     records = first_true(good & (picks >= channels)), first, first_true(good & (widths != width))
@@ -158,12 +163,12 @@ class _Originals(Column):
     """The `CodedAudio` of each record that is a whole file, and `None` for the others."""
 
     def __init__(self, audio: AudioColumn) -> None:
-        self.audio, self.stream, self.lengths = audio, OBJECT, ones(len(audio.headers))
+        self.audio, self.stream, self.lengths = audio, OBJECT, ones(len(audio.file))
 
     def load(self, records: Ints, memo: Memo) -> list[Any]:
         values: list[CodedAudio | None] = [None] * len(records)
         whole = np.flatnonzero(self.audio.untouched(records))
-        ranges, headers = self.audio.recordings.take(records[whole]), self.audio.headers[records[whole]]
+        ranges, headers = self.audio.recordings.take(records[whole]), self.audio.headers(records[whole])
         data, bounds = ranges.read()
         unread = headers[:, c.CODING] == c.UNREAD
         found, _ = probe(ranges, np.flatnonzero(unread), heads=Strings.packed(data, bounds))
