@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 def huge(monkeypatch):
     """Two records count as millions: their indexes are mapped, and what follows from them is lazy."""
     monkeypatch.setattr("stoker.core.lazy.FEWEST_LAZY", 2)
+    monkeypatch.setattr("stoker.io.derived.FEWEST_REMEMBERED", 2)
     monkeypatch.setattr("stoker.io.index_cache.SMALLEST_MAPPED", 0)
 
 

@@ -1,5 +1,6 @@
 """Composing large sources costs a rank only its share, and gives the batches that it would for small ones."""
 
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import stoker as st
-from stoker.core import lazy
+from stoker.core import lazy, memory
 from stoker.io import derived
 from stoker.source import turns
 from stoker.source.runs import Runs
@@ -96,7 +97,7 @@ def test_recipes_give_the_batches_that_arrays_do(folder, pipeline, packer, optio
 @pytest.mark.parametrize("pipeline", sorted(PIPELINES.keys() - {"where"}))
 def test_a_second_rank_passes_over_no_table(folder, pipeline, huge, monkeypatch):
     monkeypatch.setattr(turns, "MOST_SHUFFLED", 0)
-    monkeypatch.setattr(turns, "_RUNS_PER_MIX", 50)
+    monkeypatch.setattr(turns, "_MOST_RUNS", 50)
     monkeypatch.setattr(turns, "_RUNS_TO_MIX_WELL", 1)
 
     def second_epoch(rank):
@@ -119,7 +120,7 @@ def test_a_second_rank_passes_over_no_table(folder, pipeline, huge, monkeypatch)
 @pytest.mark.parametrize("nested", [False, True])
 def test_runs_take_fair_turns_in_a_huge_mix(folder, nested, huge, monkeypatch):
     monkeypatch.setattr(turns, "MOST_SHUFFLED", 0)
-    monkeypatch.setattr(turns, "_RUNS_PER_MIX", 50)
+    monkeypatch.setattr(turns, "_MOST_RUNS", 50)
     monkeypatch.setattr(turns, "_RUNS_TO_MIX_WELL", 4)
     reader, seen = st.Reader(source_of(folder, "nested" if nested else "quotas"), st.Sequences(50)), Counter()
     for _ in range(12):
@@ -129,6 +130,24 @@ def test_runs_take_fair_turns_in_a_huge_mix(folder, nested, huge, monkeypatch):
         for name in "abc" if nested else "ab":
             counts = [seen[f"{name}{i}"] for i in range(3, SIZES[name])]
             assert max(counts) - min(counts) <= 1
+
+
+def test_a_small_quota_of_a_huge_corpus_comes_from_all_over_it(monkeypatch):
+    monkeypatch.setattr(turns, "MOST_SHUFFLED", 0)
+    monkeypatch.setattr(turns, "_MOST_RUNS", 50)
+    source = st.mix({"a": st.from_arrays(x=np.arange(1000))}, epoch_records=40)
+    reader = st.Reader(source, st.Sequences(40))
+    epochs = [batch["x"].data for batch in reader.steps(25)]
+    assert sorted(np.concatenate(epochs)) == list(range(1000))
+    assert all(len(set(epoch // 100)) == 10 for epoch in epochs)
+
+
+def test_concatenating_in_a_loop_does_not_nest(folder, huge):
+    source = small = st.read_kaldi(f"ark:{folder}/b0.ark")
+    for _ in range(150):
+        source = st.concat(source, small)
+    batches = st.Reader(source, st.Sequences(500), order="blocks")
+    assert Counter(key for batch in batches for key in batch.ids) == dict.fromkeys(small.ids, 151)
 
 
 @given(some.lists(some.integers(1, 4), max_size=8), some.randoms(), some.slices(32))
@@ -145,3 +164,16 @@ def test_runs_do_what_lists_of_numbers_do(counts, random, span):
     assert pieces.numbers().tolist() == listed
     assert old.repeat(pieces.counts).tolist() == np.arange(len(runs.counts)).repeat(runs.counts).tolist()
     assert inside.repeat(pieces.counts).tolist() == [number in others.numbers() for number in listed]
+
+
+def test_a_map_that_shrinks_records_holds_few_of_its_inputs():
+    long = st.from_arrays(x=[np.ones(4, np.float32)] * 200).random_crop(250_000)  # 1 MB each.
+    source = long.map(lambda record: {"n": np.count_nonzero(record["x"])})
+    source.column("n")  # Loads the kernels.
+    memory.release()
+    tracemalloc.start()
+    try:
+        assert source.column("n").tolist() == [4] * 200
+        assert tracemalloc.get_traced_memory()[1] < 40e6
+    finally:
+        tracemalloc.stop()

@@ -1,4 +1,4 @@
-"""A value for each of millions of records, worked out only for the records that are looked at.
+"""A value for each of many records, worked out only for the records that are looked at.
 
 A rank reads a small share of a large corpus, so composing sources must not cost it every record. From
 `FEWEST_LAZY` records on, the functions here return a recipe in place of an array or of `Strings`. Indexing a recipe
@@ -20,7 +20,7 @@ from stoker.core.strings import Strings, check_string_count
 V = TypeVar("V", Array, Strings)
 Which = Ints | slice
 
-FEWEST_LAZY = 1 << 20
+FEWEST_LAZY = 1 << 16  # Low, since a large corpus may be made of hundreds of small ones.
 _FEWEST_SORTED = 1 << 14  # So many records are looked up several times as fast in rising order.
 
 
@@ -53,9 +53,10 @@ def positions_in(rising: Array, values: Array) -> Ints:
 
 def chained(columns: Sequence[V]) -> V:
     """Return one or more columns end to end."""
-    firsts = offsets_of(np.array([len(column) for column in columns]))
     if len(columns) == 1:
         return columns[0]
+    columns = [each for column in columns for each in _links(column)]
+    firsts = offsets_of(np.array([len(column) for column in columns]))
     if firsts[-1] < FEWEST_LAZY:
         return cast(V, _joined([_at(column, slice(None)) for column in columns]))
     starts = _joined([_at(column, slice(0, 1)) for column in columns])
@@ -99,6 +100,11 @@ def _lazy(count: int, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(slice(0, count), *arguments)
     kind = _LazyStrings if isinstance(function(slice(0, 1), *arguments), Strings) else _LazyArray
     return kind(count, function, arguments)
+
+
+def _links(column: Any) -> Sequence[Any]:
+    """Return the columns that one is a chain of, so that chains of chains do not nest."""
+    return column._arguments[0] if isinstance(column, Recipe) and column._function is _chained else [column]
 
 
 def _at(values: Any, which: Which) -> Any:
@@ -183,7 +189,7 @@ class Recipe:
         if not isinstance(which, slice):
             return self._all[which] if np.asarray(which).dtype == bool else self.take(which)
         span = range(self._count)[which]
-        if "_all" in vars(self) or span.step != 1 or which == slice(None):
+        if "_all" in vars(self) or span.step != 1 or len(span) == self._count:
             return self._all[which]
         return self._function(slice(span.start, span.start + len(span)), *self._arguments)
 

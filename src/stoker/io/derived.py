@@ -33,6 +33,7 @@ _LAYERS = (
     "corpora",
     "reader",
 )  # That work them out.
+FEWEST_REMEMBERED = 1 << 18
 PORTION = 1 << 17  # The records that are looked at at a time, so that memory does not follow the corpus.
 # Results that differ from epoch to epoch would pile up. Of those that nobody has just opened, so much is kept.
 _KEPT_BYTES, _IN_USE_SECONDS = 1 << 32, 3600
@@ -83,7 +84,7 @@ class _ArrayFinder(pickle.Pickler):
 
 def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path | None:
     """Return the entry for a call, if it is over many records that are not only in this process."""
-    if all(isinstance(each, np.ndarray) and each.size < lazy.FEWEST_LAZY for each in arguments):
+    if all(isinstance(each, np.ndarray) and each.size < FEWEST_REMEMBERED for each in arguments):
         return None
     finder = _ArrayFinder(call := io.BytesIO())
     try:
@@ -94,7 +95,7 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
         AttributeError,
     ):  # Such as a session in the options for a server.
         return None
-    if finder.most_records < lazy.FEWEST_LAZY:
+    if finder.most_records < FEWEST_REMEMBERED:
         return None
     distinct = {id(array): array for array in finder.arrays}
     places = {number: place_in_entry(array) for number, array in distinct.items()}

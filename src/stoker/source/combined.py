@@ -48,7 +48,11 @@ class Chained(Column):
     """The records of `columns`, of which there are `sizes`, one column after another."""
 
     def __init__(self, columns: Sequence[Column], sizes: Sequence[int]) -> None:
-        self.columns, self.sizes, self.firsts = list(columns), sizes, offsets_of(np.array(sizes))
+        self.columns, self.sizes = list[Column](), list[int]()
+        for column, size in zip(columns, sizes, strict=True):  # Chains of chains do not nest.
+            self.columns += column.columns if isinstance(column, Chained) else [column]
+            self.sizes += column.sizes if isinstance(column, Chained) else [size]
+        self.firsts = offsets_of(np.array(self.sizes))
         streams = [column.stream for column in columns]
         classes = [stream.classes for stream in streams]
         shapes = {stream.shape for stream in streams}

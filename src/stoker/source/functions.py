@@ -20,7 +20,7 @@ from stoker.core.strings import Strings
 from stoker.io.derived import distinct
 from stoker.source.column import Column, Computed, Memo, Pieces, check_value, copy_pieces, ones
 from stoker.source.keys import with_own_keys
-from stoker.source.portions import Portion
+from stoker.source.portions import Portion, portions_of
 from stoker.source.table import Table
 from stoker.source.traits import Traits, Varies
 from stoker.source.transform import Scope, Transform
@@ -239,12 +239,19 @@ class _Mapped:
         table = self.scope.table
         if (i := first_true(table.are_bad(records))) is not None:
             raise table.fault(int(records[i]))
-        portion = Portion(table, records)
-        streams = [
-            portion.named(name, partial(_load, column, memo)) for name, column in table.columns.items()
-        ]
-        inputs = (dict(zip(table.columns, row, strict=True)) for row in zip(*streams, strict=True))
-        return self.call(inputs, records, memo)
+        return self.call(self._inputs(records, memo), records, memo)
+
+    def _inputs(self, records: Ints, memo: Memo) -> Iterator[dict[str, Any]]:
+        """Load a few megabytes at a time: a task is sized by what the function returns, which may be far less."""
+        table = self.scope.table
+        singly = (Portion(table, one) for one in records[:, None])
+        for portion in (
+            portions_of(table, records) if all(map(_has_known_size, table.columns.values())) else singly
+        ):
+            streams = [
+                portion.named(name, partial(_load, column, memo)) for name, column in table.columns.items()
+            ]
+            yield from (dict(zip(table.columns, row, strict=True)) for row in zip(*streams, strict=True))
 
     def call(
         self, inputs: Iterable[dict[str, Any]], records: Ints, memo: Memo
@@ -255,6 +262,13 @@ class _Mapped:
             call = partial(self.function, before, **({"id": ids[i]} if ids else {}))
             after = _drawing(partial(_with_rng, call), keys[i], memo) if keys else call()
             yield as_record(after, "the function given to map")
+
+
+def _has_known_size(column: Column) -> bool:
+    stream = column.stream
+    return column.light or (
+        column.exact and column.lengths is not None and stream.is_array and stream.shape is not None
+    )
 
 
 def _load(column: Column, memo: Memo, portion: Portion) -> list[Any]:

@@ -89,7 +89,11 @@ def _shards(file: Array, copies: Ints, *, files: int) -> Ints:
 
 def heaviest(candidates: Iterable[Places]) -> Places | None:
     """Return the places with the most bytes. They are the same for a local and a remote copy of a corpus."""
-    return max(candidates, key=lambda places: int(places.sizes[:1000].sum()), default=None)
+    return max(
+        candidates,
+        key=lambda places: int(places.sizes[np.arange(min(len(places.sizes), 1000))].sum()),
+        default=None,
+    )
 
 
 class Store(Protocol):

@@ -21,7 +21,7 @@ from stoker.source.lengths import keeps_lengths, with_checked_lengths
 from stoker.source.runs import Runs
 from stoker.source.table import Table, chain
 from stoker.source.traits import Varies
-from stoker.source.turns import Turns, line, round_of, spans
+from stoker.source.turns import Quota, Turns, line, round_of, spans
 
 _MOST_DRAWS = 100
 
@@ -76,10 +76,11 @@ class Quotas:
 
     def __init__(self, sources: Sequence[Source], tables: Sequence[Table], counts: list[int]) -> None:
         self.counts, self._sizes = counts, [len(table) - len(table.faults) for table in tables]
+        self._quotas = [Quota(count, sum(self._sizes)) for count in counts]
         self._turns = {
-            i: Turns(table, count % size, mix_size=sum(self._sizes))
-            for i, (table, count, size) in enumerate(zip(tables, counts, self._sizes, strict=True))
-            if count and not traits_of(sources[i]).varies & (Varies.RECORDS | Varies.IDS)
+            i: Turns(tables[i], self._quotas[i])
+            for i, source in enumerate(sources)
+            if counts[i] and not traits_of(source).varies & (Varies.RECORDS | Varies.IDS)
         }
 
     def sample(
@@ -97,7 +98,7 @@ class Quotas:
                 own[0] = _with_bad_records(own[0])
             samples += [each._replace(table=with_own_keys(each.table, draw)) for each in own]
             names += [labels[i]] * len(own)
-            lines += [line(each.table, draw) for each in own]
+            lines += [line(each.table, self._quotas[i], draw) for each in own]
             sizes.append(sum(each.places.size for each in own))
 
         tables, places, copies, turns = zip(*samples, strict=True)
@@ -130,7 +131,7 @@ class Quotas:
             # After a filter its size may vary. Then its last records miss a turn, or another draw fills the gap.
             for _ in range(_MOST_DRAWS):
                 table = table_of(source, own)
-                order = round_of(table, quota, own, mix_size=sum(self._sizes))
+                order = round_of(table, quota, self._quotas[i], own)
                 places = order.cut(slice(start, start + lacking)).sorted()
                 yield _Sample(table, places, np.full_like(places.starts, copy), np.zeros_like(places.starts))
                 copy += 1

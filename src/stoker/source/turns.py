@@ -7,7 +7,10 @@ as an epoch takes, and it gets about one of each. So every epoch has nearly the 
 Records go by their place in the `line` of their table, and runs of neighbours there may take turns together.
 """
 
+import itertools
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,30 +27,57 @@ from stoker.source.table import Table
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
 _RUN_RECORDS, _RUNS_PER_EPOCH = 64, 16  # At most and at least, where runs are cheaper to fetch.
-_RUNS_PER_MIX, _RUNS_TO_MIX_WELL = 1 << 18, 1 << 10  # The same, where they are only cheaper to draw.
+_MOST_RUNS, _RUNS_TO_MIX_WELL = (
+    1 << 18,
+    1 << 10,
+)  # In a round and in an epoch, where they are cheaper to draw.
 
 
-def line(table: Table, draw: EpochSeed) -> Ints | None:
+class Quota(NamedTuple):
+    """The records that a corpus gives to an epoch, and those that all corpora of its mix have."""
+
+    records: int
+    mix_size: int
+
+    def run(self, size: int) -> int:
+        """Return how many neighbours in a line of `size` take turns together, if drawing each would take too long."""
+        if self.mix_size <= MOST_SHUFFLED:
+            return 0
+        return max(min(self.mix_size // _MOST_RUNS, self.records // _RUNS_TO_MIX_WELL), size // _MOST_RUNS)
+
+
+def line(table: Table, quota: Quota, draw: EpochSeed) -> Ints | None:
     """Return the readable records and then the others, unless that is their own order."""
-    records = None
-    if table.faults:
-        records = lazy.all_but(len(table), list(table.faults))
-    if draw.in_runs and draw.shuffle_shards:
-        good = table if records is None else table.take(records)
+    records = lazy.all_but(len(table), list(table.faults))
+    order = None
+    if draw.in_runs:
+        good = table.take(records) if table.faults else table
         places = heaviest(filter(None, (column.places() for column in good.columns.values())))
-        if places and not places.count_shards(good.copies):
-            records = places.on_disk() if records is None else lazy.taken(records, places.on_disk())
-    if records is None or not table.faults:
-        return records
-    return lazy.chained([records, np.array(sorted(table.faults))])
+        if places and draw.shuffle_shards and not places.count_shards(good.copies):
+            order = places.on_disk()
+    elif table.turns is None and quota.run(len(records)) > quota.records // _RUNS_TO_MIX_WELL:
+        order = _scattered(
+            len(records)
+        )  # An epoch has so few runs that each must be from all over the corpus.
+    if not table.faults:
+        return order
+    return lazy.chained(
+        [records if order is None else lazy.taken(records, order), np.array(sorted(table.faults))]
+    )
 
 
-def round_of(table: Table, count: int, draw: EpochSeed, *, mix_size: int) -> Runs:
+def _scattered(size: int) -> Ints:
+    stride = next(n for n in itertools.count(int(size * _GOLDEN)) if math.gcd(n, size) == 1)
+    multiples = lazy.rowwise(np.multiply, lazy.all_but(size), lazy.constant(stride, size))
+    return lazy.rowwise(np.remainder, multiples, lazy.constant(size, size))
+
+
+def round_of(table: Table, count: int, quota: Quota, draw: EpochSeed) -> Runs:
     """Return the readable records in the order of round `draw.epoch`, of which an epoch takes `count`."""
-    size, records = len(table) - len(table.faults), line(table, draw)
+    size, records = len(table) - len(table.faults), line(table, quota, draw)
     if records is not None:
         table = table.take(lazy.taken(records, lazy.all_but(size)))
-    run = min(mix_size // _RUNS_PER_MIX, count // _RUNS_TO_MIX_WELL) if mix_size > MOST_SHUFFLED else 0
+    run = quota.run(size)
     if draw.in_runs:
         run = max(min(count // _RUNS_PER_EPOCH, _RUN_RECORDS), run, 1)
     order = _in_runs(size, run, count, draw) if run and size else _singly(table, count, draw)
@@ -113,8 +143,9 @@ def spans(size: int, count: int, epoch: int) -> Iterator[tuple[int, slice]]:
 class Turns:
     """The turns of records that are the same in every epoch. No epoch gets one twice."""
 
-    def __init__(self, table: Table, count: int, *, mix_size: int) -> None:
-        self._table, self._size, self._mix_size = table, len(table) - len(table.faults), mix_size
+    def __init__(self, table: Table, quota: Quota) -> None:
+        self._table, self._size, self._quota = table, len(table) - len(table.faults), quota
+        count = quota.records % self._size
         # Where most records come, it is the others that take turns: to be left out.
         self._left_out = 2 * count > self._size
         self._count = self._size - count if self._left_out else count
@@ -145,6 +176,6 @@ class Turns:
 
     def _drawn(self, draw: EpochSeed) -> Runs:
         if (order := self._rounds.get(draw)) is None:
-            order = round_of(self._table, self._count, draw, mix_size=self._mix_size)
+            order = round_of(self._table, self._count, self._quota, draw)
             self._rounds = dict([*self._rounds.items(), (draw, order)][-3:])
         return order
