@@ -128,19 +128,19 @@ def in_portions(function: Callable[[slice], T], count: int) -> list[T]:
     return map_threads(function, spans) if len(spans) > 1 else [function(spans[0])]
 
 
-class Summary(NamedTuple):
+class NumberSummary(NamedTuple):
     least: Any
     most: Any
     total: Any
 
 
-def summary(values: Array) -> Summary:
+def summary(values: Array) -> NumberSummary:
     """Return the extremes and the sum of some numbers. Those of none are 0."""
     if not len(values):
-        return Summary(0, 0, 0)
+        return NumberSummary(0, 0, 0)
     if lazy.is_constant(values):
-        return Summary(value := values[0].item(), value, value * len(values))
-    return Summary(*remembered(_summary, values).tolist())
+        return NumberSummary(value := values[0].item(), value, value * len(values))
+    return NumberSummary(*remembered(_summary, values).tolist())
 
 
 def _summary(values: Array) -> Array:

@@ -61,7 +61,7 @@ def _withhold(request: Any, **_: Any) -> None:
     raise _NotSentError(request)
 
 
-class _Buckets:
+class _S3Calls:
     """The few calls of an fsspec file system that stoker makes. `options` are those that s3fs takes."""
 
     def __init__(self, options: Mapping[str, Any], timeout: float) -> None:
@@ -140,8 +140,8 @@ class S3(WebService):
         self._signed: dict[str, _Signed] = {}
         self._signed_at = 0.0
 
-    def _connect(self) -> _Buckets:
-        buckets = _Buckets(self._options, self._timeout)
+    def _connect(self) -> _S3Calls:
+        buckets = _S3Calls(self._options, self._timeout)
         self._proxies = buckets.proxies or self._proxies
         return buckets
 
