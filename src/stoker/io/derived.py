@@ -172,7 +172,7 @@ def changes(values: Array) -> Ints:
 
 def _changes(values: Array) -> Ints:
     def within(span: slice) -> Ints:
-        return runs(values[span.start : span.stop + 1])[1:-1] + span.start
+        return runs(values[span.start : span.stop + 1])[1:-1] + int(span.start)
 
     bounds: Ints = np.concatenate([[0], *in_portions(within, len(values)), [len(values)]])
     return bounds if len(values) else bounds[:1]

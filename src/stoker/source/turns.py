@@ -69,7 +69,8 @@ def line(table: Table, quota: Quota, draw: EpochSeed) -> Ints | None:
 def _scattered(size: int) -> Ints:
     stride = next(n for n in itertools.count(int(size * _GOLDEN)) if math.gcd(n, size) == 1)
     multiples = lazy.rowwise(np.multiply, lazy.all_but(size), lazy.constant(stride, size))
-    return lazy.rowwise(np.remainder, multiples, lazy.constant(size, size))
+    scattered: Ints = lazy.rowwise(np.remainder, multiples, lazy.constant(size, size))
+    return scattered
 
 
 def round_of(table: Table, count: int, quota: Quota, draw: EpochSeed) -> Runs:
