@@ -61,7 +61,7 @@ class BlockPlan(PlanForRanks):
     blocks: Blocks
     costs: Costs
     window: int  # In the unit of the blocks' weights.
-    enough: dict[int, int | None] = field(default_factory=dict)  # Steps by world size. Epochs may share it.
+    enough: dict[int, int] = field(default_factory=dict)  # Steps by world size. Epochs may share it.
 
     def for_ranks(self, world_size: int, remainder: Remainder) -> Plan:
         packer, records = self.packer, self.records
@@ -69,7 +69,9 @@ class BlockPlan(PlanForRanks):
         if world_size == windows == 1:
             return _OneWindow(self._whole(), len(records))
         if world_size not in self.enough:
-            self.enough[world_size] = self._enough_steps(world_size, windows)
+            self.enough[world_size] = int(
+                remembered(_enough_steps, replace(self, enough={}), world_size, windows)[0]
+            )
         line = _Line(self, records.draw, world_size, windows)
         only_full = remainder == "drop" and packer.full is not None
         items = line.items()
@@ -93,30 +95,31 @@ class BlockPlan(PlanForRanks):
     def _whole(self) -> Plan:
         return plan_all(self.packer, replace(self.records, window_frames=None))
 
-    def _enough_steps(self, world_size: int, windows: int) -> int | None:
-        """Return steps that every share fits in, and that are the same in every epoch; or leave it to counting.
 
-        They suffice for certain if a share is planned tightly, and as a rule if it is planned in its windows.
-        """
-        packer, records, costs = self.packer, self.records, self.costs
-        if len(records) <= _MOST_COUNTED and not isinstance(packer, Buckets):
-            return None
-        step, slack = packer.capacity(costs.least, costs.most)
-        groups = 1 if records.groups is None else len(distinct(records.groups))
-        cost = (int(costs.blocks.sum()) / world_size + costs.most) / step
-        certain = int(cost + groups * slack)
-        if packer.full or packer.cuts_records:  # Windows add nothing.
-            return certain
-        if not (records.shuffle or isinstance(packer, Buckets)):  # Planning tightly would change the order.
-            return None
+def _enough_steps(plan: BlockPlan, world_size: int, windows: int) -> Ints:
+    """Return steps that every share fits in, and that are the same in every epoch, or 0 to count them.
 
-        total = world_size * windows
-        sampled = min(max(total * _SAMPLED_RECORDS // len(records), 1), _SAMPLED_WINDOWS, total)
-        line = _Line(self, EpochSeed(records.draw.seed), total, 1)
-        _, sample = line.share(0, sampled, shares=sampled)
-        added = packer.plan(sample).steps_alone() - packer.costs(sample).sum() / step
-        for_window = max(added / sampled + _SPARE_STEPS, slack / _MOST_GROWTH)
-        return max(int(np.ceil(cost * (1 + _SPARE_SHARE) + windows * for_window)), certain)
+    They suffice for certain if a share is planned tightly, and as a rule if it is planned in its windows.
+    """
+    packer, records, costs = plan.packer, plan.records, plan.costs
+    if len(records) <= _MOST_COUNTED and not isinstance(packer, Buckets):
+        return np.array([0])
+    step, slack = packer.capacity(costs.least, costs.most)
+    groups = 1 if records.groups is None else len(distinct(records.groups))
+    cost = (int(costs.blocks.sum()) / world_size + costs.most) / step
+    certain = int(cost + groups * slack)
+    if packer.full or packer.cuts_records:  # Windows add nothing.
+        return np.array([certain])
+    if not (records.shuffle or isinstance(packer, Buckets)):  # Planning tightly would change the order.
+        return np.array([0])
+
+    total = world_size * windows
+    sampled = min(max(total * _SAMPLED_RECORDS // len(records), 1), _SAMPLED_WINDOWS, total)
+    line = _Line(plan, EpochSeed(records.draw.seed), total, 1)
+    _, sample = line.share(0, sampled, shares=sampled)
+    added = packer.plan(sample).steps_alone() - packer.costs(sample).sum() / step
+    for_window = max(added / sampled + _SPARE_STEPS, slack / _MOST_GROWTH)
+    return np.array([max(int(np.ceil(cost * (1 + _SPARE_SHARE) + windows * for_window)), certain)])
 
 
 def _count_steps(plan: BlockPlan, world_size: int, windows: int, only_full: bool) -> Ints:
