@@ -34,7 +34,7 @@ _LAYERS = (
     "reader",
 )  # That work them out.
 FEWEST_REMEMBERED = 1 << 18
-PORTION = 1 << 17  # The records that are looked at at a time, so that memory does not follow the corpus.
+PORTION = 1 << 15  # The records that are looked at at a time. They stay in the processor's cache.
 # Results that differ from epoch to epoch would pile up. Of those that nobody has just opened, so much is kept.
 _KEPT_BYTES, _IN_USE_SECONDS = 1 << 32, 3600
 

@@ -39,9 +39,13 @@ class Costs(NamedTuple):
 
 
 def costs_of(packer: Packer, records: Records, blocks: Blocks) -> Costs:
-    sized = Records(records.lengths, EpochSeed(), capped=records.capped)  # All that costs depend on.
-    found = remembered(_costs_of, packer, sized, blocks)
+    found = remembered(_costs_of, packer, _sizes(records), blocks)
     return Costs(int(found[0]), int(found[1]), found[2:])
+
+
+def _sizes(records: Records) -> Records:
+    """Return all that costs depend on."""
+    return Records(records.lengths, EpochSeed(), capped=records.capped)
 
 
 def _costs_of(packer: Packer, records: Records, blocks: Blocks) -> Ints:
@@ -144,7 +148,7 @@ class _Line:
         first = max(int(np.searchsorted(self.totals, start)) - 1, 0)
         part = slice(first, int(np.searchsorted(self.totals, stop, "right")))
         numbers = self.plan.blocks.records(self.blocks[part])
-        totals = offsets_of(self.plan.packer.costs(self.plan.records.take(numbers)))
+        totals = offsets_of(self.plan.packer.costs(_sizes(self.plan.records).take(numbers)))
         return part, numbers, totals + self.totals[first]
 
     def items(self) -> Ints:

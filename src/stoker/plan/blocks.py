@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.core.arrays import Array, Ints, offsets_of, runs, spread
-from stoker.io.derived import in_portions
+from stoker.io.derived import PORTION, in_portions
 
 MOST_SHUFFLED = 4_000_000  # Above so many records, a full shuffle takes every rank too long.
 MOST_BLOCKS = 1 << 20  # About. Every rank orders them in every epoch, so a larger corpus has larger blocks.
-_PORTION = 1 << 18  # The records that are looked at at a time, so that memory does not follow the corpus.
+_PORTION = 1 << 18  # The records that are cut at a time. Checkpoints rely on it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Blocks:
 
     def portions(self) -> list[tuple[slice, Ints]]:
         """Return the places in `order` of some blocks at a time, and where each block starts among them."""
-        cuts, bounds = runs(self.bounds[:-1] // _PORTION).tolist(), self.bounds
+        cuts, bounds = runs(self.bounds[:-1] // PORTION).tolist(), self.bounds
         return [(slice(bounds[a], bounds[b]), bounds[a:b] - bounds[a]) for a, b in itertools.pairwise(cuts)]
 
 

@@ -147,7 +147,11 @@ class Epochs:
             draw = order.draw(self.options.seed, epoch, shuffle=self.options.shuffle)
             table = table_of(self.source, draw)
             if self._checked is None or self._checked[0] is not table:
-                self._checked = table, plan_table(table, self.options, order, draw)
+                # `check` has seen every record that can come, at the length that it has here.
+                fits = plan_varies(self.source) and not traits_of(self.source).varies & (
+                    Varies.LENGTHS | Varies.IDS
+                )
+                self._checked = table, plan_table(table, self.options, order, draw, known_to_fit=fits)
             if not len((checked := self._checked[1]).table):
                 raise no_records({**table.left_out, "bad": len(checked.faults)})
             like = (

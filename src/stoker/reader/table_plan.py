@@ -107,7 +107,9 @@ def counted(table: Table, packer: Packer) -> tuple[str, Ints]:
     return table.counted(packer.by)
 
 
-def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed) -> TablePlan:
+def plan_table(
+    table: Table, options: PlanOptions, order: Order, draw: EpochSeed, *, known_to_fit: bool = False
+) -> TablePlan:
     """Return a pass over a table, or raise if its records do not suit the packer."""
     by, lengths = counted(table, options.packer)
     packer = options.packer.for_stream(by, table.columns[by].stream.rate)
@@ -124,9 +126,10 @@ def plan_table(table: Table, options: PlanOptions, order: Order, draw: EpochSeed
     if isinstance(multiples := getattr(packer, "pad_to_multiple", None), Mapping):
         for name in multiples:
             table.column(name)
-    for name, cap in packer.longest_records().items():
-        _check_cap(table, name, cap, options.packer)
-    _check_rates(table)
+    if not known_to_fit:
+        for name, cap in packer.longest_records().items():
+            _check_cap(table, name, cap, options.packer)
+        _check_rates(table)
     return TablePlan(table, by, lengths, packer, faults, options, order, draw)
 
 
