@@ -5,11 +5,9 @@ Fresh memory costs a page fault for every page, which is as slow as reading the 
 
 import ctypes
 import math
-import mmap
 import os
 import sys
 import tempfile
-import threading
 import weakref
 from collections import deque
 
@@ -20,10 +18,6 @@ from stoker.core.arrays import Array, Bytes, Ints, as_bytes
 
 _SMALLEST = 1 << 17  # malloc reuses smaller blocks by itself.
 _HUGE, _LARGEST = 96 << 20, 1 << 30  # A task's arrays are not huge.
-_SMALLEST_POPULATED, _MADV_POPULATE_WRITE = (
-    1 << 23,
-    23,
-)  # Before Linux 5.14 it is refused, which does no harm.
 _ALIGNMENT = 64  # What JAX needs to take an array without a copy.
 _libc, _MFD_CLOEXEC = ctypes.CDLL(None, use_errno=True), 1
 
@@ -65,19 +59,6 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> Array:
     lease = np.frombuffer(block.data, np.uint8, size)
     weakref.finalize(lease, free.append, block).atexit = False
     return lease.view(dtype).reshape(shape)
-
-
-def populate(array: Array) -> None:
-    """Have another thread take the page faults of an array that this one is about to fill. No byte changes.
-
-    A first window over HTTP arrives a quarter sooner.
-    """
-    if sys.platform == "linux" and array.nbytes >= _SMALLEST_POPULATED:
-        start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
-        span = ctypes.c_void_p(start), ctypes.c_size_t(array.ctypes.data + array.nbytes - start)
-        threading.Thread(
-            target=lambda _: _libc.madvise(*span, _MADV_POPULATE_WRITE), args=[array], daemon=True
-        ).start()
 
 
 def release() -> None:

@@ -164,7 +164,6 @@ class Remote:
         """Return these runs, in `data` if that is given. `others` are fetched along with them."""
         at, files = offsets_of(ends - starts), np.searchsorted(self._line, starts, "right") - 1
         data = memory.empty((int(at[-1]),)) if data is None else data
-        memory.populate(data)
         places = (x.tolist() for x in (files, starts - self._line[files], at[:-1], at[1:]))
         targets = [_Target(file, start, data.data[i:j]) for file, start, i, j in zip(*places, strict=True)]
         self._fetch(others + targets)
