@@ -75,7 +75,7 @@ def _figures(result):
     extra = {
         key: value for key, value in result.items() if key not in ("seconds", "memory_mb", "work", "range")
     }
-    shown = {key: value if isinstance(value, str) else f"{value:.3g}" for key, value in extra.items()}
+    shown = {key: value if isinstance(value, str | int) else f"{value:.3g}" for key, value in extra.items()}
     notes = "".join(f"; {key.replace('_', ' ')} {value}" for key, value in shown.items())
     low, high = result["range"]
     spread = f" ({low:.2g}-{high:.2g})" if high > WIDE * low and high > 0.1 else ""
