@@ -24,17 +24,20 @@ FEWEST_LAZY = 1 << 16  # Low, since a large corpus may be made of hundreds of sm
 _FEWEST_SORTED = 1 << 14  # So many records are looked up several times as fast in rising order.
 
 
-def rowwise(function: Callable[..., V], *columns: Array | Strings, **options: Any) -> V:
-    """Return `function(*columns, **options)`, whose item `i` depends only on item `i` of each column.
+def rowwise(
+    function: Callable[..., V], first: Array | Strings, *others: Array | Strings | None, **options: Any
+) -> V:
+    """Return `function` of these columns and options. Its item `i` depends only on item `i` of each column.
+
+    A column that is `None` is passed as that.
 
     >>> rowwise(np.add, np.array([1, 2]), constant(10, 2))
     array([11, 12])
     """
-    count = len(columns[0])
-    if count < FEWEST_LAZY or not all(map(is_constant, columns)):
+    count, columns = len(first), (first, *others)
+    if count < FEWEST_LAZY or not all(column is None or is_constant(column) for column in columns):
         return cast(V, _lazy(count, _rowwise, partial(function, **options), columns))
-    first = function(*(_at(column, slice(0, 1)) for column in columns), **options)
-    return taken(first, constant(0, count))
+    return cast(V, taken(_rowwise(slice(0, 1), partial(function, **options), columns), constant(0, count)))
 
 
 def taken(values: V, records: Ints) -> V:
@@ -119,7 +122,7 @@ def _joined(columns: Sequence[Any]) -> Any:
 
 
 def _rowwise(which: Which, function: Callable[..., Any], columns: Sequence[Any]) -> Any:
-    return function(*(_at(column, which) for column in columns))
+    return function(*(None if column is None else _at(column, which) for column in columns))
 
 
 def _taken(which: Which, values: Any, records: Ints) -> Any:
@@ -169,9 +172,8 @@ class Recipe:
 
     def __init__(self, count: int, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._count, self._function, self._arguments = count, function, arguments
-        self._last: tuple[bytes, Any] | None = (
-            None  # Each layer of columns asks for the same records in turn.
-        )
+        # Each layer of columns asks for the same records in turn.
+        self._last: tuple[bytes, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._count, self._function, self._arguments)

@@ -23,16 +23,8 @@ T = TypeVar("T")
 R = TypeVar("R", bound=Array | Strings | tuple[Array, ...])
 
 _VERSION = "derived"
-_LAYERS = (
-    "core",
-    "io",
-    "plan",
-    "source",
-    "formats",
-    "transforms",
-    "corpora",
-    "reader",
-)  # That work them out.
+# The packages whose code works the results out.
+_LAYERS = ("core", "io", "plan", "source", "formats", "transforms", "corpora", "reader")
 FEWEST_REMEMBERED = 1 << 18
 PORTION = 1 << 15  # The records that are looked at at a time. They stay in the processor's cache.
 # Results that differ from epoch to epoch would pile up. Of those that nobody has just opened, so much is kept.
@@ -89,12 +81,8 @@ def _path_for(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Path 
     finder = _ArrayFinder(call := io.BytesIO())
     try:
         finder.dump((function, arguments))
-    except (
-        pickle.PicklingError,
-        TypeError,
-        AttributeError,
-    ):  # Such as a session in the options for a server.
-        return None
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return None  # Such as with a session in the options for a server.
     if finder.most_records < FEWEST_REMEMBERED:
         return None
     distinct = {id(array): array for array in finder.arrays}

@@ -112,9 +112,8 @@ def _blocks_at(places: Places, table: Table, records: Records) -> Blocks:
             order = remembered(np.lexsort, (offsets, shards))
             shards, offsets, weights = (lazy.taken(array, order) for array in (shards, offsets, weights))
             shard_count = int(remembered(count_shards, shards, offsets, None)[0])
-        elif (
-            not places.whole_sizes.any()
-        ):  # The order must stay, so no two records are known to lie together.
+        elif not places.whole_sizes.any():
+            # The order must stay, so no two records are known to lie together.
             shards, offsets = lazy.constant(0, count), lazy.all_but(count)
     firsts, shard, weight = remembered(cut_blocks, shards, offsets, weights, size, shard_count)
     if places.whole_sizes.any() and not records.window_frames:  # However few of its records are left.

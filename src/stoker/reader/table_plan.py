@@ -136,10 +136,10 @@ def plan_table(
 def _originals(table: Table) -> Hashes | None:
     if table.copies is None:
         return None
-    return lazy.rowwise(_identities, table.ids, *([] if table.corpus is None else [table.corpus]))
+    return lazy.rowwise(_identities, table.ids, table.corpus)
 
 
-def _identities(ids: Strings, corpus: Strings | None = None) -> Hashes:
+def _identities(ids: Strings, corpus: Strings | None) -> Hashes:
     hashes = ids.hashes(np.uint64(1))
     return hashes if corpus is None else hashes ^ corpus.hashes(np.uint64(2))
 

@@ -122,9 +122,8 @@ class Filter(_Choice):
             name, lengths = table.frames(self.by)
             keep = lazy.rowwise(_within, keep, lengths, _units(table, name, limits), limits=limits)
         bad = table.are_bad()
-        keep = lazy.rowwise(
-            np.logical_or, keep, bad
-        )  # Their lengths are unknown, and they must not vanish unseen.
+        # The lengths of bad records are unknown, and they must not vanish unseen.
+        keep = lazy.rowwise(np.logical_or, keep, bad)
         if self.ids is not None:
             keep = lazy.rowwise(np.greater, keep, lazy.rowwise(lacks, table.ids, known=self.ids))
         if self.where:  # Nothing shows what a function depends on, so every process asks it.

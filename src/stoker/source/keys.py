@@ -20,10 +20,10 @@ def keys_of(table: Table, key: np.uint64, records: Ints | None = None) -> Hashes
     ids, salts = table.ids, table.salts
     if records is not None:
         return _keys(ids.take(records), None if salts is None else salts[records], key=key)
-    return lazy.rowwise(_keys, ids, *([] if salts is None else [salts]), key=key)
+    return lazy.rowwise(_keys, ids, salts, key=key)
 
 
-def _keys(ids: Strings, salts: Hashes | None = None, *, key: np.uint64) -> Hashes:
+def _keys(ids: Strings, salts: Hashes | None, *, key: np.uint64) -> Hashes:
     return ids.hashes(key) if salts is None else ids.hashes(key) ^ salts
 
 

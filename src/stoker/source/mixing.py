@@ -116,7 +116,7 @@ class _MixedCorpora(Composed):
         keys = np.array([EpochSeed().key("corpus", name) for name in self._names])
 
         def by_corpus(values: Array | None) -> Array:
-            return lazy.rowwise(_hashed_by_corpus, numbers, *([] if values is None else [values]), keys=keys)
+            return lazy.rowwise(_hashed_by_corpus, numbers, values, keys=keys)
 
         return replace(
             table,
@@ -128,7 +128,7 @@ class _MixedCorpora(Composed):
         )
 
 
-def _hashed_by_corpus(numbers: Ints, values: Array | None = None, *, keys: Hashes) -> Hashes:
+def _hashed_by_corpus(numbers: Ints, values: Array | None, *, keys: Hashes) -> Hashes:
     values = np.zeros_like(numbers) if values is None else values.astype(np.int64)
     hashes = np.empty(len(numbers), np.uint64)
     for rows in grouped(numbers):

@@ -164,11 +164,10 @@ def _as_copies(table: Table, copies: Ints, bounds: Ints) -> Table:
     """Return the table with the copy that each run of records is in, and with random numbers of its own for each."""
     if not copies.any():
         return table
-    salts = [] if table.salts is None else [table.salts]
     inner = 1 if table.copies is None else summary(table.copies).most + 1
     return replace(
         table,
-        salts=lazy.rowwise(_hashed_by_copy, lazy.repeated(copies, bounds), *salts),
+        salts=lazy.rowwise(_hashed_by_copy, lazy.repeated(copies, bounds), table.salts),
         copies=_sum(lazy.repeated(copies * inner, bounds), table.copies),
     )
 
@@ -177,5 +176,5 @@ def _sum(values: Ints, others: Ints | None) -> Ints:
     return values if others is None else lazy.rowwise(np.add, values, others)
 
 
-def _hashed_by_copy(copies: Ints, salts: Hashes | None = None) -> Hashes:
+def _hashed_by_copy(copies: Ints, salts: Hashes | None) -> Hashes:
     return hashed(EpochSeed().key("copy"), copies if salts is None else copies ^ salts.view(np.int64))

@@ -27,10 +27,8 @@ from stoker.source.table import Table
 
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples fill the circle evenly.
 _RUN_RECORDS, _RUNS_PER_EPOCH = 64, 16  # At most and at least, where runs are cheaper to fetch.
-_MOST_RUNS, _RUNS_TO_MIX_WELL = (
-    1 << 18,
-    1 << 10,
-)  # In a round and in an epoch, where they are cheaper to draw.
+# At most in a round, and at least in an epoch, where runs are only cheaper to draw.
+_MOST_RUNS, _RUNS_TO_MIX_WELL = 1 << 18, 1 << 10
 
 
 class Quota(NamedTuple):
@@ -50,15 +48,14 @@ def line(table: Table, quota: Quota, draw: EpochSeed) -> Ints | None:
     """Return the readable records and then the others, unless that is their own order."""
     records = lazy.all_but(len(table), list(table.faults))
     order = None
-    if draw.in_runs:
+    if draw.in_runs and draw.shuffle_shards:
         good = table.take(records) if table.faults else table
         places = heaviest(filter(None, (column.places() for column in good.columns.values())))
-        if places and draw.shuffle_shards and not places.count_shards(good.copies):
+        if places and not places.count_shards(good.copies):
             order = places.on_disk()
-    elif table.turns is None and quota.run(len(records)) > quota.records // _RUNS_TO_MIX_WELL:
-        order = _scattered(
-            len(records)
-        )  # An epoch has so few runs that each must be from all over the corpus.
+    few_runs = quota.run(len(records)) > quota.records // _RUNS_TO_MIX_WELL
+    if few_runs and not draw.in_runs and table.turns is None:
+        order = _scattered(len(records))  # Each run must then be from all over the corpus.
     if not table.faults:
         return order
     return lazy.chained(
